@@ -1,0 +1,35 @@
+// Zeroed, page-aligned memory that the system hands over only when it is first touched.
+#pragma once
+
+#include <cstddef>
+#include <utility>
+
+namespace lockstep {
+
+class Memory {
+ public:
+  Memory() = default;
+  // Asks for huge pages, which spare a stream of weights its TLB misses. Throws std::bad_alloc.
+  explicit Memory(size_t num_bytes);
+  Memory(Memory&& other) noexcept { *this = std::move(other); }
+  Memory& operator=(Memory&& other) noexcept;
+  ~Memory();
+
+  // Makes room for `num_bytes`. The contents are zero again if it had to grow.
+  void reserve(size_t num_bytes) {
+    if (num_bytes > num_bytes_) *this = Memory(num_bytes);
+  }
+
+  template <class T = std::byte>
+  T* data() const {
+    return reinterpret_cast<T*>(data_);
+  }
+  size_t num_bytes() const { return num_bytes_; }
+
+ private:
+  std::byte* data_ = nullptr;
+  size_t num_bytes_ = 0;
+  void* mapping_ = nullptr;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,107 @@
+#include "base/thread_pool.h"
+
+#include <algorithm>
+#include <chrono>
+#include <stdexcept>
+
+#include "base/float_mode.h"
+
+namespace lockstep {
+namespace {
+
+// Outlasts the gaps within a step. Spinning longer would burn a container's CPU quota.
+constexpr std::chrono::microseconds kSpinTime{100};
+// A worker looks at this many shares, to bound the traffic on a large machine.
+constexpr int kSharesPerWorker = 8;
+
+void pause() {
+#if defined(__x86_64__)
+  _mm_pause();
+#else
+  asm volatile("yield");
+#endif
+}
+
+// Spins briefly, then sleeps, until `value` differs from `old`.
+template <class T>
+void await_change(const std::atomic<T>& value, T old) {
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  do {
+    for (int i = 0; i < 64; ++i) {
+      if (value.load(std::memory_order_acquire) != old) return;
+      pause();
+    }
+  } while (std::chrono::steady_clock::now() < deadline);
+  value.wait(old);
+}
+
+}  // namespace
+
+ThreadPool::ThreadPool(int num_threads) {
+  if (num_threads < 1) throw std::invalid_argument("a pool needs at least one thread");
+  shares_ = std::vector<Share>(num_threads);
+  try {
+    for (int thread = 1; thread < num_threads; ++thread) {
+      workers_.emplace_back([this, thread] { serve(thread); });
+    }
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+void ThreadPool::stop() {
+  stopping_ = true;
+  ++epoch_;
+  epoch_.notify_all();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+void ThreadPool::run(int num_tasks, const void* context, Call call) {
+  if (num_tasks == 0) return;
+  context_ = context;
+  call_ = call;
+  num_unfinished_.store(num_tasks, std::memory_order_relaxed);
+  const int64_t count = num_threads();
+  const auto edge = [&](int64_t share) {
+    return static_cast<int32_t>((num_tasks * share + count - 1) / count);
+  };
+  for (int share = 0; share < count; ++share) {
+    shares_[share].tasks.store({edge(share), edge(share + 1)}, std::memory_order_release);
+  }
+  ++epoch_;
+  epoch_.notify_all();
+  drain(0, num_threads());
+  while (const int left = num_unfinished_.load(std::memory_order_acquire)) {
+    await_change(num_unfinished_, left);
+  }
+}
+
+void ThreadPool::drain(int thread, int num_shares) {
+  int num_done = 0;
+  for (int offset = 0; offset < num_shares; ++offset) {
+    std::atomic<Range>& tasks = shares_[(thread + offset) % num_threads()].tasks;
+    const bool own = offset == 0;
+    Range range = tasks.load(std::memory_order_relaxed);
+    while (range.begin < range.end) {
+      const Range rest{range.begin + own, range.end - !own};
+      if (!tasks.compare_exchange_weak(range, rest, std::memory_order_acquire)) continue;
+      call_(context_, own ? range.begin : rest.end, thread);
+      ++num_done;
+      range = rest;
+    }
+  }
+  if (num_done > 0 && (num_unfinished_ -= num_done) == 0) num_unfinished_.notify_one();
+}
+
+void ThreadPool::serve(int thread) {
+  const FloatMode mode;
+  for (uint32_t seen = 0;;) {
+    await_change(epoch_, seen);
+    seen = epoch_;
+    if (stopping_) return;
+    drain(thread, std::min(num_threads(), kSharesPerWorker));
+  }
+}
+
+}  // namespace lockstep

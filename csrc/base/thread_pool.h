@@ -1,0 +1,54 @@
+// Runs numbered tasks on a fixed set of threads. Which thread runs a task never changes its result.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <thread>
+#include <vector>
+
+namespace lockstep {
+
+// Each thread starts on its own contiguous share of the tasks, so it can fetch the next task's
+// weights ahead, and then steals from the far end of other shares. A loop ends when its tasks are
+// done, not when every thread has shown up: a thread that lost its core delays no one.
+class ThreadPool {
+ public:
+  // The calling thread counts as one of `num_threads`.
+  explicit ThreadPool(int num_threads);
+  ~ThreadPool() { stop(); }
+
+  int num_threads() const { return static_cast<int>(shares_.size()); }
+
+  // Calls body(task, thread) for each task below `num_tasks`. The body must not throw.
+  template <class Body>
+  void for_each(int num_tasks, const Body& body) {
+    if (num_tasks == 1) return body(0, 0);
+    run(num_tasks, &body, [](const void* context, int task, int thread) {
+      (*static_cast<const Body*>(context))(task, thread);
+    });
+  }
+
+ private:
+  using Call = void (*)(const void* context, int task, int thread);
+  struct Range {
+    int32_t begin, end;
+  };
+  struct alignas(128) Share {
+    std::atomic<Range> tasks{};
+  };
+
+  void run(int num_tasks, const void* context, Call call);
+  void drain(int thread, int num_shares);
+  void serve(int thread);
+  void stop();
+
+  std::vector<Share> shares_;
+  std::vector<std::thread> workers_;
+  alignas(128) std::atomic<uint32_t> epoch_{0};
+  std::atomic<bool> stopping_{false};
+  const void* context_ = nullptr;  // read only after claiming a task, which keeps it alive
+  Call call_ = nullptr;
+  alignas(128) std::atomic<int> num_unfinished_{0};
+};
+
+}  // namespace lockstep

@@ -1,0 +1,225 @@
+// The Python module `lockstep._native`. src/lockstep/_native.pyi describes it.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "base/float_mode.h"
+#include "model/limits.h"
+#include "model/program.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace lockstep {
+namespace {
+
+template <class T>
+using Vector = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+// Every call that computes: other Python threads go on, and their rounding mode does not matter.
+using Computing = nb::call_guard<nb::gil_scoped_release, FloatMode>;
+
+template <class T>
+std::span<T> span_of(const Vector<T>& array) {
+  return {array.data(), array.size()};
+}
+
+template <class T>
+std::vector<T> copy_of(const Vector<const T>& array) {
+  return {array.data(), array.data() + array.size()};
+}
+
+void bind_runtime(nb::module_& m) {
+  m.def("available_isas", [] {
+    std::vector<std::string_view> names;
+    for (const Kernels* kernels : available_kernels()) names.push_back(kernels->name);
+    return names;
+  });
+  m.def("allocate", [](size_t num_bytes) {
+    auto* memory = new Memory(num_bytes);
+    nb::capsule owner(memory, [](void* p) noexcept { delete static_cast<Memory*>(p); });
+    return nb::ndarray<nb::numpy, uint8_t>(memory->data(), {num_bytes}, owner);
+  });
+  nb::class_<Runtime>(m, "Runtime")
+      .def(nb::init<std::string_view, int>(), "isa"_a, "num_threads"_a)
+      .def("measure_multiply_rate", measure_multiply_rate, "integers"_a, Computing())
+      .def(
+          "measure_bandwidth",
+          [](Runtime& runtime, const Vector<const uint8_t>& data, int num_streams) {
+            const auto bytes = std::as_bytes(span_of(data));
+            return measure_bandwidth(runtime, bytes.data(), bytes.size(), num_streams);
+          },
+          "data"_a, "num_streams"_a, Computing());
+}
+
+void bind_matrix(nb::module_& m) {
+  nb::enum_<Format>(m, "Format")
+      .value("f32", Format::f32)
+      .value("f16", Format::f16)
+      .value("bf16", Format::bf16)
+      .value("q8", Format::q8);
+  nb::class_<Matrix>(m, "Matrix")
+      .def_static("packed_bytes", Matrix::packed_bytes, "format"_a, "num_columns"_a, "depth"_a)
+      .def(
+          "__init__",
+          [](Matrix* self, Format format, int num_columns, int depth,
+             const Vector<uint8_t>& storage) {
+            new (self) Matrix(format, num_columns, depth, std::as_writable_bytes(span_of(storage)));
+          },
+          "format"_a, "num_columns"_a, "depth"_a, "storage"_a.noconvert(), nb::keep_alive<1, 5>())
+      .def(
+          "fill",
+          [](Matrix& self, Runtime& runtime,
+             const nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>& source, Format format,
+             const Vector<const int32_t>& columns) {
+            require(source.itemsize() == (format == Format::f32 ? 4 : 2), "wrong element size");
+            self.fill(runtime,
+                      {static_cast<const std::byte*>(source.data()), format,
+                       static_cast<int>(source.shape(0)), static_cast<int>(source.shape(1)),
+                       source.stride(0), source.stride(1)},
+                      span_of(columns));
+          },
+          "runtime"_a, "source"_a, "format"_a, "columns"_a, Computing());
+}
+
+void bind_sampler(nb::module_& m) {
+  nb::class_<SamplerOptions>(m, "SamplerOptions")
+      .def(nb::init<>())
+      .def_rw("logit_bias", &SamplerOptions::logit_bias)
+      .def_rw("repetition_penalty", &SamplerOptions::repetition_penalty)
+      .def_rw("frequency_penalty", &SamplerOptions::frequency_penalty)
+      .def_rw("presence_penalty", &SamplerOptions::presence_penalty)
+      .def_rw("stop_token_ids", &SamplerOptions::stop_token_ids)
+      .def_rw("min_tokens", &SamplerOptions::min_tokens)
+      .def_rw("temperature", &SamplerOptions::temperature)
+      .def_rw("top_k", &SamplerOptions::top_k)
+      .def_rw("top_p", &SamplerOptions::top_p)
+      .def_rw("top_p_exceeds", &SamplerOptions::top_p_exceeds)
+      .def_rw("top_p_min_tokens", &SamplerOptions::top_p_min_tokens)
+      .def_rw("min_p", &SamplerOptions::min_p)
+      .def_rw("typical_p", &SamplerOptions::typical_p)
+      .def_rw("seed", &SamplerOptions::seed)
+      .def_rw("choice_index", &SamplerOptions::choice_index)
+      .def_rw("num_prompt_tokens", &SamplerOptions::num_prompt_tokens)
+      .def_rw("num_alternatives", &SamplerOptions::num_alternatives);
+
+  // Both methods of Sampler that take a row, a history and options.
+  const auto on_row = [](auto method) {
+    return [method](Sampler& self, const Vector<float>& logits, const Vector<const int32_t>& tokens,
+                    const SamplerOptions& options) {
+      require(std::ssize(span_of(logits)) == self.vocab_size(), "wrong number of logits");
+      self.check(span_of(tokens), &options);
+      return (self.*method)(logits.data(), span_of(tokens), options);
+    };
+  };
+  nb::class_<Sampler>(m, "Sampler")
+      .def(
+          "__init__",
+          [](Sampler* self, std::string_view isa, int vocab_size) {
+            require(vocab_size > 0, "the vocabulary cannot be empty");
+            new (self) Sampler(find_kernels(isa), vocab_size);
+          },
+          "isa"_a, "vocab_size"_a)
+      .def("adjust", on_row(&Sampler::adjust), "logits"_a.noconvert(), "tokens"_a, "options"_a,
+           Computing())
+      .def("pick", on_row(&Sampler::pick), "logits"_a.noconvert(), "tokens"_a, "options"_a,
+           Computing());
+}
+
+// The fields of Segment, in order.
+using SegmentFields = std::tuple<Vector<const int32_t>, std::vector<int32_t>, int, int, int, int,
+                                 int, int, const SamplerOptions*>;
+
+nb::list step(Program& program, nb::list segment_fields,
+              const std::vector<std::pair<int, int>>& page_copies) {
+  std::vector<Segment> segments;
+  for (nb::handle item : segment_fields) {
+    auto [tokens, pages, start, stop, num_stored, score_start, score_stop, num_alternatives,
+          sampler] = nb::cast<SegmentFields>(item);
+    segments.push_back({copy_of(tokens), std::move(pages), start, stop, num_stored, score_start,
+                        score_stop, num_alternatives, sampler});
+  }
+  std::vector<TokenScore> scores;
+  {
+    const nb::gil_scoped_release release;
+    const FloatMode mode;
+    scores = program.step(segments, page_copies);
+  }
+  nb::list results;
+  for (const TokenScore& score : scores) {
+    results.append(
+        nb::make_tuple(score.token_id, score.logprob, nb::tuple(nb::cast(score.alternatives))));
+  }
+  return results;
+}
+
+void bind_program(nb::module_& m) {
+  nb::enum_<Activation>(m, "Activation")
+      .value("identity", Activation::identity)
+      .value("relu", Activation::relu)
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh);
+  nb::class_<AttentionShape>(m, "AttentionShape")
+      .def(nb::init<int, int, int, int>(), "num_layers"_a, "num_heads"_a, "num_kv_heads"_a,
+           "head_size"_a)
+      .def("page_bytes", KvCache::page_bytes, "format"_a);
+  using Floats = Vector<const float>;
+  nb::class_<Program>(m, "Program")
+      .def(
+          "__init__",
+          [](Program* self, Runtime& runtime, const AttentionShape& shape,
+             std::vector<float> frequencies, float amplitude, Format kv_format, int num_pages) {
+            new (self)
+                Program(runtime, shape, {std::move(frequencies), amplitude}, kv_format, num_pages);
+          },
+          "runtime"_a, "shape"_a, "rope_frequencies"_a, "rope_amplitude"_a, "kv_format"_a,
+          "num_pages"_a, nb::keep_alive<1, 2>())
+      .def("add_buffer", &Program::add_buffer, "width"_a)
+      .def("add_embedding", &Program::add_embedding, "tokens"_a, "positions"_a.none(), "output"_a,
+           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def(
+          "add_norm",
+          [](Program& self, int input, const Floats& weight, const Floats& bias, float epsilon,
+             bool centered, int output) {
+            self.add_norm(input, copy_of(weight), copy_of(bias), epsilon, centered, output);
+          },
+          "input"_a, "weight"_a, "bias"_a, "epsilon"_a, "centered"_a, "output"_a)
+      .def(
+          "add_linear",
+          [](Program& self, int input, const Matrix& matrix, const Floats& bias,
+             Activation activation, bool gated, std::optional<int> residual, int output) {
+            self.add_linear(input, {matrix, copy_of(bias), activation, gated}, residual, output);
+          },
+          "input"_a, "matrix"_a, "bias"_a, "activation"_a, "gated"_a, "residual"_a.none(),
+          "output"_a, nb::keep_alive<1, 3>())
+      .def("add_attention", &Program::add_attention, "qkv"_a, "layer"_a, "scale"_a, "output"_a)
+      .def("add_selection", &Program::add_selection, "input"_a, "output"_a)
+      .def(
+          "set_head",
+          [](Program& self, int input, const Matrix& matrix) {
+            self.set_head(input, {matrix, {}});
+          },
+          "input"_a, "matrix"_a, nb::keep_alive<1, 3>())
+      .def("step", step, "segments"_a, "page_copies"_a);
+}
+
+}  // namespace
+}  // namespace lockstep
+
+NB_MODULE(_native, m) {
+  using namespace lockstep;
+  // An engine that is still open when Python exits is not a leak worth a warning.
+  nb::set_leak_warnings(false);
+  m.attr("ARITHMETIC_VERSION") = kArithmeticVersion;
+  m.attr("PAGE_SIZE") = kPageSize;
+  m.attr("PANEL_COLUMNS") = kLanes;
+  m.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
+  bind_runtime(m);
+  bind_matrix(m);
+  bind_sampler(m);
+  bind_program(m);
+}

@@ -1,0 +1,17 @@
+// Finds the kernel tables that this CPU can run.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "kernels/kernels.h"
+
+namespace lockstep {
+
+// Slowest first.
+std::vector<const Kernels*> available_kernels();
+
+// Throws std::invalid_argument if the CPU lacks that instruction set.
+const Kernels& find_kernels(std::string_view name);
+
+}  // namespace lockstep

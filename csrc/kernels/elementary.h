@@ -1,0 +1,98 @@
+// Arithmetic on one element at a time, written once for a float and for a vector of floats.
+// The polynomials are minimax fits for relative error.
+#pragma once
+
+#include "base/floats.h"
+#include "kernels/kernels.h"
+
+namespace lockstep {
+namespace {
+
+// 2^n, given n + kRoundingShift.
+inline float power_of_two(float shifted) { return from_bits((to_bits(shifted) + 127) << 23); }
+
+template <class T, size_t N>
+inline T polynomial(T x, const float (&highest_first)[N]) {
+  T sum = highest_first[0];
+#pragma GCC unroll 16
+  for (size_t i = 1; i < N; ++i) sum = fused(sum, x, T(highest_first[i]));
+  return sum;
+}
+
+// Zero below -64, which keeps denormals out of later products; constant above 88.
+template <class T>
+inline T exponential(T x) {
+  constexpr float kSeries[] = {0.0013814558f, 0.008368736f, 0.04166839f, 0.16666521f,
+                               0.49999994f,   1.0f,         1.0f};
+  const T clamped = larger(T(-64.0f), smaller(T(88.0f), x));
+  const T shifted = fused(clamped, T(1.442695f), T(kRoundingShift));
+  const T n = shifted - T(kRoundingShift);
+  const T r = fused(n, T(-1.4286068e-6f), fused(n, T(-0.69314575f), clamped));
+  return select(x < T(-64.0f), T(0.0f), polynomial(r, kSeries) * power_of_two(shifted));
+}
+
+// The standard normal distribution function.
+template <class T>
+inline T normal_cdf(T x) {
+  constexpr float kSeries[] = {0.019740673f, -0.06704158f, 0.03509373f, 0.057596993f, 0.02836151f,
+                               0.102532625f, 0.09868734f,  0.11286514f, 0.11216359f};
+  const T t = T(1.0f) / fused(magnitude(x), T(0.28125f), T(1.0f));
+  const T tail = exponential(x * x * T(-0.5f)) * (t * polynomial(t, kSeries));
+  return select(x < T(0.0f), tail, T(1.0f) - tail);
+}
+
+template <class T>
+inline T activate(Activation activation, T x) {
+  switch (activation) {
+    case Activation::identity: break;
+    case Activation::relu: return larger(T(0.0f), x);
+    case Activation::silu: return x / (T(1.0f) + exponential(T(0.0f) - x));
+    case Activation::gelu: return x * normal_cdf(x);
+    case Activation::gelu_tanh:  // (1 + tanh u) / 2 is the logistic function of 2u
+      return x / (T(1.0f) + exponential(x * fused(x * x, T(-0.07135482f), T(-1.5957692f))));
+  }
+  return x;
+}
+
+// The q8 level, -127 to 127, nearest to x / scale.
+template <class T>
+inline T nearest_level(T x, T inverse_scale) {
+  const T level = (x * inverse_scale + T(kRoundingShift)) - T(kRoundingShift);
+  return larger(smaller(level, T(127.0f)), T(-127.0f));
+}
+
+// How a block of rotated activations is scaled, from the largest of their magnitudes' bits. That
+// maximum is infinite or NaN if any value is, and so the scale carries the fault onward.
+struct BlockRange {
+  explicit BlockRange(uint32_t largest_bits) {
+    const float largest = from_bits(largest_bits);
+    inverse_scale = largest > 0x1p-100f ? 127.0f / largest : 0.0f;
+    // Rotating both sides made each product 64 times too large.
+    scale = largest / (127.0f * kGroupSize);
+  }
+  float scale, inverse_scale;
+};
+
+// 32 random bits for a token id: two keyed rounds of multiply and shift.
+template <class U>
+inline U random_bits(Noise noise, U id) {
+  const auto mix = [](U x) {
+    x = (x ^ (x >> 16)) * U(0x7feb352du);
+    x = (x ^ (x >> 15)) * U(0x846ca68bu);
+    return x ^ (x >> 16);
+  };
+  return mix(mix(id ^ U(noise.first)) + U(noise.second));
+}
+
+// A lower bound on the uniform number that those bits stand for.
+inline float coarse_uniform(Noise noise, int id) {
+  return static_cast<float>(random_bits(noise, static_cast<uint32_t>(id)) >> 8) * 0x1p-24f;
+}
+
+// A sampling weight, at most 1, as an integer. Sums of these are exact in any order.
+inline uint64_t mass_of(float weight) {
+  return static_cast<uint64_t>(static_cast<int64_t>(weight * 0x1p40f));
+}
+
+}  // namespace
+}  // namespace lockstep

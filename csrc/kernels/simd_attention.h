@@ -1,0 +1,145 @@
+// Vector kernels for attention. For scores a lane is a key; for outputs it is a dimension.
+#pragma once
+
+#include "kernels/simd_rows.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kAttentionRows = 6;
+// Rows of scores lie an odd number of cache lines apart, so that they share no cache set.
+constexpr int kScoreStride = kSplitSize + kLanes;
+
+// How many vectors each row keeps in registers: 1, 2 or 4.
+constexpr int vecs_per_row(int num_rows) {
+  return 4 * num_rows <= kFloatAccumulators ? 4 : 2 * num_rows <= kFloatAccumulators ? 2 : 1;
+}
+
+// With `fetch`, also asks for these pages' values and the next pages' keys.
+template <Format format, int num_rows, bool fetch>
+void score_keys(const Split& split, int first_row, float* scores) {
+  constexpr int kPages = vecs_per_row(num_rows);
+  const int size = split.head_size;
+  const float* queries = split.queries + first_row * size;
+  const Vec scale = split.scale;
+  const int num_pages = ceil_div(split.num_keys[first_row + num_rows - 1], kPageSize);
+  for (int page = 0; page < num_pages; page += kPages) {
+    const std::byte* const* pages = split.pages + page;
+    Vec dots[num_rows][kPages];
+    UNROLLED for (int r = 0; r < num_rows; ++r) {
+      UNROLLED for (int p = 0; p < kPages; ++p) dots[r][p] = 0.0f;
+    }
+    for (int d = 0; d < size; ++d) {
+      Vec keys[kPages];
+      UNROLLED for (int p = 0; p < kPages; ++p) keys[p] = load_vec<format>(pages[p], d);
+      if (fetch && d * kVecBytes<format> % 64 == 0) {
+        UNROLLED for (int p = 0; p < kPages; ++p) {
+          fetch_to_l2(pages[p] + (size + d) * kVecBytes<format>);
+          fetch_to_l2(pages[p + 4] + d * kVecBytes<format>);
+        }
+      }
+      UNROLLED for (int r = 0; r < num_rows; ++r) {
+        const Vec query = queries[r * size + d];
+        UNROLLED for (int p = 0; p < kPages; ++p) dots[r][p] = fused(query, keys[p], dots[r][p]);
+      }
+    }
+    UNROLLED for (int r = 0; r < num_rows; ++r) {
+      UNROLLED for (int p = 0; p < kPages; ++p) {
+        store(scores + r * kScoreStride + (page + p) * kPageSize, dots[r][p] * scale);
+      }
+    }
+  }
+}
+
+// Adds the values of keys `begin` to `end` into some dimensions of the rows' partials.
+template <Format format, int num_rows, int num_vecs>
+void add_value_vecs(const Split& split, int first_row, const float* weights, int begin, int end,
+                    int first_vec) {
+  const int size = split.head_size, vecs_per_key = size / kLanes;
+  const auto output = [&](int r, int v) {
+    return values_of(partial_at(split.partials, first_row + r, size)) + (first_vec + v) * kLanes;
+  };
+  Vec sums[num_rows][num_vecs];
+  UNROLLED for (int r = 0; r < num_rows; ++r) {
+    UNROLLED for (int v = 0; v < num_vecs; ++v) sums[r][v] = begin ? load(output(r, v)) : 0.0f;
+  }
+  for (int key = begin; key < end;) {
+    const std::byte* data = split.pages[key / kPageSize] +
+                            (size + key % kPageSize * vecs_per_key + first_vec) * kVecBytes<format>;
+    const int stop = least(end, round_up(key + 1, kPageSize));
+    do {
+      Vec values[num_vecs];
+      UNROLLED for (int v = 0; v < num_vecs; ++v) values[v] = load_vec<format>(data, v);
+      UNROLLED for (int r = 0; r < num_rows; ++r) {
+        const Vec weight = weights[r * kScoreStride + key];
+        UNROLLED for (int v = 0; v < num_vecs; ++v) sums[r][v] =
+            fused(weight, values[v], sums[r][v]);
+      }
+      data += vecs_per_key * kVecBytes<format>;
+    } while (++key < stop);
+  }
+  UNROLLED for (int r = 0; r < num_rows; ++r) {
+    UNROLLED for (int v = 0; v < num_vecs; ++v) store(output(r, v), sums[r][v]);
+  }
+}
+
+template <Format format, int num_rows>
+void add_values(const Split& split, int first_row, const float* weights, int begin, int end) {
+  constexpr int kVecs = vecs_per_row(num_rows);
+  const int total = split.head_size / kLanes;
+  for (int vec = 0; vec < total; vec += kVecs) {
+    with_constant<kVecs>(least(kVecs, total - vec), [&]<int num_vecs>(Constant<num_vecs>) {
+      add_value_vecs<format, num_rows, num_vecs>(split, first_row, weights, begin, end, vec);
+    });
+  }
+}
+
+template <Format format, int num_rows>
+void attend_rows(const Split& split, int first_row) {
+  alignas(64) float scores[num_rows * kScoreStride];
+  if (first_row == 0) {
+    score_keys<format, num_rows, true>(split, first_row, scores);
+  } else {
+    score_keys<format, num_rows, false>(split, first_row, scores);
+  }
+  const int* num_keys = split.num_keys + first_row;
+  float maxima[num_rows];
+  for (int r = 0; r < num_rows; ++r) maxima[r] = maximum(scores + r * kScoreStride, num_keys[r]);
+  for (int r = 0; r < num_rows; ++r) {
+    float* row = scores + r * kScoreStride;
+    const Vec largest = maxima[r];
+    partial_at(split.partials, first_row + r, split.head_size) = {
+        maxima[r], sum_exponentials(row, num_keys[r], row, [=](Vec x) { return x - largest; })};
+  }
+  // Rows share the keys that all of them see. A masked value is never read: it might be a NaN.
+  add_values<format, num_rows>(split, first_row, scores, 0, num_keys[0]);
+  for (int r = 1; r < num_rows; ++r) {
+    if (num_keys[r] == num_keys[0]) continue;
+    add_values<format, 1>(split, first_row + r, scores + r * kScoreStride, num_keys[0],
+                          num_keys[r]);
+  }
+}
+
+template <Format format>
+void attend(const Split& split) {
+  for (int row = 0; row < split.num_rows; row += kAttentionRows) {
+    with_constant<kAttentionRows>(
+        least(kAttentionRows, split.num_rows - row),
+        [&]<int num_rows>(Constant<num_rows>) { attend_rows<format, num_rows>(split, row); });
+  }
+}
+
+void merge(Partial& state, const Partial& next, int head_size) {
+  const float largest = larger(state.maximum, next.maximum);
+  const float kept = exponential(state.maximum - largest);
+  const float added = exponential(next.maximum - largest);
+  state.maximum = largest;
+  state.total = fused(next.total, added, state.total * kept);
+  for (int d = 0; d < head_size; d += kLanes) {
+    float* sum = values_of(state) + d;
+    store(sum, fused(load(values_of(next) + d), added, load(sum) * kept));
+  }
+}
+
+}  // namespace
+}  // namespace lockstep

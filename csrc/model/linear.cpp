@@ -1,0 +1,82 @@
+#include "model/linear.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace lockstep {
+namespace {
+
+// A thread keeps one band of rows in L2 while the weights stream past it.
+constexpr size_t kBandBytes = 384 << 10;
+// Fewer rows would make the repeated reading of the weights the limit.
+constexpr int kMinBandRows = 96;
+
+constexpr float kNoBias[kStripColumns] = {};
+
+void pack_rows(const float* rows, size_t stride, const Tile& tile) {
+  float* packed = reinterpret_cast<float*>(tile.data);
+  for (int row = 0; row < tile.num_rows; ++row) {
+    for (int k = 0; k < tile.depth; k += kLanes) {
+      std::memcpy(packed + k * tile.num_rows + row * kLanes, rows + row * stride + k, 64);
+    }
+  }
+}
+
+// Where part `index` starts, when `count` things are cut into `num_parts` even parts.
+int part_start(int count, int num_parts, int index) {
+  return static_cast<int>(int64_t{count} * index / num_parts);
+}
+
+}  // namespace
+
+void apply_linear(Runtime& runtime, const Linear& linear, const Rows& input, int first_row,
+                  const Rows* residual, Rows& output, Memory& scratch) {
+  const int num_rows = output.num_rows();
+  if (num_rows == 0) return;
+  const Kernels& kernels = runtime.kernels;
+  const Matrix& matrix = linear.matrix;
+  const bool quantized = matrix.format() == Format::q8;
+  const int depth = matrix.padded_depth(), num_strips = matrix.num_strips();
+
+  const int tile_rows = quantized ? kernels.q8_tile_rows : kernels.float_tile_rows;
+  const int num_tiles = ceil_div(num_rows, tile_rows);
+  const size_t row_bytes = depth * (quantized ? kernels.level_bytes : sizeof(float));
+  const size_t tile_bytes =
+      tile_rows * row_bytes + (quantized ? tile_scale_bytes({nullptr, tile_rows, depth}) : 0);
+  scratch.reserve(num_tiles * tile_bytes);
+  const auto row_of = [&](int tile) { return part_start(num_rows, num_tiles, tile); };
+  const auto tile_at = [&](int tile) {
+    return Tile{scratch.data() + tile * tile_bytes, row_of(tile + 1) - row_of(tile), depth};
+  };
+
+  const auto pack = quantized ? kernels.quantize_rows : pack_rows;
+  runtime.pool.for_each(num_tiles, [&](int tile, int) {
+    pack(input.row(first_row + row_of(tile)), input.stride(), tile_at(tile));
+  });
+
+  const int band_rows = std::max(kMinBandRows, static_cast<int>(kBandBytes / row_bytes));
+  const int num_bands = ceil_div(num_rows, band_rows);
+  const auto multiply = kernels.multiply[static_cast<int>(matrix.format())];
+  runtime.pool.for_each(num_bands * num_strips, [&](int task, int) {
+    const int band = task / num_strips, index = task % num_strips;
+    const int first_tile = part_start(num_tiles, num_bands, band);
+    const int end_tile = part_start(num_tiles, num_bands, band + 1);
+    const int column = index * (linear.gated ? kLanes : kStripColumns);
+    // The band's tiles share the job of fetching the next strip.
+    Strip strip{matrix.strip(index), matrix.panel_bytes(), matrix.strip((index + 1) % num_strips),
+                static_cast<size_t>(ceil_div(64, end_tile - first_tile))};
+    const float* bias = linear.bias.empty() ? kNoBias : &linear.bias[index * kStripColumns];
+    for (int tile = first_tile; tile < end_tile; ++tile) {
+      alignas(64) float sums[kMaxTileRows * kStripColumns];
+      const Tile packed = tile_at(tile);
+      multiply(packed, strip, sums);
+      const int row = row_of(tile);
+      kernels.finish(sums, packed.num_rows,
+                     {bias, residual ? residual->row(row) + column : nullptr,
+                      output.row(row) + column, output.stride(), linear.activation, linear.gated});
+      strip.ahead += matrix.panel_bytes() / 64 * strip.pace;
+    }
+  });
+}
+
+}  // namespace lockstep

@@ -1,0 +1,22 @@
+// A matrix product with its epilogue, cut into tasks. Each output belongs to exactly one task.
+#pragma once
+
+#include <vector>
+
+#include "model/matrix.h"
+#include "model/rows.h"
+
+namespace lockstep {
+
+struct Linear {
+  Matrix matrix;
+  std::vector<float> bias;  // padded to whole strips, or empty
+  Activation activation = Activation::identity;
+  bool gated = false;
+};
+
+// Fills all of `output` from as many rows of `input`, starting at `first_row`.
+void apply_linear(Runtime& runtime, const Linear& linear, const Rows& input, int first_row,
+                  const Rows* residual, Rows& output, Memory& scratch);
+
+}  // namespace lockstep

@@ -1,0 +1,205 @@
+#include "model/program.h"
+
+#include <algorithm>
+
+namespace lockstep {
+namespace {
+
+// Scoring a long prompt makes its logits in slices of about this size.
+constexpr size_t kLogitBytes = 16 << 20;
+constexpr int kMinLogitRows = 24;
+constexpr int kRowsPerTask = 8;
+
+}  // namespace
+
+Program::Program(Runtime& runtime, const AttentionShape& shape, Rope rope, Format kv_format,
+                 int num_pages)
+    : runtime_(runtime), attention_(runtime, shape, std::move(rope), kv_format, num_pages) {}
+
+template <class Body>
+void Program::for_each_row(int num_rows, const Body& body) {
+  runtime_.pool.for_each(ceil_div(num_rows, kRowsPerTask), [&](int task, int) {
+    const int end = least(num_rows, (task + 1) * kRowsPerTask);
+    for (int row = task * kRowsPerTask; row < end; ++row) body(row);
+  });
+}
+
+int Program::add_buffer(int width) {
+  require(width > 0, "a buffer cannot be empty");
+  buffers_.emplace_back(width);
+  return static_cast<int>(buffers_.size()) - 1;
+}
+
+void Program::add_embedding(const Matrix& tokens, std::optional<Matrix> positions, int output) {
+  Rows& out = buffers_.at(output);
+  require(tokens.padded_depth() == out.padded_width(), "wrong embedding width");
+  num_embedded_tokens_ = tokens.num_columns();
+  if (positions) {
+    require(positions->padded_depth() == out.padded_width(), "wrong embedding width");
+    max_position_ = positions->num_columns();
+  }
+  Rows& addends = buffers_.emplace_back(out.width());
+  ops_.push_back([this, tokens, positions, &out, &addends] {
+    out.resize(static_cast<int>(tokens_.size()));
+    if (positions) addends.resize(out.num_rows());
+    for_each_row(out.num_rows(), [&](int row) {
+      tokens.read_column(runtime_.kernels, tokens_[row], out.row(row));
+      if (!positions) return;
+      positions->read_column(runtime_.kernels, positions_[row], addends.row(row));
+      for (int i = 0; i < out.width(); ++i) out.row(row)[i] += addends.row(row)[i];
+    });
+  });
+}
+
+void Program::add_norm(int input, std::vector<float> weight, std::vector<float> bias, float epsilon,
+                       bool centered, int output) {
+  Rows &in = buffers_.at(input), &out = buffers_.at(output);
+  require(in.width() == out.width() && std::ssize(weight) == in.width(), "wrong norm width");
+  weight.resize(in.padded_width());
+  bias.resize(in.padded_width());
+  ops_.push_back([this, weight, bias, epsilon, centered, &in, &out] {
+    const Norm norm{weight.data(), bias.data(), in.width(), epsilon, centered};
+    out.resize(in.num_rows());
+    for_each_row(in.num_rows(),
+                 [&](int row) { runtime_.kernels.normalize(in.row(row), norm, out.row(row)); });
+  });
+}
+
+void Program::check_linear(Linear& linear, const Rows& input) const {
+  require(linear.matrix.padded_depth() == input.padded_width(), "wrong input width");
+  if (!linear.bias.empty()) linear.bias.resize(linear.matrix.num_strips() * kStripColumns);
+}
+
+void Program::add_linear(int input, Linear linear, std::optional<int> residual, int output) {
+  Rows &in = buffers_.at(input), &out = buffers_.at(output);
+  const Rows* addend = residual ? &buffers_.at(*residual) : nullptr;
+  check_linear(linear, in);
+  require(
+      linear.matrix.num_strips() == ceil_div(out.width(), linear.gated ? kLanes : kStripColumns),
+      "wrong output width");
+  require(!addend || addend->width() == out.width(), "wrong residual width");
+  ops_.push_back([this, linear = std::move(linear), addend, &in, &out] {
+    require(!addend || addend->num_rows() == in.num_rows(), "wrong residual height");
+    out.resize(in.num_rows());
+    apply_linear(runtime_, linear, in, 0, addend, out, tiles_);
+  });
+}
+
+void Program::add_attention(int qkv, int layer, float scale, int output) {
+  Rows &in = buffers_.at(qkv), &out = buffers_.at(output);
+  const AttentionShape& shape = attention_.shape();
+  require(0 <= layer && layer < shape.num_layers, "no such layer");
+  require(in.width() == (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_size &&
+              out.width() == shape.num_heads * shape.head_size,
+          "wrong attention width");
+  ops_.push_back([this, layer, scale, &in, &out] {
+    require(in.num_rows() == std::ssize(tokens_), "attention needs every row");
+    out.resize(in.num_rows());
+    attention_.apply(layer, scale, in, out);
+  });
+}
+
+void Program::add_selection(int input, int output) {
+  Rows &in = buffers_.at(input), &out = buffers_.at(output);
+  require(in.width() == out.width(), "wrong selection width");
+  ops_.push_back([this, &in, &out] {
+    require(in.num_rows() == std::ssize(tokens_), "a selection needs every row");
+    out.resize(static_cast<int>(readings_.size()));
+    for_each_row(out.num_rows(), [&](int row) {
+      std::copy_n(in.row(readings_[row].row), in.width(), out.row(row));
+    });
+  });
+}
+
+void Program::set_head(int input, Linear head) {
+  head_input_ = &buffers_.at(input);
+  check_linear(head, *head_input_);
+  const int vocab_size = head.matrix.num_columns();
+  require(vocab_size == num_embedded_tokens_, "the head and the embedding differ in size");
+  head_ = std::move(head);
+  logits_ = Rows(vocab_size);
+  samplers_.clear();
+  for (int thread = 0; thread < runtime_.pool.num_threads(); ++thread) {
+    samplers_.emplace_back(runtime_.kernels, vocab_size);
+  }
+}
+
+void Program::check_page(int page) const {
+  require(0 <= page && page < attention_.cache().num_pages(), "no such page");
+}
+
+void Program::check(const Segment& s) const {
+  const int num_tokens = static_cast<int>(s.tokens.size());
+  require(0 <= s.start && s.start < s.stop && s.stop <= least(num_tokens, max_position_),
+          "a segment lies outside its sequence");
+  require(std::ssize(s.pages) >= ceil_div(s.stop, kPageSize), "a segment lacks pages");
+  require(s.score_start >= s.score_stop ||
+              (s.start < s.score_start && s.score_stop <= least(s.stop + 1, num_tokens)),
+          "a score needs the row before it");
+  require(!s.sampler || s.stop == num_tokens, "sampling needs the last row");
+  for (const int page : s.pages) check_page(page);
+  samplers_[0].check(s.tokens, s.sampler);
+}
+
+std::vector<TokenScore> Program::step(std::span<const Segment> segments,
+                                      std::span<const std::pair<int, int>> page_copies) {
+  require(head_.has_value(), "the program has no head");
+  tokens_.clear();
+  positions_.clear();
+  readings_.clear();
+  for (const Segment& segment : segments) {
+    check(segment);
+    for (int position = segment.start; position < segment.stop; ++position) {
+      const int next = position + 1;
+      if ((segment.score_start <= next && next < segment.score_stop) ||
+          (segment.sampler && next == segment.stop)) {
+        readings_.push_back({&segment, static_cast<int>(tokens_.size()), next});
+      }
+      tokens_.push_back(segment.tokens[position]);
+      positions_.push_back(position);
+    }
+  }
+  // In order, since one copy's source may be a later copy's target.
+  for (const auto& [source, target] : page_copies) {
+    check_page(source);
+    check_page(target);
+    attention_.cache().copy_page(source, target);
+  }
+  attention_.begin_step(segments);
+  for (const auto& op : ops_) op();
+  return read_logits();
+}
+
+std::vector<TokenScore> Program::read_logits() {
+  const int count = static_cast<int>(readings_.size());
+  require(head_input_->num_rows() == count, "the head needs the selected rows");
+  const auto is_sampled = [](const Reading& r) {
+    return r.position == std::ssize(r.segment->tokens);
+  };
+  std::vector<TokenScore> scores(count);
+  for (int i = 0; i < count; ++i) {
+    const Segment& segment = *readings_[i].segment;
+    const int wanted = is_sampled(readings_[i]) ? segment.sampler->num_alternatives
+                                                : segment.num_score_alternatives;
+    scores[i].alternatives.resize(std::clamp(wanted, 0, logits_.width()));
+  }
+
+  const int slice_rows =
+      std::max(kMinLogitRows, static_cast<int>(kLogitBytes / (logits_.stride() * sizeof(float))));
+  for (int first = 0; first < count; first += slice_rows) {
+    logits_.resize(least(slice_rows, count - first));
+    apply_linear(runtime_, *head_, *head_input_, first, nullptr, logits_, tiles_);
+    runtime_.pool.for_each(logits_.num_rows(), [&](int row, int thread) {
+      const Reading& reading = readings_[first + row];
+      const Segment& segment = *reading.segment;
+      Sampler& sampler = samplers_[thread];
+      float* logits = logits_.row(row);
+      const int token = is_sampled(reading) ? sampler.pick(logits, segment.tokens, *segment.sampler)
+                                            : segment.tokens[reading.position];
+      sampler.score(logits, token, scores[first + row]);
+    });
+  }
+  return scores;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,66 @@
+// A model's forward pass as a list of ops, recorded once. One call then runs a whole step.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <optional>
+#include <utility>
+
+#include "model/attention.h"
+#include "model/linear.h"
+#include "sampler/sampler.h"
+
+namespace lockstep {
+
+// Ops name their inputs and outputs by buffer number. An output must not also be an input.
+class Program {
+ public:
+  Program(Runtime& runtime, const AttentionShape& shape, Rope rope, Format kv_format,
+          int num_pages);
+
+  int add_buffer(int width);
+  void add_embedding(const Matrix& tokens, std::optional<Matrix> positions, int output);
+  void add_norm(int input, std::vector<float> weight, std::vector<float> bias, float epsilon,
+                bool centered, int output);
+  void add_linear(int input, Linear linear, std::optional<int> residual, int output);
+  void add_attention(int qkv, int layer, float scale, int output);
+  // Keeps only the rows whose logits are read.
+  void add_selection(int input, int output);
+  void set_head(int input, Linear head);
+
+  // Copies pages as (source, target), then computes the segments. Returns, segment by segment, the
+  // scores that were asked for and then the sampled token.
+  std::vector<TokenScore> step(std::span<const Segment> segments,
+                               std::span<const std::pair<int, int>> page_copies);
+
+ private:
+  // A row whose logits say something about the token at `position`.
+  struct Reading {
+    const Segment* segment;
+    int row, position;
+  };
+
+  void check(const Segment& segment) const;
+  void check_page(int page) const;
+  void check_linear(Linear& linear, const Rows& input) const;
+  template <class Body>
+  void for_each_row(int num_rows, const Body& body);
+  std::vector<TokenScore> read_logits();
+
+  Runtime& runtime_;
+  Attention attention_;
+  std::deque<Rows> buffers_;  // a deque, since ops hold references
+  std::vector<std::function<void()>> ops_;
+  std::optional<Linear> head_;
+  const Rows* head_input_ = nullptr;
+  int num_embedded_tokens_ = 0, max_position_ = 1 << 24;
+  Rows logits_{0};
+  Memory tiles_;
+  std::vector<Sampler> samplers_;  // one for each thread
+
+  // The current step.
+  std::vector<int32_t> tokens_, positions_;
+  std::vector<Reading> readings_;
+};
+
+}  // namespace lockstep

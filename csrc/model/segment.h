@@ -1,0 +1,20 @@
+// One sequence's share of a step. It mirrors `Segment` in lockstep/engine/plan.py.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace lockstep {
+
+struct SamplerOptions;
+
+struct Segment {
+  std::vector<int32_t> tokens;  // every token known so far
+  std::vector<int32_t> pages;
+  int start, stop;  // the positions to compute
+  int num_stored;   // keys and values below this position are in the pages already
+  int score_start, score_stop, num_score_alternatives;  // the known tokens to score
+  const SamplerOptions* sampler;                        // picks the next token, unless null
+};
+
+}  // namespace lockstep

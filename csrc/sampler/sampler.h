@@ -1,0 +1,87 @@
+// Turns a row of logits into logprobs and a token, as a pure function of the row, the options and
+// the tokens so far. Ties go to the lowest id. The vocabulary is never sorted.
+#pragma once
+
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "sampler/nucleus.h"
+
+namespace lockstep {
+
+using Alternative = std::pair<int32_t, float>;  // a token id and its logit or logprob
+
+// Applied in this order.
+struct SamplerOptions {
+  std::vector<Alternative> logit_bias;
+  float repetition_penalty = 1;                       // counts all tokens
+  float frequency_penalty = 0, presence_penalty = 0;  // count those after the prompt
+  std::vector<int32_t> stop_token_ids;                // barred until `min_tokens` follow the prompt
+  int min_tokens = 0;
+  float temperature = 0;
+  int top_k = 0;
+  double top_p = 1;
+  bool top_p_exceeds = false;  // the kept mass must pass top_p, not only reach it
+  int top_p_min_tokens = 1;
+  float min_p = 0;
+  double typical_p = 1;
+
+  uint64_t seed = 0;
+  int choice_index = 0;
+  int num_prompt_tokens = 0;
+  int num_alternatives = 0;
+};
+
+// Logprobs are the model's own, before any option. A row without a distribution (it has a NaN or
+// +inf, or nothing but -inf) gives a NaN logprob.
+struct TokenScore {
+  int32_t token_id;
+  float logprob;
+  std::vector<Alternative> alternatives;  // best first
+};
+
+// Scratch space for one thread. Its methods do not allocate.
+class Sampler {
+ public:
+  static constexpr int kNoToken = -1;
+
+  Sampler(const Kernels& kernels, int vocab_size);
+
+  int vocab_size() const { return vocab_size_; }
+
+  // Throws unless every id is in the vocabulary.
+  void check(std::span<const int32_t> tokens, const SamplerOptions* options) const;
+  // Applies the bias, the penalties and `min_tokens`, in place.
+  void adjust(float* logits, std::span<const int32_t> tokens, const SamplerOptions& options);
+  // Leaves the logits as they were. Gives kNoToken if the adjusted row has no distribution.
+  int pick(float* logits, std::span<const int32_t> tokens, const SamplerOptions& options);
+  // Fills as many alternatives as `score` has room for.
+  void score(const float* logits, int token_id, TokenScore& score);
+
+ private:
+  struct Edit {
+    int32_t token_id;
+    float raw_logit;
+    int num_generated;
+  };
+
+  Edit& edit(const float* logits, int32_t token_id);
+  int draw(const float* logits, float maximum, Noise noise, const SamplerOptions& options);
+  double exponentiate(const float* logits, float maximum, float temperature);
+  void find_best(const float* logits, int count);
+  void truncate(const float* logits, const SamplerOptions& options);
+  void keep_typical(const float* logits, float maximum, const SamplerOptions& options);
+  void add_candidate(int32_t token_id);
+
+  const Kernels& kernels_;
+  int vocab_size_;
+  std::vector<float> weights_;
+  std::vector<Alternative> best_;
+  std::vector<Candidate> candidates_;
+  std::vector<Edit> edits_;
+  std::vector<int32_t> edit_numbers_;  // by token id: 1 + its index in edits_, or 0
+};
+
+}  // namespace lockstep
