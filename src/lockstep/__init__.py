@@ -1,0 +1,43 @@
+"""Lockstep: a fast LLM inference engine that gives the same bits in any batch, on any CPU."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from lockstep.errors import GenerationError, LockstepError, ModelError, OptionError, RequestError
+
+if TYPE_CHECKING:
+    from lockstep.api.async_llm import AsyncLLM
+    from lockstep.api.llm import LLM
+    from lockstep.api.params import SamplingParams
+    from lockstep.api.results import Beam, Completion, PromptScores
+
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "Beam",
+    "Completion",
+    "GenerationError",
+    "LockstepError",
+    "ModelError",
+    "OptionError",
+    "PromptScores",
+    "RequestError",
+    "SamplingParams",
+]
+
+# Imported on first use, so that a command pays only for what it needs.
+_MODULES = {
+    "AsyncLLM": "async_llm",
+    "LLM": "llm",
+    "SamplingParams": "params",
+    "Beam": "results",
+    "Completion": "results",
+    "PromptScores": "results",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'lockstep' has no attribute {name!r}")
+        return getattr(import_module(f"lockstep.api.{_MODULES[name]}"), name)

@@ -1,0 +1,117 @@
+"""The C++ module; see csrc/bindings.cpp."""
+
+import enum
+from array import array
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+ARITHMETIC_VERSION: int
+PAGE_SIZE: int
+PANEL_COLUMNS: int
+MAX_HEAD_SIZE: int
+
+_Floats: TypeAlias = NDArray[np.float32]
+_Ids: TypeAlias = NDArray[np.int32] | array[int]
+_Segment: TypeAlias = tuple[array[int], list[int], int, int, int, int, int, int, SamplerOptions | None]
+
+def available_isas() -> list[str]: ...
+def allocate(num_bytes: int, /) -> NDArray[np.uint8]: ...
+
+class Runtime:
+    def __init__(self, isa: str, num_threads: int) -> None: ...
+    def measure_multiply_rate(self, integers: bool) -> float | None: ...
+    def measure_bandwidth(self, data: NDArray[np.uint8], num_streams: int) -> float | None: ...
+
+class Format(enum.Enum):
+    f32 = 0
+    f16 = 1
+    bf16 = 2
+    q8 = 3
+
+class Matrix:
+    @staticmethod
+    def packed_bytes(format: Format, num_columns: int, depth: int) -> int: ...
+    def __init__(
+        self, format: Format, num_columns: int, depth: int, storage: NDArray[np.uint8]
+    ) -> None: ...
+    def fill(
+        self, runtime: Runtime, source: NDArray[Any], format: Format, columns: _Ids
+    ) -> None: ...
+
+class SamplerOptions:
+    logit_bias: Sequence[tuple[int, float]]
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    stop_token_ids: Sequence[int]
+    min_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    top_p_exceeds: bool
+    top_p_min_tokens: int
+    min_p: float
+    typical_p: float
+    seed: int
+    choice_index: int
+    num_prompt_tokens: int
+    num_alternatives: int
+
+class Sampler:
+    def __init__(self, isa: str, vocab_size: int) -> None: ...
+    def adjust(self, logits: _Floats, tokens: _Ids, options: SamplerOptions) -> None: ...
+    def pick(self, logits: _Floats, tokens: _Ids, options: SamplerOptions) -> int: ...
+
+class Activation(enum.Enum):
+    identity = 0
+    relu = 1
+    silu = 2
+    gelu = 3
+    gelu_tanh = 4
+
+class AttentionShape:
+    def __init__(
+        self, num_layers: int, num_heads: int, num_kv_heads: int, head_size: int
+    ) -> None: ...
+    def page_bytes(self, format: Format) -> int: ...
+
+class Program:
+    def __init__(
+        self,
+        runtime: Runtime,
+        shape: AttentionShape,
+        rope_frequencies: Sequence[float],
+        rope_amplitude: float,
+        kv_format: Format,
+        num_pages: int,
+    ) -> None: ...
+    def add_buffer(self, width: int) -> int: ...
+    def add_embedding(self, tokens: Matrix, positions: Matrix | None, output: int) -> None: ...
+    def add_norm(
+        self,
+        input: int,
+        weight: _Floats,
+        bias: _Floats,
+        epsilon: float,
+        centered: bool,
+        output: int,
+    ) -> None: ...
+    def add_linear(
+        self,
+        input: int,
+        matrix: Matrix,
+        bias: _Floats,
+        activation: Activation,
+        gated: bool,
+        residual: int | None,
+        output: int,
+    ) -> None: ...
+    def add_attention(self, qkv: int, layer: int, scale: float, output: int) -> None: ...
+    def add_selection(self, input: int, output: int) -> None: ...
+    def set_head(self, input: int, matrix: Matrix) -> None: ...
+    def step(
+        self, segments: list[_Segment], page_copies: Sequence[tuple[int, int]]
+    ) -> list[tuple[int, float, tuple[tuple[int, float], ...]]]: ...

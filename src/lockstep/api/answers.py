@@ -1,0 +1,142 @@
+"""Builds answers from the engine's updates. A whole answer is its stream, joined."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Protocol, TypeVar
+
+from lockstep.api.model import Model
+from lockstep.api.params import SamplingParams
+from lockstep.api.results import Beam, Completion, PromptScores
+from lockstep.engine.request import Request, TokenScore, Update
+from lockstep.text.detokenizer import Detokenizer
+
+Piece = TypeVar("Piece")
+
+
+class Reader(Protocol[Piece]):
+    """Turns each update of one request into a piece of its answer."""
+
+    request: Request
+
+    def read(self, update: Update) -> Piece: ...
+
+    def is_last(self, piece: Piece) -> bool: ...
+
+    def join(self, pieces: Sequence[Piece]) -> Piece: ...
+
+
+class ChoiceReader:
+    def __init__(self, model: Model, request: Request, params: SamplingParams) -> None:
+        self.request = request
+        self._fingerprint = model.fingerprint
+        self._prompt = list(request.prompt)
+        self._num_tokens = self._num_cached_tokens = 0
+        self._detokenizer = Detokenizer(
+            model.tokenizer,
+            params.stop,
+            keep_stop_string=params.include_stop_str_in_output,
+            keep_markers=not params.skip_special_tokens,
+        )
+
+    def read(self, update: Update) -> Completion:
+        sampling = self.request.sampling
+        prompt_scores = None
+        if self._num_tokens == 0:
+            self._num_cached_tokens = update.num_cached_tokens
+            prompt_scores = _prompt_scores(self.request, update)
+
+        text, finish_reason = "", update.finish_reason
+        tokens: list[TokenScore] = []
+        for token in update.tokens:
+            tokens.append(token)
+            self._num_tokens += 1
+            if token.token_id not in sampling.stop_token_ids:
+                may_stop = self._num_tokens > sampling.min_tokens
+                text += self._detokenizer.add(token.token_id, may_stop=may_stop)
+            if self._detokenizer.has_stopped:
+                finish_reason = "stop"
+                break
+        if finish_reason is not None:
+            text += self._detokenizer.flush()
+        return Completion(
+            text=text,
+            token_ids=[token.token_id for token in tokens],
+            logprobs=[token.logprob for token in tokens],
+            top_logprobs=[dict(token.alternatives) for token in tokens],
+            finish_reason=finish_reason,
+            index=sampling.choice_index,
+            seed=sampling.seed,
+            fingerprint=self._fingerprint,
+            prompt_token_ids=self._prompt,
+            prompt_scores=prompt_scores,
+            num_cached_tokens=self._num_cached_tokens,
+        )
+
+    @staticmethod
+    def is_last(piece: Completion) -> bool:
+        return piece.finish_reason is not None
+
+    @staticmethod
+    def join(pieces: Sequence[Completion]) -> Completion:
+        return replace(
+            pieces[0],
+            text="".join(piece.text for piece in pieces),
+            token_ids=[id for piece in pieces for id in piece.token_ids],
+            logprobs=[logprob for piece in pieces for logprob in piece.logprobs],
+            top_logprobs=[top for piece in pieces for top in piece.top_logprobs],
+            finish_reason=pieces[-1].finish_reason,
+        )
+
+
+class _OneUpdate:
+    """For requests whose only update is the whole answer."""
+
+    def __init__(self, model: Model, request: Request) -> None:
+        self.request = request
+        self._model = model
+
+    @staticmethod
+    def is_last(piece: object) -> bool:
+        return True
+
+    @staticmethod
+    def join(pieces: Sequence[Piece]) -> Piece:
+        return pieces[0]
+
+
+class ScoreReader(_OneUpdate):
+    def read(self, update: Update) -> PromptScores:
+        scores = _prompt_scores(self.request, update)
+        assert scores is not None
+        return scores
+
+
+class BeamReader(_OneUpdate):
+    def read(self, update: Update) -> list[Beam]:
+        beams = []
+        for index, (tokens, score, finish_reason) in enumerate(update.hypotheses):
+            whole = Update(update.request_id, tokens, finish_reason)
+            answer = ChoiceReader(self._model, self.request, SamplingParams()).read(whole)
+            beams.append(
+                Beam(
+                    text=answer.text,
+                    token_ids=answer.token_ids,
+                    logprobs=answer.logprobs,
+                    score=score,
+                    finish_reason=finish_reason,
+                    index=index,
+                )
+            )
+        return beams
+
+
+def _prompt_scores(request: Request, update: Update) -> PromptScores | None:
+    count = request.num_prompt_alternatives
+    if count is None:
+        return None
+    return PromptScores(
+        token_ids=list(request.prompt),
+        logprobs=[None, *(score.logprob for score in update.prompt_scores)],
+        top_logprobs=[None, *(dict(score.alternatives[:count]) for score in update.prompt_scores)],
+        num_cached_tokens=update.num_cached_tokens,
+    )

@@ -1,0 +1,83 @@
+"""The asyncio API. Tokenising happens off the event loop, and cancelling a task frees its pages."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Callable, Sequence
+from typing import Self
+
+from lockstep.api.answers import Piece
+from lockstep.api.base import BaseLLM, Conversations, Params, Prompt, Prompts
+from lockstep.api.call import Call
+from lockstep.api.params import SamplingParams
+from lockstep.api.results import Beam, Completion, PromptScores
+from lockstep.engine.request import Update
+
+
+class AsyncLLM(BaseLLM):
+    """`LLM` for coroutines. Loading blocks, so create it at start-up or in a thread."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    async def generate(self, prompts: Prompts, params: Params = None) -> list[Completion]:
+        return await self._finish(lambda: self._generation(prompts, params))
+
+    async def chat(self, messages: Conversations, params: Params = None) -> list[Completion]:
+        return await self._finish(lambda: self._chatting(messages, params))
+
+    async def stream(
+        self, prompt: Prompt, params: SamplingParams | None = None
+    ) -> AsyncGenerator[Completion, None]:
+        call = await asyncio.to_thread(self._streaming, prompt, params)
+        async with contextlib.aclosing(_run(call)) as pieces:
+            async for piece in pieces:
+                yield piece
+
+    async def score(self, prompts: Prompts, *, logprobs: int = 0) -> list[PromptScores]:
+        return await self._finish(lambda: self._scoring(prompts, logprobs))
+
+    async def beam_search(
+        self,
+        prompts: Prompts,
+        width: int,
+        *,
+        max_tokens: int = 64,
+        length_penalty: float = 1.0,
+        stop_token_ids: Sequence[int] = (),
+        ignore_eos: bool = False,
+    ) -> list[Beam]:
+        results = await self._finish(
+            lambda: self._searching(
+                prompts, width, max_tokens, length_penalty, stop_token_ids, ignore_eos
+            )
+        )
+        return [beam for beams in results for beam in beams]
+
+    async def _finish(self, prepare: Callable[[], Call[Piece]]) -> list[Piece]:
+        call = await asyncio.to_thread(prepare)
+        async for _ in _run(call):
+            pass
+        return call.results()
+
+
+async def _run(call: Call[Piece]) -> AsyncGenerator[Piece, None]:
+    loop = asyncio.get_running_loop()
+    inbox: asyncio.Queue[list[Update]] = asyncio.Queue()
+
+    def deliver(updates: list[Update]) -> None:
+        try:
+            loop.call_soon_threadsafe(inbox.put_nowait, updates)
+        except RuntimeError:  # the loop has closed, so no one is listening
+            call.cancel()
+
+    try:
+        call.start(deliver)
+        while not call.is_done:
+            for piece in call.read(await inbox.get()):
+                yield piece
+    finally:
+        call.cancel()
+    call.raise_errors()

@@ -1,0 +1,150 @@
+"""What `LLM` and `AsyncLLM` share: the loaded model, its engine, and the checks of each call."""
+
+import numbers
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Unpack
+
+from lockstep.api.answers import BeamReader, ChoiceReader, Piece, Reader, ScoreReader
+from lockstep.api.call import Call
+from lockstep.api.model import load
+from lockstep.api.params import SamplingParams
+from lockstep.api.requests import RequestBuilder
+from lockstep.api.results import Beam, Completion, PromptScores
+from lockstep.checks import Checker
+from lockstep.engine.engine import Engine
+from lockstep.engine.thread import EngineThread
+from lockstep.errors import RequestError
+from lockstep.options import EngineArguments, EngineOptions
+from lockstep.text.chat import Message
+
+Prompt = str | Sequence[int]
+Prompts = Prompt | Sequence[Prompt]
+Conversations = Sequence[Message] | Sequence[Sequence[Message]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+_check = Checker(RequestError)
+
+
+class BaseLLM:
+    def __init__(self, model: str | os.PathLike[str], **options: Unpack[EngineArguments]) -> None:
+        """Loads a hub id or a folder. docs/options.md lists the options."""
+        parsed = EngineOptions.parse(options)
+        self._model, backend = load(model, parsed)
+        self._builder = RequestBuilder(self._model)
+        self._engine = EngineThread(Engine(backend, parsed.max_batch_tokens, parsed.prefix_cache))
+        weakref.finalize(self, self._engine.close)
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal fingerprints, requests and seeds give equal bits."""
+        return self._model.fingerprint
+
+    @property
+    def max_context(self) -> int:
+        """How many tokens a prompt and its answer may have together."""
+        return self._model.max_context
+
+    def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The ids that this text has as a prompt."""
+        text = _check.text("the text", text)
+        return self._model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def tokenize_chat(self, messages: Sequence[Message]) -> list[int]:
+        """The prompt for the assistant's next turn. Pass it to `stream` to stream a chat."""
+        return self._builder.chat_ids(messages)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        ids = self._builder.token_ids("a token id", _check.items("token_ids", token_ids))
+        return self._model.tokenizer.decode(ids)
+
+    def close(self) -> None:
+        """Frees the weights and the KV cache. Requests that are still running fail."""
+        self._engine.close()
+
+    def _generation(self, prompts: Prompts, params: Params) -> Call[Completion]:
+        return self._completions(_as_batch(prompts), self._builder.prompt_ids, params)
+
+    def _streaming(self, prompt: Prompt, params: SamplingParams | None) -> Call[Completion]:
+        return self._completions([prompt], self._builder.prompt_ids, params)
+
+    def _chatting(self, messages: Conversations, params: Params) -> Call[Completion]:
+        items = list(_check.items("messages", messages))
+        is_batch = bool(items) and isinstance(items[0], list | tuple)
+        return self._completions(items if is_batch else [items], self._builder.chat_ids, params)
+
+    def _scoring(self, prompts: Prompts, logprobs: int) -> Call[PromptScores]:
+        count = _check.integer("logprobs", logprobs, 0, self._model.spec.vocab_size)
+        params = SamplingParams(max_tokens=0, prompt_logprobs=count)
+
+        def readers(index: int, prompt: object) -> list[Reader[PromptScores]]:
+            (request,) = self._builder.choices(self._builder.prompt_ids(prompt), params)
+            return [ScoreReader(self._model, request)]
+
+        return self._call(_as_batch(prompts), readers)
+
+    def _searching(
+        self,
+        prompts: Prompts,
+        width: int,
+        max_tokens: int,
+        length_penalty: float,
+        stop_token_ids: Sequence[int],
+        ignore_eos: bool,
+    ) -> Call[list[Beam]]:
+        params = SamplingParams(
+            max_tokens=max_tokens, stop_token_ids=stop_token_ids, ignore_eos=ignore_eos
+        )
+
+        def readers(index: int, prompt: object) -> list[Reader[list[Beam]]]:
+            ids = self._builder.prompt_ids(prompt)
+            request = self._builder.beam_search(ids, width, length_penalty, params)
+            return [BeamReader(self._model, request)]
+
+        return self._call(_as_batch(prompts), readers)
+
+    def _completions(
+        self, prompts: Sequence[object], encode: Callable[[Any], list[int]], params: Params
+    ) -> Call[Completion]:
+        each = _params_for(len(prompts), params)
+
+        def readers(index: int, prompt: object) -> list[Reader[Completion]]:
+            requests = self._builder.choices(encode(prompt), each[index])
+            return [ChoiceReader(self._model, request, each[index]) for request in requests]
+
+        return self._call(prompts, readers)
+
+    def _call(
+        self, prompts: Sequence[object], build: Callable[[int, object], list[Reader[Piece]]]
+    ) -> Call[Piece]:
+        """Checks every prompt before any of them runs."""
+        readers: list[Reader[Piece]] = []
+        for index, prompt in enumerate(prompts):
+            try:
+                readers += build(index, prompt)
+            except RequestError as error:
+                if len(prompts) == 1:
+                    raise
+                raise RequestError(f"prompt {index}: {error}") from None
+        return Call(self._engine, readers)
+
+
+def _as_batch(prompts: object) -> list[object]:
+    """Tells one prompt, as text or ids, from a list of them."""
+    if isinstance(prompts, str):
+        return [prompts]
+    items = _check.items("prompts", prompts)
+    return [items] if isinstance(next(iter(items), None), numbers.Number) else list(items)
+
+
+def _params_for(num_prompts: int, params: object) -> list[SamplingParams]:
+    if params is None or isinstance(params, SamplingParams):
+        return [params or SamplingParams()] * num_prompts
+    if not isinstance(params, Sequence) or not all(isinstance(p, SamplingParams) for p in params):
+        raise _check.refuse(
+            "params", "a SamplingParams, or a list with one for each prompt", params
+        )
+    if len(params) != num_prompts:
+        raise RequestError(f"there are {num_prompts} prompts and {len(params)} SamplingParams")
+    return list(params)

@@ -1,0 +1,71 @@
+"""The requests of one API call, from their submission to their last update."""
+
+from collections.abc import Sequence
+from typing import Generic
+
+from lockstep.api.answers import Piece, Reader
+from lockstep.engine.request import Update
+from lockstep.engine.thread import EngineThread, Sink
+from lockstep.errors import GenerationError
+
+
+class Call(Generic[Piece]):
+    """It never waits, so blocking and asynchronous callers share it."""
+
+    def __init__(self, engine: EngineThread, readers: Sequence[Reader[Piece]]) -> None:
+        self._engine = engine
+        self._readers = {reader.request.id: reader for reader in readers}
+        self._pieces: dict[int, list[Piece]] = {id: [] for id in self._readers}
+        self._unfinished = set(self._readers)
+        self._errors: dict[int, str] = {}
+
+    @property
+    def is_done(self) -> bool:
+        return not self._unfinished
+
+    def start(self, sink: Sink) -> None:
+        self._engine.submit([reader.request for reader in self._readers.values()], sink)
+
+    def cancel(self) -> None:
+        if self._unfinished:
+            self._engine.cancel(self._unfinished)
+
+    def read(self, updates: list[Update]) -> list[Piece]:
+        pieces = []
+        for update in updates:
+            id = update.request_id
+            if id not in self._unfinished:  # the engine ran on past a stop string
+                continue
+            if update.error is not None:
+                self._errors[id] = update.error
+                self._unfinished.remove(id)
+                continue
+            piece = self._readers[id].read(update)
+            pieces.append(piece)
+            self._pieces[id].append(piece)
+            if self._readers[id].is_last(piece):
+                self._unfinished.remove(id)
+                if not update.is_final:
+                    self._engine.cancel([id])
+        return pieces
+
+    def results(self) -> list[Piece]:
+        """The whole answers, in order."""
+        return [reader.join(self._pieces[id]) for id, reader in self._readers.items()]
+
+    def raise_errors(self) -> None:
+        """Once the call is done. The error holds the answers that did not fail."""
+        if not self._errors:
+            return
+        first = min(self._errors)
+        message = self._errors[first]
+        if len(self._readers) > 1:
+            message = (
+                f"{len(self._errors)} of {len(self._readers)} requests failed, "
+                f"first the one at index {list(self._readers).index(first)}: {message}"
+            )
+        others = [
+            None if id in self._errors else reader.join(self._pieces[id])
+            for id, reader in self._readers.items()
+        ]
+        raise GenerationError(message, others)

@@ -1,0 +1,72 @@
+"""The blocking API."""
+
+import queue
+from collections.abc import Generator, Sequence
+from typing import Self
+
+from lockstep.api.answers import Piece
+from lockstep.api.base import BaseLLM, Conversations, Params, Prompt, Prompts
+from lockstep.api.call import Call
+from lockstep.api.params import SamplingParams
+from lockstep.api.results import Beam, Completion, PromptScores
+from lockstep.engine.request import Update
+
+
+class LLM(BaseLLM):
+    """A loaded model. Threads may share one; their requests are batched together."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def generate(self, prompts: Prompts, params: Params = None) -> list[Completion]:
+        """Continues each prompt, given as text or ids. A prompt's `n` answers stand together."""
+        return self._finish(self._generation(prompts, params))
+
+    def chat(self, messages: Conversations, params: Params = None) -> list[Completion]:
+        """Answers a conversation, or each of a list of them."""
+        return self._finish(self._chatting(messages, params))
+
+    def stream(
+        self, prompt: Prompt, params: SamplingParams | None = None
+    ) -> Generator[Completion, None, None]:
+        """Yields the answer in pieces. Closing or dropping the generator cancels the request."""
+        return self._run(self._streaming(prompt, params))
+
+    def score(self, prompts: Prompts, *, logprobs: int = 0) -> list[PromptScores]:
+        """The logprob of each token of each prompt, with `logprobs` alternatives."""
+        return self._finish(self._scoring(prompts, logprobs))
+
+    def beam_search(
+        self,
+        prompts: Prompts,
+        width: int,
+        *,
+        max_tokens: int = 64,
+        length_penalty: float = 1.0,
+        stop_token_ids: Sequence[int] = (),
+        ignore_eos: bool = False,
+    ) -> list[Beam]:
+        """The `width` best answers to each prompt, best first. A prompt's beams stand together."""
+        call = self._searching(
+            prompts, width, max_tokens, length_penalty, stop_token_ids, ignore_eos
+        )
+        return [beam for beams in self._finish(call) for beam in beams]
+
+    # Methods, so that a running stream keeps its LLM alive.
+    def _run(self, call: Call[Piece]) -> Generator[Piece, None, None]:
+        inbox: queue.SimpleQueue[list[Update]] = queue.SimpleQueue()
+        try:
+            call.start(inbox.put)
+            while not call.is_done:
+                yield from call.read(inbox.get())
+        finally:
+            call.cancel()
+        call.raise_errors()
+
+    def _finish(self, call: Call[Piece]) -> list[Piece]:
+        for _ in self._run(call):
+            pass
+        return call.results()

@@ -1,0 +1,133 @@
+"""Loads a model: its tokenizer, template and defaults, its back end, and their fingerprint."""
+
+import hashlib
+import json
+import logging
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from lockstep import models
+from lockstep.api.params import SamplingParams
+from lockstep.backends.cpu.backend import CpuBackend, check_supported
+from lockstep.checkpoint.config import Config
+from lockstep.checkpoint.files import open_model
+from lockstep.checkpoint.tensors import Tensors
+from lockstep.disk_cache import DiskCache
+from lockstep.errors import ModelError, OptionError, RequestError, one_line
+from lockstep.models.spec import ModelSpec
+from lockstep.options import EngineOptions
+from lockstep.sizes import format_size
+from lockstep.text.chat import ChatTemplate, find_chat_template
+from lockstep.text.tokenizer import Tokenizer, load_tokenizer
+
+# What a request gets where neither it nor generation_config.json says otherwise.
+NEUTRAL_SAMPLING = {
+    "temperature": 1.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "typical_p": 1.0,
+    "repetition_penalty": 1.0,
+}
+# Masks and tables that older versions of transformers saved beside the weights.
+_BUFFER_SUFFIXES = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq")
+
+_log = logging.getLogger("lockstep")
+
+
+@dataclass(frozen=True)
+class Model:
+    """Everything that a request is checked against and filled in from."""
+
+    spec: ModelSpec
+    tokenizer: Tokenizer
+    chat_template: ChatTemplate
+    eos_token_ids: tuple[int, ...]
+    sampling_defaults: dict[str, Any]
+    max_context: int
+    page_size: int
+    num_pages: int
+    fingerprint: str
+
+
+def load(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Model, CpuBackend]:
+    try:
+        return _load(model, options)
+    except OSError as error:
+        raise ModelError(f"cannot read {model}: {one_line(error)}") from None
+    except MemoryError:
+        raise ModelError(f"the system refused the memory for {model} and its KV cache") from None
+
+
+def _load(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Model, CpuBackend]:
+    cache = DiskCache()
+    files = open_model(model, options.revision, cache)
+    files.require("config.json")
+    config, generation_config = files.config("config.json"), files.config("generation_config.json")
+    spec = models.describe(config)
+    if (options.max_context or 0) > spec.max_context:
+        raise OptionError(
+            f"max_context is {options.max_context}, but the model's limit is {spec.max_context}"
+        )
+    check_supported(spec, options)
+
+    tokenizer = load_tokenizer(files)
+    template = find_chat_template(files, tokenizer.settings, options.chat_template)
+    eos_token_ids = _find_eos_ids([config, generation_config], tokenizer, spec.vocab_size)
+    sampling_defaults = _read_sampling_defaults(generation_config)
+    tensors = Tensors(files, spec.renames)
+    backend = CpuBackend(spec, tensors, options, cache)
+    if unused := sorted(name for name in tensors.unused if not name.endswith(_BUFFER_SUFFIXES)):
+        _log.warning("config.json has no use for %d tensors, such as %s", len(unused), unused[0])
+
+    identity = {
+        "weights": tensors.digest,
+        "config": config.values,
+        "tokenizer": [tokenizer.digest, tokenizer.settings.values],
+        "chat_template": template,
+        "generation": [eos_token_ids, sampling_defaults],
+        "arithmetic": backend.arithmetic,
+    }
+    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+    loaded = Model(
+        spec=spec,
+        tokenizer=tokenizer,
+        chat_template=ChatTemplate(template, tokenizer, options.date),
+        eos_token_ids=eos_token_ids,
+        sampling_defaults=sampling_defaults,
+        max_context=_fit_context(spec, backend, options.max_context),
+        page_size=backend.page_size,
+        num_pages=backend.num_pages,
+        fingerprint=f"fp_{digest[:32]}",
+    )
+    return loaded, backend
+
+
+def _find_eos_ids(configs: list[Config], tokenizer: Tokenizer, vocab_size: int) -> tuple[int, ...]:
+    ids = {id for config in configs for id in config.token_ids("eos_token_id")}
+    if (named := tokenizer.piece_id(tokenizer.named_tokens.get("eos_token", ""))) is not None:
+        ids.add(named)
+    # An id that the model cannot give ends nothing.
+    return tuple(sorted(id for id in ids if id < vocab_size))
+
+
+def _read_sampling_defaults(config: Config) -> dict[str, Any]:
+    values: dict[str, Any] = {key: config.values.get(key, x) for key, x in NEUTRAL_SAMPLING.items()}
+    if not config.flag("do_sample", True):
+        values["temperature"] = 0.0
+    try:
+        checked = SamplingParams(**values)
+    except RequestError as error:
+        raise ModelError(f"in {config.filename}, {error}") from None
+    return {key: getattr(checked, key) for key in values}
+
+
+def _fit_context(spec: ModelSpec, backend: CpuBackend, wanted: int | None) -> int:
+    capacity = backend.num_pages * backend.page_size
+    if wanted is not None and wanted > capacity:
+        size = format_size(backend.num_pages * backend.page_bytes)
+        raise OptionError(
+            f"max_context is {wanted}, but a KV cache of {size} holds {capacity} tokens"
+        )
+    return wanted or min(spec.max_context, capacity)

@@ -1,0 +1,111 @@
+"""The options of one request."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+
+from lockstep.checks import Checker
+from lockstep.errors import RequestError
+
+MAX_CHOICES = 4096
+MAX_STOP_STRINGS = 256
+MAX_STOP_CHARS = 1024
+MAX_SEED = 2**64 - 1
+MAX_TEMPERATURE = 1000
+MAX_BIAS = 100
+
+_check = Checker(RequestError)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to generate. docs/sampling.md gives the order and the formulas.
+
+    Options that default to None take the value in the model's `generation_config.json`, and are
+    otherwise neutral. A value out of range raises RequestError.
+    """
+
+    max_tokens: int | None = None
+    """None: until the model stops or the context is full."""
+    min_tokens: int = 0
+    temperature: float | None = None
+    """0 is greedy."""
+    top_k: int | None = None
+    """0 is off."""
+    top_p: float | None = None
+    min_p: float | None = None
+    typical_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    """None draws one, which the answer reports."""
+    n: int = 1
+    stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None
+    """How many alternatives to report for each generated token."""
+    prompt_logprobs: int | None = None
+    """Scores the prompt too, with this many alternatives for each token."""
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            value = getattr(self, option.name)
+            if value is not None or option.default is not None:
+                object.__setattr__(self, option.name, _parse(option.name, value))
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(
+                f"min_tokens ({self.min_tokens}) is more than max_tokens ({self.max_tokens})"
+            )
+
+
+def _parse(name: str, value: object) -> object:
+    match name:
+        case "max_tokens" | "min_tokens" | "top_k" | "logprobs" | "prompt_logprobs":
+            return _check.integer(name, value, 0)
+        case "n":
+            return _check.integer(name, value, 1, MAX_CHOICES)
+        case "seed":
+            return _check.integer(name, value, 0, MAX_SEED)
+        case "temperature":
+            return _check.number(name, value, 0, MAX_TEMPERATURE)
+        case "top_p" | "typical_p":
+            return _check.number(name, value, 0, 1, above_low=True)
+        case "min_p":
+            return _check.number(name, value, 0, 1)
+        case "repetition_penalty":
+            return _check.number(name, value, 1 / MAX_BIAS, MAX_BIAS)
+        case "frequency_penalty" | "presence_penalty":
+            return _check.number(name, value, -MAX_BIAS, MAX_BIAS)
+        case "logit_bias":
+            return _parse_logit_bias(value)
+        case "stop":
+            return _parse_stop_strings([value] if isinstance(value, str) else value)
+        case "stop_token_ids":
+            return tuple(
+                _check.integer("a stop token id", id, 0) for id in _check.items(name, value)
+            )
+        case _:
+            return _check.flag(name, value)
+
+
+def _parse_logit_bias(value: object) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise _check.refuse("logit_bias", "a mapping from token ids to numbers", value)
+    return {
+        _check.integer("a token id in logit_bias", id, 0): _check.number(
+            f"logit_bias[{id}]", bias, -MAX_BIAS, MAX_BIAS
+        )
+        for id, bias in value.items()
+    }
+
+
+def _parse_stop_strings(value: object) -> tuple[str, ...]:
+    strings = tuple(_check.text("a stop string", stop) for stop in _check.items("stop", value))
+    _check.integer("the number of stop strings", len(strings), 0, MAX_STOP_STRINGS)
+    for stop in strings:
+        _check.integer("the length of a stop string", len(stop), 1, MAX_STOP_CHARS)
+    return strings

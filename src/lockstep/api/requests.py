@@ -1,0 +1,140 @@
+"""Checks prompts and options against the model, and turns them into the engine's requests."""
+
+import itertools
+import secrets
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from lockstep.api.model import Model
+from lockstep.api.params import SamplingParams
+from lockstep.checks import Checker, shown
+from lockstep.engine.beams import count_beam_pages
+from lockstep.engine.request import BeamSettings, Request, Sampling
+from lockstep.errors import RequestError
+from lockstep.text.chat import Message
+
+MAX_BEAM_WIDTH = 256
+MAX_LENGTH_PENALTY = 20
+
+_check = Checker(RequestError)
+
+
+class RequestBuilder:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._ids = itertools.count()
+
+    def prompt_ids(self, prompt: object) -> list[int]:
+        if isinstance(prompt, str):
+            self._check_text_length(prompt)
+            return self._checked(self._model.tokenizer.encode(_check.text("the prompt", prompt)))
+        ids = _check.items("a prompt that is not text", prompt)
+        self._check_length(len(ids))
+        return self._checked(self.token_ids("a prompt's token id", ids))
+
+    def chat_ids(self, messages: Sequence[Message]) -> list[int]:
+        return self._checked(self._model.chat_template.encode(messages, self._check_text_length))
+
+    def token_ids(self, name: str, ids: Iterable[object]) -> list[int]:
+        last = self._model.spec.vocab_size - 1
+        return [
+            id if type(id) is int and 0 <= id <= last else _check.integer(name, id, 0, last)
+            for id in ids
+        ]
+
+    def choices(self, prompt: list[int], params: SamplingParams) -> list[Request]:
+        """One request for each of the `n` answers."""
+        max_tokens = self._fit_answer(prompt, params.max_tokens)
+        if params.min_tokens > max_tokens:
+            raise RequestError(
+                f"min_tokens is {params.min_tokens}, but the context has room for {max_tokens}"
+            )
+        for name in ("logprobs", "prompt_logprobs"):
+            _check.integer(name, getattr(params, name) or 0, 0, self._model.spec.vocab_size)
+        self.token_ids("a token id in logit_bias", params.logit_bias)
+        defaults = {
+            name: default if (given := getattr(params, name)) is None else given
+            for name, default in self._model.sampling_defaults.items()
+        }
+        sampling = Sampling(
+            **defaults,
+            logit_bias=tuple(params.logit_bias.items()),
+            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty,
+            stop_token_ids=self._stop_ids(params),
+            min_tokens=params.min_tokens,
+            # 53 bits survive a trip through any JSON parser.
+            seed=secrets.randbits(53) if params.seed is None else params.seed,
+            num_prompt_tokens=len(prompt),
+            num_alternatives=params.logprobs or 0,
+        )
+        return [
+            Request(
+                next(self._ids),
+                prompt,
+                max_tokens,
+                replace(sampling, choice_index=index),
+                params.prompt_logprobs,
+            )
+            for index in range(params.n)
+        ]
+
+    def beam_search(
+        self, prompt: list[int], width: int, length_penalty: float, params: SamplingParams
+    ) -> Request:
+        """Of `params`, only the length and the stop ids count."""
+        model = self._model
+        width = _check.integer("width", width, 1, min(MAX_BEAM_WIDTH, model.spec.vocab_size))
+        limit = MAX_LENGTH_PENALTY
+        settings = BeamSettings(
+            width, _check.number("length_penalty", length_penalty, -limit, limit)
+        )
+        max_tokens = self._fit_answer(prompt, _check.integer("max_tokens", params.max_tokens, 1))
+        num_pages = count_beam_pages(len(prompt), max_tokens, width, model.page_size)
+        if num_pages > model.num_pages:
+            raise RequestError(
+                f"{width} beams of {max_tokens} tokens may need {num_pages * model.page_size} "
+                f"tokens of KV cache, and it holds {model.num_pages * model.page_size}"
+            )
+        sampling = Sampling(stop_token_ids=self._stop_ids(params))
+        return Request(next(self._ids), prompt, max_tokens, sampling, beams=settings)
+
+    def _stop_ids(self, params: SamplingParams) -> tuple[int, ...]:
+        ids = self.token_ids("a stop token id", params.stop_token_ids)
+        return tuple({*ids, *(() if params.ignore_eos else self._model.eos_token_ids)})
+
+    def _fit_answer(self, prompt: list[int], max_tokens: int | None) -> int:
+        context = self._model.max_context
+        room = context - len(prompt)
+        if max_tokens is None and room == 0:
+            raise RequestError(
+                f"the prompt fills the context of {context} tokens, leaving no answer"
+            )
+        if max_tokens is not None and max_tokens > room:
+            raise RequestError(
+                f"the prompt's {len(prompt)} tokens and max_tokens of {max_tokens} "
+                f"do not fit the context of {context}"
+            )
+        return room if max_tokens is None else max_tokens
+
+    def _checked(self, ids: list[int]) -> list[int]:
+        self._check_length(len(ids))
+        if (largest := max(ids)) >= self._model.spec.vocab_size:
+            token = shown(self._model.tokenizer.decode([largest]))
+            raise RequestError(f"the tokenizer has {token} as id {largest}, which the model lacks")
+        return ids
+
+    def _check_length(self, num_tokens: int) -> None:
+        context = self._model.max_context
+        if num_tokens == 0:
+            raise RequestError("the prompt is empty, and the model needs at least one token")
+        if num_tokens > context:
+            raise RequestError(f"the prompt has {num_tokens} tokens, and the context is {context}")
+
+    def _check_text_length(self, text: str) -> None:
+        """Spares tokenising a text that could not fit even if all its tokens were the longest."""
+        context = self._model.max_context
+        if len(text) > 8 * context and len(text) > context * self._model.tokenizer.max_token_chars:
+            raise RequestError(
+                f"the prompt has {len(text)} characters, too many for a context of {context} tokens"
+            )

@@ -1,0 +1,137 @@
+"""Sets a model up within the machine's memory, and runs each plan as one native call."""
+
+from weakref import WeakKeyDictionary
+
+from lockstep import _native
+from lockstep.backends.cpu import machine
+from lockstep.backends.cpu.recorder import record
+from lockstep.backends.cpu.sampler import native_options
+from lockstep.backends.cpu.weights import PackedWeights, matrices_of
+from lockstep.checkpoint.tensors import Tensors
+from lockstep.disk_cache import DiskCache
+from lockstep.engine.plan import Costs, Plan
+from lockstep.engine.request import Sampling, TokenScore
+from lockstep.errors import ModelError, OptionError, one_line
+from lockstep.models.spec import ModelSpec
+from lockstep.models.work import Work
+from lockstep.options import EngineOptions
+from lockstep.sizes import format_size
+
+DEFAULT_KV_BYTES = 4 << 30
+
+# Activations, logits and the interpreter.
+_WORKING_BYTES = 256 << 20
+# Roughly how much faster q8's integer products are than attention's float ones.
+_Q8_SPEEDUP = 3
+
+
+def check_supported(spec: ModelSpec, options: EngineOptions) -> None:
+    """Refuses what the config alone rules out, before any weights are downloaded."""
+    machine.choose_isa(options.isa)
+    if spec.head_size > _native.MAX_HEAD_SIZE:
+        raise ModelError(f"the head size is {spec.head_size}; the limit is {_native.MAX_HEAD_SIZE}")
+    num_weights = sum(matrix.num_weights for matrix in matrices_of(spec))
+    _memory_left_after(num_weights * (1 if options.quantize else 2), options)
+
+
+class CpuBackend:
+    def __init__(
+        self, spec: ModelSpec, tensors: Tensors, options: EngineOptions, cache: DiskCache
+    ) -> None:
+        self.isa = machine.choose_isa(options.isa)
+        self.num_threads = options.threads or machine.default_num_threads()
+        kv_dtype = options.kv_dtype or spec.kv_dtype
+        # Everything of the back end's that changes the bits.
+        self.arithmetic = {
+            "device": "cpu",
+            "version": _native.ARITHMETIC_VERSION,
+            "quantize": options.quantize,
+            "kv_dtype": kv_dtype,
+        }
+        work = Work.of(spec)
+        key_cost = work.per_key * (_Q8_SPEEDUP if options.quantize else 1)
+        self.costs = Costs(key_cost / work.per_token, work.per_reading / work.per_token)
+
+        weights = PackedWeights(spec, tensors, options.quantize)
+        self.weight_bytes = weights.sizes
+        shape = _native.AttentionShape(
+            len(spec.layers), spec.num_heads, spec.num_kv_heads, spec.head_size
+        )
+        self.page_size = _native.PAGE_SIZE
+        self.page_bytes = shape.page_bytes(_native.Format[kv_dtype])
+        self.num_pages = self._count_pages(
+            spec, options, _memory_left_after(weights.num_bytes, options)
+        )
+
+        try:
+            runtime = _native.Runtime(self.isa, self.num_threads)
+        except RuntimeError as error:
+            raise OptionError(
+                f"cannot start {self.num_threads} threads: {one_line(error)}"
+            ) from None
+        weights.pack(runtime, cache)
+        frequencies, amplitude = (
+            (spec.rope.frequencies, spec.rope.amplitude) if spec.rope else ((), 1)
+        )
+        self._program = _native.Program(
+            runtime, shape, frequencies, amplitude, _native.Format[kv_dtype], self.num_pages
+        )
+        record(spec, weights, self._program)
+        self._options: WeakKeyDictionary[Sampling, _native.SamplerOptions] = WeakKeyDictionary()
+
+    def run(self, plan: Plan) -> list[TokenScore]:
+        segments = [
+            (
+                s.tokens,
+                s.pages,
+                s.start,
+                s.stop,
+                s.num_stored,
+                s.scored.start,
+                s.scored.stop,
+                s.num_score_alternatives,
+                None if s.sampling is None else self._options_for(s.sampling),
+            )
+            for s in plan.segments
+        ]
+        return list(map(TokenScore._make, self._program.step(segments, plan.page_copies)))
+
+    def _options_for(self, sampling: Sampling) -> _native.SamplerOptions:
+        options = self._options.get(sampling)
+        if options is None:
+            options = self._options[sampling] = native_options(sampling)
+        return options
+
+    def _count_pages(self, spec: ModelSpec, options: EngineOptions, memory_left: int) -> int:
+        num_bytes = options.kv_cache_size
+        if num_bytes is None:
+            context = options.max_context or spec.max_context
+            context_bytes = -(-context // self.page_size) * self.page_bytes
+            num_bytes = min(max(DEFAULT_KV_BYTES, context_bytes), memory_left // 2)
+            if options.max_context:
+                num_bytes = max(num_bytes, min(context_bytes, memory_left))
+            num_bytes = max(num_bytes, self.page_bytes)
+        if num_bytes > memory_left:
+            raise OptionError(
+                f"a KV cache of {format_size(num_bytes)} does not fit: "
+                f"{format_size(memory_left)} of memory is left beside the weights"
+            )
+        if num_bytes < self.page_bytes:
+            raise OptionError(
+                f"kv_cache_size must hold at least one page, which is {self.page_bytes} bytes "
+                f"for this model, not {num_bytes}"
+            )
+        return num_bytes // self.page_bytes
+
+
+def _memory_left_after(weight_bytes: int, options: EngineOptions) -> int:
+    available = machine.available_memory()
+    if weight_bytes + _WORKING_BYTES > available:
+        advice = (
+            "" if options.quantize else "; quantize q8 needs about half of what 16-bit weights do"
+        )
+        raise ModelError(
+            f"the model needs at least {format_size(weight_bytes + _WORKING_BYTES)} of memory, "
+            f"and {format_size(available)} is available{advice}"
+        )
+    return available - weight_bytes - _WORKING_BYTES

@@ -1,0 +1,147 @@
+"""Times the engine, and the machine's own limits in between, so that both see the same load."""
+
+import os
+import random
+import statistics
+import time
+from dataclasses import dataclass
+
+from lockstep import _native
+from lockstep.api.model import load
+from lockstep.api.params import SamplingParams
+from lockstep.api.requests import RequestBuilder
+from lockstep.backends.cpu import machine
+from lockstep.engine.engine import Engine
+from lockstep.errors import GenerationError, OptionError
+from lockstep.models.work import Work
+from lockstep.options import EngineOptions
+
+# Decoding starts from prompts this short, so that it measures the weights and not attention.
+DECODE_PROMPT_TOKENS = 8
+_PROBE_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Each is None for the scalar reference."""
+
+    bytes_per_second: float | None
+    float_multiplies_per_second: float | None
+    integer_multiplies_per_second: float | None
+
+
+@dataclass(frozen=True)
+class Run:
+    """One timing, and the work that it could not have done without."""
+
+    num_tokens: int
+    seconds: float
+    weight_multiplies: int
+    attention_multiplies: int
+    bytes_read: int
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.num_tokens / self.seconds
+
+
+@dataclass(frozen=True)
+class Result:
+    tokens_per_second: float
+    share_of_bandwidth: float | None
+    share_of_multiply_rate: float | None
+
+
+class Bench:
+    def __init__(self, model: str | os.PathLike[str], options: EngineOptions) -> None:
+        self.model, self.backend = load(model, options)
+        self._options = options
+        self._work = Work.of(self.model.spec)
+        self._builder = RequestBuilder(self.model)
+        self._random = random.Random(0)
+        self._runtime = _native.Runtime(self.backend.isa, self.backend.num_threads)
+        self._probe = _native.allocate(min(_PROBE_BYTES, machine.available_memory() // 2))
+        self._probe.fill(1)
+        spec = self.model.spec
+        tables = {spec.embedding, spec.position_embedding} - {spec.head}
+        self._weight_bytes = sum(n for m, n in self.backend.weight_bytes.items() if m not in tables)
+
+    def measure_limits(self) -> Limits:
+        # The best way to read differs between machines, so take the fastest.
+        rates = [self._runtime.measure_bandwidth(self._probe, streams) for streams in (1, 4, 8)]
+        return Limits(
+            max(filter(None, rates), default=None),
+            self._runtime.measure_multiply_rate(integers=False),
+            self._runtime.measure_multiply_rate(integers=True),
+        )
+
+    def prefill(self, num_tokens: int) -> Run:
+        """From the arrival of a prompt to its first token."""
+        engine = self._start(num_requests=1, num_prompt_tokens=num_tokens, max_tokens=1)
+        seconds, num_steps = _time_to_end(engine)
+        return Run(
+            num_tokens,
+            seconds,
+            weight_multiplies=num_tokens * self._work.per_token + self._work.per_reading,
+            attention_multiplies=num_tokens * (num_tokens + 1) // 2 * self._work.per_key,
+            bytes_read=num_steps * self._weight_bytes,
+        )
+
+    def decode(self, num_requests: int, num_tokens: int) -> Run:
+        """`num_tokens` more for each request, from when all of them have their first."""
+        engine = self._start(num_requests, DECODE_PROMPT_TOKENS, max_tokens=num_tokens + 1)
+        if len(engine.step()) < num_requests:
+            raise OptionError(
+                f"{num_requests} prompts of {DECODE_PROMPT_TOKENS} tokens do not fit one step; "
+                "lower the batch, or raise max_batch_tokens or kv_cache_size"
+            )
+        seconds, num_steps = _time_to_end(engine)
+        total = num_requests * num_tokens
+        num_keys = num_requests * sum(DECODE_PROMPT_TOKENS + 1 + i for i in range(num_tokens))
+        kv_bytes = num_keys * self.backend.page_bytes // self.backend.page_size
+        return Run(
+            total,
+            seconds,
+            weight_multiplies=total * (self._work.per_token + self._work.per_reading),
+            attention_multiplies=num_keys * self._work.per_key,
+            bytes_read=num_steps * self._weight_bytes + kv_bytes,
+        )
+
+    def summarize(self, runs: list[Run], limits: Limits) -> Result:
+        """The median run."""
+        run = sorted(runs, key=lambda run: run.seconds)[len(runs) // 2]
+        bandwidth, float_rate = limits.bytes_per_second, limits.float_multiplies_per_second
+        weight_rate = limits.integer_multiplies_per_second if self._options.quantize else float_rate
+        if not (bandwidth and float_rate and weight_rate):
+            return Result(run.tokens_per_second, None, None)
+        least_seconds = run.weight_multiplies / weight_rate + run.attention_multiplies / float_rate
+        return Result(
+            run.tokens_per_second,
+            run.bytes_read / bandwidth / run.seconds,
+            least_seconds / run.seconds,
+        )
+
+    def _start(self, num_requests: int, num_prompt_tokens: int, max_tokens: int) -> Engine:
+        engine = Engine(self.backend, self._options.max_batch_tokens, self._options.prefix_cache)
+        params = SamplingParams(max_tokens=max_tokens, ignore_eos=True)
+        vocabulary = range(self.model.spec.vocab_size)
+        for _ in range(num_requests):
+            prompt = self._builder.prompt_ids(self._random.choices(vocabulary, k=num_prompt_tokens))
+            engine.scheduler.add(*self._builder.choices(prompt, params))
+        return engine
+
+
+def median_limits(samples: list[Limits]) -> Limits:
+    columns = zip(*(vars(sample).values() for sample in samples), strict=True)
+    return Limits(*(None if None in column else statistics.median(column) for column in columns))
+
+
+def _time_to_end(engine: Engine) -> tuple[float, int]:
+    started = time.perf_counter()
+    num_steps = 0
+    while engine.has_work:
+        num_steps += 1
+        for update in engine.step():
+            if update.error is not None:
+                raise GenerationError(update.error)
+    return time.perf_counter() - started, num_steps

@@ -1,0 +1,49 @@
+"""The `lockstep` command."""
+
+import io
+import logging
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from lockstep.cli.bench import bench
+from lockstep.cli.chat import chat
+from lockstep.cli.generate import generate
+from lockstep.errors import LockstepError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for _command in (generate, chat, bench):
+    app.command()(_command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print("lockstep", version("lockstep-llm"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """A fast LLM inference engine that gives the same bits in any batch, on any CPU."""
+
+
+def main() -> None:
+    # NumPy would start a pool of threads that spin beside ours, and Lockstep uses no BLAS.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("warning: %(message)s"))
+    logging.getLogger("lockstep").addHandler(handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for terminals that lack a character
+    try:
+        app(prog_name="lockstep")
+    except LockstepError as error:
+        sys.exit(f"error: {error}")

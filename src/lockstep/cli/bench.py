@@ -1,0 +1,87 @@
+"""`lockstep bench`: a model's speed on this machine, beside the machine's limits."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from lockstep.cli.options import ENGINE_FLAGS, Model, with_flags
+from lockstep.options import EngineArguments, EngineOptions
+from lockstep.progress import progress_bar
+
+
+@with_flags("engine", ENGINE_FLAGS)
+def bench(
+    model: Model,
+    *,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+    prompt_tokens: Annotated[int, typer.Option(min=1, help="The length of the prefill.")] = 512,
+    decode_tokens: Annotated[int, typer.Option(min=1, help="Tokens for each request.")] = 64,
+    batch: Annotated[int, typer.Option(min=1, max=256, help="Requests in batched decode.")] = 16,
+    repeats: Annotated[int, typer.Option(min=1, help="Runs; the median is shown.")] = 3,
+    engine: EngineArguments,
+) -> None:
+    """Measure prefill, decode and batched decode, and this machine's limits."""
+    from lockstep.bench import Bench, Run, median_limits
+
+    subject = Bench(model, EngineOptions.parse(engine))
+    works: dict[str, Callable[[], Run]] = {
+        "prefill": lambda: subject.prefill(prompt_tokens),
+        "decode": lambda: subject.decode(1, decode_tokens),
+        "batched_decode": lambda: subject.decode(batch, decode_tokens),
+    }
+    runs: dict[str, list[Run]] = {name: [] for name in works}
+    samples = []
+    with progress_bar("Measuring", repeats * len(works) + 1) as advance:
+        subject.prefill(prompt_tokens)  # touches the buffers and the KV pages
+        advance(1)
+        for _ in range(repeats):
+            for name, work in works.items():
+                samples.append(subject.measure_limits())
+                runs[name].append(work())
+                advance(1)
+    limits = median_limits(samples)
+    report = {
+        "model": model,
+        "fingerprint": subject.model.fingerprint,
+        "isa": subject.backend.isa,
+        "threads": subject.backend.num_threads,
+        "quantize": engine.get("quantize"),
+        "prompt_tokens": prompt_tokens,
+        "decode_tokens": decode_tokens,
+        "batch": batch,
+        "limits": asdict(limits),
+        **{name: asdict(subject.summarize(runs[name], limits)) for name in works},
+    }
+    print(json.dumps(report) if as_json else _format(report))
+
+
+def _format(report: dict[str, Any]) -> str:
+    def figure(value: float | None, scale: float, unit: str) -> str:
+        return "-" if value is None else f"{value * scale:.0f}{unit}"
+
+    limits = report["limits"]
+    lines = [
+        f"{report['model']}: {report['quantize'] or 'weights as stored'}, "
+        f"{report['isa']}, {report['threads']} threads",
+        f"This machine reads {figure(limits['bytes_per_second'], 1e-9, ' GB/s')} and multiplies at "
+        f"{figure(limits['float_multiplies_per_second'], 2e-9, ' GFLOP/s')} in fp32, "
+        f"{figure(limits['integer_multiplies_per_second'], 2e-9, ' GOP/s')} in q8.",
+        "",
+        f"{'':24}{'tokens/s':>10}{'of bandwidth':>15}{'of multiply rate':>19}",
+    ]
+    labels = {
+        "prefill": f"prefill, {report['prompt_tokens']} tokens",
+        "decode": "decode, 1 request",
+        "batched_decode": f"decode, {report['batch']} at once",
+    }
+    for name, label in labels.items():
+        row = report[name]
+        lines.append(
+            f"{label:24}{row['tokens_per_second']:10.1f}"
+            f"{figure(row['share_of_bandwidth'], 100, '%'):>15}"
+            f"{figure(row['share_of_multiply_rate'], 100, '%'):>19}"
+        )
+    return "\n".join(lines)

@@ -1,0 +1,110 @@
+"""The groups of flags that commands share. Each group reaches its command as one dict."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+import typer
+
+from lockstep.checks import shown
+from lockstep.errors import RequestError
+
+if TYPE_CHECKING:
+    from lockstep import SamplingParams
+
+Model = Annotated[str, typer.Argument(help="A hub id or a folder.", show_default=False)]
+Command = Callable[..., None]
+
+
+class Flag(NamedTuple):
+    type: Any
+    metavar: str | None
+    help: str
+    spelling: str | None = None  # if it does not follow from the name
+
+
+ENGINE_FLAGS = {
+    "revision": Flag(str, "NAME", "A branch, tag or commit on the hub."),
+    "threads": Flag(int, "N", "Default: the cores that this process may use."),
+    "quantize": Flag(str, "q8", "Multiply with 8-bit weights and activations."),
+    "kv_dtype": Flag(str, "f16|f32", "Default: f16, and f32 for GPT-NeoX."),
+    "kv_cache_size": Flag(str, "SIZE", "The most that the KV cache takes, such as 2GiB."),
+    "max_context": Flag(int, "N", "Default: the model's, or what the KV cache holds."),
+    "max_batch_tokens": Flag(int, "N", "The most tokens in one step. Default: 512."),
+    "prefix_cache": Flag(
+        bool,
+        None,
+        "Reuse the work of earlier prompts. Default: on.",
+        "--prefix-cache/--no-prefix-cache",
+    ),
+    "isa": Flag(str, "scalar|avx2|avx512", "Default: the best that the CPU has."),
+    "chat_template": Flag(str, "FILE", "A Jinja template in place of the model's."),
+    "date": Flag(str, "YYYY-MM-DD", "The date that a chat template sees. Default: today."),
+}
+
+SAMPLING_FLAGS = {
+    "max_tokens": Flag(int, "N", "Default: until the model stops or the context is full."),
+    "min_tokens": Flag(int, "N", "Do not stop before this many tokens."),
+    "temperature": Flag(float, "T", "0 is greedy. Default: the model's, or 1."),
+    "top_k": Flag(int, "K", "Draw among the K likeliest tokens."),
+    "top_p": Flag(float, "P", "Draw among the likeliest tokens that hold this mass."),
+    "min_p": Flag(float, "P", "Drop tokens below this share of the best one's probability."),
+    "typical_p": Flag(float, "P", "Draw among the most typical tokens that hold this mass."),
+    "repetition_penalty": Flag(float, "R", "Above 1, holds back every token seen."),
+    "frequency_penalty": Flag(float, "F", "Subtracted for each use in the answer."),
+    "presence_penalty": Flag(float, "F", "Subtracted once a token is in the answer."),
+    "logit_bias": Flag(list[str], "ID=BIAS", "Added to that token's logit. May be repeated."),
+    "seed": Flag(int, "S", "Default: a random one, which is reported."),
+    "stop": Flag(list[str], "TEXT", "End the answer before this text. May be repeated."),
+    "stop_token_ids": Flag(
+        list[int], "ID", "End the answer here. May be repeated.", "--stop-token-id"
+    ),
+    "ignore_eos": Flag(bool, None, "Go on past the model's end of text."),
+}
+
+
+def with_flags(group: str, flags: dict[str, Flag]) -> Callable[[Command], Command]:
+    """Adds the flags to a command, whose parameter named `group` gets those that were given."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def wrapper(**arguments: Any) -> None:
+            values = {name: arguments.pop(name) for name in flags}
+            command(**arguments, **{group: {k: v for k, v in values.items() if v is not None}})
+
+        own = [p for p in inspect.signature(command).parameters.values() if p.name != group]
+        added = [_parameter(name, flag, group.capitalize()) for name, flag in flags.items()]
+        wrapper.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {p.name: p.annotation for p in own + added}
+        return wrapper
+
+    return decorate
+
+
+def _parameter(name: str, flag: Flag, panel: str) -> inspect.Parameter:
+    option = typer.Option(
+        flag.spelling or "--" + name.replace("_", "-"),
+        metavar=flag.metavar,
+        help=flag.help,
+        show_default=False,
+        rich_help_panel=panel,
+    )
+    annotation = Annotated[flag.type | None, option]  # type: ignore[name-defined]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )
+
+
+def sampling_params(flags: dict[str, Any], **more: Any) -> "SamplingParams":
+    from lockstep import SamplingParams
+
+    logit_bias = {}
+    for entry in flags.get("logit_bias", []):
+        token_id, _, bias = entry.partition("=")
+        try:
+            logit_bias[int(token_id)] = float(bias)
+        except ValueError:
+            raise RequestError(f"--logit-bias must look like 42=-1.5, not {shown(entry)}") from None
+    arguments: dict[str, Any] = {**flags, **more, "logit_bias": logit_bias}
+    return SamplingParams(**arguments)

@@ -1,0 +1,43 @@
+"""Prints answers. The text goes to standard output and everything about it to standard error."""
+
+import sys
+import time
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import typer
+
+if TYPE_CHECKING:
+    from lockstep import Completion
+
+# A model may repeat its prompt's escape sequences, which a terminal would obey.
+_CONTROLS = {
+    code: f"\\x{code:02x}" for code in [*range(0x20), *range(0x7F, 0xA0)] if chr(code) not in "\n\t"
+}
+
+
+def note(message: str) -> None:
+    typer.secho(message, dim=True, err=True)
+
+
+def print_answer(pieces: Iterable["Completion"]) -> str:
+    """Prints the pieces as they come, then a line of facts. Returns the text."""
+    escapes = _CONTROLS if sys.stdout.isatty() else {}
+    texts, times = [], []
+    num_tokens = 0
+    try:
+        for piece in pieces:
+            print(piece.text.translate(escapes), end="", flush=True)
+            texts.append(piece.text)
+            times.append(time.perf_counter())
+            num_tokens += len(piece.token_ids)
+    finally:
+        if texts:
+            print(flush=True)
+    facts = [f"{num_tokens} tokens", f"seed {piece.seed}"]
+    if len(times) > 1:
+        facts.insert(1, f"{(num_tokens - 1) / (times[-1] - times[0]):.1f} tokens/s")
+    if piece.finish_reason == "length":
+        facts.append("ended by the length limit")
+    note(f"[{', '.join(facts)}]")
+    return "".join(texts)

@@ -1,0 +1,1 @@
+"""Requests, pages and the step loop. Nothing here knows of tensors or text."""

@@ -1,0 +1,131 @@
+"""Beam search as a job. Beams share every page that they have in common.
+
+Each round ranks all (beam, token) pairs by the sum of their logprobs. A pair that ends the answer
+counts as finished if it ranks among the best `width`; the best `width` of the others go on. A
+finished beam's score is its sum over length ** length_penalty, the stop token counted in both.
+"""
+
+from collections import Counter
+from typing import NamedTuple
+
+from lockstep import exact
+from lockstep.engine.job import Job
+from lockstep.engine.pages import CachedPage, PagePool
+from lockstep.engine.plan import Segment
+from lockstep.engine.request import BeamSettings, Hypothesis, Request, Sampling, TokenScore, Update
+from lockstep.engine.sequence import TokenSequence
+
+
+class _Path(NamedTuple):
+    tokens: tuple[TokenScore, ...]
+    total_logprob: float
+
+
+class _Candidate(NamedTuple):
+    total_logprob: float
+    beam: int
+    token: TokenScore
+
+
+def count_beam_pages(
+    num_prompt_tokens: int, num_new_tokens: int, width: int, page_size: int
+) -> int:
+    """The most that a search needs: beams are sure to share only the prompt's full pages."""
+    num_shared, num_left = divmod(num_prompt_tokens, page_size)
+    return num_shared + width * -(-(num_left + num_new_tokens) // page_size)
+
+
+class BeamSearch(Job):
+    def __init__(self, request: Request, settings: BeamSettings, pool: PagePool) -> None:
+        super().__init__(request, pool)
+        self._settings = settings
+        self._stop_token_ids = request.sampling.stop_token_ids
+        # Enough that a single beam could supply every survivor.
+        self._sampling = Sampling(num_alternatives=settings.width + len(self._stop_token_ids))
+        self._paths = [_Path((), 0.0)]  # one for each sequence
+        self._offers: dict[TokenSequence, TokenScore] = {}  # this round's results so far
+        self._finished: list[Hypothesis] = []
+
+    def num_pages_to_start(self) -> int:
+        num_new_tokens = len(self._paths[0].tokens)
+        return count_beam_pages(
+            len(self.request.prompt), num_new_tokens, len(self.sequences), self.pool.page_size
+        )
+
+    def num_pages_to_grow(self) -> int:
+        # Of the beams that share a partial page, all but the last must copy it.
+        sharers = Counter(sequence.inherited_page for sequence in self.sequences)
+        num_copies = sum(count - 1 for page, count in sharers.items() if page is not None)
+        return num_copies + sum(sequence.num_missing_pages() for sequence in self.sequences)
+
+    def start(self, hits: list[CachedPage]) -> None:
+        super().start(hits)
+        self._offers.clear()
+        lead, *others = self.sequences
+        lead.grow([])
+        # The scheduler computes a job's sequences in order, so the lead fills these pages in time.
+        num_shared = len(self.request.prompt) // self.pool.page_size
+        for sequence in others:
+            sequence.start_on(lead.pages[:num_shared], num_shared * self.pool.page_size)
+
+    def segment(self, sequence: TokenSequence, stop: int) -> Segment:
+        return Segment(
+            sequence.tokens,
+            sequence.pages,
+            sequence.num_computed,
+            stop,
+            sequence.num_stored,
+            sampling=self._sampling if stop == len(sequence.tokens) else None,
+        )
+
+    def accept(self, sequence: TokenSequence, results: list[TokenScore]) -> Update | None:
+        if results:
+            self._offers[sequence] = results[0]
+        if len(self._offers) < len(self.sequences):
+            return None
+        length = len(self._paths[0].tokens) + 1
+        divisor = exact.power(length, self._settings.length_penalty)
+        survivors = self._rank(divisor, is_last=length == self.request.max_tokens)
+        # A heuristic, as in transformers: a longer beam could still do better.
+        is_settled = not survivors or (
+            len(self._finished) == self._settings.width
+            and self._finished[-1].score >= survivors[0].total_logprob / divisor
+        )
+        if is_settled:
+            reason = self._finished[0].finish_reason
+            return Update(self.request.id, finish_reason=reason, hypotheses=self._finished)
+
+        children = [self.sequences[c.beam].fork(c.token.token_id) for c in survivors]
+        self.release()
+        self.sequences = children
+        self._paths = [_Path(self._tokens_of(c), c.total_logprob) for c in survivors]
+        self._offers.clear()
+        return None
+
+    def _tokens_of(self, candidate: _Candidate) -> tuple[TokenScore, ...]:
+        return (*self._paths[candidate.beam].tokens, candidate.token)
+
+    def _rank(self, divisor: float, is_last: bool) -> list[_Candidate]:
+        """Updates the finished beams, and returns the candidates that go on."""
+        candidates = [
+            _Candidate(
+                self._paths[beam].total_logprob + logprob, beam, TokenScore(token_id, logprob)
+            )
+            for beam, sequence in enumerate(self.sequences)
+            for token_id, logprob in self._offers[sequence].alternatives
+        ]
+        # Stable, so ties go to the better beam and then to the lower id.
+        candidates.sort(key=lambda candidate: -candidate.total_logprob)
+        width = self._settings.width
+        survivors = []
+        for rank, candidate in enumerate(candidates):
+            stops = candidate.token.token_id in self._stop_token_ids
+            if not (stops or is_last):
+                survivors.append(candidate)
+            elif rank < width:
+                score = candidate.total_logprob / divisor
+                tokens = self._tokens_of(candidate)
+                self._finished.append(Hypothesis(tokens, score, "stop" if stops else "length"))
+        self._finished.sort(key=lambda hypothesis: -hypothesis.score)
+        del self._finished[width:]
+        return survivors[:width]

@@ -1,0 +1,51 @@
+"""How many tokens a step may take. While answers are streaming, that follows measured time."""
+
+import math
+
+from lockstep.engine.plan import Costs
+
+# What a step should last while a prompt shares it with streams: long enough for the prompt to run
+# at nearly full speed, short enough that a stream does not seem to stall.
+TARGET_STEP_SECONDS = 0.14
+# Prompts move on by this much even when the streams alone use up the time.
+MIN_PROMPT_TOKENS = 8
+
+
+class StepBudget:
+    def __init__(self, max_tokens: int, costs: Costs) -> None:
+        self._max_tokens = max_tokens
+        self._costs = costs
+        self._work_per_second = 0.0
+        self.begin(is_paced=False)
+
+    def begin(self, is_paced: bool) -> None:
+        self._num_tokens = self._num_prompt_tokens = 0
+        self._work = self._stream_work = 0.0
+        self._max_work = self._work_per_second * TARGET_STEP_SECONDS if is_paced else math.inf
+        self.is_spent = False
+
+    def take(self, start: int, num_wanted: int, *, is_stream: bool, is_scoring: bool) -> int:
+        """Grants up to `num_wanted` tokens from position `start` on. Streams must ask first."""
+        count = min(num_wanted, self._max_tokens - self._num_tokens)
+        fixed = 1 + self._costs.per_result * (is_stream or is_scoring)
+
+        def work_of(num_tokens: int) -> float:
+            return num_tokens * (fixed + (start + num_tokens / 2) * self._costs.per_key)
+
+        if is_stream:
+            self._stream_work += work_of(count)
+        else:
+            # Where a step of streams alone is slow, prompts still get an equal share.
+            spare = max(self._max_work, 2 * self._stream_work) - self._work
+            if work_of(count) > spare:
+                affordable = int(count * spare / work_of(count)) if count else 0
+                count = min(count, max(0, affordable, MIN_PROMPT_TOKENS - self._num_prompt_tokens))
+            self._num_prompt_tokens += count
+        self._num_tokens += count
+        self._work += work_of(count)
+        self.is_spent = count < num_wanted or self._num_tokens == self._max_tokens
+        return count
+
+    def record(self, seconds: float) -> None:
+        # A small step is bound by memory, so this errs low, and climbs over the next few steps.
+        self._work_per_second = self._work / max(seconds, 1e-6)

@@ -1,0 +1,90 @@
+"""The ordinary job: score the prompt if that is asked for, then generate one answer."""
+
+from lockstep.engine.job import Job
+from lockstep.engine.pages import CachedPage, PagePool
+from lockstep.engine.plan import Segment
+from lockstep.engine.request import FinishReason, Request, TokenScore, Update
+from lockstep.engine.sequence import TokenSequence
+
+
+class Choice(Job):
+    def __init__(self, request: Request, pool: PagePool) -> None:
+        super().__init__(request, pool)
+        self._num_cached_tokens = 0
+        self._prompt_scores: list[TokenScore] = []  # entry i scores token i + 1
+        self._num_wanted_scores = 0
+        if request.num_prompt_alternatives is not None:
+            self._num_wanted_scores = len(request.prompt) - 1
+        # At least the best one, so that the cached scores also serve those who ask for it.
+        self._num_alternatives = max(1, request.num_prompt_alternatives or 0)
+
+    @property
+    def is_scoring(self) -> bool:
+        return len(self._prompt_scores) < self._num_wanted_scores
+
+    def num_usable(self, hits: list[CachedPage]) -> int:
+        if not self.is_scoring:
+            return len(hits)
+        count = min(len(hits), (len(self._prompt_scores) + 1) // self.pool.page_size)
+        while count < len(hits) and hits[count].has_scores(self._num_alternatives):
+            count += 1
+        return count
+
+    def start(self, hits: list[CachedPage]) -> None:
+        super().start(hits)
+        (sequence,) = self.sequences
+        if self.is_scoring:
+            for index, hit in enumerate(hits[: self.num_usable(hits)]):
+                span = self._scores_of_page(index)
+                if span.stop > len(self._prompt_scores):
+                    self._prompt_scores[span] = hit.scores
+            # A token's score comes from the row before it.
+            sequence.num_computed = min(sequence.num_computed, len(self._prompt_scores))
+        if len(sequence.tokens) == len(self.request.prompt):
+            self._num_cached_tokens = sequence.num_computed
+
+    def segment(self, sequence: TokenSequence, stop: int) -> Segment:
+        picks = stop == len(sequence.tokens) and self.request.max_tokens > 0
+        return Segment(
+            sequence.tokens,
+            sequence.pages,
+            sequence.num_computed,
+            stop,
+            sequence.num_stored,
+            range(len(self._prompt_scores) + 1, min(stop, self._num_wanted_scores) + 1),
+            self._num_alternatives,
+            self.request.sampling if picks else None,
+        )
+
+    def accept(self, sequence: TokenSequence, results: list[TokenScore]) -> Update | None:
+        request = self.request
+        is_first = len(sequence.tokens) == len(request.prompt)
+        picked = [results.pop()] if sequence.num_pending == 0 and request.max_tokens > 0 else []
+        if is_first and self._num_wanted_scores:
+            self._prompt_scores += results
+            self._cache_scores(sequence)
+        if sequence.num_pending > 0:
+            return None
+
+        finish_reason: FinishReason | None = None
+        sequence.tokens.extend(token.token_id for token in picked)
+        if picked and picked[0].token_id in request.sampling.stop_token_ids:
+            finish_reason = "stop"
+        elif len(sequence.tokens) - len(request.prompt) == request.max_tokens:
+            finish_reason = "length"
+        if not is_first:
+            return Update(request.id, picked, finish_reason)
+        return Update(
+            request.id, picked, finish_reason, self._prompt_scores, self._num_cached_tokens
+        )
+
+    def _scores_of_page(self, index: int) -> slice:
+        size = self.pool.page_size
+        return slice(max(0, index * size - 1), (index + 1) * size - 1)
+
+    def _cache_scores(self, sequence: TokenSequence) -> None:
+        num_scored_pages = (len(self._prompt_scores) + 1) // self.pool.page_size
+        for index, hit in enumerate(self.pool.match(sequence.page_keys()[:num_scored_pages])):
+            hit.keep_scores(
+                self._prompt_scores[self._scores_of_page(index)], self._num_alternatives
+            )

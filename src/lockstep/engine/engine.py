@@ -1,0 +1,38 @@
+"""The step: the scheduler makes a plan, the back end runs it, the scheduler takes the results."""
+
+import logging
+import time
+
+from lockstep.engine.budget import StepBudget
+from lockstep.engine.pages import PagePool
+from lockstep.engine.plan import Backend
+from lockstep.engine.request import Update
+from lockstep.engine.scheduler import Scheduler
+from lockstep.errors import one_line
+
+_log = logging.getLogger("lockstep")
+
+
+class Engine:
+    def __init__(self, backend: Backend, max_batch_tokens: int, prefix_cache: bool) -> None:
+        self._backend = backend
+        self._budget = StepBudget(max_batch_tokens, backend.costs)
+        pool = PagePool(backend.num_pages, backend.page_size, prefix_cache)
+        self.scheduler = Scheduler(pool, self._budget)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def step(self) -> list[Update]:
+        plan = self.scheduler.plan()
+        if not plan.segments:
+            raise RuntimeError("the scheduler has requests, but none of them fits the KV cache")
+        started = time.perf_counter()
+        try:
+            results = self._backend.run(plan)
+        except Exception as error:
+            _log.debug("a step failed", exc_info=True)
+            return self.scheduler.fail_planned(f"a step of the engine failed: {one_line(error)}")
+        self._budget.record(time.perf_counter() - started)
+        return self.scheduler.apply(results)

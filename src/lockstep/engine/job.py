@@ -1,0 +1,49 @@
+"""A request inside the scheduler: sequences that are admitted and preempted together."""
+
+from abc import ABC, abstractmethod
+
+from lockstep.engine.pages import CachedPage, PagePool
+from lockstep.engine.plan import Segment
+from lockstep.engine.request import Request, TokenScore, Update
+from lockstep.engine.sequence import TokenSequence
+
+
+class Job(ABC):
+    def __init__(self, request: Request, pool: PagePool) -> None:
+        self.request = request
+        self.pool = pool
+        self.sequences = [TokenSequence(request.prompt, pool)]
+
+    @abstractmethod
+    def segment(self, sequence: TokenSequence, stop: int) -> Segment:
+        """The work that brings one of the sequences up to `stop`."""
+
+    @abstractmethod
+    def accept(self, sequence: TokenSequence, results: list[TokenScore]) -> Update | None:
+        """Takes the results of that segment, after the sequence has advanced."""
+
+    @property
+    def is_scoring(self) -> bool:
+        return False
+
+    def num_usable(self, hits: list[CachedPage]) -> int:
+        """How many of the cached pages leave this job nothing to compute."""
+        return len(hits)
+
+    def start(self, hits: list[CachedPage]) -> None:
+        """Begins, or begins again after preemption, on the first sequence's cached pages."""
+        lead = self.sequences[0]
+        # The last token is always computed: its logits are the point.
+        num_computed = min(len(hits) * self.pool.page_size, len(lead.tokens) - 1)
+        lead.start_on([hit.page for hit in hits], num_computed)
+
+    def num_pages_to_start(self) -> int:
+        """With no cache hits."""
+        return self.pool.pages_for(len(self.sequences[0].tokens))
+
+    def num_pages_to_grow(self) -> int:
+        return self.sequences[0].num_missing_pages()
+
+    def release(self) -> None:
+        for sequence in self.sequences:
+            sequence.release()

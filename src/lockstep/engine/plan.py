@@ -1,0 +1,51 @@
+"""The contract between the scheduler and a back end."""
+
+from array import array
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from lockstep.engine.request import Sampling, TokenScore
+
+
+class Segment(NamedTuple):
+    """One sequence's share of a step."""
+
+    tokens: "array[int]"  # every token known so far
+    pages: list[int]
+    start: int  # the positions to compute
+    stop: int
+    num_stored: int  # keys and values below this position are in the pages already
+    scored: range = range(0)  # positions of known tokens to score, each from the row before it
+    num_score_alternatives: int = 0
+    sampling: Sampling | None = None  # if set, `stop` is the end, and the next token is picked
+
+    @property
+    def num_results(self) -> int:
+        return len(self.scored) + (self.sampling is not None)
+
+
+@dataclass(frozen=True)
+class Plan:
+    segments: list[Segment]
+    page_copies: list[tuple[int, int]]  # (source, target), done in order before the segments
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Rough times, in units of one token's way through the weights."""
+
+    per_key: float  # for each key that a token attends to
+    per_result: float  # for each row of logits
+
+
+class Backend(Protocol):
+    page_size: int
+    num_pages: int
+    costs: Costs
+
+    def run(self, plan: Plan) -> list[TokenScore]:
+        """Gives, segment by segment, the scores and then the picked token.
+
+        A segment may read pages that an earlier one of the same plan fills. A row of logits that
+        is no distribution gives a NaN logprob.
+        """

@@ -1,0 +1,78 @@
+"""What goes into the engine and what comes out. Requests arrive already checked."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, eq=False)
+class Sampling:
+    """How one sequence picks its tokens. csrc/sampler/sampler.h defines each field."""
+
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    stop_token_ids: tuple[int, ...] = ()
+    min_tokens: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    top_p_exceeds: bool = False
+    top_p_min_tokens: int = 1
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    seed: int = 0
+    choice_index: int = 0
+    num_prompt_tokens: int = 0
+    num_alternatives: int = 0
+
+
+@dataclass(frozen=True)
+class BeamSettings:
+    width: int
+    length_penalty: float
+
+
+@dataclass(frozen=True)
+class Request:
+    """One answer to one prompt. Several choices are several requests, which share their pages."""
+
+    id: int
+    prompt: Sequence[int]
+    max_tokens: int
+    sampling: Sampling
+    num_prompt_alternatives: int | None = None  # None: the prompt is not scored
+    beams: BeamSettings | None = None  # of `sampling`, beams use only the stop ids
+
+
+class TokenScore(NamedTuple):
+    token_id: int
+    logprob: float
+    alternatives: tuple[tuple[int, float], ...] = ()  # (id, logprob), best first
+
+
+class Hypothesis(NamedTuple):
+    tokens: tuple[TokenScore, ...]
+    score: float
+    finish_reason: FinishReason
+
+
+class Update(NamedTuple):
+    """A step's news for one request. Unless it is cancelled, exactly one of them is final."""
+
+    request_id: int
+    tokens: Sequence[TokenScore] = ()
+    finish_reason: FinishReason | None = None
+    # In the first update only. The scores start at the prompt's second token, and may hold more
+    # alternatives than were asked for.
+    prompt_scores: Sequence[TokenScore] = ()
+    num_cached_tokens: int = 0
+    hypotheses: Sequence[Hypothesis] = ()
+    error: str | None = None
+
+    @property
+    def is_final(self) -> bool:
+        return self.finish_reason is not None or self.error is not None

@@ -1,0 +1,147 @@
+"""Decides what each step computes. Jobs run in order of arrival; the youngest yields its pages."""
+
+import math
+from collections import OrderedDict
+from itertools import islice
+
+from lockstep.engine.beams import BeamSearch
+from lockstep.engine.budget import StepBudget
+from lockstep.engine.choice import Choice
+from lockstep.engine.job import Job
+from lockstep.engine.pages import PagePool
+from lockstep.engine.plan import Plan
+from lockstep.engine.request import Request, TokenScore, Update
+from lockstep.engine.sequence import TokenSequence
+
+MAX_RUNNING = 256
+
+
+class Scheduler:
+    def __init__(self, pool: PagePool, budget: StepBudget) -> None:
+        self.pool = pool
+        self.running: dict[int, Job] = {}  # by request id, oldest first
+        self.waiting: OrderedDict[int, Job] = OrderedDict()
+        self.num_preemptions = 0
+        self._budget = budget
+        self._plan = Plan([], [])
+        self._owners: list[tuple[Job, TokenSequence]] = []  # of the plan's segments
+
+    def add(self, request: Request) -> None:
+        if request.beams is None:
+            self.waiting[request.id] = Choice(request, self.pool)
+        else:
+            self.waiting[request.id] = BeamSearch(request, request.beams, self.pool)
+
+    def remove(self, request_id: int) -> None:
+        """Does nothing if the request has ended."""
+        self.waiting.pop(request_id, None)
+        if job := self.running.pop(request_id, None):
+            job.release()
+
+    def plan(self) -> Plan:
+        self._plan, self._owners = Plan([], []), []
+        self._grow_running()
+        streams: list[Job] = []
+        prompts: list[Job] = []
+        for job in self.running.values():
+            is_stream = all(sequence.num_pending <= 1 for sequence in job.sequences)
+            (streams if is_stream else prompts).append(job)
+        self._budget.begin(is_paced=bool(streams))
+        for job in streams:
+            self._schedule(job, is_stream=True)
+        for job in prompts:
+            self._schedule(job, is_stream=False)
+        self._admit_waiting(prompts)
+        return self._plan
+
+    def apply(self, results: list[TokenScore]) -> list[Update]:
+        """Takes the results of the last plan."""
+        updates = []
+        unread = iter(results)
+        for (job, sequence), segment in zip(self._owners, self._plan.segments, strict=True):
+            own = list(islice(unread, segment.num_results))
+            if job.request.id not in self.running:  # another of its beams failed
+                continue
+            update: Update | None
+            if any(math.isnan(result.logprob) for result in own):
+                update = Update(job.request.id, error=_NO_DISTRIBUTION)
+            else:
+                sequence.advance(segment.stop)
+                update = job.accept(sequence, own)
+            if update is not None:
+                updates.append(update)
+                if update.is_final:
+                    self.remove(job.request.id)
+        return updates
+
+    def fail_planned(self, message: str) -> list[Update]:
+        """Ends the requests of the last plan, which could not run."""
+        # Page copies were lost too, even those of jobs that got no tokens in this step.
+        jobs = self.running.values() if self._plan.page_copies else (job for job, _ in self._owners)
+        request_ids = dict.fromkeys(job.request.id for job in jobs)
+        for request_id in request_ids:
+            self.remove(request_id)
+        return [Update(request_id, error=message) for request_id in request_ids]
+
+    def _grow_running(self) -> None:
+        for request_id, job in list(self.running.items()):
+            while request_id in self.running and job.num_pages_to_grow() > self.pool.num_available:
+                self._preempt_youngest()
+            if request_id in self.running:
+                self._grow(job)
+
+    def _grow(self, job: Job) -> None:
+        for sequence in job.sequences:
+            sequence.grow(self._plan.page_copies)
+
+    def _preempt_youngest(self) -> None:
+        request_id, job = self.running.popitem()
+        job.release()
+        self.waiting[request_id] = job
+        self.waiting.move_to_end(request_id, last=False)
+        self.num_preemptions += 1
+
+    def _schedule(self, job: Job, is_stream: bool) -> None:
+        for sequence in job.sequences:
+            if self._budget.is_spent:
+                return
+            start = sequence.num_computed
+            count = self._budget.take(
+                start, sequence.num_pending, is_stream=is_stream, is_scoring=job.is_scoring
+            )
+            if count > 0:
+                self._plan.segments.append(job.segment(sequence, start + count))
+                self._owners.append((job, sequence))
+
+    def _admit_waiting(self, prompts: list[Job]) -> None:
+        if not self.waiting:
+            return
+        upcoming = {key for job in prompts for key in self._upcoming_keys(job)}
+        for job in list(islice(self.waiting.values(), MAX_RUNNING - len(self.running))):
+            if self._budget.is_spent:
+                return
+            keys = job.sequences[0].page_keys()
+            hits = self.pool.match(keys)
+            num_usable = job.num_usable(hits)
+            if num_usable < len(keys) and keys[num_usable] in upcoming:
+                continue  # a running job is about to cache that page: let it do the work once
+            num_held = sum(self.pool.num_holders(hit.page) > 0 for hit in hits)
+            # A spare page for each running job keeps the newcomer from being preempted at once.
+            if job.num_pages_to_start() - num_held + len(self.running) > self.pool.num_available:
+                return
+            self.running[job.request.id] = self.waiting.pop(job.request.id)
+            job.start(hits)
+            self._grow(job)
+            upcoming.update(self._upcoming_keys(job))
+            self._schedule(job, is_stream=False)
+
+    def _upcoming_keys(self, job: Job) -> list[bytes]:
+        """The keys of the pages that the job's next row fills and scores."""
+        lead, size = job.sequences[0], self.pool.page_size
+        return lead.page_keys()[lead.num_computed // size : (lead.num_computed + 1) // size + 1]
+
+
+_NO_DISTRIBUTION = (
+    "the logits are not a distribution: the model gave a NaN or an infinity, "
+    "or the options rule out every token"
+)

@@ -1,0 +1,81 @@
+"""A run of tokens, how many of them are computed, and the pages that hold their keys and values."""
+
+import hashlib
+from array import array
+from collections.abc import Iterable
+from copy import copy
+from typing import Self
+
+from lockstep.engine.pages import PagePool
+
+
+class TokenSequence:
+    def __init__(self, tokens: Iterable[int], pool: PagePool) -> None:
+        self.tokens = array("i", tokens)
+        self.pages: list[int] = []
+        self.num_computed = 0
+        # Ahead of num_computed after a cache hit, if rows are computed again for their logits.
+        self.num_stored = 0
+        # After a fork: the partly filled page that its siblings may hold too.
+        self.inherited_page: int | None = None
+        self._pool = pool
+        self._keys: list[bytes] = []
+
+    @property
+    def num_pending(self) -> int:
+        return len(self.tokens) - self.num_computed
+
+    def page_keys(self) -> list[bytes]:
+        """The cache key of each full page. There are none if the prefix cache is off."""
+        size = self._pool.page_size
+        while self._pool.prefix_cache and len(self._keys) < len(self.tokens) // size:
+            start = len(self._keys) * size
+            parent = self._keys[-1] if self._keys else b""
+            content = self.tokens[start : start + size].tobytes()
+            self._keys.append(hashlib.sha256(parent + content).digest())
+        return self._keys
+
+    def start_on(self, pages: list[int], num_computed: int) -> None:
+        """Shares full pages that hold, or are about to hold, this sequence's first tokens."""
+        self.pages = self._pool.hold(pages)
+        self.num_stored = len(pages) * self._pool.page_size
+        self.num_computed = num_computed
+
+    def num_missing_pages(self) -> int:
+        return self._pool.pages_for(len(self.tokens)) - len(self.pages)
+
+    def grow(self, page_copies: list[tuple[int, int]]) -> None:
+        """Takes pages for all known tokens, and its own copy of a partial page that is shared."""
+        shared, self.inherited_page = self.inherited_page, None
+        if shared is not None and self._pool.num_holders(shared) > 1:
+            own = self.pages[self.num_stored // self._pool.page_size] = self._pool.allocate()
+            self._pool.release([shared])
+            page_copies.append((shared, own))
+        for _ in range(self.num_missing_pages()):
+            self.pages.append(self._pool.allocate())
+
+    def advance(self, stop: int) -> None:
+        """Notes that the positions below `stop` are computed, and caches the pages that filled."""
+        size = self._pool.page_size
+        if self._pool.prefix_cache:
+            for index in range(self.num_stored // size, stop // size):
+                self._pool.publish(self.pages[index], self.page_keys()[index])
+        self.num_computed = stop
+        self.num_stored = max(self.num_stored, stop)
+
+    def fork(self, token_id: int) -> Self:
+        """A sequence that goes on with `token_id`, on the same pages."""
+        child = copy(self)
+        child.tokens = self.tokens + array("i", [token_id])
+        child.pages = self._pool.hold(self.pages)
+        child._keys = self._keys.copy()
+        if self.num_stored % self._pool.page_size:
+            child.inherited_page = self.pages[-1]
+        return child
+
+    def release(self) -> None:
+        """Gives up the pages. The tokens stay, so the sequence can be computed again."""
+        self._pool.release(self.pages)
+        self.pages = []
+        self.inherited_page = None
+        self.num_computed = self.num_stored = 0

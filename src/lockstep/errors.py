@@ -1,0 +1,36 @@
+"""The errors that Lockstep raises. Each message is one line that names the cause."""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+class LockstepError(Exception):
+    """The base of all of Lockstep's errors."""
+
+
+class ModelError(LockstepError):
+    """A model is missing, damaged, of an unknown kind or too large."""
+
+
+class OptionError(LockstepError, ValueError):
+    """An engine option is out of range, or does not suit this model or machine."""
+
+
+class RequestError(LockstepError, ValueError):
+    """A prompt or a sampling option was refused. Nothing of that call has run."""
+
+
+class GenerationError(LockstepError):
+    """An accepted request failed.
+
+    `results` holds what the call would have returned, with None in each place that failed.
+    """
+
+    def __init__(self, message: str, results: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.results = list(results)
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's error, fit for the end of one of our messages."""
+    return " ".join(str(error).split()) or type(error).__name__

@@ -1,0 +1,82 @@
+"""Drives any torch causal model and its tokenizer, one token at a time."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os.path import commonprefix
+from typing import Any
+
+import torch
+
+from lockstep.errors import RequestError
+
+_CONTEXT_KEYS = ("max_seq_len", "max_position_embeddings", "n_positions", "n_ctx")
+
+
+class TorchModel:
+    """For one answer: it holds that answer's KV cache."""
+
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self._model = model
+        self._tokenizer = tokenizer
+        self._config = getattr(model, "config", None)
+        self._modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
+        weights = model.parameters() if self._modules else ()
+        self._device = next((weight.device for weight in weights), None)
+        # A compiled module hides its signature behind the wrapper.
+        forward = getattr(model, "_orig_mod", model).forward if self._modules else model
+        self._parameters = inspect.signature(forward).parameters
+        wishes = {"use_cache": True, "logits_to_keep": 1}
+        self._arguments: dict[str, Any] = {k: v for k, v in wishes.items() if k in self._parameters}
+        self._num_cached = 0
+
+        self.eos_ids: set[int | None] = set()
+        for source in (tokenizer, self._config, getattr(model, "generation_config", None)):
+            ids = getattr(source, "eos_token_id", None)
+            self.eos_ids.update(ids if isinstance(ids, list | tuple) else [ids])
+
+    def encode(self, text: str, max_tokens: int) -> list[int]:
+        """An empty text starts from the tokenizer's BOS."""
+        encoded = self._tokenizer.encode(text)
+        ids = list(getattr(encoded, "ids", encoded))
+        if not ids:
+            if (bos_id := getattr(self._tokenizer, "bos_token_id", None)) is None:
+                raise RequestError(
+                    "the prompt is empty, and the tokenizer has no BOS to start from"
+                )
+            ids = [bos_id]
+        context = next(filter(None, (getattr(self._config, k, None) for k in _CONTEXT_KEYS)), None)
+        if context is not None and len(ids) + max_tokens > context:
+            raise RequestError(
+                f"the prompt's {len(ids)} tokens and max_tokens_generated of {max_tokens} "
+                f"do not fit the context of {context}"
+            )
+        return ids
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """No gradients and no dropout. Each module gets its mode back."""
+        training = [module for module in self._modules if module.training]
+        try:
+            for module in training:
+                module.training = False
+            with torch.no_grad():
+                yield
+        finally:
+            for module in training:
+                module.training = True
+
+    def next_logits(self, ids: list[int]) -> Any:
+        """`ids` must extend those of the call before."""
+        new_ids = torch.tensor([ids[self._num_cached :]], device=self._device)
+        output = self._model(new_ids, **self._arguments)
+        cache = getattr(output, "past_key_values", None)
+        if cache is not None and "past_key_values" in self._parameters:
+            self._arguments["past_key_values"], self._num_cached = cache, len(ids)
+        logits = output[0] if isinstance(output, tuple) else getattr(output, "logits", output)
+        return logits[0, -1]
+
+    def text_after(self, prompt: list[int], ids: list[int]) -> str:
+        """Decoded in context, since a tokenizer may drop the space that starts a text."""
+        before, whole = self._tokenizer.decode(prompt), self._tokenizer.decode(ids)
+        return str(whole[len(commonprefix([before, whole])) :])  # noqa: RUF071

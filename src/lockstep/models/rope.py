@@ -1,0 +1,92 @@
+"""RoPE's frequencies, from the old or the new config layout.
+
+The base frequencies are rounded to fp32 where transformers rounds them, since models were trained
+on those values.
+"""
+
+import math
+from dataclasses import dataclass
+
+from lockstep import exact
+from lockstep.checkpoint.config import Config
+from lockstep.errors import ModelError
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]  # radians per position, for each rotated pair
+    amplitude: float = 1.0
+
+
+def read_rope(
+    config: Config, head_size: int, max_context: int, *, theta: float, rotated_share: float
+) -> Rope:
+    """`theta` and `rotated_share` come from the old layout, whose keys differ by family."""
+    settings = config.section("rope_scaling")
+    if not settings.values:
+        settings = config.section("rope_parameters")
+    theta = settings.positive("rope_theta", theta)
+    size = int(head_size * settings.positive("partial_rotary_factor", rotated_share))
+    if size % 2 or size > head_size or theta <= 1:
+        raise ModelError(f"RoPE cannot turn {size} of {head_size} dimensions with base {theta:g}")
+    base = [
+        exact.to_float32(1 / exact.to_float32(exact.power(theta, exact.to_float32(i / size))))
+        for i in range(0, size, 2)
+    ]
+    # Dynamic scaling is left out on purpose: it makes a token depend on how many follow it.
+    type_key = "rope_type" if "rope_type" in settings else "type"
+    kinds = ["default", "linear", "llama3", "yarn"]
+    kind = Config(config.filename, {"rope_type": settings.values.get(type_key)}).choice(
+        "rope_type", kinds, "default"
+    )
+    if kind == "default":
+        return Rope(tuple(base))
+    if kind == "linear":
+        return _stretch(base, settings.positive("factor"), [1.0] * len(base))
+    key = "original_max_position_embeddings"
+    trained_context = config.size(key, settings.size(key, max_context))
+    if kind == "llama3":
+        return _llama3(base, settings, trained_context)
+    return _yarn(base, settings, theta, trained_context, max_context)
+
+
+def _stretch(base: list[float], factor: float, shares: list[float], amplitude: float = 1) -> Rope:
+    """Slows each frequency by `factor`, to the degree that its share, cut to 0..1, says."""
+    if factor < 1:
+        raise ModelError(f"RoPE's scaling factor must be at least 1, not {factor:g}")
+    clamped = [min(max(share, 0.0), 1.0) for share in shares]
+    pairs = zip(base, clamped, strict=True)
+    return Rope(tuple(f / factor * share + f * (1 - share) for f, share in pairs), amplitude)
+
+
+def _llama3(base: list[float], settings: Config, trained_context: int) -> Rope:
+    low, high = settings.positive("low_freq_factor"), settings.positive("high_freq_factor")
+    if high < low:
+        raise ModelError(f"high_freq_factor ({high:g}) is below low_freq_factor ({low:g})")
+    turns = [trained_context * frequency / math.tau for frequency in base]
+    shares = [(high - n) / (high - low) if high > low else float(n < low) for n in turns]
+    return _stretch(base, settings.positive("factor"), shares)
+
+
+def _yarn(
+    base: list[float], settings: Config, theta: float, trained_context: int, max_context: int
+) -> Rope:
+    factor = settings.positive("factor", max_context / trained_context)
+
+    def pair_that_turns(num_turns: float) -> float:
+        return len(base) * exact.log(trained_context / (num_turns * math.tau)) / exact.log(theta)
+
+    low = pair_that_turns(settings.positive("beta_fast", 32))
+    high = pair_that_turns(settings.positive("beta_slow", 1))
+    if settings.flag("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * len(base) - 1)
+    shares = [(pair - low) / (high - low or 0.001) for pair in range(len(base))]
+
+    def gain(weight: float) -> float:
+        return 0.1 * weight * exact.log(factor) + 1 if factor > 1 else 1.0
+
+    amplitude = gain(1)
+    if settings.values.get("mscale") and settings.values.get("mscale_all_dim"):
+        amplitude = gain(settings.positive("mscale")) / gain(settings.positive("mscale_all_dim"))
+    return _stretch(base, factor, shares, settings.positive("attention_factor", amplitude))

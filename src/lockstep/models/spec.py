@@ -1,0 +1,104 @@
+"""What a family says about a model: its sizes, and where in the checkpoint each weight is."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lockstep.checkpoint.config import Config
+from lockstep.errors import ModelError
+from lockstep.models.rope import Rope
+
+MAX_LAYERS = 4096
+
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+class Part(NamedTuple):
+    module: str  # its tensors are <module>.weight and <module>.bias
+    num_outputs: int
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """One or more stored matrices, whose outputs are laid side by side."""
+
+    parts: tuple[Part, ...]
+    num_inputs: int
+    has_bias: bool = False
+    transposed: bool = False  # stored as [inputs, outputs]
+    gated: bool = False  # the first half of the outputs, once activated, multiplies the second
+    # If set, the stored outputs go head by head, each as query, key and value of this size.
+    interleaved_head_size: int | None = None
+
+    @property
+    def num_outputs(self) -> int:
+        return sum(part.num_outputs for part in self.parts)
+
+    @property
+    def num_weights(self) -> int:
+        return self.num_outputs * self.num_inputs
+
+
+@dataclass(frozen=True)
+class Norm:
+    module: str
+    epsilon: float
+    centered: bool  # a layer norm, with a bias; otherwise an RMS norm
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Norm
+    qkv: Matrix
+    attention_scale: float
+    attention_output: Matrix
+    mlp_norm: Norm
+    up: Matrix
+    down: Matrix
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    max_context: int
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    activation: str
+    embedding: Matrix
+    layers: tuple[Layer, ...]
+    final_norm: Norm
+    head: Matrix
+    renames: tuple[tuple[str, str], ...]  # (old, new) prefixes of other spellings of the names
+    position_embedding: Matrix | None = None
+    rope: Rope | None = None
+    parallel_residual: bool = False
+    kv_dtype: str = "f16"
+
+    @property
+    def vocab_size(self) -> int:
+        return self.embedding.num_outputs
+
+
+def single(module: str, num_outputs: int, num_inputs: int, has_bias: bool = False) -> Matrix:
+    return Matrix((Part(module, num_outputs),), num_inputs, has_bias)
+
+
+def read_activation(config: Config, key: str, default: str) -> str:
+    return _ACTIVATIONS[config.choice(key, _ACTIVATIONS, default)]
+
+
+def divide(config: Config, total_key: str, parts_key: str) -> int:
+    total, num_parts = config.size(total_key), config.size(parts_key)
+    if total % num_parts:
+        raise ModelError(
+            f"{total_key} ({total}) in {config.filename} "
+            f"is not a multiple of {parts_key} ({num_parts})"
+        )
+    return total // num_parts

@@ -1,0 +1,89 @@
+"""The one set of engine options, shared by `LLM`, `AsyncLLM` and every command."""
+
+import datetime
+import os
+from dataclasses import dataclass, fields
+from typing import Self, TypedDict
+
+from lockstep.checks import Checker
+from lockstep.errors import OptionError
+from lockstep.sizes import parse_size
+
+MAX_THREADS = 1024
+MAX_BATCH_TOKENS = 65536
+
+_check = Checker(OptionError)
+
+
+class EngineArguments(TypedDict, total=False):
+    """The options as keyword arguments. None stands for the default."""
+
+    revision: str | None
+    threads: int | None
+    quantize: str | None
+    kv_dtype: str | None
+    kv_cache_size: int | str | None
+    max_context: int | None
+    max_batch_tokens: int | None
+    prefix_cache: bool | None
+    isa: str | None
+    chat_template: str | os.PathLike[str] | None
+    date: str | datetime.date | None
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """The options once checked. None leaves the choice to the model or the machine."""
+
+    revision: str | None = None
+    threads: int | None = None
+    quantize: str | None = None
+    kv_dtype: str | None = None
+    kv_cache_size: int | None = None
+    max_context: int | None = None
+    max_batch_tokens: int = 512
+    prefix_cache: bool = True
+    isa: str | None = None
+    chat_template: str | None = None
+    date: datetime.date | None = None
+
+    @classmethod
+    def parse(cls, arguments: EngineArguments) -> Self:
+        known = [field.name for field in fields(cls)]
+        for name in arguments:
+            _check.choice("an engine option", name, known)
+        given = {name: value for name, value in arguments.items() if value is not None}
+        return cls(**{name: _parse(name, value) for name, value in given.items()})  # type: ignore[arg-type]
+
+
+def _parse(name: str, value: object) -> object:
+    match name:
+        case "threads":
+            return _check.integer(name, value, 1, MAX_THREADS)
+        case "quantize":
+            return _check.choice(name, value, ["q8"])
+        case "kv_dtype":
+            return _check.choice(name, value, ["f16", "f32"])
+        case "kv_cache_size":
+            return parse_size(name, value)
+        case "max_context":
+            return _check.integer(name, value, 1)
+        case "max_batch_tokens":
+            return _check.integer(name, value, 1, MAX_BATCH_TOKENS)
+        case "prefix_cache":
+            return _check.flag(name, value)
+        case "chat_template" if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        case "date":
+            return _parse_date(value)
+        case _:
+            return _check.text(name, value)
+
+
+def _parse_date(value: object) -> datetime.date:
+    if isinstance(value, datetime.date):
+        return value
+    try:
+        return datetime.date.fromisoformat(_check.text("date", value))
+    except ValueError:
+        raise _check.refuse("date", "a day as YYYY-MM-DD", value) from None

@@ -1,0 +1,65 @@
+"""Turns an answer's tokens into text as they come, and finds its stop strings."""
+
+import codecs
+from collections.abc import Sequence
+
+from lockstep.text.tokenizer import Tokenizer
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Detokenizer:
+    """Holds back an unfinished character, and text that may yet become a stop string."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stop_strings: Sequence[str] = (),
+        *,
+        keep_stop_string: bool = False,
+        keep_markers: bool = False,
+    ) -> None:
+        self.has_stopped = False
+        self._tokenizer = tokenizer
+        self._stop_strings = stop_strings
+        self._keep_stop_string = keep_stop_string
+        self._keep_markers = keep_markers
+        self._decoder = _Utf8Decoder(errors="replace")
+        self._held = ""
+
+    def add(self, token_id: int, *, may_stop: bool = True) -> str:
+        """Returns the text that is now certain. Check `has_stopped` afterwards."""
+        if token_id in self._tokenizer.marker_ids and not self._keep_markers:
+            return ""
+        text = self._held + self._decoder.decode(self._tokenizer.token_bytes(token_id))
+        if may_stop and (match := self._find_stop(text)):
+            self.has_stopped = True
+            end, start = match
+            return text[: end if self._keep_stop_string else start]
+        certain = min(
+            (_start_of_prefix(text, stop) for stop in self._stop_strings), default=len(text)
+        )
+        self._held = text[certain:]
+        return text[:certain]
+
+    def flush(self) -> str:
+        """Returns what was held back, at the end of the answer."""
+        return "" if self.has_stopped else self._held + self._decoder.decode(b"", final=True)
+
+    def _find_stop(self, text: str) -> tuple[int, int] | None:
+        """The end and the start of the stop string that is complete first."""
+        matches = []
+        for stop in self._stop_strings:
+            # One that ends in the held text was seen before, and passed over.
+            start = text.find(stop, max(0, len(self._held) - len(stop) + 1))
+            if start >= 0:
+                matches.append((start + len(stop), start))
+        return min(matches, default=None)
+
+
+def _start_of_prefix(text: str, stop: str) -> int:
+    """Where the longest ending of `text` starts that is an unfinished `stop`."""
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return len(text) if start < 0 else start
