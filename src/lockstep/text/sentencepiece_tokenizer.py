@@ -11,6 +11,9 @@ from lockstep.checkpoint.config import Config
 from lockstep.errors import ModelError, one_line
 from lockstep.text.tokenizer import Tokenizer, any_of, sentencepiece_bytes, token_text
 
+# Protobuf merges what is appended to a message. This sets normalizer_spec.add_dummy_prefix to false.
+_NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
+
 
 class SentencePieceTokenizer(Tokenizer):
     def __init__(self, path: Path, settings: Config, added_tokens: Config) -> None:
@@ -19,10 +22,9 @@ class SentencePieceTokenizer(Tokenizer):
         try:
             self._spaced, self._unspaced = SentencePieceProcessor(), SentencePieceProcessor()
             self._spaced.LoadFromSerializedProto(source)
-            self._unspaced.LoadFromSerializedProto(source)
+            self._unspaced.LoadFromSerializedProto(source + _NO_DUMMY_PREFIX)
         except (RuntimeError, ValueError) as error:
             raise ModelError(f"{path} is not a SentencePiece model: {one_line(error)}") from None
-        self._unspaced.OverrideNormalizerSpec(add_dummy_prefix=False)
         if not settings.flag("add_prefix_space", True):
             self._spaced = self._unspaced
         self.adds_leading_space = self._spaced.Normalize("a").startswith("▁")
