@@ -107,8 +107,9 @@ class Bench:
             bytes_read=num_steps * self._weight_bytes + kv_bytes,
         )
 
-    def summarize(self, runs: list[Run], limits: Limits) -> Result:
-        """The median run."""
+    def summarize(self, runs: list[Run], samples: list[Limits]) -> Result:
+        """The median run against the median limits."""
+        limits = median_limits(samples)
         run = sorted(runs, key=lambda run: run.seconds)[len(runs) // 2]
         bandwidth, float_rate = limits.bytes_per_second, limits.float_multiplies_per_second
         weight_rate = limits.integer_multiplies_per_second if self._options.quantize else float_rate

@@ -42,7 +42,6 @@ def bench(
                 samples.append(subject.measure_limits())
                 runs[name].append(work())
                 advance(1)
-    limits = median_limits(samples)
     report = {
         "model": model,
         "fingerprint": subject.model.fingerprint,
@@ -52,8 +51,8 @@ def bench(
         "prompt_tokens": prompt_tokens,
         "decode_tokens": decode_tokens,
         "batch": batch,
-        "limits": asdict(limits),
-        **{name: asdict(subject.summarize(runs[name], limits)) for name in works},
+        "limits": asdict(median_limits(samples)),
+        **{name: asdict(subject.summarize(runs[name], samples)) for name in works},
     }
     print(json.dumps(report) if as_json else _format(report))
 

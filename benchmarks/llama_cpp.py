@@ -1,0 +1,74 @@
+"""llama.cpp as a peer: makes its GGUF files, and runs its own benchmark programs."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lockstep.bench import DECODE_PROMPT_TOKENS
+from lockstep.checkpoint.files import open_model
+from lockstep.disk_cache import DiskCache
+
+# Tried for each row; the fastest is the one that Lockstep is compared with.
+SETTINGS = [("-fa", "on"), ("-fa", "off")]
+BATCH_SETTINGS = [*SETTINGS, ("-fa", "on", "-kvu"), ("-fa", "off", "-kvu")]
+
+
+def run(*command: object) -> str:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+    if done.returncode != 0:
+        sys.exit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
+    return done.stdout
+
+
+class LlamaCpp:
+    def __init__(self, tree: Path, model: str, quantize: str | None, num_threads: int) -> None:
+        """`tree` is llama.cpp's source, built in build/. The GGUF files go there too."""
+        self._tree = tree.resolve()
+        self._programs = self._tree / "build" / "bin"
+        self._num_threads = num_threads
+        self._file = self._tree / "build" / f"{Path(model).name}-bf16.gguf"
+        if not self._file.exists():
+            folder = open_model(model, None, DiskCache()).require("config.json").parent
+            converter, draft = tree / "convert_hf_to_gguf.py", self._file.with_suffix(".part")
+            run(sys.executable, converter, folder, "--outtype", "bf16", "--outfile", draft)
+            draft.rename(self._file)
+        if quantize:
+            source, self._file = self._file, self._file.with_name(f"{Path(model).name}-Q8_0.gguf")
+            if not self._file.exists():
+                run(self._programs / "llama-quantize", source, self._file, "Q8_0")
+
+    def prefill(self, num_tokens: int, settings: tuple[str, ...]) -> float:
+        return self._llama_bench("-p", num_tokens, "-n", 0, *settings)
+
+    def decode(self, num_requests: int, num_tokens: int, settings: tuple[str, ...]) -> float:
+        if num_requests == 1:
+            return self._llama_bench("-p", 0, "-n", num_tokens, *settings)
+        output = run(
+            self._programs / "llama-batched-bench",
+            *("-m", self._file, "-t", self._num_threads, "-tb", self._num_threads),
+            *("-c", 256 * num_requests, "-npp", DECODE_PROMPT_TOKENS, "-ntg", num_tokens),
+            *("-npl", num_requests, "--output-format", "jsonl", *settings),
+        )
+        return float(json.loads(output[output.index("{") : output.rindex("}") + 1])["speed_tg"])
+
+    def logits(self, token_ids: list[int]) -> NDArray[np.float32]:
+        """A row for each token."""
+        program, output = self._programs / "lockstep-logits", self._tree / "build" / "logits.f32"
+        run(
+            *("c++", "-O2", "-std=c++17", Path(__file__).with_name("llama_logits.cpp")),
+            *("-I", self._tree / "include", "-I", self._tree / "ggml" / "include"),
+            *("-L", self._programs, f"-Wl,-rpath,{self._programs}", "-lllama", "-o", program),
+        )
+        run(program, self._file, self._num_threads, output, *token_ids)
+        logits = np.fromfile(output, np.float32).reshape(len(token_ids), -1)
+        output.unlink()
+        return logits
+
+    def _llama_bench(self, *arguments: object) -> float:
+        common = ("-m", self._file, "-t", self._num_threads, "-r", 1, "-o", "json")
+        (result,) = json.loads(run(self._programs / "llama-bench", *common, *arguments))
+        return float(result["avg_ts"])
