@@ -216,7 +216,7 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);
   m.attr("ARITHMETIC_VERSION") = kArithmeticVersion;
   m.attr("PAGE_SIZE") = kPageSize;
-  m.attr("PANEL_COLUMNS") = kLanes;
+  m.attr("PANEL_COLUMNS") = kPanelColumns;
   m.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
   bind_runtime(m);
   bind_matrix(m);

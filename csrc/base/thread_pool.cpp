@@ -9,8 +9,9 @@
 namespace lockstep {
 namespace {
 
-// Outlasts the gaps within a step. Spinning longer would burn a container's CPU quota.
-constexpr std::chrono::microseconds kSpinTime{100};
+// Outlasts the scheduler's turn between two steps, since waking a halted virtual core can take as
+// long as a layer. An idle engine is asleep right after.
+constexpr std::chrono::microseconds kSpinTime{500};
 // A worker looks at this many shares, to bound the traffic on a large machine.
 constexpr int kSharesPerWorker = 8;
 

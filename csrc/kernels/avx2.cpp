@@ -8,6 +8,7 @@ constexpr const char* kName = "avx2";
 // A tile keeps this many vectors of sums in registers.
 constexpr int kFloatAccumulators = 6, kIntegerAccumulators = 4;
 constexpr int kFloatTileRows = 6, kQ8TileRows = 4;
+constexpr int kMinRowsToFetch = 1;
 
 struct Mask {
   __m256 lo, hi;

@@ -8,6 +8,8 @@ constexpr const char* kName = "avx512";
 // A tile keeps this many vectors of sums in registers.
 constexpr int kFloatAccumulators = 24, kIntegerAccumulators = 24;
 constexpr int kFloatTileRows = 12, kQ8TileRows = 12;
+// On Zen 4, one row is about 8% faster without software prefetch.
+constexpr int kMinRowsToFetch = 2;
 
 struct Mask {
   __mmask16 bits;

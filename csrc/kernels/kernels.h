@@ -10,8 +10,8 @@ namespace lockstep {
 // Part of every fingerprint. Raise it with any change that moves a bit of any answer.
 constexpr int kArithmeticVersion = 1;
 
-constexpr int kLanes = 16;                 // partial sums in a reduction; columns in a panel
-constexpr int kStripColumns = 2 * kLanes;  // a matmul task covers two adjacent panels
+constexpr int kLanes = 16;                 // floats in a vector; partial sums in a reduction
+constexpr int kPanelColumns = 2 * kLanes;  // outputs of a matmul task
 constexpr int kMaxTileRows = 12;           // no kernel multiplies more rows at once
 constexpr int kGroupSize = 64;             // q8 rotates this many values; rows are padded to it
 constexpr int kBlockSize = 128;            // q8 values that share a scale
@@ -20,10 +20,11 @@ constexpr int kSplitSize = 256;            // keys that attention reduces from a
 constexpr int kPagesPerSplit = kSplitSize / kPageSize;
 constexpr int kMaxHeadSize = 512;
 
-// A panel holds 16 output columns for the whole depth of the product:
-//   f32, f16  [depth][16]
-//   bf16      [depth / 2][16][2], so that a shift and a mask widen two steps
-//   q8        bf16 scales [blocks][16], padded to 64 bytes, then levels + 128 as [depth / 4][16][4]
+// A panel holds 32 output columns for the whole depth of the product, and panels follow each other,
+// so a thread reads its share of a matrix as one stream:
+//   f32, f16  [depth][32]
+//   bf16      [depth / 2][32][2], so that a shift and a mask widen two steps
+//   q8        for each block, bf16 scales [32], then levels + 128 as [steps / 4][32][4]
 enum class Format { f32, f16, bf16, q8 };
 enum class Activation { identity, relu, silu, gelu, gelu_tanh };
 
@@ -42,16 +43,15 @@ struct BlockScale {
   int32_t offset;  // -128 times the sum of the levels: cancels the 128 added to the weights
 };
 
-struct Strip {
+struct Panel {
   const std::byte* data;
-  size_t panel_bytes;
-  // A hint: while reading `data`, fetch from `ahead` in both panels at `pace` bytes per 64 read.
+  // A hint: while reading `data`, fetch from `ahead` on, at `pace` bytes for each 128 read.
   const std::byte* ahead;
   size_t pace;
 };
 
-// output = activation(sums + bias) + residual. A gated strip yields 16 columns: the activation of
-// its first panel times its second.
+// output = activation(sums + bias) + residual. A gated panel yields 16 columns: the activation of
+// its first half times its second.
 struct Epilogue {
   const float* bias;      // 32 values
   const float* residual;  // or null
@@ -95,11 +95,12 @@ struct Noise {
 struct Kernels {
   const char* name;
   int float_tile_rows, q8_tile_rows;
-  size_t level_bytes;  // the size of an activation level in a q8 tile
+  int min_rows_to_fetch;  // with fewer rows, the hardware's own prefetcher does better
+  size_t level_bytes;     // the size of an activation level in a q8 tile
 
   void (*quantize_rows)(const float* rows, size_t stride, const Tile& tile);
   // Indexed by Format. Writes sums as [rows][32].
-  void (*multiply[4])(const Tile& tile, const Strip& strip, float* sums);
+  void (*multiply[4])(const Tile& tile, const Panel& panel, float* sums);
   void (*finish)(const float* sums, int num_rows, const Epilogue& epilogue);
   // The unscaled Hadamard transform of each 64 values, in place.
   void (*hadamard)(float* values, int count);
@@ -141,17 +142,22 @@ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 constexpr int least(int a, int b) { return a < b ? a : b; }
 
-constexpr int panel_scale_bytes(int depth) {
-  return round_up(ceil_div(depth, kBlockSize) * kLanes * int{sizeof(uint16_t)}, 64);
-}
 constexpr int tile_scale_bytes(const Tile& tile) {
   return round_up(ceil_div(tile.depth, kBlockSize) * tile.num_rows * int{sizeof(BlockScale)}, 64);
 }
 
-// Where step k of a column lies among a panel's elements.
+constexpr size_t kQ8ScaleBytes = kPanelColumns * sizeof(uint16_t);
+constexpr size_t kQ8BlockBytes = kQ8ScaleBytes + kPanelColumns * kBlockSize;
+
+// Where step k of a column lies among a panel's elements. For q8 those are bytes.
 constexpr size_t panel_index(Format format, int k, int column) {
   const int run = format == Format::q8 ? 4 : format == Format::bf16 ? 2 : 1;
-  return (static_cast<size_t>(k / run) * kLanes + column) * run + k % run;
+  const size_t index = (static_cast<size_t>(k / run) * kPanelColumns + column) * run + k % run;
+  return format == Format::q8 ? index + (k / kBlockSize + 1) * kQ8ScaleBytes : index;
+}
+// Where the scale for step k of a column lies in a q8 panel, in 16-bit elements.
+constexpr size_t scale_index(int k, int column) {
+  return k / kBlockSize * kQ8BlockBytes / sizeof(uint16_t) + column;
 }
 
 constexpr size_t partial_bytes(int head_size) {

@@ -31,19 +31,18 @@ float element(const std::byte* data, size_t index) {
 
 // An output is one chain of fused multiply-adds along the depth, from zero.
 template <Format format>
-void multiply(const Tile& tile, const Strip& strip, float* sums) {
+void multiply(const Tile& tile, const Panel& panel, float* sums) {
   const float* inputs = reinterpret_cast<const float*>(tile.data);
-  std::fill_n(sums, tile.num_rows * kStripColumns, 0.0f);
+  std::fill_n(sums, tile.num_rows * kPanelColumns, 0.0f);
   for (int k = 0; k < tile.depth; ++k) {
-    float weights[kStripColumns];
-    for (int column = 0; column < kStripColumns; ++column) {
-      weights[column] = element<format>(strip.data + column / kLanes * strip.panel_bytes,
-                                        panel_index(format, k, column % kLanes));
+    float weights[kPanelColumns];
+    for (int column = 0; column < kPanelColumns; ++column) {
+      weights[column] = element<format>(panel.data, panel_index(format, k, column));
     }
     for (int row = 0; row < tile.num_rows; ++row) {
       const float input = inputs[(k / kLanes * tile.num_rows + row) * kLanes + k % kLanes];
-      float* row_sums = sums + row * kStripColumns;
-      for (int column = 0; column < kStripColumns; ++column) {
+      float* row_sums = sums + row * kPanelColumns;
+      for (int column = 0; column < kPanelColumns; ++column) {
         row_sums[column] = fused(input, weights[column], row_sums[column]);
       }
     }
@@ -99,30 +98,28 @@ void quantize_rows(const float* rows, size_t stride, const Tile& tile) {
 }
 
 // Each block's integer sum is exact. Blocks then join one chain, times the product of their scales.
-void multiply_q8(const Tile& tile, const Strip& strip, float* sums) {
-  for (int column = 0; column < kStripColumns; ++column) {
-    const std::byte* panel = strip.data + column / kLanes * strip.panel_bytes;
-    const uint8_t* levels = reinterpret_cast<const uint8_t*>(panel + panel_scale_bytes(tile.depth));
-    const int lane = column % kLanes;
+void multiply_q8(const Tile& tile, const Panel& panel, float* sums) {
+  const uint8_t* levels = reinterpret_cast<const uint8_t*>(panel.data);
+  for (int column = 0; column < kPanelColumns; ++column) {
     for (int row = 0; row < tile.num_rows; ++row) {
       float sum = 0;
       for (int begin = 0; begin < tile.depth; begin += kBlockSize) {
         int32_t dot = 0;
         for (int k = begin; k < least(begin + kBlockSize, tile.depth); ++k) {
-          dot += level_at(tile, row, k) * (levels[panel_index(Format::q8, k, lane)] - 128);
+          dot += level_at(tile, row, k) * (levels[panel_index(Format::q8, k, column)] - 128);
         }
-        const float scale = element<Format::bf16>(panel, begin / kBlockSize * kLanes + lane);
+        const float scale = element<Format::bf16>(panel.data, scale_index(begin, column));
         sum = fused(static_cast<float>(dot), scale * scale_at(tile, row, begin).scale, sum);
       }
-      sums[row * kStripColumns + column] = sum;
+      sums[row * kPanelColumns + column] = sum;
     }
   }
 }
 
 void finish(const float* sums, int num_rows, const Epilogue& epilogue) {
   for (int row = 0; row < num_rows; ++row) {
-    const auto biased = [&](int i) { return sums[row * kStripColumns + i] + epilogue.bias[i]; };
-    for (int i = 0; i < (epilogue.gated ? kLanes : kStripColumns); ++i) {
+    const auto biased = [&](int i) { return sums[row * kPanelColumns + i] + epilogue.bias[i]; };
+    for (int i = 0; i < (epilogue.gated ? kLanes : kPanelColumns); ++i) {
       float value = activate(epilogue.activation, biased(i));
       if (epilogue.gated) value *= biased(i + kLanes);
       if (epilogue.residual) value += epilogue.residual[row * epilogue.stride + i];
@@ -238,6 +235,7 @@ const Kernels kScalarKernels = {
     .name = "scalar",
     .float_tile_rows = kMaxTileRows,
     .q8_tile_rows = kMaxTileRows,
+    .min_rows_to_fetch = 1,
     .level_bytes = sizeof(int8_t),
     .quantize_rows = quantize_rows,
     .multiply = {multiply<Format::f32>, multiply<Format::f16>, multiply<Format::bf16>, multiply_q8},

@@ -14,6 +14,7 @@ constexpr Kernels simd_kernels() {
       .name = kName,
       .float_tile_rows = kFloatTileRows,
       .q8_tile_rows = kQ8TileRows,
+      .min_rows_to_fetch = kMinRowsToFetch,
       .level_bytes = sizeof(Level),
       .quantize_rows = quantize_rows,
       .multiply = {multiply<Format::f32>, multiply<Format::f16>, multiply<Format::bf16>,

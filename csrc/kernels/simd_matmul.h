@@ -6,133 +6,128 @@
 namespace lockstep {
 namespace {
 
-// A pass covers both panels of the strip if their sums fit in registers, else one.
-constexpr int panels_per_pass(int num_rows, int num_accumulators) {
+// A pass covers both halves of the panel if their sums fit in registers, else one.
+constexpr int halves_per_pass(int num_rows, int num_accumulators) {
   return 2 * num_rows <= num_accumulators ? 2 : 1;
 }
 
-// A position in the panels of one pass.
-template <int num_panels>
+// Walks a panel 128 bytes at a time, and fetches this pass's share of what lies ahead.
+template <int num_halves>
 struct Cursor {
-  Cursor(const Strip& strip, int first_panel)
-      : data(strip.data + first_panel * strip.panel_bytes),
-        ahead(strip.ahead + first_panel * strip.panel_bytes),
-        panel_bytes(strip.panel_bytes),
-        pace(strip.pace) {}
-
-  const std::byte* panel(int index) const { return data + index * panel_bytes; }
-
-  void next_line() {
-    UNROLLED for (int p = 0; p < num_panels; ++p) fetch_to_l2(ahead + p * panel_bytes);
+  void advance() {
+    UNROLLED for (int h = 0; h < num_halves; ++h) fetch_to_l2(ahead + h * 64);
     ahead += pace;
-    data += 64;
+    data += 128;
   }
-
   const std::byte *data, *ahead;
-  size_t panel_bytes, pace;
+  size_t pace;
 };
 
-// One step of the depth from a cache line of a panel.
 template <Format format>
-inline Vec widen(const std::byte* line, int step) {
+constexpr int kStepsPerAdvance = 64 / kVecBytes<format>;
+
+// 16 columns of one step of the depth.
+template <Format format>
+inline Vec widen(const std::byte* data, int step, int half) {
   if constexpr (format == Format::bf16) {
-    return from_bits(step == 0 ? load_ints(line) << 16 : load_ints(line) & Ints(0xffff0000u));
+    const Ints pairs = load_ints(data + half * 64);
+    return from_bits(step == 0 ? pairs << 16 : pairs & Ints(0xffff0000u));
   } else {
-    return load_vec<format>(line, step);
+    return load_vec<format>(data, 2 * step + half);
   }
 }
 
-template <Format format, int num_rows, int num_panels>
-void float_pass(const Tile& tile, Cursor<num_panels> cursor, float* output) {
-  constexpr int kStepsPerLine = 64 / kVecBytes<format>;
-  Vec sums[num_rows][num_panels];
+template <Format format, int num_rows, int num_halves>
+void float_pass(const Tile& tile, const Panel& panel, int first_half, float* output) {
+  const size_t half_bytes = format == Format::f16 ? 32 : 64;
+  Cursor<num_halves> cursor{panel.data + first_half * half_bytes, panel.ahead + first_half * 64,
+                            panel.pace};
+  Vec sums[num_rows][num_halves];
   UNROLLED for (int r = 0; r < num_rows; ++r) {
-    UNROLLED for (int p = 0; p < num_panels; ++p) sums[r][p] = 0.0f;
+    UNROLLED for (int h = 0; h < num_halves; ++h) sums[r][h] = 0.0f;
   }
   const float* inputs = reinterpret_cast<const float*>(tile.data);
   for (int k = 0; k < tile.depth; k += kLanes, inputs += (num_rows - 1) * kLanes) {
 #pragma GCC unroll 2
-    for (int line = 0; line < kLanes / kStepsPerLine; ++line, cursor.next_line()) {
-      UNROLLED for (int step = 0; step < kStepsPerLine; ++step, ++inputs) {
-        Vec weights[num_panels];
-        UNROLLED for (int p = 0; p < num_panels; ++p) {
-          weights[p] = widen<format>(cursor.panel(p), step);
-        }
+    for (int i = 0; i < kLanes / kStepsPerAdvance<format>; ++i, cursor.advance()) {
+      UNROLLED for (int step = 0; step < kStepsPerAdvance<format>; ++step, ++inputs) {
+        Vec weights[num_halves];
+        UNROLLED for (int h = 0; h < num_halves; ++h) weights[h] =
+            widen<format>(cursor.data, step, h);
         UNROLLED for (int r = 0; r < num_rows; ++r) {
           const Vec input = inputs[r * kLanes];
-          UNROLLED for (int p = 0; p < num_panels; ++p) {
-            sums[r][p] = fused(input, weights[p], sums[r][p]);
-          }
+          UNROLLED for (int h = 0; h < num_halves; ++h) sums[r][h] =
+              fused(input, weights[h], sums[r][h]);
         }
       }
     }
   }
   UNROLLED for (int r = 0; r < num_rows; ++r) {
-    UNROLLED for (int p = 0; p < num_panels; ++p) {
-      store(output + r * kStripColumns + p * kLanes, sums[r][p]);
+    UNROLLED for (int h = 0; h < num_halves; ++h) {
+      store(output + r * kPanelColumns + (first_half + h) * kLanes, sums[r][h]);
     }
   }
 }
 
 template <Format format>
-void multiply(const Tile& tile, const Strip& strip, float* sums) {
+void multiply(const Tile& tile, const Panel& panel, float* sums) {
   with_constant<kFloatTileRows>(tile.num_rows, [&]<int num_rows>(Constant<num_rows>) {
-    constexpr int kPanels = panels_per_pass(num_rows, kFloatAccumulators);
-    for (int p = 0; p < 2; p += kPanels) {
-      float_pass<format, num_rows, kPanels>(tile, {strip, p}, sums + p * kLanes);
+    constexpr int kHalves = halves_per_pass(num_rows, kFloatAccumulators);
+    for (int half = 0; half < 2; half += kHalves) {
+      float_pass<format, num_rows, kHalves>(tile, panel, half, sums);
     }
   });
 }
 
-template <int num_rows, int num_panels>
-void q8_pass(const Tile& tile, Cursor<num_panels> cursor, float* output) {
+template <int num_rows, int num_halves>
+void q8_pass(const Tile& tile, const Panel& panel, int first_half, float* output) {
+  Cursor<num_halves> cursor{panel.data + first_half * 64, panel.ahead + first_half * 64,
+                            panel.pace};
   const BlockScale* scales = reinterpret_cast<const BlockScale*>(tile.data);
   const Level* levels = reinterpret_cast<const Level*>(tile.data + tile_scale_bytes(tile));
-  const std::byte* weight_scales = cursor.data;
-  for (int i = 0; i < panel_scale_bytes(tile.depth); i += 64) cursor.next_line();
+  output += first_half * kLanes;
   UNROLLED for (int r = 0; r < num_rows; ++r) {
-    UNROLLED for (int p = 0; p < num_panels; ++p) {
-      store(output + r * kStripColumns + p * kLanes, 0.0f);
-    }
+    UNROLLED for (int h = 0; h < num_halves; ++h)
+        store(output + r * kPanelColumns + h * kLanes, 0.0f);
   }
-  for (int begin = 0; begin < tile.depth; begin += kBlockSize) {
-    Ints dots[num_rows][num_panels];
+  for (int begin = 0; begin < tile.depth; begin += kBlockSize, scales += num_rows) {
+    const uint16_t* weight_scales =
+        reinterpret_cast<const uint16_t*>(panel.data) + scale_index(begin, first_half * kLanes);
+    fetch_to_l2(cursor.ahead);
+    cursor.ahead += cursor.pace / 2;
+    cursor.data += kQ8ScaleBytes;
+    Ints dots[num_rows][num_halves];
     UNROLLED for (int r = 0; r < num_rows; ++r) {
-      UNROLLED for (int p = 0; p < num_panels; ++p) {
-        dots[r][p] = static_cast<uint32_t>(scales[r].offset);
-      }
+      UNROLLED for (int h = 0; h < num_halves; ++h) dots[r][h] =
+          static_cast<uint32_t>(scales[r].offset);
     }
     int num_left = least(kBlockSize, tile.depth - begin);
     do {
 #pragma GCC unroll 2
-      for (int line = 0; line < kGroupSize / 4; ++line, levels += 4, cursor.next_line()) {
-        UNROLLED for (int p = 0; p < num_panels; ++p) {
-          const WeightQuad weights(cursor.panel(p));
-          UNROLLED for (int r = 0; r < num_rows; ++r) {
-            add_dot(dots[r][p], weights, levels + r * kGroupSize);
-          }
+      for (int i = 0; i < kGroupSize / 4; ++i, levels += 4, cursor.advance()) {
+        UNROLLED for (int h = 0; h < num_halves; ++h) {
+          const WeightQuad weights(cursor.data + h * 64);
+          UNROLLED for (int r = 0; r < num_rows; ++r)
+              add_dot(dots[r][h], weights, levels + r * kGroupSize);
         }
       }
       levels += (num_rows - 1) * kGroupSize;
     } while ((num_left -= kGroupSize) > 0);
-    UNROLLED for (int p = 0; p < num_panels; ++p) {
-      const Vec scale = from_bits(load_shorts(weight_scales + p * cursor.panel_bytes) << 16);
+    UNROLLED for (int h = 0; h < num_halves; ++h) {
+      const Vec scale = from_bits(load_shorts(weight_scales + h * kLanes) << 16);
       UNROLLED for (int r = 0; r < num_rows; ++r) {
-        float* sum = output + r * kStripColumns + p * kLanes;
-        store(sum, fused(to_floats(dots[r][p]), scale * scales[r].scale, load(sum)));
+        float* sum = output + r * kPanelColumns + h * kLanes;
+        store(sum, fused(to_floats(dots[r][h]), scale * scales[r].scale, load(sum)));
       }
     }
-    scales += num_rows;
-    weight_scales += kLanes * sizeof(uint16_t);
   }
 }
 
-void multiply_q8(const Tile& tile, const Strip& strip, float* sums) {
+void multiply_q8(const Tile& tile, const Panel& panel, float* sums) {
   with_constant<kQ8TileRows>(tile.num_rows, [&]<int num_rows>(Constant<num_rows>) {
-    constexpr int kPanels = panels_per_pass(num_rows, kIntegerAccumulators);
-    for (int p = 0; p < 2; p += kPanels) {
-      q8_pass<num_rows, kPanels>(tile, {strip, p}, sums + p * kLanes);
-    }
+    constexpr int kHalves = halves_per_pass(num_rows, kIntegerAccumulators);
+    for (int half = 0; half < 2; half += kHalves)
+      q8_pass<num_rows, kHalves>(tile, panel, half, sums);
   });
 }
 
@@ -200,9 +195,9 @@ void finish(const float* sums, int num_rows, const Epilogue& shared) {
   const Epilogue epilogue = shared;  // a copy, which the stores cannot alias
   for (int row = 0; row < num_rows; ++row) {
     const auto biased = [&](int i) {
-      return load(sums + row * kStripColumns + i) + load(epilogue.bias + i);
+      return load(sums + row * kPanelColumns + i) + load(epilogue.bias + i);
     };
-    for (int i = 0; i < (epilogue.gated ? kLanes : kStripColumns); i += kLanes) {
+    for (int i = 0; i < (epilogue.gated ? kLanes : kPanelColumns); i += kLanes) {
       Vec value = activate(epilogue.activation, biased(i));
       if (epilogue.gated) value = value * biased(kLanes);
       if (epilogue.residual) value = value + load(epilogue.residual + row * epilogue.stride + i);

@@ -7,11 +7,11 @@ namespace lockstep {
 namespace {
 
 // A thread keeps one band of rows in L2 while the weights stream past it.
-constexpr size_t kBandBytes = 384 << 10;
+constexpr size_t kBandBytes = 256 << 10;
 // Fewer rows would make the repeated reading of the weights the limit.
 constexpr int kMinBandRows = 96;
 
-constexpr float kNoBias[kStripColumns] = {};
+constexpr float kNoBias[kPanelColumns] = {};
 
 void pack_rows(const float* rows, size_t stride, const Tile& tile) {
   float* packed = reinterpret_cast<float*>(tile.data);
@@ -36,7 +36,7 @@ void apply_linear(Runtime& runtime, const Linear& linear, const Rows& input, int
   const Kernels& kernels = runtime.kernels;
   const Matrix& matrix = linear.matrix;
   const bool quantized = matrix.format() == Format::q8;
-  const int depth = matrix.padded_depth(), num_strips = matrix.num_strips();
+  const int depth = matrix.padded_depth(), num_panels = matrix.num_panels();
 
   const int tile_rows = quantized ? kernels.q8_tile_rows : kernels.float_tile_rows;
   const int num_tiles = ceil_div(num_rows, tile_rows);
@@ -56,25 +56,34 @@ void apply_linear(Runtime& runtime, const Linear& linear, const Rows& input, int
 
   const int band_rows = std::max(kMinBandRows, static_cast<int>(kBandBytes / row_bytes));
   const int num_bands = ceil_div(num_rows, band_rows);
+  const int num_columns = linear.gated ? kLanes : kPanelColumns;
   const auto multiply = kernels.multiply[static_cast<int>(matrix.format())];
-  runtime.pool.for_each(num_bands * num_strips, [&](int task, int) {
-    const int band = task / num_strips, index = task % num_strips;
+  runtime.pool.for_each(num_bands * num_panels, [&](int task, int) {
+    const int band = task / num_panels, index = task % num_panels;
     const int first_tile = part_start(num_tiles, num_bands, band);
     const int end_tile = part_start(num_tiles, num_bands, band + 1);
-    const int column = index * (linear.gated ? kLanes : kStripColumns);
-    // The band's tiles share the job of fetching the next strip.
-    Strip strip{matrix.strip(index), matrix.panel_bytes(), matrix.strip((index + 1) % num_strips),
-                static_cast<size_t>(ceil_div(64, end_tile - first_tile))};
-    const float* bias = linear.bias.empty() ? kNoBias : &linear.bias[index * kStripColumns];
+    const int column = index * num_columns;
+    // The band's tiles share the job of fetching the next panel.
+    Panel panel{matrix.panel(index), matrix.panel((index + 1) % num_panels),
+                static_cast<size_t>(ceil_div(128, end_tile - first_tile))};
+    if (num_rows < kernels.min_rows_to_fetch) panel = {panel.data, panel.data, 0};
+    const float* bias = linear.bias.empty() ? kNoBias : &linear.bias[index * kPanelColumns];
     for (int tile = first_tile; tile < end_tile; ++tile) {
-      alignas(64) float sums[kMaxTileRows * kStripColumns];
+      alignas(64) float sums[kMaxTileRows * kPanelColumns];
       const Tile packed = tile_at(tile);
-      multiply(packed, strip, sums);
       const int row = row_of(tile);
+      // The epilogue's lines arrive while the tile is multiplied.
+      for (int r = row; r < row + packed.num_rows; ++r) {
+        for (int c = column; c < column + num_columns; c += kLanes) {
+          __builtin_prefetch(output.row(r) + c, 1);
+          if (residual) __builtin_prefetch(residual->row(r) + c);
+        }
+      }
+      multiply(packed, panel, sums);
       kernels.finish(sums, packed.num_rows,
                      {bias, residual ? residual->row(row) + column : nullptr,
                       output.row(row) + column, output.stride(), linear.activation, linear.gated});
-      strip.ahead += matrix.panel_bytes() / 64 * strip.pace;
+      panel.ahead += matrix.panel_bytes() * panel.pace / 128;
     }
   });
 }

@@ -10,7 +10,7 @@ namespace lockstep {
 
 struct Linear {
   Matrix matrix;
-  std::vector<float> bias;  // padded to whole strips, or empty
+  std::vector<float> bias;  // padded to whole panels, or empty
   Activation activation = Activation::identity;
   bool gated = false;
 };

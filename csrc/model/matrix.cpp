@@ -17,8 +17,8 @@ size_t element_bytes(Format format) { return format == Format::f32 ? 4 : 2; }
 
 size_t bytes_per_panel(Format format, int depth) {
   const int padded = round_up(depth, kGroupSize);
-  const size_t num_elements = static_cast<size_t>(padded) * kLanes;
-  return format == Format::q8 ? panel_scale_bytes(padded) + num_elements
+  const size_t num_elements = static_cast<size_t>(padded) * kPanelColumns;
+  return format == Format::q8 ? ceil_div(padded, kBlockSize) * kQ8ScaleBytes + num_elements
                               : num_elements * element_bytes(format);
 }
 
@@ -48,8 +48,8 @@ void scatter(const std::byte* row, size_t num_bytes, std::byte* panel, int lane)
   std::byte* column = panel + lane * sizeof(T);
   const size_t whole = num_bytes / sizeof(T) * sizeof(T);
   for (size_t i = 0; i < whole; i += sizeof(T))
-    std::memcpy(column + i * kLanes, row + i, sizeof(T));
-  std::memcpy(column + whole * kLanes, row + whole, num_bytes - whole);
+    std::memcpy(column + i * kPanelColumns, row + i, sizeof(T));
+  std::memcpy(column + whole * kPanelColumns, row + whole, num_bytes - whole);
 }
 
 // As bf16 bits. A block with an infinity or a NaN gets a NaN, so that the fault shows.
@@ -77,7 +77,7 @@ uint16_t choose_scale(const Kernels& kernels, const float* block, int count) {
 
 size_t Matrix::packed_bytes(Format format, int num_columns, int depth) {
   require(num_columns > 0 && depth > 0, "a matrix cannot be empty");
-  return 2 * bytes_per_panel(format, depth) * ceil_div(num_columns, kStripColumns);
+  return bytes_per_panel(format, depth) * ceil_div(num_columns, kPanelColumns);
 }
 
 Matrix::Matrix(Format format, int num_columns, int depth, std::span<std::byte> storage)
@@ -93,27 +93,27 @@ Matrix::Matrix(Format format, int num_columns, int depth, std::span<std::byte> s
 void Matrix::copy_column(const std::byte* row, int column) {
   const size_t num_bytes = depth_ * element_bytes(format_);
   if (format_ == Format::f16) {
-    scatter<uint16_t>(row, num_bytes, panel_of(column), column % kLanes);
+    scatter<uint16_t>(row, num_bytes, panel(column / kPanelColumns), column % kPanelColumns);
   } else {
-    scatter<uint32_t>(row, num_bytes, panel_of(column), column % kLanes);
+    scatter<uint32_t>(row, num_bytes, panel(column / kPanelColumns), column % kPanelColumns);
   }
 }
 
 void Matrix::quantize_column(const Kernels& kernels, float* row, int column) {
-  const int depth = padded_depth(), lane = column % kLanes;
+  const int depth = padded_depth(), lane = column % kPanelColumns;
   std::fill(row + depth_, row + depth, 0.0f);
   kernels.hadamard(row, depth);
-  std::byte* panel = panel_of(column);
+  std::byte* data = panel(column / kPanelColumns);
   for (int begin = 0; begin < depth; begin += kBlockSize) {
     const int count = least(kBlockSize, depth - begin);
     const uint16_t scale = choose_scale(kernels, row + begin, count);
-    reinterpret_cast<uint16_t*>(panel)[begin / kBlockSize * kLanes + lane] = scale;
+    reinterpret_cast<uint16_t*>(data)[scale_index(begin, lane)] = scale;
     const float inverse_scale = 1.0f / from_bfloat(scale);
     std::byte levels[kBlockSize];
     for (int i = 0; i < count; ++i) {
       levels[i] = std::byte(static_cast<int>(nearest_level(row[begin + i], inverse_scale)) + 128);
     }
-    scatter<uint32_t>(levels, count, panel + panel_scale_bytes(depth) + begin * kLanes, lane);
+    scatter<uint32_t>(levels, count, data + panel_index(Format::q8, begin, 0), lane);
   }
 }
 
@@ -126,10 +126,11 @@ void Matrix::fill(Runtime& runtime, const StoredMatrix& source, std::span<const 
 
   std::vector<float> scratch(static_cast<size_t>(runtime.pool.num_threads()) * padded_depth());
   const int64_t size = static_cast<int64_t>(element_bytes(source.format));
-  runtime.pool.for_each(ceil_div(source.num_rows, kLanes), [&](int task, int thread) {
+  runtime.pool.for_each(ceil_div(source.num_rows, kPanelColumns), [&](int task, int thread) {
     float* floats = scratch.data() + static_cast<size_t>(thread) * padded_depth();
     std::byte* bytes = reinterpret_cast<std::byte*>(floats);
-    for (int i = task * kLanes; i < least(source.num_rows, (task + 1) * kLanes); ++i) {
+    for (int i = task * kPanelColumns; i < least(source.num_rows, (task + 1) * kPanelColumns);
+         ++i) {
       const std::byte* row = source.data + i * source.row_stride * size;
       const int64_t stride = source.step_stride;
       if (format_ != source.format || (format_ == Format::f32 && stride != 1)) {
@@ -149,17 +150,17 @@ void Matrix::fill(Runtime& runtime, const StoredMatrix& source, std::span<const 
 }
 
 void Matrix::read_column(const Kernels& kernels, int column, float* output) const {
-  const int depth = padded_depth(), lane = column % kLanes;
-  const std::byte* panel = panel_of(column);
+  const int depth = padded_depth(), lane = column % kPanelColumns;
+  const std::byte* data = panel(column / kPanelColumns);
   if (format_ != Format::q8) {
     return widen(
-        format_, panel, depth, [&](int k) { return panel_index(format_, k, lane); }, output);
+        format_, data, depth, [&](int k) { return panel_index(format_, k, lane); }, output);
   }
-  const uint16_t* scales = reinterpret_cast<const uint16_t*>(panel);
-  const uint8_t* levels = reinterpret_cast<const uint8_t*>(panel + panel_scale_bytes(depth));
+  const uint16_t* scales = reinterpret_cast<const uint16_t*>(data);
+  const uint8_t* levels = reinterpret_cast<const uint8_t*>(data);
   for (int k = 0; k < depth; ++k) {
     // The transform is its own inverse, but for a factor of 64.
-    const float scale = from_bfloat(scales[k / kBlockSize * kLanes + lane]) / kGroupSize;
+    const float scale = from_bfloat(scales[scale_index(k, lane)]) / kGroupSize;
     output[k] = static_cast<float>(levels[panel_index(Format::q8, k, lane)] - 128) * scale;
   }
   kernels.hadamard(output, depth);

@@ -31,12 +31,11 @@ class Matrix {
   Format format() const { return format_; }
   int num_columns() const { return num_columns_; }
   int padded_depth() const { return round_up(depth_, kGroupSize); }
-  int num_strips() const { return ceil_div(num_columns_, kStripColumns); }
+  int num_panels() const { return ceil_div(num_columns_, kPanelColumns); }
   size_t panel_bytes() const { return panel_bytes_; }
-  const std::byte* strip(int index) const { return panel_of(index * kStripColumns); }
+  std::byte* panel(int index) const { return data_ + index * panel_bytes_; }
 
  private:
-  std::byte* panel_of(int column) const { return data_ + column / kLanes * panel_bytes_; }
   void copy_column(const std::byte* row, int column);
   void quantize_column(const Kernels& kernels, float* row, int column);
 

@@ -67,7 +67,7 @@ void Program::add_norm(int input, std::vector<float> weight, std::vector<float> 
 
 void Program::check_linear(Linear& linear, const Rows& input) const {
   require(linear.matrix.padded_depth() == input.padded_width(), "wrong input width");
-  if (!linear.bias.empty()) linear.bias.resize(linear.matrix.num_strips() * kStripColumns);
+  if (!linear.bias.empty()) linear.bias.resize(linear.matrix.num_panels() * kPanelColumns);
 }
 
 void Program::add_linear(int input, Linear linear, std::optional<int> residual, int output) {
@@ -75,7 +75,7 @@ void Program::add_linear(int input, Linear linear, std::optional<int> residual, 
   const Rows* addend = residual ? &buffers_.at(*residual) : nullptr;
   check_linear(linear, in);
   require(
-      linear.matrix.num_strips() == ceil_div(out.width(), linear.gated ? kLanes : kStripColumns),
+      linear.matrix.num_panels() == ceil_div(out.width(), linear.gated ? kLanes : kPanelColumns),
       "wrong output width");
   require(!addend || addend->width() == out.width(), "wrong residual width");
   ops_.push_back([this, linear = std::move(linear), addend, &in, &out] {

@@ -62,15 +62,19 @@ class Bench:
         self._runtime = _native.Runtime(self.backend.isa, self.backend.num_threads)
         self._probe = _native.allocate(min(_PROBE_BYTES, machine.available_memory() // 2))
         self._probe.fill(1)
+        # The best way to read differs between machines. It is chosen once, since the best of
+        # several noisy readings would overstate the limit.
+        trials = dict.fromkeys((1, 2, 4, 8), 0.0)
+        for count in [*trials] * 3:
+            trials[count] += self._runtime.measure_bandwidth(self._probe, count) or 0
+        self._num_streams = max(trials, key=trials.__getitem__)
         spec = self.model.spec
         tables = {spec.embedding, spec.position_embedding} - {spec.head}
         self._weight_bytes = sum(n for m, n in self.backend.weight_bytes.items() if m not in tables)
 
     def measure_limits(self) -> Limits:
-        # The best way to read differs between machines, so take the fastest.
-        rates = [self._runtime.measure_bandwidth(self._probe, streams) for streams in (1, 4, 8)]
         return Limits(
-            max(filter(None, rates), default=None),
+            self._runtime.measure_bandwidth(self._probe, self._num_streams),
             self._runtime.measure_multiply_rate(integers=False),
             self._runtime.measure_multiply_rate(integers=True),
         )

@@ -94,7 +94,7 @@ class PackedWeights:
 
 
 def _count_columns(matrix: Matrix) -> int:
-    return matrix.num_outputs + (-matrix.num_outputs % (2 * _native.PANEL_COLUMNS)) * matrix.gated
+    return matrix.num_outputs + (-matrix.num_outputs % _native.PANEL_COLUMNS) * matrix.gated
 
 
 def _columns_of(matrix: Matrix) -> NDArray[np.int32]:
@@ -103,8 +103,9 @@ def _columns_of(matrix: Matrix) -> NDArray[np.int32]:
     if matrix.interleaved_head_size is not None:
         return outputs.reshape(3, -1, matrix.interleaved_head_size).swapaxes(0, 1).ravel()
     if matrix.gated:
-        # Panels of gates and of values alternate, so that one task has both.
+        # Each panel is half gates and half values, so that one task has both.
+        half = _native.PANEL_COLUMNS // 2
         is_value, index = np.divmod(outputs, matrix.num_outputs // 2)
-        panel, lane = np.divmod(index, _native.PANEL_COLUMNS)
-        return np.asarray((2 * panel + is_value) * _native.PANEL_COLUMNS + lane, np.int32)
+        panel, lane = np.divmod(index, half)
+        return np.asarray((2 * panel + is_value) * half + lane, np.int32)
     return outputs
