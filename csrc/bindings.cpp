@@ -7,6 +7,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <memory>
+
 #include "base/float_mode.h"
 #include "model/limits.h"
 #include "model/program.h"
@@ -43,6 +45,13 @@ void bind_runtime(nb::module_& m) {
     nb::capsule owner(memory, [](void* p) noexcept { delete static_cast<Memory*>(p); });
     return nb::ndarray<nb::numpy, uint8_t>(memory->data(), {num_bytes}, owner);
   });
+  struct StandardFloatMode {
+    std::unique_ptr<FloatMode> scope;
+  };
+  nb::class_<StandardFloatMode>(m, "StandardFloatMode")
+      .def(nb::init<>())
+      .def("__enter__", [](StandardFloatMode& self) { self.scope = std::make_unique<FloatMode>(); })
+      .def("__exit__", [](StandardFloatMode& self, nb::args) { self.scope.reset(); });
   nb::class_<Runtime>(m, "Runtime")
       .def(nb::init<std::string_view, int>(), "isa"_a, "num_threads"_a)
       .def("measure_multiply_rate", measure_multiply_rate, "integers"_a, Computing())

@@ -51,6 +51,9 @@ void apply_linear(Runtime& runtime, const Linear& linear, const Rows& input, int
 
   const auto pack = quantized ? kernels.quantize_rows : pack_rows;
   runtime.pool.for_each(num_tiles, [&](int tile, int) {
+    // A NaN that an earlier request left in the padding would survive its zero weights.
+    for (int row = row_of(tile); row < row_of(tile + 1); ++row)
+      input.clear_padding(first_row + row);
     pack(input.row(first_row + row_of(tile)), input.stride(), tile_at(tile));
   });
 

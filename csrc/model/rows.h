@@ -1,5 +1,7 @@
-// Activations: rows of floats, padded with zeros to a multiple of 64 so that kernels need no tails.
+// Activations: rows of floats, padded to a multiple of 64 so that kernels need no tails.
 #pragma once
+
+#include <algorithm>
 
 #include "base/memory.h"
 #include "kernels/kernels.h"
@@ -17,6 +19,9 @@ class Rows {
   }
 
   float* row(int index) const { return memory_.data<float>() + index * stride(); }
+  void clear_padding(int index) const {
+    std::fill(row(index) + width_, row(index) + padded_width(), 0.0f);
+  }
   int num_rows() const { return num_rows_; }
   int width() const { return width_; }
   int padded_width() const { return round_up(width_, kGroupSize); }

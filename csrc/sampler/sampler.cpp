@@ -237,7 +237,9 @@ void Sampler::truncate(const float* logits, const SamplerOptions& options) {
   }
   if (options.top_p < 1) {
     keep_prefix(candidates_, mass_needed(options.top_p, total, options.top_p_exceeds));
-    if (std::ssize(candidates_) < options.top_p_min_tokens) keep_best(options.top_p_min_tokens);
+    const int fewest =
+        least(options.top_p_min_tokens, options.top_k > 0 ? options.top_k : vocab_size_);
+    if (std::ssize(candidates_) < fewest) keep_best(fewest);
   }
   // The best token's weight is exactly 1.
   std::erase_if(candidates_,

@@ -15,10 +15,16 @@ MAX_HEAD_SIZE: int
 
 _Floats: TypeAlias = NDArray[np.float32]
 _Ids: TypeAlias = NDArray[np.int32] | array[int]
-_Segment: TypeAlias = tuple[array[int], list[int], int, int, int, int, int, int, SamplerOptions | None]
+_Segment: TypeAlias = tuple[
+    array[int], list[int], int, int, int, int, int, int, SamplerOptions | None
+]
 
 def available_isas() -> list[str]: ...
 def allocate(num_bytes: int, /) -> NDArray[np.uint8]: ...
+
+class StandardFloatMode:
+    def __enter__(self) -> None: ...
+    def __exit__(self, *exception: object) -> None: ...
 
 class Runtime:
     def __init__(self, isa: str, num_threads: int) -> None: ...

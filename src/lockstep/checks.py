@@ -2,7 +2,7 @@
 
 import numbers
 import reprlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 from dataclasses import dataclass
 from typing import cast
 
@@ -53,9 +53,9 @@ class Checker:
         raise self.refuse(name, "one of " + ", ".join(choices), value)
 
     def items(self, name: str, value: object) -> Collection[object]:
-        """A list, a tuple, an array or the like."""
+        """A list, a tuple, an array or the like. A set has no order that would repeat."""
         is_list = isinstance(value, Collection) and getattr(value, "ndim", 1) > 0
-        if is_list and not isinstance(value, str | bytes | bytearray | Mapping):
+        if is_list and not isinstance(value, str | bytes | bytearray | Mapping | Set):
             return cast(Collection[object], value)
         raise self.refuse(name, "a list", value)
 

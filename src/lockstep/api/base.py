@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
+from lockstep import _native
 from lockstep.api.answers import BeamReader, ChoiceReader, Piece, Reader, ScoreReader
 from lockstep.api.call import Call
 from lockstep.api.model import load
@@ -31,9 +32,13 @@ class BaseLLM:
     def __init__(self, model: str | os.PathLike[str], **options: Unpack[EngineArguments]) -> None:
         """Loads a hub id or a folder. docs/options.md lists the options."""
         parsed = EngineOptions.parse(options)
-        self._model, backend = load(model, parsed)
+        # Python rounds too, in the RoPE table and in beam scores. The thread inherits this mode.
+        with _native.StandardFloatMode():
+            self._model, backend = load(model, parsed)
+            self._engine = EngineThread(
+                Engine(backend, parsed.max_batch_tokens, parsed.prefix_cache)
+            )
         self._builder = RequestBuilder(self._model)
-        self._engine = EngineThread(Engine(backend, parsed.max_batch_tokens, parsed.prefix_cache))
         weakref.finalize(self, self._engine.close)
 
     @property

@@ -10,6 +10,8 @@ import torch
 
 from lockstep.errors import RequestError
 
+# What transformers has called it, as an argument and as an output.
+_CACHE_NAMES = ("cache", "past_key_values")
 _CONTEXT_KEYS = ("max_seq_len", "max_position_embeddings", "n_positions", "n_ctx")
 
 
@@ -25,9 +27,10 @@ class TorchModel:
         self._device = next((weight.device for weight in weights), None)
         # A compiled module hides its signature behind the wrapper.
         forward = getattr(model, "_orig_mod", model).forward if self._modules else model
-        self._parameters = inspect.signature(forward).parameters
+        parameters = inspect.signature(forward).parameters
         wishes = {"use_cache": True, "logits_to_keep": 1}
-        self._arguments: dict[str, Any] = {k: v for k, v in wishes.items() if k in self._parameters}
+        self._arguments: dict[str, Any] = {k: v for k, v in wishes.items() if k in parameters}
+        self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), None)
         self._num_cached = 0
 
         self.eos_ids: set[int | None] = set()
@@ -70,9 +73,8 @@ class TorchModel:
         """`ids` must extend those of the call before."""
         new_ids = torch.tensor([ids[self._num_cached :]], device=self._device)
         output = self._model(new_ids, **self._arguments)
-        cache = getattr(output, "past_key_values", None)
-        if cache is not None and "past_key_values" in self._parameters:
-            self._arguments["past_key_values"], self._num_cached = cache, len(ids)
+        if self._cache_name and (cache := getattr(output, self._cache_name, None)) is not None:
+            self._arguments[self._cache_name], self._num_cached = cache, len(ids)
         logits = output[0] if isinstance(output, tuple) else getattr(output, "logits", output)
         return logits[0, -1]
 

@@ -11,6 +11,8 @@ from lockstep import exact
 from lockstep.checkpoint.config import Config
 from lockstep.errors import ModelError
 
+MAX_ROTATED = 1024
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -25,9 +27,11 @@ def read_rope(
     settings = config.section("rope_scaling")
     if not settings.values:
         settings = config.section("rope_parameters")
+    if nested := [key for key, value in settings.values.items() if isinstance(value, dict)]:
+        raise ModelError(f"this family has one RoPE for all layers, not one for {nested[0]}")
     theta = settings.positive("rope_theta", theta)
     size = int(head_size * settings.positive("partial_rotary_factor", rotated_share))
-    if size % 2 or size > head_size or theta <= 1:
+    if size % 2 or size > min(head_size, MAX_ROTATED) or theta <= 1:
         raise ModelError(f"RoPE cannot turn {size} of {head_size} dimensions with base {theta:g}")
     base = [
         exact.to_float32(1 / exact.to_float32(exact.power(theta, exact.to_float32(i / size))))

@@ -82,7 +82,6 @@ class _Recorder:
         self._head = x, matrix
 
     def emit(self) -> None:
-        # A buffer keeps one width, so its padding stays zero.
         spare: defaultdict[int, list[int]] = defaultdict(list)
         for index, (output, inputs, emit_op) in enumerate(self._ops):
             buffers = spare[output.width]
@@ -91,6 +90,7 @@ class _Recorder:
             for value in dict.fromkeys(inputs):
                 if value.last_use == index:
                     spare[value.width].append(value.buffer)
+        self._ops.clear()  # they refer to the recorder, a cycle that would keep the weights alive
         x, matrix = self._head
         self._program.set_head(x.buffer, self._weights[matrix])
 

@@ -1,0 +1,51 @@
+"""How far q8 and llama.cpp's Q8_0 move a model from fp32: mean KL divergence over prose."""
+
+import argparse
+from pathlib import Path
+
+import torch
+import transformers
+from llama_cpp import LlamaCpp
+
+from lockstep import LLM
+from lockstep.backends.cpu.machine import default_num_threads
+
+PROSE = Path(__file__).parents[1] / "tests" / "data" / "prose.txt"
+MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "1.7B")]
+
+
+def lockstep_logprobs(model: str, ids: list[int], vocab_size: int) -> torch.Tensor:
+    """Asks for every alternative, so it runs through the public API in a few gigabytes."""
+    with LLM(model, quantize="q8") as llm:
+        (scores,) = llm.score(ids, logprobs=vocab_size)
+    rows = torch.empty(len(ids) - 1, vocab_size, dtype=torch.float64)
+    for row, top in zip(rows, scores.top_logprobs[1:], strict=True):
+        row[list(top)] = torch.tensor(list(top.values()), dtype=torch.float64)
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("llama_cpp", type=Path, help="llama.cpp's source, built in build/")
+    parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--tokens", type=int, default=768)
+    arguments = parser.parse_args()
+
+    print("| Model | Lockstep q8 | llama.cpp Q8_0 |")
+    print("|---|--:|--:|")
+    for model in arguments.models:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+        ids = tokenizer.encode(PROSE.read_text())[: arguments.tokens + 1]
+        with torch.no_grad():
+            fp32 = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+            exact = fp32(torch.tensor([ids[:-1]])).logits[0].double().log_softmax(-1)
+        del fp32
+        peer = LlamaCpp(arguments.llama_cpp, model, "q8", default_num_threads())
+        theirs = torch.from_numpy(peer.logits(ids[:-1])).double().log_softmax(-1)
+        ours = lockstep_logprobs(model, ids, exact.shape[1])
+        figures = [(exact.exp() * (exact - rows)).sum(-1).mean() for rows in (ours, theirs)]
+        print(f"| {Path(model).name} | {figures[0]:.5f} | {figures[1]:.5f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""transformers in fp32, which Lockstep is compared with."""
+
+import torch
+import transformers
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+PYTHIA = "EleutherAI/pythia-160m"
+
+
+def load(model):
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+
+
+@torch.no_grad()
+def logprobs(model, ids):
+    """Row i is the distribution of token i + 1."""
+    return model(torch.tensor([ids])).logits[0].double().log_softmax(-1)
+
+
+def errors(model, ids, our_logprobs):
+    """How far off each of the last tokens' logprobs is."""
+    theirs = logprobs(model, ids)[range(len(ids) - 1), ids[1:]][-len(our_logprobs) :]
+    return (theirs - torch.tensor(our_logprobs, dtype=torch.float64)).abs()
+
+
+@torch.no_grad()
+def beams(model, prompt, width, max_tokens, length_penalty, stop_ids):
+    """(ids, score) for each beam, best first."""
+    config = transformers.GenerationConfig(
+        num_beams=width,
+        num_return_sequences=width,
+        max_new_tokens=max_tokens,
+        length_penalty=length_penalty,
+        eos_token_id=stop_ids,
+        pad_token_id=stop_ids[0],
+        do_sample=False,
+        output_scores=True,
+        return_dict_in_generate=True,
+    )
+    ids = torch.tensor([prompt])
+    output = model.generate(ids, config, attention_mask=torch.ones_like(ids))
+    results = []
+    for row, score in zip(output.sequences.tolist(), output.sequences_scores.tolist(), strict=True):
+        answer = row[len(prompt) :]
+        end = next((i + 1 for i, id in enumerate(answer) if id in stop_ids), len(answer))
+        results.append((answer[:end], score))
+    return results

@@ -1,0 +1,141 @@
+"""Small checkpoints that transformers writes, with weights large enough that a wrong detail shows.
+
+Sizes are awkward on purpose: none is a multiple of a vector, a panel or a quantisation block. The
+weights come from integers, so they are the same on every platform.
+"""
+
+import json
+import shutil
+import zlib
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+PROSE = (Path(__file__).parents[1] / "data" / "prose.txt").read_text()
+VOCAB_SIZE = 405  # the tokenizer has 400
+CONTEXT = 700
+EOS, START, END = range(3)
+TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+_LLAMA = {
+    "model_type": "llama",
+    "hidden_size": 168,
+    "intermediate_size": 203,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": CONTEXT,
+    "rms_norm_eps": 1e-3,
+    "dtype": "bfloat16",
+}
+_GPT2 = {"model_type": "gpt2", "n_embd": 75, "n_head": 3, "n_layer": 2, "n_positions": CONTEXT}
+_NEOX = {
+    "model_type": "gpt_neox",
+    "hidden_size": 160,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "max_position_embeddings": CONTEXT,
+    "dtype": "float16",
+}
+
+
+def _with_rope(**parameters):
+    return _LLAMA | {"rope_parameters": {"rope_theta": 5000.0, **parameters}}
+
+
+_YARN = {"rope_type": "yarn", "factor": 7.0, "original_max_position_embeddings": 100}
+VARIANTS = {
+    "llama": _with_rope(rope_type="default"),
+    "llama-tied-biased": _LLAMA
+    | {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True, "dtype": "float32"},
+    "llama-wide-heads": _LLAMA | {"head_dim": 128, "num_key_value_heads": 1, "dtype": "float16"},
+    "llama-linear": _with_rope(rope_type="linear", factor=3.0),
+    "llama-llama3": _with_rope(
+        rope_type="llama3",
+        factor=8.0,
+        low_freq_factor=1.0,
+        high_freq_factor=4.0,
+        original_max_position_embeddings=100,
+    ),
+    "llama-yarn": _with_rope(**_YARN),
+    "llama-yarn-untruncated": _with_rope(**_YARN, truncate=False, beta_fast=8.0, beta_slow=2.0),
+    "llama-yarn-mscale": _with_rope(**_YARN, mscale=1.0, mscale_all_dim=0.5),
+    "gpt2": _GPT2 | {"dtype": "float32"},
+    "gpt2-rescaled": _GPT2
+    | {
+        "scale_attn_by_inverse_layer_idx": True,
+        "activation_function": "relu",
+        "n_inner": 50,
+        "tie_word_embeddings": False,
+        "dtype": "bfloat16",
+    },
+    "neox": _NEOX | {"rotary_pct": 0.3, "rotary_emb_base": 3000},
+    "neox-sequential": _NEOX
+    | {"use_parallel_residual": False, "attention_bias": False, "rotary_pct": 1.0},
+}
+
+
+def save(variant, folder, **save_options):
+    settings = dict(VARIANTS[variant])
+    dtype = getattr(torch, settings.pop("dtype"))
+    config = transformers.AutoConfig.for_model(
+        **json.loads(json.dumps(settings)),
+        vocab_size=VOCAB_SIZE,
+        bos_token_id=EOS,
+        eos_token_id=EOS,
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, weight in model.named_parameters():
+        integers = np.random.RandomState(zlib.crc32(name.encode())).randint(
+            -3000, 3001, weight.shape
+        )
+        is_gain = weight.ndim == 1 and name.endswith("weight")
+        weight.data = torch.from_numpy(integers / 2**14 + is_gain).float().to(dtype)
+    model.save_pretrained(folder, **save_options)
+    _save_tokenizer(folder)
+    return folder
+
+
+def _save_tokenizer(folder):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=400,
+        special_tokens=["<|eos|>", "<|start|>", "<|end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([PROSE], trainer)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"eos_token": "<|eos|>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def copy(source, target):
+    return shutil.copytree(source, target)
+
+
+def edit_json(path, **changes):
+    values = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps(values | changes))
+
+
+def edit_weights(folder, change):
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    change(tensors)
+    save_file(tensors, path, metadata={"format": "pt"})
+
+
+def token_ids(seed, count):
+    """Ordinary tokens, with no marker among them."""
+    return np.random.RandomState(seed).randint(3, 400, count).tolist()

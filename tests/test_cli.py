@@ -1,0 +1,123 @@
+"""The commands, run as a user runs them."""
+
+import dataclasses
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+from lockstep import SamplingParams, _native
+from lockstep.cli.options import ENGINE_FLAGS
+from lockstep.options import EngineArguments, EngineOptions
+from support import oracle
+
+COMMAND = [sys.executable, "-m", "lockstep"]
+SEEDED = ["--seed", "3", "--max-tokens", "12"]
+PARAMS = SamplingParams(seed=3, max_tokens=12)
+
+
+def lockstep(*arguments, stdin=""):
+    command = [*COMMAND, *map(str, arguments)]
+    done = subprocess.run(command, input=stdin.encode(), capture_output=True, check=False)
+    return done.returncode, done.stdout.decode(), done.stderr.decode()
+
+
+@pytest.fixture
+def model(tiny_model):
+    return tiny_model("llama")
+
+
+def test_a_real_model_answers_by_its_hub_id():
+    question = "What is the capital of France?"
+    status, text, facts = lockstep(
+        "generate", oracle.SMOLLM, question, "--chat", "--temperature", 0
+    )
+    assert (status, "Paris" in text, "tokens/s" in facts) == (0, True, True)
+
+
+def test_generate_prints_the_answer_alone_on_standard_output(llm, model):
+    status, text, facts = lockstep("generate", model, "-", *SEEDED, stdin="\ufeffé x")
+    assert (status, text) == (0, llm.generate("é x", PARAMS)[0].text + "\n")
+    assert "seed 3, ended by the length limit" in facts
+
+
+def test_json_keeps_every_bit_and_flags_reach_the_sampler(llm, model):
+    flags = "--json --n 2 --logprobs 2 --prompt-logprobs 1 --top-k 9 --logit-bias 7=3 --ignore-eos"
+    _, text, _ = lockstep("generate", model, "Hi", "--system", "S", *SEEDED, *flags.split())
+    params = dataclasses.replace(
+        PARAMS, n=2, logprobs=2, prompt_logprobs=1, top_k=9, logit_bias={7: 3}, ignore_eos=True
+    )
+    messages = [{"role": "system", "content": "S"}, {"role": "user", "content": "Hi"}]
+    lines = [json.loads(line) for line in text.splitlines()]
+    for line, answer in zip(lines, llm.chat(messages, params), strict=True):
+        assert (line["token_ids"], line["logprobs"]) == (answer.token_ids, answer.logprobs)
+        assert line["prompt_scores"]["logprobs"] == answer.prompt_scores.logprobs
+        assert line["fingerprint"] == llm.fingerprint
+
+
+def test_chat_remembers_clears_and_survives_a_bad_turn(llm, model):
+    typed = "one\r\n\n" + "long " * 900 + "\ntwo\n/clear\none\n/exit\nunread\n"
+    status, text, notes = lockstep("chat", model, *SEEDED, stdin=typed)
+    messages = [{"role": "user", "content": "one"}]
+    first = llm.chat(messages, PARAMS)[0].text
+    messages += [{"role": "assistant", "content": first}, {"role": "user", "content": "two"}]
+    second = llm.chat(messages, PARAMS)[0].text
+    assert (status, text) == (0, f"{first}\n{second}\n{first}\n")
+    assert notes.count("error: the prompt has") == 1
+
+
+def test_a_terminal_gets_a_progress_bar_and_no_escapes_from_the_model(llm, model):
+    (escape,) = llm.tokenize("\x1b")
+    ours, theirs = pty.openpty()
+    command = [*COMMAND, "generate", model, "x", *SEEDED, "--logit-bias", f"{escape}=100"]
+    with subprocess.Popen(
+        command, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"}
+    ):
+        os.close(theirs)
+        screen = b""
+        while b"seed 3" not in screen:
+            screen += os.read(ours, 4096)
+    os.close(ours)
+    assert b"Loading weights" in screen
+    assert rb"\x1b" * 12 in screen
+
+
+def test_bench_reports_each_work_beside_the_limits(model):
+    arguments = ["bench", model, "--repeats", 1, "--prompt-tokens", 32, "--decode-tokens", 4]
+    report = json.loads(lockstep(*arguments, "--json", "--quantize", "q8")[1])
+    assert report["isa"] == _native.available_isas()[-1]
+    for work in ("prefill", "decode", "batched_decode"):
+        assert list(report[work]) == [
+            "tokens_per_second",
+            "share_of_bandwidth",
+            "share_of_multiply_rate",
+        ]
+        assert all(value > 0 for value in report[work].values()) or report["isa"] == "scalar"
+    assert "decode, 16 at once" in lockstep(*arguments, "--isa", "scalar")[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["generate", "./no/model", "x"], "there is no folder"),
+        (["generate", "MODEL", ""], "the prompt is empty"),
+        (["generate", "MODEL", "x", "--top-p", "2"], "top_p must be"),
+        (["generate", "MODEL", "x", "--logit-bias", "seven"], "must look like 42=-1.5"),
+        (["generate", "MODEL", "x", "--logprobs", "2"], "need --json"),
+        (["chat", "MODEL", "--chat-template", "./no/file"], "cannot read no/file"),
+        (["bench", "MODEL", "--prompt-tokens", "9999"], "the context is 700"),
+    ],
+)
+def test_an_error_is_one_line(model, arguments, cause):
+    status, text, message = lockstep(*(model if a == "MODEL" else a for a in arguments))
+    assert (status, text, message.count("\n")) == (1, "", 1)
+    assert message.startswith("error: ")
+    assert cause in message
+
+
+def test_commands_and_python_take_the_same_engine_options():
+    names = [field.name for field in dataclasses.fields(EngineOptions)]
+    assert list(ENGINE_FLAGS) == list(EngineArguments.__annotations__) == names

@@ -1,0 +1,60 @@
+"""Checked-in digests of a few answers. Every machine that runs these tests the promise across CPUs.
+
+If a change to the arithmetic is meant, raise kArithmeticVersion and record the new digests, which
+the failures show, in data/digests.json.
+"""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from lockstep import LLM, SamplingParams, _native
+from support import oracle, tiny
+from support.bits import digest
+
+RECORDED = json.loads((Path(__file__).parent / "data" / "digests.json").read_text())
+ISAS = _native.available_isas()
+FAST_ISAS = ISAS[1:] or ISAS
+TINY = ["llama", "llama-llama3", "llama-yarn", "gpt2", "neox"]
+
+
+def digest_of_answers(llm, prompt, max_tokens):
+    common = {"max_tokens": max_tokens, "ignore_eos": True, "logprobs": 2, "seed": 7}
+    params = [
+        SamplingParams(temperature=0, prompt_logprobs=1, **common),
+        SamplingParams(temperature=1, **common),
+        SamplingParams(temperature=0.8, top_p=0.9, typical_p=0.9, repetition_penalty=1.2, **common),
+    ]
+    answers = llm.generate([prompt] * len(params), params)
+    beams = llm.beam_search(prompt, 2, max_tokens=max_tokens, length_penalty=0.7)
+    return digest(
+        [
+            answers[0].prompt_scores,
+            [(answer.token_ids, answer.logprobs, answer.top_logprobs) for answer in answers],
+            [(beam.token_ids, beam.logprobs, beam.score) for beam in beams],
+        ]
+    )
+
+
+def test_the_digests_belong_to_this_arithmetic():
+    assert RECORDED["arithmetic version"] == _native.ARITHMETIC_VERSION
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("quantize", [None, "q8"])
+@pytest.mark.parametrize("variant", TINY)
+def test_small_models(tiny_model, monkeypatch, tmp_path, variant, quantize, isa):
+    monkeypatch.setenv("LOCKSTEP_CACHE_DIR", str(tmp_path))  # so that each one quantises
+    with LLM(tiny_model(variant), quantize=quantize, isa=isa) as llm:
+        actual = digest_of_answers(llm, tiny.token_ids(0, 520), 12)
+    assert actual == RECORDED[f"{variant} {quantize or 'stored'}"]
+
+
+@pytest.mark.parametrize("isa", FAST_ISAS)
+@pytest.mark.parametrize("quantize", [None, "q8"])
+@pytest.mark.parametrize("model", [oracle.SMOLLM, oracle.GPT2, oracle.PYTHIA])
+def test_published_models(model, quantize, isa):
+    with LLM(model, quantize=quantize, isa=isa) as llm:
+        actual = digest_of_answers(llm, tiny.PROSE[:200], 12)
+    assert actual == RECORDED[f"{model} {quantize or 'stored'}"]

@@ -1,0 +1,221 @@
+"""Lockstep against itself, bit for bit, along every axis of the promise."""
+
+import ctypes
+import ctypes.util
+import functools
+import platform
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lockstep import LLM, SamplingParams, _native
+from lockstep.api.model import load
+from lockstep.api.requests import RequestBuilder
+from lockstep.engine.engine import Engine
+from lockstep.options import EngineOptions
+from support import tiny
+from support.bits import bits
+from support.drive import drive, outcome
+
+ISAS = _native.available_isas()
+FAST_ISAS = ISAS[1:] or ISAS
+PAGE = _native.PAGE_SIZE
+# Between them: every family, weight format, KV type and activation.
+MODELS = [
+    ("llama", None),
+    ("llama", "q8"),
+    ("gpt2", None),
+    ("gpt2-rescaled", "q8"),
+    ("neox", None),
+    ("llama-wide-heads", None),
+]
+STEM = tiny.token_ids(0, 530)
+
+
+@st.composite
+def prompts(draw):
+    """Most share a stem, and many part from it at or beside the edge of a page or a split."""
+    edges = [0, 1, 15, 16, 17, 31, 32, 33, 48, 250, 255, 256, 257, 511]
+    stem = STEM[: draw(st.sampled_from(edges) | st.integers(0, 80))]
+    return stem + tiny.token_ids(draw(st.integers(1, 3)), draw(st.integers(0 if stem else 1, 20)))
+
+
+@st.composite
+def sampling_params(draw):
+    def maybe(*values):
+        return draw(st.sampled_from(values))
+
+    max_tokens = draw(st.integers(0, 40))
+    return SamplingParams(
+        max_tokens=max_tokens,
+        min_tokens=min(max_tokens, maybe(0, 5)),
+        seed=draw(st.integers(0, 2**64 - 1)),
+        n=maybe(1, 1, 3),
+        temperature=maybe(1.0, 0, 0.6, 1.7),
+        top_k=maybe(0, 0, 7, 100),
+        top_p=maybe(1, 1, 0.9, 0.3),
+        min_p=maybe(0, 0, 0.05),
+        typical_p=maybe(1, 1, 0.8),
+        repetition_penalty=maybe(1, 1.3),
+        frequency_penalty=maybe(0, 0.5),
+        presence_penalty=maybe(0, -0.5),
+        logit_bias=maybe({}, {5: 4.0, 404: 2.0}),
+        stop_token_ids=maybe([], [5, 6, 7]),
+        logprobs=maybe(None, 1, 5),
+        prompt_logprobs=maybe(None, None, 0, 1, 4, 25),
+    )
+
+
+beam_searches = st.tuples(st.integers(1, 4), st.sampled_from([0.0, 1.0]), st.integers(1, 24))
+calls = st.tuples(prompts(), sampling_params() | sampling_params() | beam_searches)
+
+
+def requests_for(builder, prompt, what):
+    if isinstance(what, SamplingParams):
+        return builder.choices(prompt, what)
+    width, length_penalty, max_tokens = what
+    params = SamplingParams(max_tokens=max_tokens, stop_token_ids=range(0, 400, 40))
+    return [builder.beam_search(prompt, width, length_penalty, params)]
+
+
+class SmallCache:
+    """A back end with fewer pages."""
+
+    def __init__(self, backend, num_pages):
+        self.run, self.costs, self.page_size = backend.run, backend.costs, backend.page_size
+        self.num_pages = num_pages
+
+
+def pages_needed(request):
+    width = request.beams.width if request.beams else 1
+    num_shared, num_left = divmod(len(request.prompt), PAGE)
+    return num_shared + width * -(-(num_left + request.max_tokens) // PAGE)
+
+
+def alone(backend, request):
+    """The plainest run: one request, one chunk, no cache."""
+    updates = drive(Engine(backend, 1024, prefix_cache=False), [(0, request)])
+    return bits(outcome(request, updates[request.id]))
+
+
+@pytest.fixture(scope="module")
+def loaded(tiny_model):
+    @functools.cache
+    def load_once(variant, quantize, isa=FAST_ISAS[0], threads=1):
+        options = EngineOptions(quantize=quantize, isa=isa, threads=threads, kv_cache_size=1 << 25)
+        return load(tiny_model(variant), options)
+
+    return load_once
+
+
+@pytest.mark.parametrize(("variant", "quantize"), MODELS)
+@settings(max_examples=40)
+@given(
+    arrivals=st.lists(st.tuples(st.integers(0, 30), calls), min_size=2, max_size=8),
+    isa=st.sampled_from(FAST_ISAS),
+    threads=st.sampled_from([1, 2, 3, 7]),
+    chunk=st.sampled_from([512, 1, 3, 16, 17, 50]),
+    prefix_cache=st.sampled_from([True, True, False]),
+    spare_pages=st.sampled_from([0, 2, 6, 200]),
+)
+def test_a_request_gives_the_bits_that_it_gives_alone(
+    loaded, variant, quantize, arrivals, isa, threads, chunk, prefix_cache, spare_pages
+):
+    model, plain = loaded(variant, quantize)
+    _, backend = loaded(variant, quantize, isa, threads)
+    builder = RequestBuilder(model)
+    timed = [(step, r) for step, call in arrivals for r in requests_for(builder, *call)]
+    num_pages = max(pages_needed(request) for _, request in timed) + spare_pages
+    updates = drive(Engine(SmallCache(backend, num_pages), chunk, prefix_cache), timed)
+    for _, request in timed:
+        assert bits(outcome(request, updates[request.id])) == alone(plain, request)
+
+
+@pytest.mark.parametrize(("variant", "quantize"), MODELS)
+@settings(max_examples=6)
+@given(call=calls)
+def test_every_instruction_set_gives_the_bits_of_the_scalar_reference(
+    loaded, variant, quantize, call
+):
+    model, reference = loaded(variant, quantize, "scalar", 2)
+    request = requests_for(RequestBuilder(model), *call)[0]
+    expected = alone(reference, request)
+    for isa in FAST_ISAS:
+        assert alone(loaded(variant, quantize, isa, 3)[1], request) == expected
+
+
+@pytest.mark.parametrize("quantize", [None, "q8"])
+def test_extreme_weights_give_the_same_bits_everywhere(model_copy, monkeypatch, quantize):
+    """Blocks at the ends of q8's range, keys past fp16's, denormals and zeros: random data has none."""
+
+    def change(tensors):
+        # A lone spike rotates into 64 values of the largest magnitude.
+        for name in ["model.embed_tokens.weight", "model.layers.0.self_attn.v_proj.weight"]:
+            tensors[name][:40] = 0
+            tensors[name][:20, ::64], tensors[name][20:30, ::64] = 1, -1
+        tensors["model.layers.0.self_attn.k_proj.weight"][:8] *= 1e6
+        tensors["model.layers.1.self_attn.v_proj.weight"][:8] *= 1e-6
+        tensors["model.layers.1.mlp.up_proj.weight"][:70] *= 1e-38
+        tensors["model.layers.1.mlp.gate_proj.weight"][70:80] *= 200
+
+    tiny.edit_weights(model_copy, change)
+    monkeypatch.setenv("LOCKSTEP_CACHE_SIZE", "0")  # so that each one quantises for itself
+    results = []
+    for isa in ISAS:
+        with LLM(model_copy, isa=isa, quantize=quantize) as llm:
+            results.append(bits(llm.score([*range(60)], logprobs=2)))
+    assert results == [results[0]] * len(ISAS)
+
+
+@pytest.mark.parametrize("prefix_cache", [True, False])
+def test_preempted_choices_and_beams_go_on_with_the_same_bits(loaded, prefix_cache):
+    model, backend = loaded("llama", None)
+    builder = RequestBuilder(model)
+    params = SamplingParams(n=3, seed=5, max_tokens=90, ignore_eos=True, frequency_penalty=1)
+    requests = builder.choices(STEM[:20], params)
+    requests.append(builder.beam_search(STEM[:37], 3, 1.0, params))
+    engine = Engine(SmallCache(backend, 18), 7, prefix_cache)
+    updates = drive(engine, [(0, request) for request in requests])
+    assert engine.scheduler.num_preemptions >= 2
+    for request in requests:
+        assert bits(outcome(request, updates[request.id])) == alone(backend, request)
+
+
+@pytest.mark.parametrize("quantize", [None, "q8"])
+@pytest.mark.parametrize("prefix_cache", [True, False])
+@pytest.mark.parametrize("prompt_length", [1, 15, 16, 17, 32, 250])
+def test_scoring_an_answer_gives_the_bits_of_generating_it(
+    tiny_model, prompt_length, prefix_cache, quantize
+):
+    prompt = STEM[:prompt_length]
+    params = SamplingParams(max_tokens=33, seed=3, n=2, logprobs=3, ignore_eos=True)
+    with LLM(tiny_model("llama"), prefix_cache=prefix_cache, quantize=quantize) as llm:
+        # The two answers part right after the prompt, and each is scored twice.
+        for answer in llm.generate(prompt, params) * 2:
+            (scores,) = llm.score(prompt + answer.token_ids, logprobs=3)
+            assert bits(scores.logprobs[prompt_length:]) == bits(answer.logprobs)
+            assert bits(scores.top_logprobs[prompt_length:]) == bits(answer.top_logprobs)
+        num_full_pages = (prompt_length + 33) // PAGE
+        assert scores.num_cached_tokens == (num_full_pages * PAGE - 1 if prefix_cache else 0)
+
+
+def test_another_librarys_floating_point_mode_changes_nothing(model_copy, monkeypatch):
+    def scores():
+        with LLM(model_copy, quantize="q8") as llm:
+            return llm.score(STEM[:40])
+
+    monkeypatch.setenv("LOCKSTEP_CACHE_SIZE", "0")
+    expected = bits(scores())
+    libm = ctypes.CDLL(ctypes.util.find_library("m"))
+    round_upward = 0x800 if platform.machine() == "x86_64" else 0x400000
+    try:
+        # New threads inherit the mode.
+        assert libm.fesetround(round_upward) == 0
+        torch.set_flush_denormal(True)
+        actual = scores()
+    finally:
+        libm.fesetround(0)
+        torch.set_flush_denormal(False)
+    assert bits(actual) == expected

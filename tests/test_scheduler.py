@@ -1,0 +1,194 @@
+"""The scheduler on a back end that has no model, and checks what each page holds."""
+
+import random
+import zlib
+
+import pytest
+
+from lockstep.engine.budget import MIN_PROMPT_TOKENS, TARGET_STEP_SECONDS
+from lockstep.engine.engine import Engine
+from lockstep.engine.plan import Costs
+from lockstep.engine.request import BeamSettings, Request, Sampling, TokenScore
+from lockstep.engine.scheduler import MAX_RUNNING
+from support.drive import drive, outcome
+
+PAGE = 4
+
+
+class PageChecker:
+    """A slot holds a hash of the tokens up to it, and every result is a function of such a hash."""
+
+    page_size = PAGE
+    costs = Costs(per_key=0.0002, per_result=0.15)
+
+    def __init__(self, num_pages):
+        self.num_pages = num_pages
+        self.slots = [[None] * PAGE for _ in range(num_pages)]
+        self.plans = []
+        self.seconds = 0.0
+
+    def run(self, plan):
+        self.plans.append([(s.start, s.stop) for s in plan.segments])
+        for source, target in plan.page_copies:
+            self.slots[target] = self.slots[source].copy()
+        hashes = [self._hashes(segment) for segment in plan.segments]
+        written = [
+            (segment.pages[position // PAGE], position % PAGE, own[position])
+            for segment, own in zip(plan.segments, hashes, strict=True)
+            for position in range(max(segment.start, segment.num_stored), segment.stop)
+        ]
+        assert len({(page, slot) for page, slot, _ in written}) == len(written)
+        for page, slot, value in written:
+            self.slots[page][slot] = value
+
+        results = []
+        self.seconds += 0.02  # the weights are read once
+        for segment, own in zip(plan.segments, hashes, strict=True):
+            seen = [self.slots[segment.pages[p // PAGE]][p % PAGE] for p in range(segment.stop)]
+            assert seen == own
+            for position in segment.scored:
+                assert segment.start < position <= segment.stop
+                best = _alternatives(own[position - 1], segment.num_score_alternatives)
+                token_id = segment.tokens[position]
+                results.append(TokenScore(token_id, -own[position - 1] - token_id, best))
+            if sampling := segment.sampling:
+                state = own[-1] + sampling.seed
+                best = _alternatives(state, sampling.num_alternatives)
+                results.append(TokenScore(state % 11, -state, best))
+            self.seconds += sum(0.003 + 0.000001 * p for p in range(segment.start, segment.stop))
+        return results
+
+    @staticmethod
+    def _hashes(segment):
+        hashes = [0]
+        for token in segment.tokens[: segment.stop]:
+            hashes.append(zlib.crc32(token.to_bytes(4, "little"), hashes[-1] + 1))
+        return hashes[1:]
+
+    @property
+    def num_rows(self):
+        return sum(stop - start for plan in self.plans for start, stop in plan)
+
+
+def _alternatives(state, count):
+    return tuple(((state + rank) % 11, -rank - state % 97 / 97) for rank in range(count))
+
+
+def random_request(rng, id):
+    prompt = [1] * rng.choice([0, 3, 4, 8, 13]) + rng.choices([1, 2], k=rng.randint(1, 9))
+    sampling = Sampling(seed=rng.randrange(2), stop_token_ids=rng.choice([(), (3,)]))
+    if rng.random() < 0.3:
+        return Request(id, prompt, rng.randint(1, 10), sampling, beams=BeamSettings(3, 1.0))
+    return Request(id, prompt, rng.randint(0, 30), sampling, rng.choice([None, 0, 1, 3]))
+
+
+def plain(id, prompt, max_tokens, num_prompt_alternatives=None):
+    return Request(id, prompt, max_tokens, Sampling(), num_prompt_alternatives)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_arrivals_cancellations_and_preemptions(seed):
+    rng = random.Random(seed)
+    arrivals = [(rng.randrange(150), random_request(rng, id)) for id in range(60)]
+    cancellations = [(step + rng.randrange(30), r.id) for step, r in rng.sample(arrivals, 12)]
+    backend = PageChecker(rng.choice([17, 18, 25, 60]))
+    engine = Engine(backend, rng.choice([1, 2, 5, 16, 100]), prefix_cache=seed % 5 > 0)
+    updates = drive(engine, arrivals, cancellations)
+
+    assert engine.scheduler.pool.num_available == backend.num_pages
+    for _, request in arrivals:
+        expected = drive(Engine(PageChecker(20), 100, prefix_cache=False), [(0, request)])[
+            request.id
+        ]
+        assert expected[-1].error is None
+        actual = updates[request.id]
+        if request.id in dict(map(reversed, cancellations)):
+            assert [u.tokens for u in actual] == [u.tokens for u in expected[: len(actual)]]
+        else:
+            assert outcome(request, actual) == outcome(request, expected)
+
+
+@pytest.mark.parametrize("alternatives", [None, 1])
+def test_requests_that_arrive_together_compute_their_prefix_once(alternatives):
+    backend = PageChecker(100)
+    arrivals = [(0, plain(id, [*range(40), 100 + id, 7], 1, alternatives)) for id in range(10)]
+    drive(Engine(backend, 16, prefix_cache=True), arrivals)
+    # Scoring repeats the prefix's last row, which scores the first token after it.
+    assert backend.num_rows == 42 + 9 * (2 if alternatives is None else 3)
+
+
+def test_a_scoring_hit_needs_stored_scores_with_enough_alternatives():
+    engine = Engine(PageChecker(100), 100, prefix_cache=True)
+    cached = []
+    for id, alternatives in enumerate([None, 0, 1, 3, 2, None]):
+        updates = drive(engine, [(0, plain(id, [*range(18)], 1, alternatives))])
+        cached.append(updates[id][0].num_cached_tokens)
+    assert cached == [0, 0, 15, 0, 15, 16]
+
+
+def test_the_oldest_prefix_is_evicted_first_and_from_its_end():
+    engine = Engine(PageChecker(8), 100, prefix_cache=True)
+    prompts = [[1] * 13, [2] * 13, [3] * 9, [2] * 13, [1] * 13]
+    updates = [drive(engine, [(0, plain(id, ids, 1))])[id] for id, ids in enumerate(prompts)]
+    assert [update.num_cached_tokens for (update,) in updates] == [0, 0, 0, 12, 8]
+
+
+def test_beams_share_their_prompts_pages():
+    backend = PageChecker(10 + 4 * 2)
+    request = Request(0, [*range(41)], 7, Sampling(), beams=BeamSettings(4, 1.0))
+    (update,) = drive(Engine(backend, 100, prefix_cache=False), [(0, request)])[0]
+    assert len(update.hypotheses) == 4
+    assert backend.num_rows == 41 + 4 * 6
+
+
+def test_no_more_than_the_limit_run_at_once():
+    backend = PageChecker(2000)
+    drive(Engine(backend, 512, True), [(0, plain(id, [id], 2)) for id in range(MAX_RUNNING + 5)])
+    assert [len(plan) for plan in backend.plans] == [MAX_RUNNING, MAX_RUNNING, 5, 5]
+
+
+def step_times_beside_a_long_prompt(monkeypatch, slowdown):
+    """On the back end's own clock. Returns the times and the plans."""
+    backend = PageChecker(1000)
+    monkeypatch.setattr("time.perf_counter", lambda: backend.seconds * slowdown)
+    engine = Engine(backend, 512, prefix_cache=True)
+    engine.scheduler.add(plain(0, [1], 1000))
+    engine.step()
+    engine.scheduler.add(plain(1, [2] * 1500, 1))
+    times = []
+    while 1 in engine.scheduler.waiting or 1 in engine.scheduler.running:
+        before = backend.seconds
+        assert 0 in [update.request_id for update in engine.step()]
+        times.append((backend.seconds - before) * slowdown)
+    return times, backend.plans[1:]
+
+
+def test_a_long_prompt_fills_the_time_that_streams_allow_and_no_more(monkeypatch):
+    times, _ = step_times_beside_a_long_prompt(monkeypatch, slowdown=1)
+    assert max(times) < 1.05 * TARGET_STEP_SECONDS
+    assert min(times[3:-1]) > 0.9 * TARGET_STEP_SECONDS
+
+
+def test_a_prompt_moves_on_even_if_one_token_uses_up_the_time(monkeypatch):
+    _, plans = step_times_beside_a_long_prompt(monkeypatch, slowdown=50)
+    assert {stop - start for _, (start, stop) in plans[:-1]} == {MIN_PROMPT_TOKENS}
+
+
+def test_with_no_stream_a_prompt_takes_whole_steps():
+    backend = PageChecker(1000)
+    drive(Engine(backend, 512, prefix_cache=True), [(0, plain(0, [2] * 1200, 1))])
+    assert backend.plans == [[(0, 512)], [(512, 1024)], [(1024, 1200)]]
+
+
+def test_a_failed_step_ends_its_own_requests_and_the_engine_goes_on():
+    backend = PageChecker(20)
+    engine = Engine(backend, 8, prefix_cache=True)
+
+    def fail_once(plan):
+        del backend.run
+        raise MemoryError("no room")
+
+    backend.run = fail_once
+    updates = drive(engine, [(0, plain(id, [1] * 9, 3)) for id in range(2)])
+    assert [u.error for u in updates[0]] == ["a step of the engine failed: no room"]
+    assert [u.finish_reason for u in updates[1]] == [None, None, "length"]
