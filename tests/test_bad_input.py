@@ -191,7 +191,7 @@ def test_beams_that_could_outgrow_the_cache(tiny_model):
 @pytest.mark.parametrize("quantize", [None, "q8"])
 def test_a_nan_fails_its_request_alone_and_poisons_no_page(model_copy, quantize):
     tiny.edit_weights(model_copy, lambda t: t["model.embed_tokens.weight"][404].fill_(math.nan))
-    good, params = tiny.token_ids(0, 19), SamplingParams(max_tokens=20, temperature=0)
+    good, params = tiny.token_ids(0, 19), SamplingParams(max_tokens=20, temperature=0, seed=0)
     with LLM(model_copy, quantize=quantize, kv_cache_size="80KiB") as llm:
         expected = bits(llm.generate(good, params)[0])
         with pytest.raises(

@@ -148,7 +148,7 @@ def test_every_instruction_set_gives_the_bits_of_the_scalar_reference(
 
 @pytest.mark.parametrize("quantize", [None, "q8"])
 def test_extreme_weights_give_the_same_bits_everywhere(model_copy, monkeypatch, quantize):
-    """Blocks at the ends of q8's range, keys past fp16's, denormals and zeros: random data has none."""
+    """Blocks at the ends of q8's range, keys past fp16's, and denormals: random data has none."""
 
     def change(tensors):
         # A lone spike rotates into 64 values of the largest magnitude.

@@ -138,10 +138,7 @@ def test_markers_show_only_if_asked_and_padding_ids_never(byte_level):
 
 def stream(tokenizer, text, stops, **options):
     detokenizer = Detokenizer(tokenizer, stops, **options)
-    pieces = []
-    for id in tokenizer.encode(text):
-        if not detokenizer.has_stopped:
-            pieces.append(detokenizer.add(id))
+    pieces = [detokenizer.add(id) for id in tokenizer.encode(text) if not detokenizer.has_stopped]
     return pieces, detokenizer.flush()
 
 

@@ -100,7 +100,7 @@ def sample_tokens(
     """The prompt and its continuation by a torch causal model, with the end-of-text token if any.
 
     `model(ids)` gives logits of shape (1, length, vocab), or an object with `.logits`. Its KV cache
-    is used if it takes `cache` or `past_key_values`. `kwargs` are those of `apply_sampling_methods`.
+    is used if it takes `cache` or `past_key_values`. `kwargs` go to `apply_sampling_methods`.
     """
     from lockstep.integrations.torch_model import TorchModel
 

@@ -11,7 +11,7 @@ from lockstep.checkpoint.config import Config
 from lockstep.errors import ModelError, one_line
 from lockstep.text.tokenizer import Tokenizer, any_of, sentencepiece_bytes, token_text
 
-# Protobuf merges what is appended to a message. This sets normalizer_spec.add_dummy_prefix to false.
+# Protobuf merges what is appended to a message. This turns normalizer_spec.add_dummy_prefix off.
 _NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
 
 
