@@ -30,7 +30,7 @@ class ThreadPool {
 
  private:
   using Call = void (*)(const void* context, int task, int thread);
-  struct Range {
+  struct alignas(8) Range {  // aligned, or clang would lock to swap it
     int32_t begin, end;
   };
   struct alignas(128) Share {
