@@ -7,7 +7,7 @@ import torch
 import transformers
 from llama_cpp import LlamaCpp
 
-from lockstep import LLM
+from lockstep import LLM, SamplingParams
 from lockstep.backends.cpu.machine import default_num_threads
 
 PROSE = Path(__file__).parents[1] / "tests" / "data" / "prose.txt"
@@ -15,12 +15,15 @@ MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "1.7B")]
 
 
 def lockstep_logprobs(model: str, ids: list[int], vocab_size: int) -> torch.Tensor:
-    """Asks for every alternative, so it runs through the public API in a few gigabytes."""
+    """Row i is the whole distribution of token i + 1. The prefix cache spares most of the work."""
+    rows = torch.empty(len(ids), vocab_size, dtype=torch.float64)
+    params = SamplingParams(max_tokens=1, logprobs=vocab_size)
     with LLM(model, quantize="q8") as llm:
-        (scores,) = llm.score(ids, logprobs=vocab_size)
-    rows = torch.empty(len(ids) - 1, vocab_size, dtype=torch.float64)
-    for row, top in zip(rows, scores.top_logprobs[1:], strict=True):
-        row[list(top)] = torch.tensor(list(top.values()), dtype=torch.float64)
+        for start in range(0, len(ids), 16):
+            prefixes = [ids[: i + 1] for i in range(start, min(start + 16, len(ids)))]
+            for row, answer in zip(rows[start:], llm.generate(prefixes, params), strict=False):
+                (top,) = answer.top_logprobs
+                row[list(top)] = torch.tensor(list(top.values()), dtype=torch.float64)
     return rows
 
 
@@ -35,13 +38,13 @@ def main() -> None:
     print("|---|--:|--:|")
     for model in arguments.models:
         tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-        ids = tokenizer.encode(PROSE.read_text())[: arguments.tokens + 1]
+        ids = tokenizer.encode(PROSE.read_text())[: arguments.tokens]
         with torch.no_grad():
             fp32 = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-            exact = fp32(torch.tensor([ids[:-1]])).logits[0].double().log_softmax(-1)
+            exact = fp32(torch.tensor([ids])).logits[0].double().log_softmax(-1)
         del fp32
         peer = LlamaCpp(arguments.llama_cpp, model, "q8", default_num_threads())
-        theirs = torch.from_numpy(peer.logits(ids[:-1])).double().log_softmax(-1)
+        theirs = torch.from_numpy(peer.logits(ids)).double().log_softmax(-1)
         ours = lockstep_logprobs(model, ids, exact.shape[1])
         figures = [(exact.exp() * (exact - rows)).sum(-1).mean() for rows in (ours, theirs)]
         print(f"| {Path(model).name} | {figures[0]:.5f} | {figures[1]:.5f} |", flush=True)

@@ -169,6 +169,17 @@ def test_extreme_weights_give_the_same_bits_everywhere(model_copy, monkeypatch, 
     assert results == [results[0]] * len(ISAS)
 
 
+@pytest.mark.parametrize("quantize", [None, "q8"])
+def test_one_huge_step_on_many_threads_gives_the_same_bits(tiny_model, quantize):
+    """Enough for several bands of rows, several slices of logits, and workers that steal nearby."""
+    prompts = [tiny.token_ids(seed, 690) for seed in range(15)]
+    results = []
+    for options in ({"threads": 1}, {"threads": 12, "max_batch_tokens": 65536}):
+        with LLM(tiny_model("llama"), quantize=quantize, **options) as llm:
+            results.append(bits(llm.score(prompts)))
+    assert results[0] == results[1]
+
+
 @pytest.mark.parametrize("prefix_cache", [True, False])
 def test_preempted_choices_and_beams_go_on_with_the_same_bits(loaded, prefix_cache):
     model, backend = loaded("llama", None)

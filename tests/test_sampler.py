@@ -72,6 +72,8 @@ def assert_fit(picks, probabilities):
         {"temperature": 0.6},
         {"temperature": 3.0},
         {"top_k": 6},
+        {"top_k": 3000, "temperature": 9.0},
+        {"top_k": 1100, "temperature": 9.0, "top_p": 0.5},
         {"top_p": 0.8},
         {"top_p": 0.99, "temperature": 2.0},
         {"min_p": 0.1},

@@ -5,7 +5,7 @@ import zlib
 
 import pytest
 
-from lockstep.engine.budget import MIN_PROMPT_TOKENS, TARGET_STEP_SECONDS
+from lockstep.engine.budget import SLOW_MODEL_STRETCH, TARGET_STEP_SECONDS
 from lockstep.engine.engine import Engine
 from lockstep.engine.plan import Costs
 from lockstep.engine.request import BeamSettings, Request, Sampling, TokenScore
@@ -19,6 +19,7 @@ class PageChecker:
     """A slot holds a hash of the tokens up to it, and every result is a function of such a hash."""
 
     page_size = PAGE
+    seconds_to_read_weights = 0.02
     costs = Costs(per_key=0.0002, per_result=0.15)
 
     def __init__(self, num_pages):
@@ -42,7 +43,7 @@ class PageChecker:
             self.slots[page][slot] = value
 
         results = []
-        self.seconds += 0.02  # the weights are read once
+        self.seconds += self.seconds_to_read_weights
         for segment, own in zip(plan.segments, hashes, strict=True):
             seen = [self.slots[segment.pages[p // PAGE]][p % PAGE] for p in range(segment.stop)]
             assert seen == own
@@ -96,14 +97,16 @@ def test_random_arrivals_cancellations_and_preemptions(seed):
     updates = drive(engine, arrivals, cancellations)
 
     assert engine.scheduler.pool.num_available == backend.num_pages
-    for _, request in arrivals:
+    cancelled_at = {id: step for step, id in cancellations}
+    for arrival, request in arrivals:
         expected = drive(Engine(PageChecker(20), 100, prefix_cache=False), [(0, request)])[
             request.id
         ]
         assert expected[-1].error is None
         actual = updates[request.id]
-        if request.id in dict(map(reversed, cancellations)):
+        if request.id in cancelled_at:
             assert [u.tokens for u in actual] == [u.tokens for u in expected[: len(actual)]]
+            assert len(actual) <= cancelled_at[request.id] - arrival
         else:
             assert outcome(request, actual) == outcome(request, expected)
 
@@ -147,10 +150,11 @@ def test_no_more_than_the_limit_run_at_once():
     assert [len(plan) for plan in backend.plans] == [MAX_RUNNING, MAX_RUNNING, 5, 5]
 
 
-def step_times_beside_a_long_prompt(monkeypatch, slowdown):
-    """On the back end's own clock. Returns the times and the plans."""
+def step_times_beside_a_long_prompt(monkeypatch, seconds_to_read_weights):
+    """On the back end's own clock."""
     backend = PageChecker(1000)
-    monkeypatch.setattr("time.perf_counter", lambda: backend.seconds * slowdown)
+    monkeypatch.setattr("time.perf_counter", lambda: backend.seconds)
+    backend.seconds_to_read_weights = seconds_to_read_weights
     engine = Engine(backend, 512, prefix_cache=True)
     engine.scheduler.add(plain(0, [1], 1000))
     engine.step()
@@ -159,19 +163,32 @@ def step_times_beside_a_long_prompt(monkeypatch, slowdown):
     while 1 in engine.scheduler.waiting or 1 in engine.scheduler.running:
         before = backend.seconds
         assert 0 in [update.request_id for update in engine.step()]
-        times.append((backend.seconds - before) * slowdown)
-    return times, backend.plans[1:]
+        times.append(backend.seconds - before)
+    return times
 
 
 def test_a_long_prompt_fills_the_time_that_streams_allow_and_no_more(monkeypatch):
-    times, _ = step_times_beside_a_long_prompt(monkeypatch, slowdown=1)
+    times = step_times_beside_a_long_prompt(monkeypatch, 0.02)
     assert max(times) < 1.05 * TARGET_STEP_SECONDS
     assert min(times[3:-1]) > 0.9 * TARGET_STEP_SECONDS
 
 
-def test_a_prompt_moves_on_even_if_one_token_uses_up_the_time(monkeypatch):
-    _, plans = step_times_beside_a_long_prompt(monkeypatch, slowdown=50)
-    assert {stop - start for _, (start, stop) in plans[:-1]} == {MIN_PROMPT_TOKENS}
+def test_a_model_that_is_slower_than_the_target_still_reads_prompts_in_large_steps(monkeypatch):
+    times = step_times_beside_a_long_prompt(monkeypatch, 0.5)
+    assert max(times) < 1.05 * SLOW_MODEL_STRETCH * 0.5
+    assert len(times) < 1500 / 40
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_one():
+    backend = PageChecker(1000)
+    drive(Engine(backend, 100, True), [(0, plain(0, [2] * 1000, 1)), (1, plain(1, [3] * 30, 1))])
+    assert backend.plans[:3] == [[(0, 100)], [(0, 30), (100, 170)], [(170, 270)]]
+
+
+def test_no_one_waits_for_scores_that_the_cache_would_not_keep():
+    backend = PageChecker(1000)
+    drive(Engine(backend, 512, True), [(0, plain(id, [*range(5), id], 1, 21)) for id in range(50)])
+    assert [len(plan) for plan in backend.plans] == [1, 49]
 
 
 def test_with_no_stream_a_prompt_takes_whole_steps():

@@ -14,6 +14,8 @@ namespace {
 constexpr std::chrono::microseconds kSpinTime{500};
 // A worker looks at this many shares, to bound the traffic on a large machine.
 constexpr int kSharesPerWorker = 8;
+// Claimed tasks cannot be stolen, so a thread that loses its core holds up no more than this many.
+constexpr int kMaxClaim = 16;
 
 void pause() {
 #if defined(__x86_64__)
@@ -85,10 +87,13 @@ void ThreadPool::drain(int thread, int num_shares) {
     const bool own = offset == 0;
     Range range = tasks.load(std::memory_order_relaxed);
     while (range.begin < range.end) {
-      const Range rest{range.begin + own, range.end - !own};
+      // The owner takes up to half of what is left, since each claim stalls its stream of weights.
+      const int count = own ? std::min(kMaxClaim, (range.end - range.begin + 1) / 2) : 1;
+      const int first = own ? range.begin : range.end - count;
+      const Range rest = own ? Range{first + count, range.end} : Range{range.begin, first};
       if (!tasks.compare_exchange_weak(range, rest, std::memory_order_acquire)) continue;
-      call_(context_, own ? range.begin : rest.end, thread);
-      ++num_done;
+      for (int task = first; task < first + count; ++task) call_(context_, task, thread);
+      num_done += count;
       range = rest;
     }
   }

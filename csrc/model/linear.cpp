@@ -69,7 +69,7 @@ void apply_linear(Runtime& runtime, const Linear& linear, const Rows& input, int
     // The band's tiles share the job of fetching the next panel.
     Panel panel{matrix.panel(index), matrix.panel((index + 1) % num_panels),
                 static_cast<size_t>(ceil_div(128, end_tile - first_tile))};
-    if (num_rows < kernels.min_rows_to_fetch) panel = {panel.data, panel.data, 0};
+    if (num_rows < kernels.min_rows_to_fetch) panel = {panel.data, panel.data, 128};
     const float* bias = linear.bias.empty() ? kNoBias : &linear.bias[index * kPanelColumns];
     for (int tile = first_tile; tile < end_tile; ++tile) {
       alignas(64) float sums[kMaxTileRows * kPanelColumns];

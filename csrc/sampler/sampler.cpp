@@ -11,6 +11,8 @@ namespace {
 
 // Sums over the vocabulary go block by block, and blocks add up left to right.
 constexpr int kVocabBlock = 2048;
+// For a larger top-k, selecting is faster than keeping a heap.
+constexpr int kMaxHeapSize = 1024;
 
 // The finaliser of SplitMix64.
 uint64_t mix(uint64_t x) {
@@ -58,6 +60,10 @@ uint64_t mass_needed(double share, uint64_t total, bool exceeds) {
   const double exact = share * static_cast<double>(total);
   const uint64_t whole = static_cast<uint64_t>(exact);
   return whole + (exceeds || static_cast<double>(whole) < exact);
+}
+
+Candidate by_weight(int32_t token_id, float weight) {
+  return {~to_bits(weight), token_id, mass_of(weight)};
 }
 
 uint64_t total_mass(const std::vector<Candidate>& candidates) {
@@ -208,19 +214,31 @@ int Sampler::draw(const float* logits, float maximum, Noise noise, const Sampler
 
 void Sampler::add_candidate(int32_t token_id) {
   const float weight = weights_[token_id];
-  if (weight > 0) candidates_.emplace_back(~to_bits(weight), token_id, mass_of(weight));
+  if (weight > 0) candidates_.push_back(by_weight(token_id, weight));
+}
+
+// Fills candidates_ with the `count` largest logits.
+void Sampler::keep_best(const float* logits, int count) {
+  candidates_.clear();
+  if (count <= kMaxHeapSize) {
+    find_best(logits, least(count, vocab_size_));
+    for (const auto& [token_id, logit] : best_) add_candidate(token_id);
+    return;
+  }
+  for (int id = 0; id < vocab_size_; ++id) {
+    // Bits that fall as the logit rises. With a mass of 1 each, the prefix is a count.
+    const uint32_t bits = to_bits(logits[id] + 0.0f);
+    if (weights_[id] > 0) candidates_.emplace_back(bits >> 31 ? bits : bits ^ 0x7fffffffu, id, 1);
+  }
+  keep_prefix(candidates_, count);
+  for (Candidate& c : candidates_) c = by_weight(c.token_id(), weights_[c.token_id()]);
 }
 
 // Fills candidates_ with what top-k, top-p and min-p leave.
 void Sampler::truncate(const float* logits, const SamplerOptions& options) {
-  const auto keep_best = [&](int count) {
-    find_best(logits, least(count, vocab_size_));
-    candidates_.clear();
-    for (const auto& [token_id, logit] : best_) add_candidate(token_id);
-  };
   uint64_t total = 0;
   if (0 < options.top_k && options.top_k < vocab_size_) {
-    keep_best(options.top_k);
+    keep_best(logits, options.top_k);
     total = total_mass(candidates_);
   } else {
     for (int i = 0; options.top_p < 1 && i < vocab_size_; i += kVocabBlock) {
@@ -239,7 +257,7 @@ void Sampler::truncate(const float* logits, const SamplerOptions& options) {
     keep_prefix(candidates_, mass_needed(options.top_p, total, options.top_p_exceeds));
     const int fewest =
         least(options.top_p_min_tokens, options.top_k > 0 ? options.top_k : vocab_size_);
-    if (std::ssize(candidates_) < fewest) keep_best(fewest);
+    if (std::ssize(candidates_) < fewest) keep_best(logits, fewest);
   }
   // The best token's weight is exactly 1.
   std::erase_if(candidates_,

@@ -71,6 +71,7 @@ class Sampler {
   int draw(const float* logits, float maximum, Noise noise, const SamplerOptions& options);
   double exponentiate(const float* logits, float maximum, float temperature);
   void find_best(const float* logits, int count);
+  void keep_best(const float* logits, int count);
   void truncate(const float* logits, const SamplerOptions& options);
   void keep_typical(const float* logits, float maximum, const SamplerOptions& options);
   void add_candidate(int32_t token_id);

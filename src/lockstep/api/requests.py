@@ -15,6 +15,8 @@ from lockstep.text.chat import Message
 
 MAX_BEAM_WIDTH = 256
 MAX_LENGTH_PENALTY = 20
+# For one prompt, over all its tokens and choices. Each takes about 150 bytes.
+MAX_ALTERNATIVES = 10_000_000
 
 _check = Checker(RequestError)
 
@@ -51,6 +53,14 @@ class RequestBuilder:
             )
         for name in ("logprobs", "prompt_logprobs"):
             _check.integer(name, getattr(params, name) or 0, 0, self._model.spec.vocab_size)
+        num_alternatives = params.n * (
+            max_tokens * (params.logprobs or 0) + len(prompt) * (params.prompt_logprobs or 0)
+        )
+        if num_alternatives > MAX_ALTERNATIVES:
+            raise RequestError(
+                f"logprobs and prompt_logprobs ask for up to {num_alternatives} alternatives in "
+                f"all, and the limit is {MAX_ALTERNATIVES}; lower them, n or max_tokens"
+            )
         self.token_ids("a token id in logit_bias", params.logit_bias)
         defaults = {
             name: default if (given := getattr(params, name)) is None else given
@@ -101,6 +111,12 @@ class RequestBuilder:
 
     def _stop_ids(self, params: SamplingParams) -> tuple[int, ...]:
         ids = self.token_ids("a stop token id", params.stop_token_ids)
+        # A marker is one token, and by default no part of the text that stop strings are sought in.
+        markers = self._model.tokenizer.special_ids
+        if params.skip_special_tokens:
+            ids += self.token_ids(
+                "a stop marker's id", [markers[s] for s in params.stop if s in markers]
+            )
         return tuple({*ids, *(() if params.ignore_eos else self._model.eos_token_ids)})
 
     def _fit_answer(self, prompt: list[int], max_tokens: int | None) -> int:

@@ -5,7 +5,9 @@ counts as finished if it ranks among the best `width`; the best `width` of the o
 finished beam's score is its sum over length ** length_penalty, the stop token counted in both.
 """
 
+import heapq
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from lockstep import exact
@@ -105,20 +107,21 @@ class BeamSearch(Job):
     def _tokens_of(self, candidate: _Candidate) -> tuple[TokenScore, ...]:
         return (*self._paths[candidate.beam].tokens, candidate.token)
 
+    def _candidates_of(self, beam: int) -> Iterator[_Candidate]:
+        total = self._paths[beam].total_logprob
+        for token_id, logprob in self._offers[self.sequences[beam]].alternatives:
+            yield _Candidate(total + logprob, beam, TokenScore(token_id, logprob))
+
     def _rank(self, divisor: float, is_last: bool) -> list[_Candidate]:
         """Updates the finished beams, and returns the candidates that go on."""
-        candidates = [
-            _Candidate(
-                self._paths[beam].total_logprob + logprob, beam, TokenScore(token_id, logprob)
-            )
-            for beam, sequence in enumerate(self.sequences)
-            for token_id, logprob in self._offers[sequence].alternatives
-        ]
-        # Stable, so ties go to the better beam and then to the lower id.
-        candidates.sort(key=lambda candidate: -candidate.total_logprob)
+        # Each beam's offers are in order already. Ties go to the better beam, then the lower id.
+        offers = map(self._candidates_of, range(len(self.sequences)))
+        candidates = heapq.merge(*offers, key=lambda candidate: -candidate.total_logprob)
         width = self._settings.width
-        survivors = []
+        survivors: list[_Candidate] = []
         for rank, candidate in enumerate(candidates):
+            if rank >= width and (is_last or len(survivors) == width):
+                break
             stops = candidate.token.token_id in self._stop_token_ids
             if not (stops or is_last):
                 survivors.append(candidate)
@@ -128,4 +131,4 @@ class BeamSearch(Job):
                 self._finished.append(Hypothesis(tokens, score, "stop" if stops else "length"))
         self._finished.sort(key=lambda hypothesis: -hypothesis.score)
         del self._finished[width:]
-        return survivors[:width]
+        return survivors

@@ -9,24 +9,29 @@ from lockstep.engine.plan import Costs
 TARGET_STEP_SECONDS = 0.14
 # Prompts move on by this much even when the streams alone use up the time.
 MIN_PROMPT_TOKENS = 8
+SLOW_MODEL_STRETCH = 1.5
 
 
 class StepBudget:
     def __init__(self, max_tokens: int, costs: Costs) -> None:
-        self._max_tokens = max_tokens
+        self.max_tokens = max_tokens
         self._costs = costs
         self._work_per_second = 0.0
+        self._least_seconds = 0.0  # of the steps with next to no prompt in them
         self.begin(is_paced=False)
 
     def begin(self, is_paced: bool) -> None:
         self._num_tokens = self._num_prompt_tokens = 0
         self._work = self._stream_work = 0.0
-        self._max_work = self._work_per_second * TARGET_STEP_SECONDS if is_paced else math.inf
+        self._is_paced = is_paced
+        # A large model takes the target just to read its weights, and prompts ride along for free.
+        seconds = max(TARGET_STEP_SECONDS, SLOW_MODEL_STRETCH * self._least_seconds)
+        self._max_work = self._work_per_second * seconds if is_paced else math.inf
         self.is_spent = False
 
     def take(self, start: int, num_wanted: int, *, is_stream: bool, is_scoring: bool) -> int:
         """Grants up to `num_wanted` tokens from position `start` on. Streams must ask first."""
-        count = min(num_wanted, self._max_tokens - self._num_tokens)
+        count = min(num_wanted, self.max_tokens - self._num_tokens)
         fixed = 1 + self._costs.per_result * (is_stream or is_scoring)
 
         def work_of(num_tokens: int) -> float:
@@ -43,9 +48,11 @@ class StepBudget:
             self._num_prompt_tokens += count
         self._num_tokens += count
         self._work += work_of(count)
-        self.is_spent = count < num_wanted or self._num_tokens == self._max_tokens
+        self.is_spent = count < num_wanted or self._num_tokens == self.max_tokens
         return count
 
     def record(self, seconds: float) -> None:
         # A small step is bound by memory, so this errs low, and climbs over the next few steps.
         self._work_per_second = self._work / max(seconds, 1e-6)
+        if self._is_paced and self._num_prompt_tokens <= MIN_PROMPT_TOKENS:
+            self._least_seconds = min(self._least_seconds or seconds, seconds)

@@ -1,7 +1,7 @@
 """The ordinary job: score the prompt if that is asked for, then generate one answer."""
 
 from lockstep.engine.job import Job
-from lockstep.engine.pages import CachedPage, PagePool
+from lockstep.engine.pages import MAX_CACHED_ALTERNATIVES, CachedPage, PagePool
 from lockstep.engine.plan import Segment
 from lockstep.engine.request import FinishReason, Request, TokenScore, Update
 from lockstep.engine.sequence import TokenSequence
@@ -22,9 +22,13 @@ class Choice(Job):
     def is_scoring(self) -> bool:
         return len(self._prompt_scores) < self._num_wanted_scores
 
-    def num_usable(self, hits: list[CachedPage]) -> int:
-        if not self.is_scoring:
-            return len(hits)
+    def first_page_wanted(self, hits: list[CachedPage]) -> int:
+        if self.is_scoring and self._num_alternatives <= MAX_CACHED_ALTERNATIVES:
+            return self._count_scored_pages(hits)
+        return len(hits)
+
+    def _count_scored_pages(self, hits: list[CachedPage]) -> int:
+        """How many pages from the start have their scores, here or in the cache."""
         count = min(len(hits), (len(self._prompt_scores) + 1) // self.pool.page_size)
         while count < len(hits) and hits[count].has_scores(self._num_alternatives):
             count += 1
@@ -34,7 +38,7 @@ class Choice(Job):
         super().start(hits)
         (sequence,) = self.sequences
         if self.is_scoring:
-            for index, hit in enumerate(hits[: self.num_usable(hits)]):
+            for index, hit in enumerate(hits[: self._count_scored_pages(hits)]):
                 span = self._scores_of_page(index)
                 if span.stop > len(self._prompt_scores):
                     self._prompt_scores[span] = hit.scores

@@ -26,8 +26,12 @@ class Job(ABC):
     def is_scoring(self) -> bool:
         return False
 
-    def num_usable(self, hits: list[CachedPage]) -> int:
-        """How many of the cached pages leave this job nothing to compute."""
+    @property
+    def num_pending(self) -> int:
+        return sum(sequence.num_pending for sequence in self.sequences)
+
+    def first_page_wanted(self, hits: list[CachedPage]) -> int:
+        """The first page of which the cache could have more to give than it has."""
         return len(hits)
 
     def start(self, hits: list[CachedPage]) -> None:

@@ -23,6 +23,7 @@ class Scheduler:
         self.waiting: OrderedDict[int, Job] = OrderedDict()
         self.num_preemptions = 0
         self._budget = budget
+        self._num_steps = 0
         self._plan = Plan([], [])
         self._owners: list[tuple[Job, TokenSequence]] = []  # of the plan's segments
 
@@ -49,9 +50,13 @@ class Scheduler:
         self._budget.begin(is_paced=bool(streams))
         for job in streams:
             self._schedule(job, is_stream=True)
+        self._admit_waiting(prompts)
+        # The oldest and the shortest prompt go first by turns, so that neither kind starves.
+        self._num_steps += 1
+        if self._num_steps % 2 == 0:
+            prompts.sort(key=lambda job: job.num_pending)
         for job in prompts:
             self._schedule(job, is_stream=False)
-        self._admit_waiting(prompts)
         return self._plan
 
     def apply(self, results: list[TokenScore]) -> list[Update]:
@@ -114,16 +119,19 @@ class Scheduler:
                 self._owners.append((job, sequence))
 
     def _admit_waiting(self, prompts: list[Job]) -> None:
-        if not self.waiting:
+        """Adds to `prompts` until, their longest aside, they could fill a step."""
+        if not self.waiting or self._budget.is_spent:
             return
         upcoming = {key for job in prompts for key in self._upcoming_keys(job)}
+        num_pending = sum(job.num_pending for job in prompts)
+        longest = max((job.num_pending for job in prompts), default=0)
         for job in list(islice(self.waiting.values(), MAX_RUNNING - len(self.running))):
-            if self._budget.is_spent:
+            if num_pending - longest >= self._budget.max_tokens:
                 return
             keys = job.sequences[0].page_keys()
             hits = self.pool.match(keys)
-            num_usable = job.num_usable(hits)
-            if num_usable < len(keys) and keys[num_usable] in upcoming:
+            index = job.first_page_wanted(hits)
+            if index < len(keys) and keys[index] in upcoming:
                 continue  # a running job is about to cache that page: let it do the work once
             num_held = sum(self.pool.num_holders(hit.page) > 0 for hit in hits)
             # A spare page for each running job keeps the newcomer from being preempted at once.
@@ -132,8 +140,10 @@ class Scheduler:
             self.running[job.request.id] = self.waiting.pop(job.request.id)
             job.start(hits)
             self._grow(job)
+            prompts.append(job)
             upcoming.update(self._upcoming_keys(job))
-            self._schedule(job, is_stream=False)
+            num_pending += job.num_pending
+            longest = max(longest, job.num_pending)
 
     def _upcoming_keys(self, job: Job) -> list[bytes]:
         """The keys of the pages that the job's next row fills and scores."""

@@ -1,5 +1,6 @@
 """A run of tokens, how many of them are computed, and the pages that hold their keys and values."""
 
+import functools
 import hashlib
 from array import array
 from collections.abc import Iterable
@@ -7,6 +8,14 @@ from copy import copy
 from typing import Self
 
 from lockstep.engine.pages import PagePool
+
+
+@functools.lru_cache(maxsize=1)  # the choices of one prompt ask one after the other
+def _chain_keys(parent: bytes, content: bytes, page_bytes: int) -> tuple[bytes, ...]:
+    keys = [parent]
+    for stop in range(page_bytes, len(content) + 1, page_bytes):
+        keys.append(hashlib.sha256(keys[-1] + content[stop - page_bytes : stop]).digest())
+    return tuple(keys[1:])
 
 
 class TokenSequence:
@@ -27,12 +36,11 @@ class TokenSequence:
 
     def page_keys(self) -> list[bytes]:
         """The cache key of each full page. There are none if the prefix cache is off."""
-        size = self._pool.page_size
-        while self._pool.prefix_cache and len(self._keys) < len(self.tokens) // size:
-            start = len(self._keys) * size
+        page_bytes = self._pool.page_size * self.tokens.itemsize
+        start = len(self._keys) * self._pool.page_size
+        if self._pool.prefix_cache and len(self.tokens) - start >= self._pool.page_size:
             parent = self._keys[-1] if self._keys else b""
-            content = self.tokens[start : start + size].tobytes()
-            self._keys.append(hashlib.sha256(parent + content).digest())
+            self._keys += _chain_keys(parent, self.tokens[start:].tobytes(), page_bytes)
         return self._keys
 
     def start_on(self, pages: list[int], num_computed: int) -> None:

@@ -19,7 +19,7 @@ from lockstep.sizes import format_size
 
 DEFAULT_KV_BYTES = 4 << 30
 
-# Activations, logits and the interpreter.
+# Logits and the interpreter.
 _WORKING_BYTES = 256 << 20
 # Roughly how much faster q8's integer products are than attention's float ones.
 _Q8_SPEEDUP = 3
@@ -31,7 +31,7 @@ def check_supported(spec: ModelSpec, options: EngineOptions) -> None:
     if spec.head_size > _native.MAX_HEAD_SIZE:
         raise ModelError(f"the head size is {spec.head_size}; the limit is {_native.MAX_HEAD_SIZE}")
     num_weights = sum(matrix.num_weights for matrix in matrices_of(spec))
-    _memory_left_after(num_weights * (1 if options.quantize else 2), options)
+    _memory_left_after(num_weights * (1 if options.quantize else 2), spec, options)
 
 
 class CpuBackend:
@@ -60,7 +60,7 @@ class CpuBackend:
         self.page_size = _native.PAGE_SIZE
         self.page_bytes = shape.page_bytes(_native.Format[kv_dtype])
         self.num_pages = self._count_pages(
-            spec, options, _memory_left_after(weights.num_bytes, options)
+            spec, options, _memory_left_after(weights.num_bytes, spec, options)
         )
 
         try:
@@ -124,14 +124,22 @@ class CpuBackend:
         return num_bytes // self.page_bytes
 
 
-def _memory_left_after(weight_bytes: int, options: EngineOptions) -> int:
+def _memory_left_after(weight_bytes: int, spec: ModelSpec, options: EngineOptions) -> int:
     available = machine.available_memory()
-    if weight_bytes + _WORKING_BYTES > available:
-        advice = (
-            "" if options.quantize else "; quantize q8 needs about half of what 16-bit weights do"
-        )
+    needed = weight_bytes + _WORKING_BYTES
+    if needed > available:
+        advice = "" if options.quantize else "; quantize q8 needs half of what 16-bit weights do"
         raise ModelError(
-            f"the model needs at least {format_size(weight_bytes + _WORKING_BYTES)} of memory, "
+            f"the model needs at least {format_size(needed)} of memory, "
             f"and {format_size(available)} is available{advice}"
         )
-    return available - weight_bytes - _WORKING_BYTES
+    # A row in each buffer, and packed for the widest product.
+    layer = spec.layers[0]
+    row_floats = 4 * layer.qkv.num_inputs + layer.qkv.num_outputs + 2 * layer.down.num_inputs
+    activation_bytes = options.max_batch_tokens * row_floats * 4
+    if needed + activation_bytes > available:
+        raise OptionError(
+            f"max_batch_tokens of {options.max_batch_tokens} needs {format_size(activation_bytes)}, "
+            f"and {format_size(available - needed)} of memory is left beside the weights"
+        )
+    return available - needed - activation_bytes
