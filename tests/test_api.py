@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from lockstep import LLM, AsyncLLM, GenerationError, LockstepError, SamplingParams
 from lockstep.engine.engine import Engine
@@ -33,9 +34,15 @@ def test_a_completion_has_a_value_for_each_token(llm):
 
 def test_the_forms_that_prompts_take(llm):
     (expected,) = llm.generate([[5, 6]], PARAMS)
-    for prompts in ([5, 6], (5, 6), np.array([5, 6]), np.array([[5, 6]]), [np.int32(5), 6]):
+    for prompts in (
+        [5, 6],
+        (5, 6),
+        np.array([5, 6]),
+        np.array([[5, 6]]),
+        torch.tensor([5, 6]),
+        [np.int32(5), 6],
+    ):
         assert llm.generate(prompts, PARAMS) == [expected]
-    assert llm.generate([], PARAMS) == []
     assert llm.chat([MESSAGES] * 2, PARAMS) == llm.generate(llm.tokenize_chat(MESSAGES), PARAMS) * 2
 
 
@@ -52,6 +59,7 @@ def test_a_stream_adds_up_to_the_whole_answer(llm):
 def test_choices_differ_and_do_not_depend_on_n(llm):
     answers = llm.generate(["a", "b"], replace(PARAMS, n=3))
     assert [answer.index for answer in answers] == [0, 1, 2, 0, 1, 2]
+    assert [answer.prompt_index for answer in answers] == [0, 0, 0, 1, 1, 1]
     assert len({tuple(answer.token_ids) for answer in answers}) == 6
     assert [answers[0], answers[3]] == llm.generate(["a", "b"], PARAMS)
 
@@ -97,6 +105,8 @@ def test_how_answers_end(llm):
     assert forced(llm, "<|eos|>", max_tokens=1) == ("", 1, "stop")
     assert forced(llm, "<|eos|>", min_tokens=3)[1:] == (4, "stop")
     assert forced(llm, "<|eos|>", ignore_eos=True) == ("", 5, "length")
+    assert forced(llm, "<|end|>", stop="<|end|>") == ("", 1, "stop")
+    assert forced(llm, " the", stop=None, stop_token_ids={9}, max_tokens=1)[0] == " the"
     shown = forced(llm, "<|end|>", skip_special_tokens=False, max_tokens=1)
     assert shown == ("<|end|>", 1, "length")
 

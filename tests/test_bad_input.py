@@ -53,6 +53,7 @@ def shard_named(name):
         (config(rope_parameters={"rope_type": "longrope"}), "rope_type in config.json must be"),
         (config(rope_parameters={"rope_type": "linear"}), "config.json lacks factor"),
         (config(rope_parameters={"full_attention": {"rope_theta": 5}}), "full_attention"),
+        (config(rope_parameters={"partial_rotary_factor": 0.5}), "turns whole heads"),
         (config(hidden_act="mish"), "not 'mish'"),
         (config(hidden_size=None), "config.json lacks hidden_size"),
         (config(hidden_size="168"), "hidden_size in config.json must be an integer"),
@@ -134,6 +135,7 @@ def test_a_bad_engine_option(tiny_model, options, cause):
         ({"presence_penalty": None}, "presence_penalty must be"),
         ({"logit_bias": {405: 1}}, "a token id in logit_bias must be an integer from 0 to 404"),
         ({"logit_bias": {4: 101}}, "logit_bias[4] must be"),
+        ({"logprobs": 400, "n": 100}, "27960000 alternatives in all, and the limit is 10000000"),
         ({"seed": 2**64}, "seed must be"),
         ({"n": 0}, "n must be"),
         ({"stop": ""}, "the length of a stop string"),
@@ -152,6 +154,7 @@ def test_a_bad_sampling_option(llm, options, cause):
     ("call", "cause"),
     [
         (lambda llm: llm.generate(""), "the prompt is empty"),
+        (lambda llm: llm.score(llm.tokenize("")), "the prompt is empty"),
         (lambda llm: llm.stream([]), "the prompt is empty"),
         (lambda llm: llm.generate(["fine", []]), "prompt 1: the prompt is empty"),
         (lambda llm: llm.score([5] * 701), "the prompt has 701 tokens, and the context is 700"),
@@ -180,6 +183,12 @@ def test_a_bad_call(llm, call, cause):
     before = llm.generate("next", SHORT)
     assert cause in refusal(RequestError, lambda: call(llm))
     assert llm.generate("next", SHORT) == before
+
+
+def test_a_step_too_large_for_the_memory(tiny_model, monkeypatch):
+    monkeypatch.setattr("lockstep.backends.cpu.machine.available_memory", lambda: 300 << 20)
+    message = refusal(OptionError, lambda: LLM(tiny_model("llama"), max_batch_tokens=65536))
+    assert "max_batch_tokens of 65536 needs" in message
 
 
 def test_beams_that_could_outgrow_the_cache(tiny_model):

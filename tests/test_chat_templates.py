@@ -48,6 +48,18 @@ def test_markers_in_a_message_stay_text(llm, message):
     assert llm.detokenize(ids) == expected
 
 
+@pytest.mark.parametrize(
+    ("flags", "content"), [({"special": False}, "<|end|>"), ({"normalized": True}, "＜|end|＞")]
+)
+def test_less_obvious_markers_stay_text_too(model_copy, flags, content):
+    added = json.loads((model_copy / "tokenizer.json").read_text())["added_tokens"]
+    added[tiny.END] |= flags
+    tiny.edit_json(model_copy / "tokenizer.json", added_tokens=added, normalizer={"type": "NFKC"})
+    tiny.edit_json(model_copy / "tokenizer_config.json", additional_special_tokens=["<|end|>"])
+    with LLM(model_copy) as llm:
+        assert llm.tokenize_chat([{"role": "user", "content": content}]).count(tiny.END) == 1
+
+
 def test_where_a_template_is_found(model_copy, tmp_path):
     set_template(
         model_copy, [{"name": "tools", "template": "a"}, {"name": "default", "template": "b"}]

@@ -59,13 +59,13 @@ def test_json_keeps_every_bit_and_flags_reach_the_sampler(llm, model):
 
 
 def test_chat_remembers_clears_and_survives_a_bad_turn(llm, model):
-    typed = "one\r\n\n" + "long " * 900 + "\ntwo\n/clear\none\n/exit\nunread\n"
+    typed = "one\r\n\n" + "long " * 900 + "\ntwo\n/help\n/clear\none\n/exit\nunread\n"
     status, text, notes = lockstep("chat", model, *SEEDED, stdin=typed)
     messages = [{"role": "user", "content": "one"}]
     first = llm.chat(messages, PARAMS)[0].text
     messages += [{"role": "assistant", "content": first}, {"role": "user", "content": "two"}]
     second = llm.chat(messages, PARAMS)[0].text
-    assert (status, text) == (0, f"{first}\n{second}\n{first}\n")
+    assert (status, text) == (1, f"{first}\n{second}\n{first}\n")
     assert notes.count("error: the prompt has") == 1
 
 
@@ -107,6 +107,7 @@ def test_bench_reports_each_work_beside_the_limits(model):
         (["generate", "MODEL", "x", "--top-p", "2"], "top_p must be"),
         (["generate", "MODEL", "x", "--logit-bias", "seven"], "must look like 42=-1.5"),
         (["generate", "MODEL", "x", "--logprobs", "2"], "need --json"),
+        (["generate", "MODEL", "x", "--date", "2024-01-01"], "need --chat"),
         (["chat", "MODEL", "--chat-template", "./no/file"], "cannot read no/file"),
         (["bench", "MODEL", "--prompt-tokens", "9999"], "the context is 700"),
     ],
@@ -116,6 +117,17 @@ def test_an_error_is_one_line(model, arguments, cause):
     assert (status, text, message.count("\n")) == (1, "", 1)
     assert message.startswith("error: ")
     assert cause in message
+
+
+@pytest.mark.parametrize(
+    ("redirection", "cause"),
+    [("x >/dev/full", "No space left"), ("x >&-", "output is closed"), ("- <&-", "is empty")],
+)
+def test_a_broken_standard_stream_is_one_line_too(model, redirection, cause):
+    command = ["sh", "-c", f'"$@" {redirection}', "sh", *COMMAND, "generate", *SEEDED, model]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert cause in done.stderr
 
 
 def test_commands_and_python_take_the_same_engine_options():

@@ -107,6 +107,33 @@ def test_the_generation_config_gives_defaults_that_a_request_overrides(llm, mode
         assert tokens(greedy) == tokens(llm, temperature=0)
 
 
+def test_older_and_looser_generation_settings(llm, model_copy, caplog):
+    (model_copy / "generation_config.json").unlink()
+    settings = {"temperature": 0.3, "top_k": -1, "eos_token_id": -1, "no_repeat_ngram_size": 3}
+    tiny.edit_json(model_copy / "config.json", **settings)
+    with LLM(model_copy) as older:
+        (answer,) = older.generate("x", SamplingParams(max_tokens=20, seed=1))
+    (expected,) = llm.generate("x", SamplingParams(max_tokens=20, seed=1, temperature=0.3))
+    assert answer.token_ids == expected.token_ids
+    assert "config.json sets no_repeat_ngram_size, which Lockstep does not apply" in caplog.text
+
+
+def test_a_stored_head_is_used_although_the_config_says_tied(tiny_model, model_copy, caplog):
+    tiny.edit_json(model_copy / "config.json", tie_word_embeddings=True)
+    assert scores_of(model_copy) == scores_of(tiny_model("llama"))
+    embedding = "model.embed_tokens.weight"
+    tiny.edit_weights(model_copy, lambda t: t.update({"lm_head.weight": t[embedding].clone()}))
+    tied = scores_of(model_copy, quantize="q8")
+    tiny.edit_weights(model_copy, lambda tensors: tensors.pop(embedding))
+    assert scores_of(model_copy, quantize="q8") == tied
+    assert caplog.text == ""
+
+
+def test_scaled_rope_allows_the_context_that_it_reaches(tiny_model):
+    with LLM(tiny_model("llama-linear"), max_context=3 * tiny.CONTEXT) as llm:
+        assert len(llm.score(IDS * 17)[0].logprobs) == 2040
+
+
 def test_the_context_is_the_least_of_model_cache_and_option(model_copy):
     page_bytes = 5 * 2 * _native.PAGE_SIZE * 32 * 2  # 4 heads and a spare, padded to 32, in fp16
     for options, expected in [

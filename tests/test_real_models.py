@@ -76,6 +76,15 @@ def test_text_has_the_same_ids_and_comes_back(ours, tokenizer):
     assert ours.detokenize(ours.tokenize(text)) == text
 
 
+def test_a_template_sees_the_same_named_tokens(name, tokenizer, tmp_path):
+    template = "{{ bos_token }}{{ messages[0].content }}{{ eos_token }}"
+    (tmp_path / "template").write_text(template)
+    messages = [{"role": "user", "content": "Hi"}]
+    with LLM(name, chat_template=tmp_path / "template") as llm:
+        expected = tokenizer.apply_chat_template(messages, chat_template=template)["input_ids"]
+        assert llm.tokenize_chat(messages) == expected
+
+
 def test_scoring_an_answer_gives_the_bits_of_generating_it(ours):
     params = SamplingParams(max_tokens=40, seed=1, logprobs=2, ignore_eos=True)
     answer = ours.generate(PROMPTS, params)[0]

@@ -118,6 +118,7 @@ def test_numpy_users_need_no_torch():
         (lambda: apply_sampling_methods([0], np.ones(2), temperature=-1), "temperature must be"),
         (lambda: apply_sampling_methods([[0]], np.ones(2)), r"input_ids must be .* shape \(1, 1\)"),
         (lambda: apply_freq_penalty([2], np.ones(2), 1), "from 0 to 1, not 2"),
+        (lambda: sample_tokens(None, None, "x", topk=3), "top_k, top_p.* not 'topk'"),
         (lambda: sample_top_p(np.ones(2), 1.5), "top_p must be"),
         (lambda: sample_top_k(np.ones(2), 0), "top_k must be"),
         (lambda: greedy_search(np.ones((1, 2))), r"shape \(vocab,\)"),
@@ -135,7 +136,8 @@ def gpt2():
     return oracle.load(oracle.GPT2), transformers.AutoTokenizer.from_pretrained(oracle.GPT2)
 
 
-def test_sample_tokens_equals_generate_and_feeds_each_token_once(gpt2):
+@pytest.mark.parametrize("wrap", [lambda model: model, torch.nn.DataParallel])
+def test_sample_tokens_equals_generate_and_feeds_each_token_once(gpt2, wrap):
     model, tokenizer = gpt2
     inputs = tokenizer("The tide was", return_tensors="pt")
     expected = tokenizer.decode(model.generate(**inputs, do_sample=False, max_new_tokens=8)[0])
@@ -146,7 +148,7 @@ def test_sample_tokens_equals_generate_and_feeds_each_token_once(gpt2):
 
     with model.register_forward_pre_hook(record):
         model.train()
-        text = sample_tokens(model, tokenizer, "The tide was", 8, temperature=0)
+        text = sample_tokens(wrap(model), tokenizer, "The tide was", 8, temperature=0)
     assert model.training
     model.eval()
     assert text == expected

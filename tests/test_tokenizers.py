@@ -17,7 +17,14 @@ from lockstep.text.detokenizer import Detokenizer
 from lockstep.text.tokenizer import load_tokenizer
 from support import tiny
 
-TEXTS = ["The ferry left", "naïve 🐔 你好\n\tx  y", "a</s>the road<s> the sea", "<s>[INST] Hi", ""]
+TEXTS = [
+    "The ferry left",
+    "naïve 🐔 你好\n\tx  y",
+    "a</s>the road<s> the sea",
+    "<s>[INST] Hi",
+    " the sea",
+    "",
+]
 
 
 def tokenizer_in(folder):
@@ -74,6 +81,43 @@ def test_sentencepiece_gives_transformers_ids(sentencepiece_folder, converted_fo
     assert tokenizer_in(converted_folder).encode(text) == expected
 
 
+@pytest.mark.parametrize("legacy", [False, True])
+def test_llama_2s_own_layout_gives_transformers_ids(converted_folder, tmp_path, legacy):
+    folder = tiny.copy(converted_folder, tmp_path / "model")
+    steps = [
+        {"type": "Prepend", "prepend": "▁"},
+        {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+    ]
+    normalizer = {"type": "Sequence", "normalizers": steps}
+    tiny.edit_json(folder / "tokenizer.json", normalizer=normalizer, pre_tokenizer=None)
+    tiny.edit_json(folder / "tokenizer_config.json", legacy=legacy)
+    theirs, ours = transformers.AutoTokenizer.from_pretrained(folder), tokenizer_in(folder)
+    assert [ours.encode(text) for text in TEXTS] == [theirs.encode(text) for text in TEXTS]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"add_prefix_space": True},
+        {
+            "added_tokens_decoder": {
+                id: {"content": text, "special": True, "rstrip": id == "400"}
+                for id, text in [("0", "<|eos|>"), ("2", "<|end|>"), ("400", "<new>")]
+            }
+        },
+    ],
+)
+def test_settings_beside_tokenizer_json_act_as_in_transformers(model_copy, settings):
+    tiny.edit_json(
+        model_copy / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer", **settings
+    )
+    tiny.edit_json(model_copy / "special_tokens_map.json", eos_token="<|end|>")
+    theirs, ours = transformers.AutoTokenizer.from_pretrained(model_copy), tokenizer_in(model_copy)
+    text = "the<new>  sea<|end|>"
+    assert ours.encode(text) == ours.encode_around_markers(text) == theirs.encode(text)
+    assert ours.named_tokens["eos_token"] == theirs.eos_token
+
+
 def test_sentencepiece_follows_its_settings(sentencepiece_folder, tmp_path):
     folder = tiny.copy(sentencepiece_folder, tmp_path / "model")
     added = {"400": {"content": "<turn>", "special": True}, "401": {"content": "<word>"}}
@@ -88,6 +132,7 @@ def test_sentencepiece_follows_its_settings(sentencepiece_folder, tmp_path):
 def test_an_answer_keeps_its_leading_space_and_ends_at_sentencepieces_eos(sentencepiece_folder):
     with LLM(sentencepiece_folder) as llm:
         bos, the = llm.tokenize("the")
+        assert llm.token_bytes(the) == b" the"
         answers = llm.generate(
             ["", "x"], [SamplingParams(max_tokens=2, logit_bias={id: 100}) for id in (the, 2)]
         )

@@ -56,7 +56,8 @@ class Checker:
         """A list, a tuple, an array or the like. A set has no order that would repeat."""
         is_list = isinstance(value, Collection) and getattr(value, "ndim", 1) > 0
         if is_list and not isinstance(value, str | bytes | bytearray | Mapping | Set):
-            return cast(Collection[object], value)
+            # An array's or a tensor's own elements are not plain numbers.
+            return cast(Collection[object], value.tolist() if hasattr(value, "tolist") else value)
         raise self.refuse(name, "a list", value)
 
     def text(self, name: str, value: object) -> str:

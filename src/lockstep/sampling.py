@@ -4,6 +4,7 @@ Logits have shape (vocab,) and are never changed in place. A function that draws
 `seed`. Without one it asks torch's global generator for it, so `torch.manual_seed` is obeyed.
 """
 
+import inspect
 import math
 import secrets
 import sys
@@ -62,8 +63,10 @@ def sample_top_p(
 
 def apply_temperature(logits: Array, temperature: float) -> Array:
     """The logits divided by a temperature above 0."""
-    divisor = _check.number("temperature", temperature, 0, MAX_TEMPERATURE, above_low=True)
-    return cast(Array, _like(logits, _floats(logits) / np.float32(divisor)))
+    divisor = _check.number("temperature", temperature, 0, math.inf, above_low=True)
+    _floats(logits)  # checks the shape
+    values: Any = logits if _is_tensor(logits) else np.asarray(logits)
+    return cast(Array, values / divisor)
 
 
 def apply_freq_penalty(input_ids: Any, logits: Array, freq_penalty: float) -> Array:
@@ -104,6 +107,8 @@ def sample_tokens(
     """
     from lockstep.integrations.torch_model import TorchModel
 
+    for name in kwargs:
+        _check.choice("a keyword", name, inspect.signature(_sampling).parameters)
     sampling = _sampling(**kwargs)
     max_tokens = _check.integer("max_tokens_generated", max_tokens_generated, 0)
     subject = TorchModel(model, tokenizer)

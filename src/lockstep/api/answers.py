@@ -26,8 +26,11 @@ class Reader(Protocol[Piece]):
 
 
 class ChoiceReader:
-    def __init__(self, model: Model, request: Request, params: SamplingParams) -> None:
+    def __init__(
+        self, model: Model, request: Request, prompt_index: int, params: SamplingParams
+    ) -> None:
         self.request = request
+        self._prompt_index = prompt_index
         self._fingerprint = model.fingerprint
         self._prompt = list(request.prompt)
         self._num_tokens = self._num_cached_tokens = 0
@@ -64,6 +67,7 @@ class ChoiceReader:
             logprobs=[token.logprob for token in tokens],
             top_logprobs=[dict(token.alternatives) for token in tokens],
             finish_reason=finish_reason,
+            prompt_index=self._prompt_index,
             index=sampling.choice_index,
             seed=sampling.seed,
             fingerprint=self._fingerprint,
@@ -91,8 +95,9 @@ class ChoiceReader:
 class _OneUpdate:
     """For requests whose only update is the whole answer."""
 
-    def __init__(self, model: Model, request: Request) -> None:
+    def __init__(self, model: Model, request: Request, prompt_index: int) -> None:
         self.request = request
+        self._prompt_index = prompt_index
         self._model = model
 
     @staticmethod
@@ -116,7 +121,9 @@ class BeamReader(_OneUpdate):
         beams = []
         for index, (tokens, score, finish_reason) in enumerate(update.hypotheses):
             whole = Update(update.request_id, tokens, finish_reason)
-            answer = ChoiceReader(self._model, self.request, SamplingParams()).read(whole)
+            answer = ChoiceReader(
+                self._model, self.request, self._prompt_index, SamplingParams()
+            ).read(whole)
             beams.append(
                 Beam(
                     text=answer.text,
@@ -124,6 +131,7 @@ class BeamReader(_OneUpdate):
                     logprobs=answer.logprobs,
                     score=score,
                     finish_reason=finish_reason,
+                    prompt_index=self._prompt_index,
                     index=index,
                 )
             )

@@ -64,6 +64,10 @@ class BaseLLM:
         ids = self._builder.token_ids("a token id", _check.items("token_ids", token_ids))
         return self._model.tokenizer.decode(ids)
 
+    def token_bytes(self, token_id: int) -> bytes:
+        """What one token adds to a text, with its leading space. It may be part of a character."""
+        return self._model.tokenizer.token_bytes(*self._builder.token_ids("token_id", [token_id]))
+
     def close(self) -> None:
         """Frees the weights and the KV cache. Requests that are still running fail."""
         self._engine.close()
@@ -85,7 +89,7 @@ class BaseLLM:
 
         def readers(index: int, prompt: object) -> list[Reader[PromptScores]]:
             (request,) = self._builder.choices(self._builder.prompt_ids(prompt), params)
-            return [ScoreReader(self._model, request)]
+            return [ScoreReader(self._model, request, index)]
 
         return self._call(_as_batch(prompts), readers)
 
@@ -105,7 +109,7 @@ class BaseLLM:
         def readers(index: int, prompt: object) -> list[Reader[list[Beam]]]:
             ids = self._builder.prompt_ids(prompt)
             request = self._builder.beam_search(ids, width, length_penalty, params)
-            return [BeamReader(self._model, request)]
+            return [BeamReader(self._model, request, index)]
 
         return self._call(_as_batch(prompts), readers)
 
@@ -116,7 +120,7 @@ class BaseLLM:
 
         def readers(index: int, prompt: object) -> list[Reader[Completion]]:
             requests = self._builder.choices(encode(prompt), each[index])
-            return [ChoiceReader(self._model, request, each[index]) for request in requests]
+            return [ChoiceReader(self._model, request, index, each[index]) for request in requests]
 
         return self._call(prompts, readers)
 
@@ -140,7 +144,8 @@ def _as_batch(prompts: object) -> list[object]:
     if isinstance(prompts, str):
         return [prompts]
     items = _check.items("prompts", prompts)
-    return [items] if isinstance(next(iter(items), None), numbers.Number) else list(items)
+    # An empty list is taken for an empty prompt, which is refused, and not for nothing to do.
+    return [items] if isinstance(next(iter(items), 0), numbers.Number) else list(items)
 
 
 def _params_for(num_prompts: int, params: object) -> list[SamplingParams]:

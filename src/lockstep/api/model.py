@@ -8,28 +8,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from lockstep import models
-from lockstep.api.params import SamplingParams
+from lockstep.api.generation_config import find_eos_ids, read_sampling_defaults
 from lockstep.backends.cpu.backend import CpuBackend, check_supported
 from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.files import open_model
 from lockstep.checkpoint.tensors import Tensors
 from lockstep.disk_cache import DiskCache
-from lockstep.errors import ModelError, OptionError, RequestError, one_line
+from lockstep.errors import ModelError, OptionError, one_line
 from lockstep.models.spec import ModelSpec
 from lockstep.options import EngineOptions
 from lockstep.sizes import format_size
 from lockstep.text.chat import ChatTemplate, find_chat_template
 from lockstep.text.tokenizer import Tokenizer, load_tokenizer
 
-# What a request gets where neither it nor generation_config.json says otherwise.
-NEUTRAL_SAMPLING = {
-    "temperature": 1.0,
-    "top_k": 0,
-    "top_p": 1.0,
-    "min_p": 0.0,
-    "typical_p": 1.0,
-    "repetition_penalty": 1.0,
-}
 # Masks and tables that older versions of transformers saved beside the weights.
 _BUFFER_SUFFIXES = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq")
 
@@ -66,17 +57,19 @@ def _load(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Model,
     files.require("config.json")
     config, generation_config = files.config("config.json"), files.config("generation_config.json")
     spec = models.describe(config)
-    if (options.max_context or 0) > spec.max_context:
-        raise OptionError(
-            f"max_context is {options.max_context}, but the model's limit is {spec.max_context}"
-        )
+    limit = max(spec.max_context, spec.rope.stretched_context if spec.rope else 0)
+    if (options.max_context or 0) > limit:
+        raise OptionError(f"max_context is {options.max_context}, but the model's limit is {limit}")
     check_supported(spec, options)
 
     tokenizer = load_tokenizer(files)
     template = find_chat_template(files, tokenizer.settings, options.chat_template)
-    eos_token_ids = _find_eos_ids([config, generation_config], tokenizer, spec.vocab_size)
-    sampling_defaults = _read_sampling_defaults(generation_config)
+    eos_token_ids = find_eos_ids([config, generation_config], tokenizer, spec.vocab_size)
+    sampling_defaults = read_sampling_defaults(
+        generation_config if generation_config.values else config
+    )
     tensors = Tensors(files, spec.renames)
+    spec = _untie_if_stored_apart(spec, config, tensors)
     backend = CpuBackend(spec, tensors, options, cache)
     if unused := sorted(name for name in tensors.unused if not name.endswith(_BUFFER_SUFFIXES)):
         _log.warning("config.json has no use for %d tensors, such as %s", len(unused), unused[0])
@@ -84,7 +77,7 @@ def _load(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Model,
     identity = {
         "weights": tensors.digest,
         "config": config.values,
-        "tokenizer": [tokenizer.digest, tokenizer.settings.values],
+        "tokenizer": [tokenizer.digest, tokenizer.settings.values, tokenizer.added_tokens],
         "chat_template": template,
         "generation": [eos_token_ids, sampling_defaults],
         "arithmetic": backend.arithmetic,
@@ -104,23 +97,16 @@ def _load(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Model,
     return loaded, backend
 
 
-def _find_eos_ids(configs: list[Config], tokenizer: Tokenizer, vocab_size: int) -> tuple[int, ...]:
-    ids = {id for config in configs for id in config.token_ids("eos_token_id")}
-    if (named := tokenizer.piece_id(tokenizer.named_tokens.get("eos_token", ""))) is not None:
-        ids.add(named)
-    # An id that the model cannot give ends nothing.
-    return tuple(sorted(id for id in ids if id < vocab_size))
-
-
-def _read_sampling_defaults(config: Config) -> dict[str, Any]:
-    values: dict[str, Any] = {key: config.values.get(key, x) for key, x in NEUTRAL_SAMPLING.items()}
-    if not config.flag("do_sample", True):
-        values["temperature"] = 0.0
-    try:
-        checked = SamplingParams(**values)
-    except RequestError as error:
-        raise ModelError(f"in {config.filename}, {error}") from None
-    return {key: getattr(checked, key) for key in values}
+def _untie_if_stored_apart(spec: ModelSpec, config: Config, tensors: Tensors) -> ModelSpec:
+    """Some fine-tunes claim a tied head and store their own, which transformers then uses."""
+    if spec.head != spec.embedding:
+        return spec
+    untied = models.describe(
+        Config(config.filename, config.values | {"tie_word_embeddings": False})
+    )
+    names = [f"{matrix.parts[0].module}.weight" for matrix in (spec.embedding, untied.head)]
+    shape = spec.vocab_size, spec.embedding.num_inputs
+    return untied if names[1] in tensors and not tensors.are_equal(names, shape) else spec
 
 
 def _fit_context(spec: ModelSpec, backend: CpuBackend, wanted: int | None) -> int:

@@ -13,6 +13,9 @@ MAX_SEED = 2**64 - 1
 MAX_TEMPERATURE = 1000
 MAX_BIAS = 100
 
+# None may stand for these.
+_EMPTY: dict[str, object] = {"logit_bias": {}, "stop": (), "stop_token_ids": ()}
+
 _check = Checker(RequestError)
 
 
@@ -37,7 +40,7 @@ class SamplingParams:
     repetition_penalty: float | None = None
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
     seed: int | None = None
     """None draws one, which the answer reports."""
     n: int = 1
@@ -54,6 +57,8 @@ class SamplingParams:
     def __post_init__(self) -> None:
         for option in fields(self):
             value = getattr(self, option.name)
+            if value is None and option.name in _EMPTY:
+                value = _EMPTY[option.name]
             if value is not None or option.default is not None:
                 object.__setattr__(self, option.name, _parse(option.name, value))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
@@ -85,6 +90,7 @@ def _parse(name: str, value: object) -> object:
         case "stop":
             return _parse_stop_strings([value] if isinstance(value, str) else value)
         case "stop_token_ids":
+            value = list(value) if isinstance(value, set | frozenset) else value
             return tuple(
                 _check.integer("a stop token id", id, 0) for id in _check.items(name, value)
             )

@@ -28,6 +28,8 @@ class Completion:
     """For each token, the `logprobs` likeliest ids, best first."""
     finish_reason: FinishReason | None
     """None in a stream's pieces before the last."""
+    prompt_index: int = field(compare=False)
+    """Which of the call's prompts this answers."""
     index: int
     """Which of the prompt's `n` choices this is."""
     seed: int
@@ -47,5 +49,7 @@ class Beam:
     score: float
     """sum(logprobs) / len(logprobs) ** length_penalty"""
     finish_reason: FinishReason
+    prompt_index: int = field(compare=False)
+    """Which of the call's prompts this answers."""
     index: int
     """The rank among the prompt's beams; 0 is the best."""

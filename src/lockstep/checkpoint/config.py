@@ -34,11 +34,10 @@ class Config:
         return _check.choice(*self._field(key, default), choices)
 
     def token_ids(self, key: str) -> list[int]:
-        """From one id or a list of them."""
+        """From one id or a list of them. Some files say -1 for none."""
         name, value = self._field(key, [])
-        return [
-            _check.integer(name, id, 0) for id in (value if isinstance(value, list) else [value])
-        ]
+        ids = value if isinstance(value, list) else [value]
+        return [_check.integer(name, id, 0) for id in ids if id != -1]
 
     def section(self, key: str) -> "Config":
         name, value = self._field(key, {})

@@ -17,6 +17,7 @@ from lockstep.errors import ModelError, one_line
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
+_ROWS_PER_COMPARISON = 2048
 # NumPy has no bf16, so those tensors are handed on as their bits.
 _NUMPY_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
@@ -60,11 +61,28 @@ class Tensors:
         self.unused = set(self._entries)
         self.digest = hashlib.sha256(" ".join(map(files.digest, paths)).encode()).hexdigest()
 
-    def get(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        spellings = [
+    def __contains__(self, name: str) -> bool:
+        return self._find(name) is not None
+
+    def are_equal(self, names: Sequence[str], shape: tuple[int, ...]) -> bool:
+        first, second = (self.get(name, shape) for name in names)
+        for start in range(0, shape[0], _ROWS_PER_COMPARISON):
+            rows = slice(start, start + _ROWS_PER_COMPARISON)
+            is_equal = np.array_equal(first.array[rows], second.array[rows])
+            first.release()
+            second.release()
+            if not is_equal:
+                return False
+        return True
+
+    def _find(self, name: str) -> str | None:
+        others = [
             new + name.removeprefix(old) for old, new in self._renames if name.startswith(old)
         ]
-        found = next((each for each in [name, *spellings] if each in self._entries), None)
+        return next((each for each in [name, *others] if each in self._entries), None)
+
+    def get(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        found = self._find(name)
         if found is None:
             raise ModelError(f"the weights of {self._model_name} lack {name}")
         entry = self._entries[found]

@@ -1,5 +1,6 @@
 """The `lockstep` command."""
 
+import contextlib
 import io
 import logging
 import os
@@ -11,7 +12,7 @@ import typer
 from lockstep.cli.bench import bench
 from lockstep.cli.chat import chat
 from lockstep.cli.generate import generate
-from lockstep.errors import LockstepError
+from lockstep.errors import LockstepError, one_line
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for _command in (generate, chat, bench):
@@ -41,9 +42,16 @@ def main() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("warning: %(message)s"))
     logging.getLogger("lockstep").addHandler(handler)
+    if sys.stdout is None:
+        sys.exit("error: standard output is closed")
+    sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())  # closed reads as empty
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for terminals that lack a character
     try:
         app(prog_name="lockstep")
     except LockstepError as error:
         sys.exit(f"error: {error}")
+    except OSError as error:  # such as a full disk behind standard output
+        with contextlib.suppress(OSError):
+            sys.stdout.close()  # or Python fails to flush it again on exit
+        sys.exit(f"error: {one_line(error)}")

@@ -54,7 +54,7 @@ def bench(
         "limits": asdict(median_limits(samples)),
         **{name: asdict(subject.summarize(runs[name], samples)) for name in works},
     }
-    print(json.dumps(report) if as_json else _format(report))
+    print(json.dumps(report) if as_json else _format(report), flush=True)
 
 
 def _format(report: dict[str, Any]) -> str:

@@ -44,17 +44,20 @@ def generate(
     params = sampling_params(sampling, n=n, logprobs=logprobs, prompt_logprobs=prompt_logprobs)
     if not as_json and (n > 1 or logprobs is not None or prompt_logprobs is not None):
         raise RequestError("--n, --logprobs and --prompt-logprobs need --json")
+    chat = chat or system is not None
+    if not chat and engine.keys() & {"chat_template", "date"}:
+        raise RequestError("--chat-template and --date need --chat")
     text = _read_stdin() if prompt == "-" else prompt
     with LLM(model, **engine) as llm:
         request: str | list[int] = text
-        if chat or system is not None:
+        if chat:
             opening = [] if system is None else [{"role": "system", "content": system}]
             request = llm.tokenize_chat([*opening, {"role": "user", "content": text}])
         if not as_json:
             print_answer(llm.stream(request, params))
             return
         for answer in llm.generate([request], params):
-            print(json.dumps(dataclasses.asdict(answer)))
+            print(json.dumps(dataclasses.asdict(answer)), flush=True)
 
 
 def _read_stdin() -> str:

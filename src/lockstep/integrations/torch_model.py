@@ -15,26 +15,34 @@ _CACHE_NAMES = ("cache", "past_key_values")
 _CONTEXT_KEYS = ("max_seq_len", "max_position_embeddings", "n_positions", "n_ctx")
 
 
+def _unwrapped(model: Any) -> Any:
+    """The model behind torch.compile, data parallelism or PEFT, which pass their arguments on."""
+    if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return _unwrapped(model.module)
+    if hasattr(model, "_orig_mod"):
+        return _unwrapped(model._orig_mod)
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
 class TorchModel:
     """For one answer: it holds that answer's KV cache."""
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self._model = model
         self._tokenizer = tokenizer
-        self._config = getattr(model, "config", None)
+        inner = _unwrapped(model)
+        self._config = getattr(inner, "config", None)
         self._modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
         weights = model.parameters() if self._modules else ()
         self._device = next((weight.device for weight in weights), None)
-        # A compiled module hides its signature behind the wrapper.
-        forward = getattr(model, "_orig_mod", model).forward if self._modules else model
-        parameters = inspect.signature(forward).parameters
+        parameters = inspect.signature(getattr(inner, "forward", inner)).parameters
         wishes = {"use_cache": True, "logits_to_keep": 1}
         self._arguments: dict[str, Any] = {k: v for k, v in wishes.items() if k in parameters}
         self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), None)
         self._num_cached = 0
 
         self.eos_ids: set[int | None] = set()
-        for source in (tokenizer, self._config, getattr(model, "generation_config", None)):
+        for source in (tokenizer, self._config, getattr(inner, "generation_config", None)):
             ids = getattr(source, "eos_token_id", None)
             self.eos_ids.update(ids if isinstance(ids, list | tuple) else [ids])
 

@@ -67,5 +67,5 @@ def describe(config: Config) -> ModelSpec:
         head=embedding if tied else single("lm_head", vocab_size, width),
         # A tied pair is saved under one of its two names.
         renames=(("model.", ""), *([("model.embed_tokens.", "lm_head.")] if tied else [])),
-        rope=read_rope(config, head_size, max_context, theta=theta, rotated_share=1),
+        rope=read_rope(config, head_size, max_context, theta=theta, rotated_share=None),
     )

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 
 from lockstep import exact
-from lockstep.checkpoint.config import Config
+from lockstep.checkpoint.config import MAX_DIMENSION, Config
 from lockstep.errors import ModelError
 
 MAX_ROTATED = 1024
@@ -18,19 +18,26 @@ MAX_ROTATED = 1024
 class Rope:
     frequencies: tuple[float, ...]  # radians per position, for each rotated pair
     amplitude: float = 1.0
+    stretched_context: int = 0  # what scaling reaches, which a config may leave unsaid
 
 
 def read_rope(
-    config: Config, head_size: int, max_context: int, *, theta: float, rotated_share: float
+    config: Config, head_size: int, max_context: int, *, theta: float, rotated_share: float | None
 ) -> Rope:
-    """`theta` and `rotated_share` come from the old layout, whose keys differ by family."""
+    """`theta` and `rotated_share` come from the old layout, whose keys differ by family.
+
+    A share of None is a family that always turns whole heads.
+    """
     settings = config.section("rope_scaling")
     if not settings.values:
         settings = config.section("rope_parameters")
     if nested := [key for key, value in settings.values.items() if isinstance(value, dict)]:
         raise ModelError(f"this family has one RoPE for all layers, not one for {nested[0]}")
     theta = settings.positive("rope_theta", theta)
-    size = int(head_size * settings.positive("partial_rotary_factor", rotated_share))
+    share = settings.positive("partial_rotary_factor", rotated_share or 1)
+    if rotated_share is None and share != 1:
+        raise ModelError(f"this family turns whole heads, but partial_rotary_factor is {share:g}")
+    size = int(head_size * share)
     if size % 2 or size > min(head_size, MAX_ROTATED) or theta <= 1:
         raise ModelError(f"RoPE cannot turn {size} of {head_size} dimensions with base {theta:g}")
     base = [
@@ -46,7 +53,7 @@ def read_rope(
     if kind == "default":
         return Rope(tuple(base))
     if kind == "linear":
-        return _stretch(base, settings.positive("factor"), [1.0] * len(base))
+        return _stretch(base, settings.positive("factor"), [1.0] * len(base), max_context)
     key = "original_max_position_embeddings"
     trained_context = config.size(key, settings.size(key, max_context))
     if kind == "llama3":
@@ -54,13 +61,19 @@ def read_rope(
     return _yarn(base, settings, theta, trained_context, max_context)
 
 
-def _stretch(base: list[float], factor: float, shares: list[float], amplitude: float = 1) -> Rope:
+def _stretch(
+    base: list[float], factor: float, shares: list[float], context: int, amplitude: float = 1
+) -> Rope:
     """Slows each frequency by `factor`, to the degree that its share, cut to 0..1, says."""
     if factor < 1:
         raise ModelError(f"RoPE's scaling factor must be at least 1, not {factor:g}")
     clamped = [min(max(share, 0.0), 1.0) for share in shares]
     pairs = zip(base, clamped, strict=True)
-    return Rope(tuple(f / factor * share + f * (1 - share) for f, share in pairs), amplitude)
+    return Rope(
+        tuple(f / factor * share + f * (1 - share) for f, share in pairs),
+        amplitude,
+        min(int(context * factor), MAX_DIMENSION),
+    )
 
 
 def _llama3(base: list[float], settings: Config, trained_context: int) -> Rope:
@@ -69,7 +82,7 @@ def _llama3(base: list[float], settings: Config, trained_context: int) -> Rope:
         raise ModelError(f"high_freq_factor ({high:g}) is below low_freq_factor ({low:g})")
     turns = [trained_context * frequency / math.tau for frequency in base]
     shares = [(high - n) / (high - low) if high > low else float(n < low) for n in turns]
-    return _stretch(base, settings.positive("factor"), shares)
+    return _stretch(base, settings.positive("factor"), shares, 0)
 
 
 def _yarn(
@@ -93,4 +106,6 @@ def _yarn(
     amplitude = gain(1)
     if settings.values.get("mscale") and settings.values.get("mscale_all_dim"):
         amplitude = gain(settings.positive("mscale")) / gain(settings.positive("mscale_all_dim"))
-    return _stretch(base, factor, shares, settings.positive("attention_factor", amplitude))
+    return _stretch(
+        base, factor, shares, trained_context, settings.positive("attention_factor", amplitude)
+    )

@@ -1,6 +1,6 @@
 """Turns a conversation into token ids with the model's chat template, as transformers does.
 
-One thing differs: a marker's text inside a message stays text, so a user cannot end their own turn.
+One thing differs: a marker's text inside a message stays text.
 """
 
 import datetime
@@ -56,7 +56,7 @@ class ChatTemplate:
             raise RequestError("the messages are nested too deeply") from None
         _check.text("a message", all_text)
         check_length(all_text)
-        if not self._tokenizer.marker_pattern.search(all_text):
+        if not self._tokenizer.holds_marker(all_text):
             prompt = self._render(conversation)
             check_length(prompt)
             return self._tokenizer.encode(prompt, add_special_tokens=False)

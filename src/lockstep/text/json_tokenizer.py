@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
+from tokenizers import pre_tokenizers
 
-from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.files import read_text
 from lockstep.errors import ModelError, one_line
+from lockstep.text.settings import AddedToken, TokenizerSettings
 from lockstep.text.tokenizer import Tokenizer, sentencepiece_bytes
 
 # A byte-level vocabulary spells printable bytes as themselves, and numbers the rest from U+0100.
@@ -26,7 +27,7 @@ _BOUNDARY = f"<{secrets.token_hex(16)}>"
 
 
 class JsonTokenizer(Tokenizer):
-    def __init__(self, path: Path, settings: Config) -> None:
+    def __init__(self, path: Path, settings: TokenizerSettings) -> None:
         super().__init__(settings)
         source = read_text(path)
         self.digest = hashlib.sha256(source.encode()).hexdigest()
@@ -37,15 +38,18 @@ class JsonTokenizer(Tokenizer):
         # A file saved during training may still cut or pad what it encodes.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        named = [text for text in self.named_tokens.values() if self.piece_id(text) is not None]
-        marked = {
-            t.content for t in self._tokenizer.get_added_tokens_decoder().values() if t.special
+        _follow_space_settings(self._tokenizer, settings)
+        _add_described_tokens(self._tokenizer, settings)
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.added_tokens = {
+            id: AddedToken(token.content, token.special, token.lstrip, token.rstrip)
+            for id, token in added.items()
         }
-        self._tokenizer.add_special_tokens([text for text in named if text not in marked])
+        self._normalizes_markers = self._tokenizer.normalizer is not None and any(
+            token.special and token.normalized for token in added.values()
+        )
 
-        self._added = self._tokenizer.get_added_tokens_decoder()
-        self.special_ids = {token.content: id for id, token in self._added.items() if token.special}
-        steps = _decoder_steps(self._tokenizer)
+        steps = _steps(self._tokenizer.decoder, "decoders")
         kinds = {step["type"] for step in steps}
         self._is_byte_level = kinds == {"ByteLevel"}
         if not (self._is_byte_level or (kinds and kinds <= _SENTENCEPIECE_STEPS)):
@@ -68,9 +72,16 @@ class JsonTokenizer(Tokenizer):
             return _encode(self._plain, text, add_special_tokens=False)
         return _encode(self._plain, _BOUNDARY + text, add_special_tokens=False)[1:]
 
+    def holds_marker(self, text: str) -> bool:
+        if super().holds_marker(text):
+            return True
+        # Normalising can make a marker of other text, such as its full-width spelling.
+        ids = self.encode(text, add_special_tokens=False) if self._normalizes_markers else []
+        return not self.marker_ids.isdisjoint(ids)
+
     def token_bytes(self, token_id: int) -> bytes:
-        if token_id in self._added:
-            return str(self._added[token_id].content).encode()
+        if token_id in self.added_tokens:
+            return self.added_tokens[token_id].text.encode()
         piece: str = self._tokenizer.id_to_token(token_id) or ""
         if not self._is_byte_level:
             return sentencepiece_bytes(piece)
@@ -100,8 +111,38 @@ def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool
     return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
 
-def _decoder_steps(tokenizer: tokenizers.Tokenizer) -> list[dict[str, Any]]:
-    if tokenizer.decoder is None:
+def _steps(stage: Any, list_key: str) -> list[dict[str, Any]]:
+    """The settings of a stage of the pipeline, or of each step if it is a sequence."""
+    if stage is None:
         return []
-    decoder = json.loads(tokenizer.decoder.__getstate__())
-    return list(decoder.get("decoders", [decoder]))
+    state = json.loads(stage.__getstate__())
+    return list(state.get(list_key, [state]))
+
+
+def _follow_space_settings(tokenizer: tokenizers.Tokenizer, settings: TokenizerSettings) -> None:
+    """transformers lets tokenizer_config.json decide where a space is put before a text."""
+    normalizers = [step["type"] for step in _steps(tokenizer.normalizer, "normalizers")]
+    if normalizers == ["Prepend", "Replace"] and tokenizer.pre_tokenizer is None:
+        # As Llama 2 was converted. Left so, it would put a space after every marker.
+        scheme = "always" if settings.flag("legacy", False) else "first"
+        tokenizer.normalizer = None
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(
+            prepend_scheme=scheme if settings.flag("add_prefix_space", True) else "never",
+            split=False,
+        )
+    elif isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
+        stage = tokenizer.pre_tokenizer
+        stage.add_prefix_space = settings.flag("add_prefix_space", stage.add_prefix_space)
+
+
+def _add_described_tokens(tokenizer: tokenizers.Tokenizer, settings: TokenizerSettings) -> None:
+    """Adds the tokens, and marks the markers, that only the settings know of."""
+    for token_id, (text, is_marker, lstrip, rstrip) in settings.added_tokens.items():
+        if tokenizer.token_to_id(text) is None:
+            token = tokenizers.AddedToken(text, lstrip=lstrip, rstrip=rstrip, normalized=False)
+            (tokenizer.add_special_tokens if is_marker else tokenizer.add_tokens)([token])
+            if tokenizer.token_to_id(text) != token_id:
+                raise ModelError(f"the added token {text!r} cannot have the id {token_id}")
+    marked = {t.content for t in tokenizer.get_added_tokens_decoder().values() if t.special}
+    known = [text for text in settings.marker_texts if tokenizer.token_to_id(text) is not None]
+    tokenizer.add_special_tokens([text for text in known if text not in marked])

@@ -1,22 +1,21 @@
 """A tokenizer from a SentencePiece `tokenizer.model`, with Llama's conventions for markers."""
 
 import hashlib
-import json
 from collections.abc import Iterable
 from pathlib import Path
 
 from sentencepiece import SentencePieceProcessor
 
-from lockstep.checkpoint.config import Config
 from lockstep.errors import ModelError, one_line
-from lockstep.text.tokenizer import Tokenizer, any_of, sentencepiece_bytes, token_text
+from lockstep.text.settings import AddedToken, TokenizerSettings
+from lockstep.text.tokenizer import Tokenizer, any_of, sentencepiece_bytes
 
 # Protobuf merges what is appended to a message. This turns normalizer_spec.add_dummy_prefix off.
 _NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
 
 
 class SentencePieceTokenizer(Tokenizer):
-    def __init__(self, path: Path, settings: Config, added_tokens: Config) -> None:
+    def __init__(self, path: Path, settings: TokenizerSettings) -> None:
         super().__init__(settings)
         source = path.read_bytes()
         try:
@@ -33,23 +32,20 @@ class SentencePieceTokenizer(Tokenizer):
 
         model = self._spaced
         self._pieces: dict[int, str] = dict(enumerate(model.IdToPiece(list(range(len(model))))))
-        self._added = _read_added_tokens(settings, added_tokens)
-        self._pieces |= {id: text for id, (text, _) in self._added.items()}
+        self._pieces |= {id: token.text for id, token in settings.added_tokens.items()}
         self._ids = {piece: id for id, piece in self._pieces.items()}
-        self.digest = hashlib.sha256(
-            source + json.dumps(sorted(self._added.items())).encode()
-        ).hexdigest()
+        self.digest = hashlib.sha256(source).hexdigest()
         for name, id in [("bos", model.bos_id()), ("eos", model.eos_id()), ("unk", model.unk_id())]:
             if id >= 0:
                 self.named_tokens.setdefault(f"{name}_token", self._pieces[id])
 
+        self.added_tokens = dict(settings.added_tokens)
         markers = [self._pieces[id] for id in range(len(model)) if model.IsControl(id)]
-        markers += [text for text, is_special in self._added.values() if is_special]
-        markers += [text for text in self.named_tokens.values() if text in self._ids]
-        self.special_ids = {text: self._ids[text] for text in markers}
-        self._word_pattern = any_of(
-            text for text, is_special in self._added.values() if not is_special
-        )
+        for text in [*markers, *settings.marker_texts, *self.named_tokens.values()]:
+            if (token_id := self.piece_id(text)) is not None:
+                token = self.added_tokens.get(token_id, AddedToken(text, is_marker=True))
+                self.added_tokens[token_id] = token._replace(is_marker=True)
+        self._word_pattern = any_of(t.text for t in self.added_tokens.values() if not t.is_marker)
         self._prefix = self._named_ids("bos_token", settings.flag("add_bos_token", True))
         self._suffix = self._named_ids("eos_token", settings.flag("add_eos_token", False))
 
@@ -62,7 +58,7 @@ class SentencePieceTokenizer(Tokenizer):
         for index, part in enumerate(self._word_pattern.split(text)):
             if index % 2:
                 ids.append(self._ids[part])
-            elif self._spaces_after_markers or (at_start and index == 0):
+            elif part[:1] != " " and (self._spaces_after_markers or (at_start and index == 0)):
                 ids += self._spaced.Encode(part)
             else:
                 ids += self._unspaced.Encode(part)
@@ -70,7 +66,7 @@ class SentencePieceTokenizer(Tokenizer):
 
     def token_bytes(self, token_id: int) -> bytes:
         piece = self._pieces.get(token_id, "")
-        return piece.encode() if token_id in self._added else sentencepiece_bytes(piece)
+        return piece.encode() if token_id in self.added_tokens else sentencepiece_bytes(piece)
 
     def pieces(self) -> Iterable[str]:
         return self._ids
@@ -81,21 +77,3 @@ class SentencePieceTokenizer(Tokenizer):
     def _named_ids(self, name: str, wanted: bool) -> list[int]:
         token_id = self.piece_id(self.named_tokens.get(name, ""))
         return [token_id] if wanted and token_id is not None else []
-
-
-def _read_added_tokens(settings: Config, added_tokens: Config) -> dict[int, tuple[str, bool]]:
-    """The text of each, and whether it is a marker."""
-    extra = settings.values.get("additional_special_tokens")
-    markers = set(map(token_text, extra)) if isinstance(extra, list) else set()
-    added = {
-        id: (text, text in markers)
-        for text in added_tokens.values
-        for id in added_tokens.token_ids(text)
-    }
-    described = settings.section("added_tokens_decoder")
-    for key, value in described.values.items():
-        text = token_text(value)
-        if not (key.isdecimal() and text):
-            raise ModelError(f"added_tokens_decoder in {settings.filename} has a bad entry {key!r}")
-        added[int(key)] = text, described.section(key).flag("special", False)
-    return added

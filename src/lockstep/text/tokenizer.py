@@ -5,26 +5,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from functools import cached_property
 
-from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.files import ModelFiles
 from lockstep.errors import ModelError
+from lockstep.text.settings import AddedToken, TokenizerSettings
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class Tokenizer(ABC):
     digest: str  # of the vocabulary's file
-    special_ids: dict[str, int]  # the markers, by their text
+    added_tokens: dict[int, AddedToken]  # those that are matched whole; all markers are among them
     adds_leading_space: bool  # to the start of a text, which decoding takes off again
 
-    def __init__(self, settings: Config) -> None:
+    def __init__(self, settings: TokenizerSettings) -> None:
         self.settings = settings
-        # bos_token, eos_token and the like.
-        self.named_tokens = {
-            key: text
-            for key, value in settings.values.items()
-            if key.endswith("_token") and (text := token_text(value))
-        }
+        self.named_tokens = dict(settings.named_tokens)
 
     @abstractmethod
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -50,6 +45,11 @@ class Tokenizer(ABC):
         return max(map(len, self.pieces()))
 
     @cached_property
+    def special_ids(self) -> dict[str, int]:
+        """The markers, by their text."""
+        return {token.text: id for id, token in self.added_tokens.items() if token.is_marker}
+
+    @cached_property
     def marker_pattern(self) -> re.Pattern[str]:
         return any_of(self.special_ids)
 
@@ -57,10 +57,21 @@ class Tokenizer(ABC):
     def marker_ids(self) -> frozenset[int]:
         return frozenset(self.special_ids.values())
 
+    def holds_marker(self, text: str) -> bool:
+        """Whether `encode` would find one."""
+        return self.marker_pattern.search(text) is not None
+
     def encode_around_markers(self, text: str, guard: str = "") -> list[int]:
         """Encodes the markers, and the plain text between them with each `guard` taken out."""
+        parts = self.marker_pattern.split(text)
+        for index in range(1, len(parts), 2):
+            marker = self.added_tokens[self.special_ids[parts[index]]]
+            if marker.lstrip:
+                parts[index - 1] = parts[index - 1].rstrip()
+            if marker.rstrip:
+                parts[index + 1] = parts[index + 1].lstrip()
         ids: list[int] = []
-        for index, part in enumerate(self.marker_pattern.split(text)):
+        for index, part in enumerate(parts):
             if index % 2:
                 ids.append(self.special_ids[part])
             elif part:
@@ -78,29 +89,27 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
-def token_text(value: object) -> str | None:
-    """A token as a config gives it: a string, or an object with `content`."""
-    text = value.get("content") if isinstance(value, dict) else value
-    return text if isinstance(text, str) else None
-
-
 def sentencepiece_bytes(piece: str) -> bytes:
     byte = _BYTE_PIECE.fullmatch(piece)
     return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
 
 
 def load_tokenizer(files: ModelFiles) -> Tokenizer:
-    settings = Config(
-        "tokenizer_config.json",
-        files.config("special_tokens_map.json").values
-        | files.config("tokenizer_config.json").values,
-    )
+    settings = TokenizerSettings(files)
+    tokenizer: Tokenizer
     if path := files.find("tokenizer.json"):
         from lockstep.text.json_tokenizer import JsonTokenizer
 
-        return JsonTokenizer(path, settings)
-    if path := files.find("tokenizer.model"):
+        tokenizer = JsonTokenizer(path, settings)
+    elif path := files.find("tokenizer.model"):
         from lockstep.text.sentencepiece_tokenizer import SentencePieceTokenizer
 
-        return SentencePieceTokenizer(path, settings, files.config("added_tokens.json"))
-    raise ModelError(f"{files.name} has neither tokenizer.json nor tokenizer.model")
+        tokenizer = SentencePieceTokenizer(path, settings)
+    else:
+        raise ModelError(f"{files.name} has neither tokenizer.json nor tokenizer.model")
+    # GPT-2's files name no tokens; only its config has their ids.
+    for name in () if tokenizer.named_tokens else ("bos_token", "eos_token"):
+        for token_id in files.config("config.json").token_ids(f"{name}_id"):
+            if token_id in tokenizer.marker_ids:
+                tokenizer.named_tokens.setdefault(name, tokenizer.added_tokens[token_id].text)
+    return tokenizer

@@ -139,7 +139,8 @@ def _memory_left_after(weight_bytes: int, spec: ModelSpec, options: EngineOption
     activation_bytes = options.max_batch_tokens * row_floats * 4
     if needed + activation_bytes > available:
         raise OptionError(
-            f"max_batch_tokens of {options.max_batch_tokens} needs {format_size(activation_bytes)}, "
-            f"and {format_size(available - needed)} of memory is left beside the weights"
+            f"max_batch_tokens of {options.max_batch_tokens} needs "
+            f"{format_size(activation_bytes)}, and "
+            f"{format_size(available - needed)} of memory is left beside the weights"
         )
     return available - needed - activation_bytes

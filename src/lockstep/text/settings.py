@@ -1,0 +1,58 @@
+"""What the files beside a vocabulary say about it, with transformers' precedence among them."""
+
+from typing import NamedTuple
+
+from lockstep.checkpoint.config import Config
+from lockstep.checkpoint.files import ModelFiles
+from lockstep.errors import ModelError
+
+
+class AddedToken(NamedTuple):
+    text: str
+    is_marker: bool
+    lstrip: bool = False  # it swallows the white space before it
+    rstrip: bool = False
+
+
+class TokenizerSettings(Config):
+    def __init__(self, files: ModelFiles) -> None:
+        main, older = files.config("tokenizer_config.json"), files.config("special_tokens_map.json")
+        is_recent = "added_tokens_decoder" in main
+        super().__init__(
+            main.filename, older.values | main.values if is_recent else main.values | older.values
+        )
+        # bos_token, eos_token and the like.
+        self.named_tokens = {
+            key: text
+            for key, value in self.values.items()
+            if key.endswith("_token") and (text := _text_of(value))
+        }
+        self.marker_texts = list(self.named_tokens.values())
+        for key in ("additional_special_tokens", "extra_special_tokens"):
+            extra = self.values.get(key)
+            listed = extra.values() if isinstance(extra, dict) else extra
+            if isinstance(extra, dict | list):
+                self.marker_texts += filter(None, map(_text_of, listed or ()))
+        self.added_tokens = self._read_added_tokens(files.config("added_tokens.json"))
+
+    def _read_added_tokens(self, by_text: Config) -> dict[int, AddedToken]:
+        added = {
+            id: AddedToken(text, is_marker=False)
+            for text in by_text.values
+            for id in by_text.token_ids(text)
+        }
+        by_id = self.section("added_tokens_decoder")
+        for key, value in by_id.values.items():
+            if not (key.isdecimal() and (text := _text_of(value))):
+                raise ModelError(f"added_tokens_decoder in {self.filename} has a bad entry {key!r}")
+            flags = (
+                by_id.section(key).flag(name, False) for name in ("special", "lstrip", "rstrip")
+            )
+            added[int(key)] = AddedToken(text, *flags)
+        return dict(sorted(added.items()))
+
+
+def _text_of(value: object) -> str | None:
+    """A token as a config gives it: a string, or an object with `content`."""
+    text = value.get("content") if isinstance(value, dict) else value
+    return text if isinstance(text, str) else None
