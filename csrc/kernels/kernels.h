@@ -28,14 +28,14 @@ constexpr int kMaxHeadSize = 512;
 enum class Format { f32, f16, bf16, q8 };
 enum class Activation { identity, relu, silu, gelu, gelu_tanh };
 
-// Rows of a product's left side, packed for one call of `multiply`:
-//   floats  [depth / 16][rows][16]
-//   q8      BlockScale [blocks][rows], padded to 64 bytes, then levels as [depth / 64][rows][64],
-//           in whatever integer type the instruction set multiplies best
+// Some rows of a product's left side, for one call of `multiply`. Floats stay where they are,
+// `stride` apart. For q8 they are packed: BlockScale [blocks][rows], padded to 64 bytes, then
+// levels as [depth / 64][rows][64], in whatever integer type the instruction set multiplies best.
 struct Tile {
   std::byte* data;
   int num_rows;
   int depth;
+  size_t stride = 0;
 };
 
 struct BlockScale {

@@ -40,7 +40,7 @@ void multiply(const Tile& tile, const Panel& panel, float* sums) {
       weights[column] = element<format>(panel.data, panel_index(format, k, column));
     }
     for (int row = 0; row < tile.num_rows; ++row) {
-      const float input = inputs[(k / kLanes * tile.num_rows + row) * kLanes + k % kLanes];
+      const float input = inputs[row * tile.stride + k];
       float* row_sums = sums + row * kPanelColumns;
       for (int column = 0; column < kPanelColumns; ++column) {
         row_sums[column] = fused(input, weights[column], row_sums[column]);

@@ -47,18 +47,16 @@ void float_pass(const Tile& tile, const Panel& panel, int first_half, float* out
     UNROLLED for (int h = 0; h < num_halves; ++h) sums[r][h] = 0.0f;
   }
   const float* inputs = reinterpret_cast<const float*>(tile.data);
-  for (int k = 0; k < tile.depth; k += kLanes, inputs += (num_rows - 1) * kLanes) {
-#pragma GCC unroll 2
-    for (int i = 0; i < kLanes / kStepsPerAdvance<format>; ++i, cursor.advance()) {
-      UNROLLED for (int step = 0; step < kStepsPerAdvance<format>; ++step, ++inputs) {
-        Vec weights[num_halves];
-        UNROLLED for (int h = 0; h < num_halves; ++h) weights[h] =
-            widen<format>(cursor.data, step, h);
-        UNROLLED for (int r = 0; r < num_rows; ++r) {
-          const Vec input = inputs[r * kLanes];
-          UNROLLED for (int h = 0; h < num_halves; ++h) sums[r][h] =
-              fused(input, weights[h], sums[r][h]);
-        }
+  const size_t stride = tile.stride;
+  for (const float* end = inputs + tile.depth; inputs < end; cursor.advance()) {
+    UNROLLED for (int step = 0; step < kStepsPerAdvance<format>; ++step, ++inputs) {
+      Vec weights[num_halves];
+      UNROLLED for (int h = 0; h < num_halves; ++h) weights[h] =
+          widen<format>(cursor.data, step, h);
+      UNROLLED for (int r = 0; r < num_rows; ++r) {
+        const Vec input = inputs[r * stride];
+        UNROLLED for (int h = 0; h < num_halves; ++h) sums[r][h] =
+            fused(input, weights[h], sums[r][h]);
       }
     }
   }

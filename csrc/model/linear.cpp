@@ -1,7 +1,6 @@
 #include "model/linear.h"
 
 #include <algorithm>
-#include <cstring>
 
 namespace lockstep {
 namespace {
@@ -12,15 +11,6 @@ constexpr size_t kBandBytes = 256 << 10;
 constexpr int kMinBandRows = 96;
 
 constexpr float kNoBias[kPanelColumns] = {};
-
-void pack_rows(const float* rows, size_t stride, const Tile& tile) {
-  float* packed = reinterpret_cast<float*>(tile.data);
-  for (int row = 0; row < tile.num_rows; ++row) {
-    for (int k = 0; k < tile.depth; k += kLanes) {
-      std::memcpy(packed + k * tile.num_rows + row * kLanes, rows + row * stride + k, 64);
-    }
-  }
-}
 
 // Where part `index` starts, when `count` things are cut into `num_parts` even parts.
 int part_start(int count, int num_parts, int index) {
@@ -41,21 +31,23 @@ void apply_linear(Runtime& runtime, const Linear& linear, const Rows& input, int
   const int tile_rows = quantized ? kernels.q8_tile_rows : kernels.float_tile_rows;
   const int num_tiles = ceil_div(num_rows, tile_rows);
   const size_t row_bytes = depth * (quantized ? kernels.level_bytes : sizeof(float));
-  const size_t tile_bytes =
-      tile_rows * row_bytes + (quantized ? tile_scale_bytes({nullptr, tile_rows, depth}) : 0);
-  scratch.reserve(num_tiles * tile_bytes);
+  const size_t tile_bytes = tile_rows * row_bytes + tile_scale_bytes({nullptr, tile_rows, depth});
   const auto row_of = [&](int tile) { return part_start(num_rows, num_tiles, tile); };
+  const auto floats_of = [&](int tile) { return input.row(first_row + row_of(tile)); };
   const auto tile_at = [&](int tile) {
-    return Tile{scratch.data() + tile * tile_bytes, row_of(tile + 1) - row_of(tile), depth};
+    const int height = row_of(tile + 1) - row_of(tile);
+    if (quantized) return Tile{scratch.data() + tile * tile_bytes, height, depth};
+    return Tile{reinterpret_cast<std::byte*>(floats_of(tile)), height, depth, input.stride()};
   };
 
-  const auto pack = quantized ? kernels.quantize_rows : pack_rows;
-  runtime.pool.for_each(num_tiles, [&](int tile, int) {
-    // A NaN that an earlier request left in the padding would survive its zero weights.
-    for (int row = row_of(tile); row < row_of(tile + 1); ++row)
-      input.clear_padding(first_row + row);
-    pack(input.row(first_row + row_of(tile)), input.stride(), tile_at(tile));
-  });
+  // A NaN that an earlier request left in the padding would survive its zero weights.
+  for (int row = 0; row < num_rows; ++row) input.clear_padding(first_row + row);
+  if (quantized) {
+    scratch.reserve(num_tiles * tile_bytes);
+    runtime.pool.for_each(num_tiles, [&](int tile, int) {
+      kernels.quantize_rows(floats_of(tile), input.stride(), tile_at(tile));
+    });
+  }
 
   const int band_rows = std::max(kMinBandRows, static_cast<int>(kBandBytes / row_bytes));
   const int num_bands = ceil_div(num_rows, band_rows);
@@ -73,17 +65,17 @@ void apply_linear(Runtime& runtime, const Linear& linear, const Rows& input, int
     const float* bias = linear.bias.empty() ? kNoBias : &linear.bias[index * kPanelColumns];
     for (int tile = first_tile; tile < end_tile; ++tile) {
       alignas(64) float sums[kMaxTileRows * kPanelColumns];
-      const Tile packed = tile_at(tile);
+      const Tile rows = tile_at(tile);
       const int row = row_of(tile);
       // The epilogue's lines arrive while the tile is multiplied.
-      for (int r = row; r < row + packed.num_rows; ++r) {
+      for (int r = row; r < row + rows.num_rows; ++r) {
         for (int c = column; c < column + num_columns; c += kLanes) {
           __builtin_prefetch(output.row(r) + c, 1);
           if (residual) __builtin_prefetch(residual->row(r) + c);
         }
       }
-      multiply(packed, panel, sums);
-      kernels.finish(sums, packed.num_rows,
+      multiply(rows, panel, sums);
+      kernels.finish(sums, rows.num_rows,
                      {bias, residual ? residual->row(row) + column : nullptr,
                       output.row(row) + column, output.stride(), linear.activation, linear.gated});
       panel.ahead += matrix.panel_bytes() * panel.pace / 128;
