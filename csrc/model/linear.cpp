@@ -51,13 +51,12 @@ void apply_linear(Runtime& runtime, const Linear& linear, const Rows& input, int
 
   const int band_rows = std::max(kMinBandRows, static_cast<int>(kBandBytes / row_bytes));
   const int num_bands = ceil_div(num_rows, band_rows);
-  const int num_columns = linear.gated ? kLanes : kPanelColumns;
   const auto multiply = kernels.multiply[static_cast<int>(matrix.format())];
   runtime.pool.for_each(num_bands * num_panels, [&](int task, int) {
     const int band = task / num_panels, index = task % num_panels;
     const int first_tile = part_start(num_tiles, num_bands, band);
     const int end_tile = part_start(num_tiles, num_bands, band + 1);
-    const int column = index * num_columns;
+    const int column = index * (linear.gated ? kLanes : kPanelColumns);
     // The band's tiles share the job of fetching the next panel.
     Panel panel{matrix.panel(index), matrix.panel((index + 1) % num_panels),
                 static_cast<size_t>(ceil_div(128, end_tile - first_tile))};
@@ -67,13 +66,6 @@ void apply_linear(Runtime& runtime, const Linear& linear, const Rows& input, int
       alignas(64) float sums[kMaxTileRows * kPanelColumns];
       const Tile rows = tile_at(tile);
       const int row = row_of(tile);
-      // The epilogue's lines arrive while the tile is multiplied.
-      for (int r = row; r < row + rows.num_rows; ++r) {
-        for (int c = column; c < column + num_columns; c += kLanes) {
-          __builtin_prefetch(output.row(r) + c, 1);
-          if (residual) __builtin_prefetch(residual->row(r) + c);
-        }
-      }
       multiply(rows, panel, sums);
       kernels.finish(sums, rows.num_rows,
                      {bias, residual ? residual->row(row) + column : nullptr,
