@@ -29,7 +29,9 @@ MODELS = [
     ("gpt2", None),
     ("gpt2-rescaled", "q8"),
     ("neox", None),
+    ("neox-sequential", None),
     ("llama-wide-heads", None),
+    ("llama-tied-biased", "q8"),
 ]
 STEM = tiny.token_ids(0, 530)
 

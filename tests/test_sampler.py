@@ -159,7 +159,7 @@ def test_a_tiny_temperature_is_greedy():
         Sampling,
         seed=st.integers(0, 2**64 - 1),
         temperature=st.sampled_from([1, 0, 0.3, 5]),
-        top_k=st.sampled_from([0, 1, 40, 10**6]),
+        top_k=st.sampled_from([0, 1, 40, 1500, 10**6]),
         top_p=st.sampled_from([1, 0.5, 0.999]),
         min_p=st.sampled_from([0, 0.01, 1]),
         typical_p=st.sampled_from([1, 0.7]),

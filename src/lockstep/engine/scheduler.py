@@ -1,4 +1,4 @@
-"""Decides what each step computes. Jobs run in order of arrival; the youngest yields its pages."""
+"""Decides what each step computes. Jobs start in order of arrival; the youngest yields pages."""
 
 import math
 from collections import OrderedDict
