@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -11,6 +12,12 @@ from llama_cpp import BATCH_SETTINGS, SETTINGS, LlamaCpp
 
 from lockstep.bench import Bench, Run
 from lockstep.options import EngineOptions
+
+MODES = {
+    "bf16": EngineOptions(),
+    "bf16-activations": EngineOptions(activations="bf16"),
+    "q8": EngineOptions(quantize="q8"),
+}
 
 
 def compare(
@@ -53,7 +60,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_cpp", type=Path, help="llama.cpp's source, built in build/")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--weights", nargs="+", choices=["bf16", "q8"], default=["bf16", "q8"])
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--rows", nargs="+", choices=["prefill", "decode", "batch"])
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--isa")
@@ -61,10 +68,11 @@ def main() -> None:
 
     print("| Work | Lockstep | llama.cpp | Ratio | Lockstep's share of the limit |")
     print("|---|--:|--:|---|---|")
-    for weights in arguments.weights:
-        quantize = None if weights == "bf16" else weights
-        bench = Bench(arguments.model, EngineOptions(quantize=quantize, isa=arguments.isa))
-        peer = LlamaCpp(arguments.llama_cpp, arguments.model, quantize, bench.backend.num_threads)
+    for mode in arguments.modes:
+        options = replace(MODES[mode], isa=arguments.isa)
+        bench = Bench(arguments.model, options)
+        num_threads = bench.backend.num_threads
+        peer = LlamaCpp(arguments.llama_cpp, arguments.model, options.quantize, num_threads)
         rows = {
             "prefill": ("prefill of 512 tokens", "prefill", (512,), SETTINGS),
             "decode": ("decode, one request", "decode", (1, 64), SETTINGS),
@@ -73,7 +81,7 @@ def main() -> None:
         for row in arguments.rows or rows:
             label, work, sizes, candidates = rows[row]
             ours, theirs = (partial(getattr(engine, work), *sizes) for engine in (bench, peer))
-            compare(f"{weights}, {label}", bench, ours, theirs, candidates, arguments.rounds)
+            compare(f"{mode}, {label}", bench, ours, theirs, candidates, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -54,7 +54,7 @@ void bind_runtime(nb::module_& m) {
       .def("__exit__", [](StandardFloatMode& self, nb::args) { self.scope.reset(); });
   nb::class_<Runtime>(m, "Runtime")
       .def(nb::init<std::string_view, int>(), "isa"_a, "num_threads"_a)
-      .def("measure_multiply_rate", measure_multiply_rate, "integers"_a, Computing())
+      .def("measure_multiply_rate", measure_multiply_rate, "format"_a, Computing())
       .def(
           "measure_bandwidth",
           [](Runtime& runtime, const Vector<const uint8_t>& data, int num_streams) {
@@ -69,7 +69,8 @@ void bind_matrix(nb::module_& m) {
       .value("f32", Format::f32)
       .value("f16", Format::f16)
       .value("bf16", Format::bf16)
-      .value("q8", Format::q8);
+      .value("q8", Format::q8)
+      .value("bf16x2", Format::bf16x2);
   nb::class_<Matrix>(m, "Matrix")
       .def_static("packed_bytes", Matrix::packed_bytes, "format"_a, "num_columns"_a, "depth"_a)
       .def(
@@ -97,15 +98,19 @@ void bind_matrix(nb::module_& m) {
 void bind_sampler(nb::module_& m) {
   nb::class_<SamplerOptions>(m, "SamplerOptions")
       .def(nb::init<>())
+      .def_rw("barred_pairs", &SamplerOptions::barred_pairs)
       .def_rw("logit_bias", &SamplerOptions::logit_bias)
       .def_rw("repetition_penalty", &SamplerOptions::repetition_penalty)
       .def_rw("frequency_penalty", &SamplerOptions::frequency_penalty)
       .def_rw("presence_penalty", &SamplerOptions::presence_penalty)
+      .def_rw("share_penalty", &SamplerOptions::share_penalty)
       .def_rw("stop_token_ids", &SamplerOptions::stop_token_ids)
       .def_rw("min_tokens", &SamplerOptions::min_tokens)
       .def_rw("temperature", &SamplerOptions::temperature)
       .def_rw("top_k", &SamplerOptions::top_k)
       .def_rw("top_p", &SamplerOptions::top_p)
+      .def_rw("top_p_decay", &SamplerOptions::top_p_decay)
+      .def_rw("top_p_floor", &SamplerOptions::top_p_floor)
       .def_rw("top_p_exceeds", &SamplerOptions::top_p_exceeds)
       .def_rw("top_p_min_tokens", &SamplerOptions::top_p_min_tokens)
       .def_rw("min_p", &SamplerOptions::min_p)
@@ -113,6 +118,7 @@ void bind_sampler(nb::module_& m) {
       .def_rw("seed", &SamplerOptions::seed)
       .def_rw("choice_index", &SamplerOptions::choice_index)
       .def_rw("num_prompt_tokens", &SamplerOptions::num_prompt_tokens)
+      .def_rw("processed_logprobs", &SamplerOptions::processed_logprobs)
       .def_rw("num_alternatives", &SamplerOptions::num_alternatives);
 
   // Both methods of Sampler that take a row, a history and options.

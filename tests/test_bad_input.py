@@ -7,7 +7,7 @@ import torch
 
 from lockstep import LLM, GenerationError, ModelError, OptionError, RequestError, SamplingParams
 from support import tiny
-from support.bits import bits
+from support.bits import ARITHMETIC, bits
 
 SHORT = SamplingParams(max_tokens=3, seed=0)
 
@@ -98,6 +98,8 @@ def test_a_path_that_is_no_model(model_copy):
         ({"threads": 0}, "threads must be an integer from 1 to 1024, not 0"),
         ({"quantize": "q3"}, "quantize must be one of q8, not 'q3'"),
         ({"kv_dtype": "bf16"}, "one of f16, f32"),
+        ({"activations": "f16"}, "activations must be one of f32, bf16, not 'f16'"),
+        ({"activations": "bf16", "quantize": "q8"}, "leave out activations"),
         ({"isa": "sse9"}, "on this CPU, not 'sse9'"),
         ({"kv_cache_size": "lots"}, "a size such as 2GiB"),
         ({"kv_cache_size": "1KiB"}, "at least one page"),
@@ -197,11 +199,16 @@ def test_beams_that_could_outgrow_the_cache(tiny_model):
     assert "may need 256 tokens of KV cache, and it holds 160" in message
 
 
-@pytest.mark.parametrize("quantize", [None, "q8"])
-def test_a_nan_fails_its_request_alone_and_poisons_no_page(model_copy, quantize):
+def test_bf16_activations_do_not_round_other_weights(tiny_model):
+    with pytest.raises(OptionError, match="needs bf16 weights, and this model has f16 ones"):
+        LLM(tiny_model("neox"), activations="bf16")
+
+
+@pytest.mark.parametrize("arithmetic", ARITHMETIC)
+def test_a_nan_fails_its_request_alone_and_poisons_no_page(model_copy, arithmetic):
     tiny.edit_weights(model_copy, lambda t: t["model.embed_tokens.weight"][404].fill_(math.nan))
     good, params = tiny.token_ids(0, 19), SamplingParams(max_tokens=20, temperature=0, seed=0)
-    with LLM(model_copy, quantize=quantize, kv_cache_size="80KiB") as llm:
+    with LLM(model_copy, **ARITHMETIC[arithmetic], kv_cache_size="80KiB") as llm:
         expected = bits(llm.generate(good, params)[0])
         with pytest.raises(
             GenerationError, match=r"1 of 2 requests failed.*index 0.*NaN"

@@ -4,6 +4,7 @@ If a change to the arithmetic is meant, raise kArithmeticVersion and record the 
 the failures show, in data/digests.json.
 """
 
+import itertools
 import json
 from pathlib import Path
 
@@ -11,12 +12,18 @@ import pytest
 
 from lockstep import LLM, SamplingParams, _native
 from support import oracle, tiny
-from support.bits import digest
+from support.bits import ARITHMETIC, digest
 
 RECORDED = json.loads((Path(__file__).parent / "data" / "digests.json").read_text())
 ISAS = _native.available_isas()
 FAST_ISAS = ISAS[1:] or ISAS
 TINY = ["llama", "llama-llama3", "llama-yarn", "gpt2", "neox"]
+PUBLISHED = [oracle.SMOLLM, oracle.GPT2, oracle.PYTHIA]
+
+
+def with_arithmetics(models):
+    """The first has bf16 weights."""
+    return [*itertools.product(models, ["stored", "q8"]), (models[0], "bf16x2")]
 
 
 def digest_of_answers(llm, prompt, max_tokens):
@@ -42,19 +49,17 @@ def test_the_digests_belong_to_this_arithmetic():
 
 
 @pytest.mark.parametrize("isa", ISAS)
-@pytest.mark.parametrize("quantize", [None, "q8"])
-@pytest.mark.parametrize("variant", TINY)
-def test_small_models(tiny_model, monkeypatch, tmp_path, variant, quantize, isa):
+@pytest.mark.parametrize(("variant", "arithmetic"), with_arithmetics(TINY))
+def test_small_models(tiny_model, monkeypatch, tmp_path, variant, arithmetic, isa):
     monkeypatch.setenv("LOCKSTEP_CACHE_DIR", str(tmp_path))  # so that each one quantises
-    with LLM(tiny_model(variant), quantize=quantize, isa=isa) as llm:
+    with LLM(tiny_model(variant), **ARITHMETIC[arithmetic], isa=isa) as llm:
         actual = digest_of_answers(llm, tiny.token_ids(0, 520), 12)
-    assert actual == RECORDED[f"{variant} {quantize or 'stored'}"]
+    assert actual == RECORDED[f"{variant} {arithmetic}"]
 
 
 @pytest.mark.parametrize("isa", FAST_ISAS)
-@pytest.mark.parametrize("quantize", [None, "q8"])
-@pytest.mark.parametrize("model", [oracle.SMOLLM, oracle.GPT2, oracle.PYTHIA])
-def test_published_models(model, quantize, isa):
-    with LLM(model, quantize=quantize, isa=isa) as llm:
+@pytest.mark.parametrize(("model", "arithmetic"), with_arithmetics(PUBLISHED))
+def test_published_models(model, arithmetic, isa):
+    with LLM(model, **ARITHMETIC[arithmetic], isa=isa) as llm:
         actual = digest_of_answers(llm, tiny.PROSE[:200], 12)
-    assert actual == RECORDED[f"{model} {quantize or 'stored'}"]
+    assert actual == RECORDED[f"{model} {arithmetic}"]

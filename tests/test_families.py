@@ -23,9 +23,14 @@ def test_logprobs_match(tiny_model, variant):
     assert (ours - best).abs().max() < ROUNDING
 
 
-@pytest.mark.parametrize("variant", ["llama", "llama-tied-biased", "gpt2", "neox"])
 @pytest.mark.parametrize(
-    ("options", "precision"), [({"kv_dtype": "f16"}, 2**-11), ({"quantize": "q8"}, 2**-7)]
+    ("variant", "options", "precision"),
+    [
+        (variant, options, precision)
+        for variant in ["llama", "llama-tied-biased", "gpt2", "neox"]
+        for options, precision in [({"kv_dtype": "f16"}, 2**-11), ({"quantize": "q8"}, 2**-7)]
+    ]
+    + [(variant, {"activations": "bf16"}, 2**-9) for variant in ["llama", "gpt2-rescaled"]],
 )
 def test_narrower_types_cost_what_their_precision_implies(tiny_model, variant, options, precision):
     ids = tiny.token_ids(0, 300)

@@ -162,7 +162,10 @@ def test_the_fingerprint_follows_whatever_changes_the_bits(model_copy):
         path.write_bytes(data)
         os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
-    seen = [fingerprint_of(model_copy, **o) for o in ({}, {"quantize": "q8"}, {"kv_dtype": "f32"})]
+    seen = [
+        fingerprint_of(model_copy, **o)
+        for o in ({}, {"quantize": "q8"}, {"kv_dtype": "f32"}, {"activations": "bf16"})
+    ]
     for change in [
         flip_a_bit,
         lambda: tiny.edit_json(model_copy / "config.json", rms_norm_eps=0.1),

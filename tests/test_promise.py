@@ -16,7 +16,7 @@ from lockstep.api.requests import RequestBuilder
 from lockstep.engine.engine import Engine
 from lockstep.options import EngineOptions
 from support import tiny
-from support.bits import bits
+from support.bits import ARITHMETIC, bits
 from support.drive import drive, outcome
 
 ISAS = _native.available_isas()
@@ -24,13 +24,14 @@ FAST_ISAS = ISAS[1:] or ISAS
 PAGE = _native.PAGE_SIZE
 # Between them: every family, weight format, KV type and activation.
 MODELS = [
-    ("llama", None),
+    ("llama", "stored"),
     ("llama", "q8"),
-    ("gpt2", None),
+    ("llama", "bf16x2"),
+    ("gpt2", "stored"),
     ("gpt2-rescaled", "q8"),
-    ("neox", None),
-    ("neox-sequential", None),
-    ("llama-wide-heads", None),
+    ("neox", "stored"),
+    ("neox-sequential", "stored"),
+    ("llama-wide-heads", "stored"),
     ("llama-tied-biased", "q8"),
 ]
 STEM = tiny.token_ids(0, 530)
@@ -105,14 +106,16 @@ def alone(backend, request):
 @pytest.fixture(scope="module")
 def loaded(tiny_model):
     @functools.cache
-    def load_once(variant, quantize, isa=FAST_ISAS[0], threads=1):
-        options = EngineOptions(quantize=quantize, isa=isa, threads=threads, kv_cache_size=1 << 25)
+    def load_once(variant, arithmetic, isa=FAST_ISAS[0], threads=1):
+        options = EngineOptions(
+            **ARITHMETIC[arithmetic], isa=isa, threads=threads, kv_cache_size=1 << 25
+        )
         return load(tiny_model(variant), options)
 
     return load_once
 
 
-@pytest.mark.parametrize(("variant", "quantize"), MODELS)
+@pytest.mark.parametrize(("variant", "arithmetic"), MODELS)
 @settings(max_examples=40)
 @given(
     arrivals=st.lists(st.tuples(st.integers(0, 30), calls), min_size=2, max_size=8),
@@ -123,10 +126,10 @@ def loaded(tiny_model):
     spare_pages=st.sampled_from([0, 2, 6, 200]),
 )
 def test_a_request_gives_the_bits_that_it_gives_alone(
-    loaded, variant, quantize, arrivals, isa, threads, chunk, prefix_cache, spare_pages
+    loaded, variant, arithmetic, arrivals, isa, threads, chunk, prefix_cache, spare_pages
 ):
-    model, plain = loaded(variant, quantize)
-    _, backend = loaded(variant, quantize, isa, threads)
+    model, plain = loaded(variant, arithmetic)
+    _, backend = loaded(variant, arithmetic, isa, threads)
     builder = RequestBuilder(model)
     timed = [(step, r) for step, call in arrivals for r in requests_for(builder, *call)]
     num_pages = max(pages_needed(request) for _, request in timed) + spare_pages
@@ -135,21 +138,21 @@ def test_a_request_gives_the_bits_that_it_gives_alone(
         assert bits(outcome(request, updates[request.id])) == alone(plain, request)
 
 
-@pytest.mark.parametrize(("variant", "quantize"), MODELS)
+@pytest.mark.parametrize(("variant", "arithmetic"), MODELS)
 @settings(max_examples=6)
 @given(call=calls)
 def test_every_instruction_set_gives_the_bits_of_the_scalar_reference(
-    loaded, variant, quantize, call
+    loaded, variant, arithmetic, call
 ):
-    model, reference = loaded(variant, quantize, "scalar", 2)
+    model, reference = loaded(variant, arithmetic, "scalar", 2)
     request = requests_for(RequestBuilder(model), *call)[0]
     expected = alone(reference, request)
     for isa in FAST_ISAS:
-        assert alone(loaded(variant, quantize, isa, 3)[1], request) == expected
+        assert alone(loaded(variant, arithmetic, isa, 3)[1], request) == expected
 
 
-@pytest.mark.parametrize("quantize", [None, "q8"])
-def test_extreme_weights_give_the_same_bits_everywhere(model_copy, monkeypatch, quantize):
+@pytest.mark.parametrize("arithmetic", ARITHMETIC)
+def test_extreme_weights_give_the_same_bits_everywhere(model_copy, monkeypatch, arithmetic):
     """Blocks at the ends of q8's range, keys past fp16's, and denormals: random data has none."""
 
     def change(tensors):
@@ -166,25 +169,25 @@ def test_extreme_weights_give_the_same_bits_everywhere(model_copy, monkeypatch, 
     monkeypatch.setenv("LOCKSTEP_CACHE_SIZE", "0")  # so that each one quantises for itself
     results = []
     for isa in ISAS:
-        with LLM(model_copy, isa=isa, quantize=quantize) as llm:
+        with LLM(model_copy, isa=isa, **ARITHMETIC[arithmetic]) as llm:
             results.append(bits(llm.score([*range(60)], logprobs=2)))
     assert results == [results[0]] * len(ISAS)
 
 
-@pytest.mark.parametrize("quantize", [None, "q8"])
-def test_one_huge_step_on_many_threads_gives_the_same_bits(tiny_model, quantize):
+@pytest.mark.parametrize("arithmetic", ARITHMETIC)
+def test_one_huge_step_on_many_threads_gives_the_same_bits(tiny_model, arithmetic):
     """Enough for several bands of rows, several slices of logits, and workers that steal nearby."""
     prompts = [tiny.token_ids(seed, 690) for seed in range(15)]
     results = []
     for options in ({"threads": 1}, {"threads": 12, "max_batch_tokens": 65536}):
-        with LLM(tiny_model("llama"), quantize=quantize, **options) as llm:
+        with LLM(tiny_model("llama"), **ARITHMETIC[arithmetic], **options) as llm:
             results.append(bits(llm.score(prompts)))
     assert results[0] == results[1]
 
 
 @pytest.mark.parametrize("prefix_cache", [True, False])
 def test_preempted_choices_and_beams_go_on_with_the_same_bits(loaded, prefix_cache):
-    model, backend = loaded("llama", None)
+    model, backend = loaded("llama", "stored")
     builder = RequestBuilder(model)
     params = SamplingParams(n=3, seed=5, max_tokens=90, ignore_eos=True, frequency_penalty=1)
     requests = builder.choices(STEM[:20], params)
@@ -196,15 +199,15 @@ def test_preempted_choices_and_beams_go_on_with_the_same_bits(loaded, prefix_cac
         assert bits(outcome(request, updates[request.id])) == alone(backend, request)
 
 
-@pytest.mark.parametrize("quantize", [None, "q8"])
+@pytest.mark.parametrize("arithmetic", ARITHMETIC)
 @pytest.mark.parametrize("prefix_cache", [True, False])
 @pytest.mark.parametrize("prompt_length", [1, 15, 16, 17, 32, 250])
 def test_scoring_an_answer_gives_the_bits_of_generating_it(
-    tiny_model, prompt_length, prefix_cache, quantize
+    tiny_model, prompt_length, prefix_cache, arithmetic
 ):
     prompt = STEM[:prompt_length]
     params = SamplingParams(max_tokens=33, seed=3, n=2, logprobs=3, ignore_eos=True)
-    with LLM(tiny_model("llama"), prefix_cache=prefix_cache, quantize=quantize) as llm:
+    with LLM(tiny_model("llama"), prefix_cache=prefix_cache, **ARITHMETIC[arithmetic]) as llm:
         # The two answers part right after the prompt, and each is scored twice.
         for answer in llm.generate(prompt, params) * 2:
             (scores,) = llm.score(prompt + answer.token_ids, logprobs=3)

@@ -98,6 +98,7 @@ inline void add_dot(Ints& sums, const WeightQuad& weights, const Level* levels) 
 }  // namespace
 }  // namespace lockstep
 
-#include "kernels/simd.h"
+#include "kernels/avx512_bf16.h"
 
 const lockstep::Kernels lockstep::kAvx512Kernels = lockstep::simd_kernels();
+const lockstep::Kernels lockstep::kAvx512Bf16Kernels = lockstep::kernels_with_bf16();

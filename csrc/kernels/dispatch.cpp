@@ -19,6 +19,7 @@ std::vector<const Kernels*> available_kernels() {
   tables.push_back(&kAvx2Kernels);
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vnni")) {
     tables.push_back(&kAvx512Kernels);
+    if (__builtin_cpu_supports("avx512bf16")) tables.push_back(&kAvx512Bf16Kernels);
   }
 #endif
   return tables;

@@ -31,6 +31,17 @@ inline T exponential(T x) {
   return select(x < T(-64.0f), T(0.0f), polynomial(r, kSeries) * power_of_two(shifted));
 }
 
+// The nearest bf16, ties to even, as both sides of a bf16x2 product take it. Zero below 2^-40, so
+// that no sum is ever denormal: bf16 instructions flush those, and fused multiply-adds do not.
+template <class T>
+inline T bfloat_operand(T x) {
+  using Bits = decltype(to_bits(x));
+  const Bits bits = to_bits(x);
+  const T rounded = from_bits((bits + Bits(0x7fffu) + (bits >> 16 & Bits(1u))) & Bits(0xffff0000u));
+  const T size = magnitude(x);
+  return select(size < T(0x1p-40f), T(0.0f), select(size < T(kInfinity), rounded, x));
+}
+
 // The standard normal distribution function.
 template <class T>
 inline T normal_cdf(T x) {

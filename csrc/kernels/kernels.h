@@ -25,12 +25,14 @@ constexpr int kMaxHeadSize = 512;
 //   f32, f16  [depth][32]
 //   bf16      [depth / 2][32][2], so that a shift and a mask widen two steps
 //   q8        for each block, bf16 scales [32], then levels + 128 as [steps / 4][32][4]
-enum class Format { f32, f16, bf16, q8 };
+//   bf16x2    as bf16, and the activations are rounded to bf16 too
+enum class Format { f32, f16, bf16, q8, bf16x2 };
 enum class Activation { identity, relu, silu, gelu, gelu_tanh };
 
 // Some rows of a product's left side, for one call of `multiply`. Floats stay where they are,
-// `stride` apart. For q8 they are packed: BlockScale [blocks][rows], padded to 64 bytes, then
-// levels as [depth / 64][rows][64], in whatever integer type the instruction set multiplies best.
+// `stride` elements apart, and for bf16x2 a rounded copy lies likewise. For q8 they are packed:
+// BlockScale [blocks][rows], padded to 64 bytes, then levels as [depth / 64][rows][64]. Copies and
+// levels have whatever type the instruction set multiplies best.
 struct Tile {
   std::byte* data;
   int num_rows;
@@ -97,10 +99,12 @@ struct Kernels {
   int float_tile_rows, q8_tile_rows;
   int min_rows_to_fetch;  // with fewer rows, the hardware's own prefetcher does better
   size_t level_bytes;     // the size of an activation level in a q8 tile
+  size_t rounded_bytes;   // the size of an activation in a bf16x2 tile
 
   void (*quantize_rows)(const float* rows, size_t stride, const Tile& tile);
+  void (*round_rows)(const float* rows, size_t stride, const Tile& tile);
   // Indexed by Format. Writes sums as [rows][32].
-  void (*multiply[4])(const Tile& tile, const Panel& panel, float* sums);
+  void (*multiply[5])(const Tile& tile, const Panel& panel, float* sums);
   void (*finish)(const float* sums, int num_rows, const Epilogue& epilogue);
   // The unscaled Hadamard transform of each 64 values, in place.
   void (*hadamard)(float* values, int count);
@@ -127,13 +131,14 @@ struct Kernels {
   // The same, with floor * coarse_uniform(noise, index) as each index's floor.
   int (*find_above_noise)(const float* weights, int begin, int count, float floor, Noise noise);
 
-  // For measuring the machine. The first two return how many multiplications they did.
+  // For measuring the machine. The first three return how many multiplications they did.
   uint64_t (*spin_floats)(int num_rounds);
   uint64_t (*spin_integers)(int num_rounds);
+  uint64_t (*spin_bfloats)(int num_rounds);
   void (*read_streams)(const std::byte* data, size_t stream_bytes, int num_streams);
 };
 
-extern const Kernels kScalarKernels, kAvx2Kernels, kAvx512Kernels;
+extern const Kernels kScalarKernels, kAvx2Kernels, kAvx512Kernels, kAvx512Bf16Kernels;
 
 // Internal linkage, for the reason given in base/floats.h.
 namespace {
@@ -141,6 +146,10 @@ namespace {
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 constexpr int least(int a, int b) { return a < b ? a : b; }
+
+constexpr bool holds_bfloats(Format format) {
+  return format == Format::bf16 || format == Format::bf16x2;
+}
 
 constexpr int tile_scale_bytes(const Tile& tile) {
   return round_up(ceil_div(tile.depth, kBlockSize) * tile.num_rows * int{sizeof(BlockScale)}, 64);
@@ -151,7 +160,7 @@ constexpr size_t kQ8BlockBytes = kQ8ScaleBytes + kPanelColumns * kBlockSize;
 
 // Where step k of a column lies among a panel's elements. For q8 those are bytes.
 constexpr size_t panel_index(Format format, int k, int column) {
-  const int run = format == Format::q8 ? 4 : format == Format::bf16 ? 2 : 1;
+  const int run = format == Format::q8 ? 4 : holds_bfloats(format) ? 2 : 1;
   const size_t index = (static_cast<size_t>(k / run) * kPanelColumns + column) * run + k % run;
   return format == Format::q8 ? index + (k / kBlockSize + 1) * kQ8ScaleBytes : index;
 }

@@ -29,12 +29,14 @@ float element(const std::byte* data, size_t index) {
   return format == Format::f16 ? from_half(bits) : from_bfloat(bits);
 }
 
-// An output is one chain of fused multiply-adds along the depth, from zero.
+// An output is one chain of fused multiply-adds along the depth, from zero. For bf16x2 the second
+// of each two steps goes first, as in x86's vdpbf16ps.
 template <Format format>
 void multiply(const Tile& tile, const Panel& panel, float* sums) {
   const float* inputs = reinterpret_cast<const float*>(tile.data);
   std::fill_n(sums, tile.num_rows * kPanelColumns, 0.0f);
-  for (int k = 0; k < tile.depth; ++k) {
+  for (int step = 0; step < tile.depth; ++step) {
+    const int k = format == Format::bf16x2 ? step ^ 1 : step;
     float weights[kPanelColumns];
     for (int column = 0; column < kPanelColumns; ++column) {
       weights[column] = element<format>(panel.data, panel_index(format, k, column));
@@ -45,6 +47,15 @@ void multiply(const Tile& tile, const Panel& panel, float* sums) {
       for (int column = 0; column < kPanelColumns; ++column) {
         row_sums[column] = fused(input, weights[column], row_sums[column]);
       }
+    }
+  }
+}
+
+void round_rows(const float* rows, size_t stride, const Tile& tile) {
+  float* rounded = reinterpret_cast<float*>(tile.data);
+  for (int row = 0; row < tile.num_rows; ++row) {
+    for (int k = 0; k < tile.depth; ++k) {
+      rounded[row * tile.stride + k] = bfloat_operand(rows[row * stride + k]);
     }
   }
 }
@@ -237,8 +248,11 @@ const Kernels kScalarKernels = {
     .q8_tile_rows = kMaxTileRows,
     .min_rows_to_fetch = 1,
     .level_bytes = sizeof(int8_t),
+    .rounded_bytes = sizeof(float),
     .quantize_rows = quantize_rows,
-    .multiply = {multiply<Format::f32>, multiply<Format::f16>, multiply<Format::bf16>, multiply_q8},
+    .round_rows = round_rows,
+    .multiply = {multiply<Format::f32>, multiply<Format::f16>, multiply<Format::bf16>, multiply_q8,
+                 multiply<Format::bf16x2>},
     .finish = finish,
     .hadamard = hadamard,
     .rounding_error = rounding_error,
@@ -254,6 +268,7 @@ const Kernels kScalarKernels = {
     .find_above_noise = find_above_noise,
     .spin_floats = nullptr,
     .spin_integers = nullptr,
+    .spin_bfloats = nullptr,
     .read_streams = nullptr,
 };
 

@@ -16,9 +16,11 @@ constexpr Kernels simd_kernels() {
       .q8_tile_rows = kQ8TileRows,
       .min_rows_to_fetch = kMinRowsToFetch,
       .level_bytes = sizeof(Level),
+      .rounded_bytes = sizeof(float),
       .quantize_rows = quantize_rows,
+      .round_rows = round_rows<float>,
       .multiply = {multiply<Format::f32>, multiply<Format::f16>, multiply<Format::bf16>,
-                   multiply_q8},
+                   multiply_q8, multiply<Format::bf16x2>},
       .finish = finish,
       .hadamard = hadamard,
       .rounding_error = rounding_error,
@@ -34,6 +36,7 @@ constexpr Kernels simd_kernels() {
       .find_above_noise = find_above_noise,
       .spin_floats = spin_floats,
       .spin_integers = spin_integers,
+      .spin_bfloats = spin_floats,
       .read_streams = read_streams,
   };
 }

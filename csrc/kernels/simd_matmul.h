@@ -29,7 +29,7 @@ constexpr int kStepsPerAdvance = 64 / kVecBytes<format>;
 // 16 columns of one step of the depth.
 template <Format format>
 inline Vec widen(const std::byte* data, int step, int half) {
-  if constexpr (format == Format::bf16) {
+  if constexpr (holds_bfloats(format)) {
     const Ints pairs = load_ints(data + half * 64);
     return from_bits(step == 0 ? pairs << 16 : pairs & Ints(0xffff0000u));
   } else {
@@ -48,13 +48,15 @@ void float_pass(const Tile& tile, const Panel& panel, int first_half, float* out
   }
   const float* inputs = reinterpret_cast<const float*>(tile.data);
   const size_t stride = tile.stride;
-  for (const float* end = inputs + tile.depth; inputs < end; cursor.advance()) {
-    UNROLLED for (int step = 0; step < kStepsPerAdvance<format>; ++step, ++inputs) {
+  for (const float* end = inputs + tile.depth; inputs < end;
+       inputs += kStepsPerAdvance<format>, cursor.advance()) {
+    UNROLLED for (int turn = 0; turn < kStepsPerAdvance<format>; ++turn) {
+      const int step = format == Format::bf16x2 ? turn ^ 1 : turn;
       Vec weights[num_halves];
       UNROLLED for (int h = 0; h < num_halves; ++h) weights[h] =
           widen<format>(cursor.data, step, h);
       UNROLLED for (int r = 0; r < num_rows; ++r) {
-        const Vec input = inputs[r * stride];
+        const Vec input = inputs[r * stride + step];
         UNROLLED for (int h = 0; h < num_halves; ++h) sums[r][h] =
             fused(input, weights[h], sums[r][h]);
       }
@@ -75,6 +77,17 @@ void multiply(const Tile& tile, const Panel& panel, float* sums) {
       float_pass<format, num_rows, kHalves>(tile, panel, half, sums);
     }
   });
+}
+
+// Stores each activation as a T, by whichever `store` takes one.
+template <class T>
+void round_rows(const float* rows, size_t stride, const Tile& tile) {
+  for (int row = 0; row < tile.num_rows; ++row) {
+    T* rounded = reinterpret_cast<T*>(tile.data) + row * tile.stride;
+    for (int k = 0; k < tile.depth; k += kLanes) {
+      store(rounded + k, bfloat_operand(load(rows + row * stride + k)));
+    }
+  }
 }
 
 template <int num_rows, int num_halves>

@@ -17,8 +17,11 @@ double rate_of(Runtime& runtime, int num_tasks, const Task& task) {
 
 }  // namespace
 
-std::optional<double> measure_multiply_rate(Runtime& runtime, bool integers) {
-  const auto spin = integers ? runtime.kernels.spin_integers : runtime.kernels.spin_floats;
+std::optional<double> measure_multiply_rate(Runtime& runtime, Format format) {
+  const Kernels& kernels = runtime.kernels;
+  const auto spin = format == Format::q8       ? kernels.spin_integers
+                    : format == Format::bf16x2 ? kernels.spin_bfloats
+                                               : kernels.spin_floats;
   if (!spin) return std::nullopt;
   return rate_of(runtime, 128 * runtime.pool.num_threads(), [&](int) { return spin(100'000); });
 }

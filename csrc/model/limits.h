@@ -9,8 +9,8 @@ namespace lockstep {
 
 // Each gives nothing for the scalar reference, which no limit of the machine holds back.
 
-// Multiply-adds a second, on floats or on q8's integers.
-std::optional<double> measure_multiply_rate(Runtime& runtime, bool integers);
+// Multiply-adds a second, with the instructions that weights of this format get.
+std::optional<double> measure_multiply_rate(Runtime& runtime, Format format);
 
 // Bytes a second for one pass over `data`, each thread reading 1 to 8 streams at once.
 std::optional<double> measure_bandwidth(Runtime& runtime, const std::byte* data, size_t num_bytes,

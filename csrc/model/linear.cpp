@@ -25,28 +25,37 @@ void apply_linear(Runtime& runtime, const Linear& linear, const Rows& input, int
   if (num_rows == 0) return;
   const Kernels& kernels = runtime.kernels;
   const Matrix& matrix = linear.matrix;
-  const bool quantized = matrix.format() == Format::q8;
+  const bool quantized = matrix.format() == Format::q8, rounded = matrix.format() == Format::bf16x2;
   const int depth = matrix.padded_depth(), num_panels = matrix.num_panels();
 
   const int tile_rows = quantized ? kernels.q8_tile_rows : kernels.float_tile_rows;
   const int num_tiles = ceil_div(num_rows, tile_rows);
-  const size_t row_bytes = depth * (quantized ? kernels.level_bytes : sizeof(float));
-  const size_t tile_bytes = tile_rows * row_bytes + tile_scale_bytes({nullptr, tile_rows, depth});
+  const size_t element_bytes = quantized ? kernels.level_bytes
+                               : rounded ? kernels.rounded_bytes
+                                         : sizeof(float);
+  const size_t row_bytes = depth * element_bytes;
+  // Rounded rows lie an odd number of cache lines apart, as float rows do.
+  const size_t rounded_stride = depth + 64 / element_bytes;
+  const size_t tile_bytes =
+      quantized ? tile_rows * row_bytes + tile_scale_bytes({nullptr, tile_rows, depth})
+                : tile_rows * rounded_stride * element_bytes;
   const auto row_of = [&](int tile) { return part_start(num_rows, num_tiles, tile); };
   const auto floats_of = [&](int tile) { return input.row(first_row + row_of(tile)); };
   const auto tile_at = [&](int tile) {
     const int height = row_of(tile + 1) - row_of(tile);
-    if (quantized) return Tile{scratch.data() + tile * tile_bytes, height, depth};
+    if (quantized || rounded) {
+      return Tile{scratch.data() + tile * tile_bytes, height, depth, rounded_stride};
+    }
     return Tile{reinterpret_cast<std::byte*>(floats_of(tile)), height, depth, input.stride()};
   };
 
   // A NaN that an earlier request left in the padding would survive its zero weights.
   for (int row = 0; row < num_rows; ++row) input.clear_padding(first_row + row);
-  if (quantized) {
+  if (quantized || rounded) {
     scratch.reserve(num_tiles * tile_bytes);
-    runtime.pool.for_each(num_tiles, [&](int tile, int) {
-      kernels.quantize_rows(floats_of(tile), input.stride(), tile_at(tile));
-    });
+    const auto narrow = quantized ? kernels.quantize_rows : kernels.round_rows;
+    runtime.pool.for_each(
+        num_tiles, [&](int tile, int) { narrow(floats_of(tile), input.stride(), tile_at(tile)); });
   }
 
   const int band_rows = std::max(kMinBandRows, static_cast<int>(kBandBytes / row_bytes));

@@ -52,6 +52,15 @@ void scatter(const std::byte* row, size_t num_bytes, std::byte* panel, int lane)
   std::memcpy(column + whole * kPanelColumns, row + whole, num_bytes - whole);
 }
 
+// Copies bf16 weights as a bf16x2 product takes them. `output` may be `row`.
+void write_operands(const std::byte* row, int count, std::byte* output) {
+  for (int k = 0; k < count; ++k) {
+    const float weight = bfloat_operand(from_bfloat(read_unaligned<uint16_t>(row, k)));
+    const uint16_t bits = static_cast<uint16_t>(to_bits(weight) >> 16);
+    std::memcpy(output + k * sizeof bits, &bits, sizeof bits);
+  }
+}
+
 // As bf16 bits. A block with an infinity or a NaN gets a NaN, so that the fault shows.
 uint16_t choose_scale(const Kernels& kernels, const float* block, int count) {
   int32_t largest_bits = 0;
@@ -120,7 +129,8 @@ void Matrix::quantize_column(const Kernels& kernels, float* row, int column) {
 void Matrix::fill(Runtime& runtime, const StoredMatrix& source, std::span<const int32_t> columns) {
   require(source.depth == depth_ && std::ssize(columns) == source.num_rows, "wrong source shape");
   require(source.format != Format::q8, "the source must hold floats");
-  require(format_ == source.format || format_ == Format::f32 || format_ == Format::q8,
+  const bool is_copy = source.format == (format_ == Format::bf16x2 ? Format::bf16 : format_);
+  require(is_copy || format_ == Format::f32 || format_ == Format::q8,
           "packing must not round floats");
   for (const int column : columns) require(0 <= column && column < num_columns_, "no such column");
 
@@ -133,11 +143,15 @@ void Matrix::fill(Runtime& runtime, const StoredMatrix& source, std::span<const 
          ++i) {
       const std::byte* row = source.data + i * source.row_stride * size;
       const int64_t stride = source.step_stride;
-      if (format_ != source.format || (format_ == Format::f32 && stride != 1)) {
+      if (!is_copy || (format_ == Format::f32 && stride != 1)) {
         widen(source.format, row, depth_, [stride](int k) { return k * stride; }, floats);
         row = bytes;
       } else if (stride != 1) {
         for (int k = 0; k < depth_; ++k) std::memcpy(bytes + 2 * k, row + 2 * k * stride, 2);
+        row = bytes;
+      }
+      if (format_ == Format::bf16x2) {
+        write_operands(row, depth_, bytes);
         row = bytes;
       }
       if (format_ == Format::q8) {

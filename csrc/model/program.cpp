@@ -193,10 +193,12 @@ std::vector<TokenScore> Program::read_logits() {
       const Reading& reading = readings_[first + row];
       const Segment& segment = *reading.segment;
       Sampler& sampler = samplers_[thread];
-      float* logits = logits_.row(row);
-      const int token = is_sampled(reading) ? sampler.pick(logits, segment.tokens, *segment.sampler)
-                                            : segment.tokens[reading.position];
-      sampler.score(logits, token, scores[first + row]);
+      TokenScore& score = scores[first + row];
+      if (is_sampled(reading)) {
+        sampler.sample(logits_.row(row), segment.tokens, *segment.sampler, score);
+      } else {
+        sampler.score(logits_.row(row), segment.tokens[reading.position], score);
+      }
     });
   }
   return scores;

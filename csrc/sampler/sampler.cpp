@@ -62,6 +62,14 @@ uint64_t mass_needed(double share, uint64_t total, bool exceeds) {
   return whole + (exceeds || static_cast<double>(whole) < exact);
 }
 
+double decayed_top_p(int num_generated, const SamplerOptions& options) {
+  double top_p = options.top_p;
+  for (int i = 0; options.top_p_decay < 1 && i < num_generated; ++i) {
+    top_p = std::max(top_p * options.top_p_decay, options.top_p_floor);
+  }
+  return top_p;
+}
+
 Candidate by_weight(int32_t token_id, float weight) {
   return {~to_bits(weight), token_id, mass_of(weight)};
 }
@@ -88,13 +96,14 @@ void Sampler::check(std::span<const int32_t> tokens, const SamplerOptions* optio
   if (options) {
     for (const int32_t id : options->stop_token_ids) check_id(id);
     for (const auto& [id, bias] : options->logit_bias) check_id(id);
+    for (const auto& [before, id] : options->barred_pairs) check_id(id);
   }
   if (!valid) throw std::invalid_argument("a token id is outside the vocabulary");
 }
 
 Sampler::Edit& Sampler::edit(const float* logits, int32_t token_id) {
   if (edit_numbers_[token_id] == 0) {
-    edits_.push_back({token_id, logits[token_id], 0});
+    edits_.push_back({token_id, logits[token_id], 0, 0});
     edit_numbers_[token_id] = static_cast<int32_t>(edits_.size());
   }
   return edits_[edit_numbers_[token_id] - 1];
@@ -104,12 +113,17 @@ void Sampler::adjust(float* logits, std::span<const int32_t> tokens,
                      const SamplerOptions& options) {
   for (const Edit& old : edits_) edit_numbers_[old.token_id] = 0;
   edits_.clear();
+  for (const auto& [before, token_id] : options.barred_pairs) {
+    if (!tokens.empty() && tokens.back() == before) logits[token_id] = -kInfinity;
+  }
 
   // The tokens seen come first among the edits.
   if (options.repetition_penalty != 1 || options.frequency_penalty != 0 ||
-      options.presence_penalty != 0) {
+      options.presence_penalty != 0 || options.share_penalty != 0) {
     for (int i = 0; i < std::ssize(tokens); ++i) {
-      edit(logits, tokens[i]).num_generated += i >= options.num_prompt_tokens;
+      Edit& seen = edit(logits, tokens[i]);
+      ++seen.num_seen;
+      seen.num_generated += i >= options.num_prompt_tokens;
     }
   }
   const size_t num_seen = edits_.size();
@@ -122,6 +136,10 @@ void Sampler::adjust(float* logits, std::span<const int32_t> tokens,
     logit = logit > 0 ? logit / options.repetition_penalty : logit * options.repetition_penalty;
     logit -= static_cast<float>(seen.num_generated) * options.frequency_penalty;
     if (seen.num_generated > 0) logit -= options.presence_penalty;
+    if (options.share_penalty != 0) {
+      logit -= static_cast<float>(seen.num_seen) / static_cast<float>(tokens.size()) *
+               options.share_penalty;
+    }
   }
   if (std::ssize(tokens) - options.num_prompt_tokens < options.min_tokens) {
     for (const int32_t token_id : options.stop_token_ids) {
@@ -133,6 +151,7 @@ void Sampler::adjust(float* logits, std::span<const int32_t> tokens,
 
 int Sampler::pick(float* logits, std::span<const int32_t> tokens, const SamplerOptions& options) {
   adjust(logits, tokens, options);
+  is_truncated_ = false;
   int token_id = kNoToken;
   if (options.temperature == 0) {
     find_best(logits, 1);
@@ -140,16 +159,33 @@ int Sampler::pick(float* logits, std::span<const int32_t> tokens, const SamplerO
   } else {
     const float maximum = kernels_.maximum(logits, vocab_size_);
     if (exponentiate(logits, maximum, options.temperature) >= 1) {
-      token_id = draw(logits, maximum, noise_for(tokens, options), options);
+      token_id = draw(logits, maximum, tokens, options);
     }
   }
-  for (const Edit& done : edits_) logits[done.token_id] = done.raw_logit;
   return token_id;
 }
 
-void Sampler::score(const float* logits, int token_id, TokenScore& score) {
+void Sampler::sample(float* logits, std::span<const int32_t> tokens, const SamplerOptions& options,
+                     TokenScore& result) {
+  const int token_id = pick(logits, tokens, options);
+  if (!options.processed_logprobs) {
+    for (const Edit& done : edits_) logits[done.token_id] = done.raw_logit;
+    return score(logits, token_id, result);
+  }
+  if (is_truncated_) mask_all_but_candidates(logits);
+  score(logits, token_id, result, options.temperature == 0 ? 1 : options.temperature);
+  std::erase_if(result.alternatives, [](const Alternative& a) { return a.second == -kInfinity; });
+}
+
+void Sampler::mask_all_but_candidates(float* logits) {
+  for (const Candidate& c : candidates_) weights_[c.token_id()] = logits[c.token_id()];
+  std::fill_n(logits, vocab_size_, -kInfinity);
+  for (const Candidate& c : candidates_) logits[c.token_id()] = weights_[c.token_id()];
+}
+
+void Sampler::score(const float* logits, int token_id, TokenScore& score, float temperature) {
   const float maximum = kernels_.maximum(logits, vocab_size_);
-  const double total = exponentiate(logits, maximum, 1.0f);
+  const double total = exponentiate(logits, maximum, temperature);
   score.token_id = token_id;
   if (token_id == kNoToken || !(total >= 1)) {
     score.logprob = __builtin_nanf("");
@@ -158,7 +194,7 @@ void Sampler::score(const float* logits, int token_id, TokenScore& score) {
   }
   const double log_total = precise::log(total);
   const auto logprob = [&](float logit) {
-    return static_cast<float>((double{logit} - maximum) - log_total);
+    return static_cast<float>((double{logit} - maximum) / temperature - log_total);
   };
   score.logprob = logprob(logits[token_id]);
   if (score.alternatives.empty()) return;
@@ -195,11 +231,16 @@ void Sampler::find_best(const float* logits, int count) {
   std::sort_heap(best_.begin(), best_.end(), better);
 }
 
-int Sampler::draw(const float* logits, float maximum, Noise noise, const SamplerOptions& options) {
+int Sampler::draw(const float* logits, float maximum, std::span<const int32_t> tokens,
+                  const SamplerOptions& options) {
+  const Noise noise = noise_for(tokens, options);
   Race race(noise);
+  const double top_p =
+      decayed_top_p(static_cast<int>(tokens.size()) - options.num_prompt_tokens, options);
   const bool has_top_k = 0 < options.top_k && options.top_k < vocab_size_;
-  if (has_top_k || options.top_p < 1 || options.min_p > 0 || options.typical_p < 1) {
-    truncate(logits, options);
+  is_truncated_ = has_top_k || top_p < 1 || options.min_p > 0 || options.typical_p < 1;
+  if (is_truncated_) {
+    truncate(logits, top_p, options);
     if (options.typical_p < 1) keep_typical(logits, maximum, options);
     for (const Candidate& c : candidates_) race.enter(c.token_id(), weights_[c.token_id()]);
   } else {
@@ -235,17 +276,17 @@ void Sampler::keep_best(const float* logits, int count) {
 }
 
 // Fills candidates_ with what top-k, top-p and min-p leave.
-void Sampler::truncate(const float* logits, const SamplerOptions& options) {
+void Sampler::truncate(const float* logits, double top_p, const SamplerOptions& options) {
   uint64_t total = 0;
   if (0 < options.top_k && options.top_k < vocab_size_) {
     keep_best(logits, options.top_k);
     total = total_mass(candidates_);
   } else {
-    for (int i = 0; options.top_p < 1 && i < vocab_size_; i += kVocabBlock) {
+    for (int i = 0; top_p < 1 && i < vocab_size_; i += kVocabBlock) {
       total += kernels_.total_mass(&weights_[i], least(kVocabBlock, vocab_size_ - i));
     }
     // Tokens below this hold, all together, half of the mass that top-p drops anyway.
-    const double spare = (1 - options.top_p) * static_cast<double>(total) * 0x1p-41 / vocab_size_;
+    const double spare = (1 - top_p) * static_cast<double>(total) * 0x1p-41 / vocab_size_;
     const float floor = larger(static_cast<float>(spare), options.min_p * 0.999f);
     candidates_.clear();
     for (int id = 0;
@@ -253,8 +294,8 @@ void Sampler::truncate(const float* logits, const SamplerOptions& options) {
       add_candidate(id);
     }
   }
-  if (options.top_p < 1) {
-    keep_prefix(candidates_, mass_needed(options.top_p, total, options.top_p_exceeds));
+  if (top_p < 1) {
+    keep_prefix(candidates_, mass_needed(top_p, total, options.top_p_exceeds));
     const int fewest =
         least(options.top_p_min_tokens, options.top_k > 0 ? options.top_k : vocab_size_);
     if (std::ssize(candidates_) < fewest) keep_best(logits, fewest);

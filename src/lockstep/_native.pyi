@@ -28,7 +28,7 @@ class StandardFloatMode:
 
 class Runtime:
     def __init__(self, isa: str, num_threads: int) -> None: ...
-    def measure_multiply_rate(self, integers: bool) -> float | None: ...
+    def measure_multiply_rate(self, format: Format) -> float | None: ...
     def measure_bandwidth(self, data: NDArray[np.uint8], num_streams: int) -> float | None: ...
 
 class Format(enum.Enum):
@@ -36,6 +36,7 @@ class Format(enum.Enum):
     f16 = 1
     bf16 = 2
     q8 = 3
+    bf16x2 = 4
 
 class Matrix:
     @staticmethod
@@ -48,15 +49,19 @@ class Matrix:
     ) -> None: ...
 
 class SamplerOptions:
+    barred_pairs: Sequence[tuple[int, int]]
     logit_bias: Sequence[tuple[int, float]]
     repetition_penalty: float
     frequency_penalty: float
     presence_penalty: float
+    share_penalty: float
     stop_token_ids: Sequence[int]
     min_tokens: int
     temperature: float
     top_k: int
     top_p: float
+    top_p_decay: float
+    top_p_floor: float
     top_p_exceeds: bool
     top_p_min_tokens: int
     min_p: float
@@ -65,6 +70,7 @@ class SamplerOptions:
     choice_index: int
     num_prompt_tokens: int
     num_alternatives: int
+    processed_logprobs: bool
 
 class Sampler:
     def __init__(self, isa: str, vocab_size: int) -> None: ...

@@ -27,6 +27,7 @@ class Limits:
 
     bytes_per_second: float | None
     float_multiplies_per_second: float | None
+    bfloat_multiplies_per_second: float | None
     integer_multiplies_per_second: float | None
 
 
@@ -75,8 +76,9 @@ class Bench:
     def measure_limits(self) -> Limits:
         return Limits(
             self._runtime.measure_bandwidth(self._probe, self._num_streams),
-            self._runtime.measure_multiply_rate(integers=False),
-            self._runtime.measure_multiply_rate(integers=True),
+            self._runtime.measure_multiply_rate(_native.Format.f32),
+            self._runtime.measure_multiply_rate(_native.Format.bf16x2),
+            self._runtime.measure_multiply_rate(_native.Format.q8),
         )
 
     def prefill(self, num_tokens: int) -> Run:
@@ -116,7 +118,11 @@ class Bench:
         limits = median_limits(samples)
         run = sorted(runs, key=lambda run: run.seconds)[len(runs) // 2]
         bandwidth, float_rate = limits.bytes_per_second, limits.float_multiplies_per_second
-        weight_rate = limits.integer_multiplies_per_second if self._options.quantize else float_rate
+        weight_rate = float_rate
+        if self._options.quantize:
+            weight_rate = limits.integer_multiplies_per_second
+        elif self._options.activations == "bf16":
+            weight_rate = limits.bfloat_multiplies_per_second
         if not (bandwidth and float_rate and weight_rate):
             return Result(run.tokens_per_second, None, None)
         least_seconds = run.weight_multiplies / weight_rate + run.attention_multiplies / float_rate

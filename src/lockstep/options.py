@@ -21,6 +21,7 @@ class EngineArguments(TypedDict, total=False):
     revision: str | None
     threads: int | None
     quantize: str | None
+    activations: str | None
     kv_dtype: str | None
     kv_cache_size: int | str | None
     max_context: int | None
@@ -38,6 +39,7 @@ class EngineOptions:
     revision: str | None = None
     threads: int | None = None
     quantize: str | None = None
+    activations: str | None = None
     kv_dtype: str | None = None
     kv_cache_size: int | None = None
     max_context: int | None = None
@@ -53,6 +55,8 @@ class EngineOptions:
         for name in arguments:
             _check.choice("an engine option", name, known)
         given = {name: value for name, value in arguments.items() if value is not None}
+        if "quantize" in given and "activations" in given:
+            raise OptionError("quantize makes the activations 8-bit, so leave out activations")
         return cls(**{name: _parse(name, value) for name, value in given.items()})  # type: ignore[arg-type]
 
 
@@ -62,6 +66,8 @@ def _parse(name: str, value: object) -> object:
             return _check.integer(name, value, 1, MAX_THREADS)
         case "quantize":
             return _check.choice(name, value, ["q8"])
+        case "activations":
+            return _check.choice(name, value, ["f32", "bf16"])
         case "kv_dtype":
             return _check.choice(name, value, ["f16", "f32"])
         case "kv_cache_size":

@@ -4,6 +4,9 @@ import dataclasses
 import hashlib
 import json
 
+# The engine options of each way to multiply.
+ARITHMETIC = {"stored": {}, "q8": {"quantize": "q8"}, "bf16x2": {"activations": "bf16"}}
+
 
 def bits(value):
     if dataclasses.is_dataclass(value):

@@ -48,6 +48,7 @@ def bench(
         "isa": subject.backend.isa,
         "threads": subject.backend.num_threads,
         "quantize": engine.get("quantize"),
+        "activations": engine.get("activations"),
         "prompt_tokens": prompt_tokens,
         "decode_tokens": decode_tokens,
         "batch": batch,
@@ -62,11 +63,12 @@ def _format(report: dict[str, Any]) -> str:
         return "-" if value is None else f"{value * scale:.0f}{unit}"
 
     limits = report["limits"]
+    arithmetic = report["quantize"] or f"{report['activations'] or 'f32'} activations"
     lines = [
-        f"{report['model']}: {report['quantize'] or 'weights as stored'}, "
-        f"{report['isa']}, {report['threads']} threads",
+        f"{report['model']}: {arithmetic}, {report['isa']}, {report['threads']} threads",
         f"This machine reads {figure(limits['bytes_per_second'], 1e-9, ' GB/s')} and multiplies at "
         f"{figure(limits['float_multiplies_per_second'], 2e-9, ' GFLOP/s')} in fp32, "
+        f"{figure(limits['bfloat_multiplies_per_second'], 2e-9, ' GFLOP/s')} in bf16, "
         f"{figure(limits['integer_multiplies_per_second'], 2e-9, ' GOP/s')} in q8.",
         "",
         f"{'':24}{'tokens/s':>10}{'of bandwidth':>15}{'of multiply rate':>19}",

@@ -28,6 +28,7 @@ ENGINE_FLAGS = {
     "revision": Flag(str, "NAME", "A branch, tag or commit on the hub."),
     "threads": Flag(int, "N", "Default: the cores that this process may use."),
     "quantize": Flag(str, "q8", "Multiply with 8-bit weights and activations."),
+    "activations": Flag(str, "f32|bf16", "bf16 is faster with AVX512-BF16. Default: f32."),
     "kv_dtype": Flag(str, "f16|f32", "Default: f16, and f32 for GPT-NeoX."),
     "kv_cache_size": Flag(str, "SIZE", "The most that the KV cache takes, such as 2GiB."),
     "max_context": Flag(int, "N", "Default: the model's, or what the KV cache holds."),
@@ -38,7 +39,7 @@ ENGINE_FLAGS = {
         "Reuse the work of earlier prompts. Default: on.",
         "--prefix-cache/--no-prefix-cache",
     ),
-    "isa": Flag(str, "scalar|avx2|avx512", "Default: the best that the CPU has."),
+    "isa": Flag(str, "NAME", "scalar, avx2, avx512 or avx512bf16. Default: the CPU's best."),
     "chat_template": Flag(str, "FILE", "A Jinja template in place of the model's."),
     "date": Flag(str, "YYYY-MM-DD", "The date that a chat template sees. Default: today."),
 }

@@ -11,15 +11,19 @@ FinishReason = Literal["stop", "length"]
 class Sampling:
     """How one sequence picks its tokens. csrc/sampler/sampler.h defines each field."""
 
+    barred_pairs: tuple[tuple[int, int], ...] = ()
     logit_bias: tuple[tuple[int, float], ...] = ()
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
+    share_penalty: float = 0.0
     stop_token_ids: tuple[int, ...] = ()
     min_tokens: int = 0
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
+    top_p_decay: float = 1.0
+    top_p_floor: float = 0.0
     top_p_exceeds: bool = False
     top_p_min_tokens: int = 1
     min_p: float = 0.0
@@ -28,6 +32,7 @@ class Sampling:
     choice_index: int = 0
     num_prompt_tokens: int = 0
     num_alternatives: int = 0
+    processed_logprobs: bool = False
 
 
 @dataclass(frozen=True)

@@ -48,11 +48,13 @@ class CpuBackend:
             "quantize": options.quantize,
             "kv_dtype": kv_dtype,
         }
+        if options.activations == "bf16":
+            self.arithmetic["activations"] = "bf16"
         work = Work.of(spec)
         key_cost = work.per_key * (_Q8_SPEEDUP if options.quantize else 1)
         self.costs = Costs(key_cost / work.per_token, work.per_reading / work.per_token)
 
-        weights = PackedWeights(spec, tensors, options.quantize)
+        weights = PackedWeights(spec, tensors, options)
         self.weight_bytes = weights.sizes
         shape = _native.AttentionShape(
             len(spec.layers), spec.num_heads, spec.num_kv_heads, spec.head_size

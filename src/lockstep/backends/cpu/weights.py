@@ -6,7 +6,9 @@ from numpy.typing import NDArray
 from lockstep import _native
 from lockstep.checkpoint.tensors import Tensor, Tensors
 from lockstep.disk_cache import DiskCache
+from lockstep.errors import OptionError
 from lockstep.models.spec import Matrix, ModelSpec
+from lockstep.options import EngineOptions
 from lockstep.progress import progress_bar
 
 # A large tensor is read in pieces, so that the file and its packed copy are not both in memory.
@@ -23,7 +25,7 @@ def matrices_of(spec: ModelSpec) -> list[Matrix]:
 class PackedWeights:
     """Knows its size at once, and takes the memory in `pack`."""
 
-    def __init__(self, spec: ModelSpec, tensors: Tensors, quantize: str | None) -> None:
+    def __init__(self, spec: ModelSpec, tensors: Tensors, options: EngineOptions) -> None:
         self._tensors = tensors
         self._formats: dict[Matrix, _native.Format] = {}
         self._packed: dict[Matrix, _native.Matrix] = {}
@@ -33,7 +35,8 @@ class PackedWeights:
             name = stored.pop() if len(stored) == 1 else "f32"
             # A table that is only looked up costs no time, so it keeps its precision.
             is_table = matrix in (spec.embedding, spec.position_embedding) and matrix != spec.head
-            format = self._formats[matrix] = _native.Format[name if is_table else quantize or name]
+            format = _native.Format[name] if is_table else _format_to_multiply(name, options)
+            self._formats[matrix] = format
             num_columns = _count_columns(matrix)
             self.sizes[matrix] = _native.Matrix.packed_bytes(format, num_columns, matrix.num_inputs)
         self.num_bytes = sum(self.sizes.values())
@@ -91,6 +94,14 @@ class PackedWeights:
                 own, columns = columns[: len(piece)], columns[len(piece) :]
                 self._packed[matrix].fill(runtime, piece, _native.Format[tensor.dtype], own)
                 tensor.release()
+
+
+def _format_to_multiply(stored: str, options: EngineOptions) -> _native.Format:
+    if options.activations != "bf16":
+        return _native.Format[options.quantize or stored]
+    if stored != "bf16":
+        raise OptionError(f"activations bf16 needs bf16 weights, and this model has {stored} ones")
+    return _native.Format.bf16x2
 
 
 def _count_columns(matrix: Matrix) -> int:
