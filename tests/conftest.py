@@ -1,10 +1,13 @@
 import functools
+import io
 
 import pytest
+import sentencepiece
 from hypothesis import HealthCheck, settings
 
 from lockstep import LLM
-from support import tiny
+from support import oracle, tiny
+from support.serving import serve
 
 settings.register_profile(
     "seeded",
@@ -42,4 +45,44 @@ def model_copy(tiny_model, tmp_path):
 @pytest.fixture(scope="session")
 def llm(tiny_model):
     with LLM(tiny_model("llama")) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="session")
+def sentencepiece_folder(tiny_model, tmp_path_factory):
+    """A model with a vocabulary like Llama 2's, and no other tokenizer file."""
+    folder = tiny.copy(tiny_model("llama"), tmp_path_factory.mktemp("sp") / "model")
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer_config.json").unlink()
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(tiny.PROSE.splitlines()),
+        model_writer=model,
+        vocab_size=400,
+        model_type="bpe",
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    (folder / "tokenizer.model").write_bytes(model.getvalue())
+    return folder
+
+
+@pytest.fixture(scope="session")
+def _server(tiny_model):
+    with serve(tiny_model("llama")) as opened:
+        yield opened
+
+
+@pytest.fixture
+def server(_server):
+    """The model of `llm` behind a socket, with the default settings."""
+    yield _server
+    _server.reset()
+
+
+@pytest.fixture(scope="session")
+def smollm_server():
+    with serve(oracle.SMOLLM) as opened:
         yield opened

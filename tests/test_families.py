@@ -5,10 +5,7 @@ import torch
 
 from lockstep import LLM
 from support import oracle, tiny
-
-# Both sides are fp32 and differ in the order of their sums: about 1e-7 for each of a few hundred
-# operations on values near 10. A wrong detail moves these models' logprobs by 0.01 or more.
-ROUNDING = 2e-4
+from support.oracle import ROUNDING
 
 
 @pytest.mark.parametrize("variant", tiny.VARIANTS)

@@ -1,10 +1,8 @@
 """Both kinds of tokenizer file, and detokenising."""
 
-import io
 import json
 
 import pytest
-import sentencepiece
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
@@ -29,27 +27,6 @@ TEXTS = [
 
 def tokenizer_in(folder):
     return load_tokenizer(open_model(folder, None, DiskCache()))
-
-
-@pytest.fixture(scope="module")
-def sentencepiece_folder(tiny_model, tmp_path_factory):
-    """A model with a vocabulary like Llama 2's, and no other tokenizer file."""
-    folder = tiny.copy(tiny_model("llama"), tmp_path_factory.mktemp("sp") / "model")
-    (folder / "tokenizer.json").unlink()
-    (folder / "tokenizer_config.json").unlink()
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(tiny.PROSE.splitlines()),
-        model_writer=model,
-        vocab_size=400,
-        model_type="bpe",
-        byte_fallback=True,
-        normalization_rule_name="identity",
-        remove_extra_whitespaces=False,
-        minloglevel=2,
-    )
-    (folder / "tokenizer.model").write_bytes(model.getvalue())
-    return folder
 
 
 @pytest.fixture(scope="module")

@@ -16,6 +16,13 @@ inline void add_pairs(Vec& sums, Ints a, Ints b) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(sums.v) : "v"(a.v), "v"(b.v));
 }
 
+// The same bits. With one row, and so two chains of sums, Zen 4 streams weights faster this way.
+inline void add_pairs_by_steps(Vec& sums, Ints a, Ints b) {
+  const Ints upper = 0xffff0000u;
+  sums = fused(from_bits(a & upper), from_bits(b & upper), sums);
+  sums = fused(from_bits(a << 16), from_bits(b << 16), sums);
+}
+
 template <int num_rows>
 void pair_pass(const Tile& tile, const Panel& panel, float* output) {
   Cursor<2> cursor{panel.data, panel.ahead, panel.pace};
@@ -27,7 +34,9 @@ void pair_pass(const Tile& tile, const Panel& panel, float* output) {
     const Ints weights[] = {load_ints(cursor.data), load_ints(cursor.data + 64)};
     UNROLLED for (int r = 0; r < num_rows; ++r) {
       const Ints pair = load_32(inputs + r * stride);
-      UNROLLED for (int h = 0; h < 2; ++h) add_pairs(sums[r][h], pair, weights[h]);
+      UNROLLED for (int h = 0; h < 2; ++h) {
+        (num_rows == 1 ? add_pairs_by_steps : add_pairs)(sums[r][h], pair, weights[h]);
+      }
     }
   }
   UNROLLED for (int r = 0; r < num_rows; ++r) {

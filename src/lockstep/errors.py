@@ -20,6 +20,10 @@ class RequestError(LockstepError, ValueError):
     """A prompt or a sampling option was refused. Nothing of that call has run."""
 
 
+class ContextError(RequestError):
+    """A prompt, or a prompt and its answer, would not fit the context."""
+
+
 class GenerationError(LockstepError):
     """An accepted request failed.
 

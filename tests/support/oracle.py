@@ -6,6 +6,9 @@ import transformers
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 PYTHIA = "EleutherAI/pythia-160m"
+# On the tiny models with an fp32 KV cache, both sides differ in the order of their sums: about 1e-7
+# for each of a few hundred operations on values near 10. A wrong detail makes 0.01 or more.
+ROUNDING = 2e-4
 
 
 def load(model):

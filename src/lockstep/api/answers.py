@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from lockstep.api.model import Model
 from lockstep.api.params import SamplingParams
 from lockstep.api.results import Beam, Completion, PromptScores
-from lockstep.engine.request import Request, TokenScore, Update
+from lockstep.engine.request import FinishReason, Request, TokenScore, Update
 from lockstep.text.detokenizer import Detokenizer
 
 Piece = TypeVar("Piece")
@@ -25,14 +25,21 @@ class Reader(Protocol[Piece]):
     def join(self, pieces: Sequence[Piece]) -> Piece: ...
 
 
-class ChoiceReader:
-    def __init__(
-        self, model: Model, request: Request, prompt_index: int, params: SamplingParams
-    ) -> None:
+class Part(NamedTuple):
+    """An update with its text, cut off at a stop string."""
+
+    request: Request
+    text: str
+    tokens: Sequence[TokenScore]
+    finish_reason: FinishReason | None
+    is_first: bool
+    prompt_scores: Sequence[TokenScore]  # as in Update
+    num_cached_tokens: int  # in every part
+
+
+class PartReader:
+    def __init__(self, model: Model, request: Request, params: SamplingParams) -> None:
         self.request = request
-        self._prompt_index = prompt_index
-        self._fingerprint = model.fingerprint
-        self._prompt = list(request.prompt)
         self._num_tokens = self._num_cached_tokens = 0
         self._detokenizer = Detokenizer(
             model.tokenizer,
@@ -41,13 +48,10 @@ class ChoiceReader:
             keep_markers=not params.skip_special_tokens,
         )
 
-    def read(self, update: Update) -> Completion:
+    def read(self, update: Update) -> Part:
         sampling = self.request.sampling
-        prompt_scores = None
-        if self._num_tokens == 0:
+        if is_first := self._num_tokens == 0:
             self._num_cached_tokens = update.num_cached_tokens
-            prompt_scores = _prompt_scores(self.request, update)
-
         text, finish_reason = "", update.finish_reason
         tokens: list[TokenScore] = []
         for token in update.tokens:
@@ -61,19 +65,54 @@ class ChoiceReader:
                 break
         if finish_reason is not None:
             text += self._detokenizer.flush()
+        return Part(
+            self.request,
+            text,
+            tokens,
+            finish_reason,
+            is_first,
+            update.prompt_scores,
+            self._num_cached_tokens,
+        )
+
+    @staticmethod
+    def is_last(piece: Part) -> bool:
+        return piece.finish_reason is not None
+
+    @staticmethod
+    def join(pieces: Sequence[Part]) -> Part:
+        return pieces[0]._replace(
+            text="".join(piece.text for piece in pieces),
+            tokens=[token for piece in pieces for token in piece.tokens],
+            finish_reason=pieces[-1].finish_reason,
+        )
+
+
+class ChoiceReader:
+    def __init__(
+        self, model: Model, request: Request, prompt_index: int, params: SamplingParams
+    ) -> None:
+        self.request = request
+        self._parts = PartReader(model, request, params)
+        self._prompt_index = prompt_index
+        self._fingerprint = model.fingerprint
+        self._prompt = list(request.prompt)
+
+    def read(self, update: Update) -> Completion:
+        part = self._parts.read(update)
         return Completion(
-            text=text,
-            token_ids=[token.token_id for token in tokens],
-            logprobs=[token.logprob for token in tokens],
-            top_logprobs=[dict(token.alternatives) for token in tokens],
-            finish_reason=finish_reason,
+            text=part.text,
+            token_ids=[token.token_id for token in part.tokens],
+            logprobs=[token.logprob for token in part.tokens],
+            top_logprobs=[dict(token.alternatives) for token in part.tokens],
+            finish_reason=part.finish_reason,
             prompt_index=self._prompt_index,
-            index=sampling.choice_index,
-            seed=sampling.seed,
+            index=self.request.sampling.choice_index,
+            seed=self.request.sampling.seed,
             fingerprint=self._fingerprint,
             prompt_token_ids=self._prompt,
-            prompt_scores=prompt_scores,
-            num_cached_tokens=self._num_cached_tokens,
+            prompt_scores=_prompt_scores(self.request, update) if part.is_first else None,
+            num_cached_tokens=part.num_cached_tokens,
         )
 
     @staticmethod
@@ -95,10 +134,8 @@ class ChoiceReader:
 class _OneUpdate:
     """For requests whose only update is the whole answer."""
 
-    def __init__(self, model: Model, request: Request, prompt_index: int) -> None:
+    def __init__(self, request: Request) -> None:
         self.request = request
-        self._prompt_index = prompt_index
-        self._model = model
 
     @staticmethod
     def is_last(piece: object) -> bool:
@@ -117,18 +154,20 @@ class ScoreReader(_OneUpdate):
 
 
 class BeamReader(_OneUpdate):
+    def __init__(self, model: Model, request: Request, prompt_index: int) -> None:
+        super().__init__(request)
+        self._prompt_index = prompt_index
+        self._model = model
+
     def read(self, update: Update) -> list[Beam]:
         beams = []
         for index, (tokens, score, finish_reason) in enumerate(update.hypotheses):
             whole = Update(update.request_id, tokens, finish_reason)
-            answer = ChoiceReader(
-                self._model, self.request, self._prompt_index, SamplingParams()
-            ).read(whole)
             beams.append(
                 Beam(
-                    text=answer.text,
-                    token_ids=answer.token_ids,
-                    logprobs=answer.logprobs,
+                    text=PartReader(self._model, self.request, SamplingParams()).read(whole).text,
+                    token_ids=[token.token_id for token in tokens],
+                    logprobs=[token.logprob for token in tokens],
                     score=score,
                     finish_reason=finish_reason,
                     prompt_index=self._prompt_index,

@@ -6,16 +6,13 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
-from lockstep import _native
 from lockstep.api.answers import BeamReader, ChoiceReader, Piece, Reader, ScoreReader
 from lockstep.api.call import Call
-from lockstep.api.model import load
+from lockstep.api.model import load, start_engine
 from lockstep.api.params import SamplingParams
 from lockstep.api.requests import RequestBuilder
 from lockstep.api.results import Beam, Completion, PromptScores
 from lockstep.checks import Checker
-from lockstep.engine.engine import Engine
-from lockstep.engine.thread import EngineThread
 from lockstep.errors import RequestError
 from lockstep.options import EngineArguments, EngineOptions
 from lockstep.text.chat import Message
@@ -32,12 +29,8 @@ class BaseLLM:
     def __init__(self, model: str | os.PathLike[str], **options: Unpack[EngineArguments]) -> None:
         """Loads a hub id or a folder. docs/options.md lists the options."""
         parsed = EngineOptions.parse(options)
-        # Python rounds too, in the RoPE table and in beam scores. The thread inherits this mode.
-        with _native.StandardFloatMode():
-            self._model, backend = load(model, parsed)
-            self._engine = EngineThread(
-                Engine(backend, parsed.max_batch_tokens, parsed.prefix_cache)
-            )
+        self._model, backend = load(model, parsed)
+        self._engine = start_engine(backend, parsed)
         self._builder = RequestBuilder(self._model)
         weakref.finalize(self, self._engine.close)
 
@@ -87,9 +80,9 @@ class BaseLLM:
         count = _check.integer("logprobs", logprobs, 0, self._model.spec.vocab_size)
         params = SamplingParams(max_tokens=0, prompt_logprobs=count)
 
-        def readers(index: int, prompt: object) -> list[Reader[PromptScores]]:
+        def readers(_: int, prompt: object) -> list[Reader[PromptScores]]:
             (request,) = self._builder.choices(self._builder.prompt_ids(prompt), params)
-            return [ScoreReader(self._model, request, index)]
+            return [ScoreReader(request)]
 
         return self._call(_as_batch(prompts), readers)
 

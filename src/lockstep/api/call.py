@@ -23,6 +23,13 @@ class Call(Generic[Piece]):
     def is_done(self) -> bool:
         return not self._unfinished
 
+    @property
+    def num_unfinished(self) -> int:
+        return len(self._unfinished)
+
+    def awaits(self, request_id: int) -> bool:
+        return request_id in self._unfinished
+
     def start(self, sink: Sink) -> None:
         self._engine.submit([reader.request for reader in self._readers.values()], sink)
 

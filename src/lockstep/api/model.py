@@ -7,13 +7,16 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from lockstep import models
+from lockstep import _native, models
 from lockstep.api.generation_config import find_eos_ids, read_sampling_defaults
 from lockstep.backends.cpu.backend import CpuBackend, check_supported
 from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.files import open_model
 from lockstep.checkpoint.tensors import Tensors
 from lockstep.disk_cache import DiskCache
+from lockstep.engine.engine import Engine
+from lockstep.engine.plan import Backend
+from lockstep.engine.thread import EngineThread
 from lockstep.errors import ModelError, OptionError, one_line
 from lockstep.models.spec import ModelSpec
 from lockstep.options import EngineOptions
@@ -40,15 +43,33 @@ class Model:
     page_size: int
     num_pages: int
     fingerprint: str
+    commit: str | None  # on the hub
+
+    def named_id(self, name: str) -> int | None:
+        """The id of the tokenizer's `bos_token`, `eos_token` or the like."""
+        text = self.tokenizer.named_tokens.get(name)
+        return None if text is None else self.tokenizer.piece_id(text)
+
+    @property
+    def end_of_text_id(self) -> int | None:
+        """For clients that know of only one: the tokenizer's, or else the lowest."""
+        named = self.named_id("eos_token")
+        return named if named in self.eos_token_ids else min(self.eos_token_ids, default=None)
 
 
 def load(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Model, CpuBackend]:
     try:
-        return _load(model, options)
+        with _native.StandardFloatMode():  # Python rounds too, in the RoPE table
+            return _load(model, options)
     except OSError as error:
         raise ModelError(f"cannot read {model}: {one_line(error)}") from None
     except MemoryError:
         raise ModelError(f"the system refused the memory for {model} and its KV cache") from None
+
+
+def start_engine(backend: Backend, options: EngineOptions) -> EngineThread:
+    with _native.StandardFloatMode():  # the thread inherits it, and sums beam scores in Python
+        return EngineThread(Engine(backend, options.max_batch_tokens, options.prefix_cache))
 
 
 def _load(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Model, CpuBackend]:
@@ -93,6 +114,7 @@ def _load(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Model,
         page_size=backend.page_size,
         num_pages=backend.num_pages,
         fingerprint=f"fp_{digest[:32]}",
+        commit=files.commit,
     )
     return loaded, backend
 

@@ -3,15 +3,15 @@
 import itertools
 import secrets
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from lockstep.api.model import Model
 from lockstep.api.params import SamplingParams
 from lockstep.checks import Checker, shown
 from lockstep.engine.beams import count_beam_pages
 from lockstep.engine.request import BeamSettings, Request, Sampling
-from lockstep.errors import RequestError
-from lockstep.text.chat import Message
+from lockstep.errors import ContextError, RequestError
+from lockstep.text.chat import Ending, Message
 
 MAX_BEAM_WIDTH = 256
 MAX_LENGTH_PENALTY = 20
@@ -21,21 +21,49 @@ MAX_ALTERNATIVES = 10_000_000
 _check = Checker(RequestError)
 
 
+@dataclass(frozen=True)
+class Conventions:
+    """What only some of the server's dialects ask for. engine/request.py has the same fields."""
+
+    cache_salt: bytes = b""
+    stop_pairs: tuple[tuple[int, int], ...] = ()
+    barred_pairs: tuple[tuple[int, int], ...] = ()
+    share_penalty: float = 0.0
+    top_p_decay: float = 1.0
+    top_p_floor: float = 0.0
+    top_p_exceeds: bool = False
+    processed_logprobs: bool = False
+    rival_may_be_finished: bool = False
+
+
+_USUAL = Conventions()
+
+
+def draw_seed() -> int:
+    return secrets.randbits(52)  # it and its neighbours survive a trip through any JSON parser
+
+
 class RequestBuilder:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._ids = itertools.count()
 
-    def prompt_ids(self, prompt: object) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The ids are not checked yet, but a text far beyond the context is refused."""
+        self._check_text_length(text)
+        text = _check.text("the prompt", text)
+        return self._model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def prompt_ids(self, prompt: object, *, add_special_tokens: bool = True) -> list[int]:
         if isinstance(prompt, str):
-            self._check_text_length(prompt)
-            return self._checked(self._model.tokenizer.encode(_check.text("the prompt", prompt)))
+            return self._checked(self.encode(prompt, add_special_tokens=add_special_tokens))
         ids = _check.items("a prompt that is not text", prompt)
         self._check_length(len(ids))
         return self._checked(self.token_ids("a prompt's token id", ids))
 
-    def chat_ids(self, messages: Sequence[Message]) -> list[int]:
-        return self._checked(self._model.chat_template.encode(messages, self._check_text_length))
+    def chat_ids(self, messages: Sequence[Message], ending: Ending = "new turn") -> list[int]:
+        template = self._model.chat_template
+        return self._checked(template.encode(messages, self._check_text_length, ending))
 
     def token_ids(self, name: str, ids: Iterable[object]) -> list[int]:
         last = self._model.spec.vocab_size - 1
@@ -44,7 +72,9 @@ class RequestBuilder:
             for id in ids
         ]
 
-    def choices(self, prompt: list[int], params: SamplingParams) -> list[Request]:
+    def choices(
+        self, prompt: list[int], params: SamplingParams, conventions: Conventions = _USUAL
+    ) -> list[Request]:
         """One request for each of the `n` answers."""
         max_tokens = self._fit_answer(prompt, params.max_tokens)
         if params.min_tokens > max_tokens:
@@ -73,10 +103,15 @@ class RequestBuilder:
             presence_penalty=params.presence_penalty,
             stop_token_ids=self._stop_ids(params),
             min_tokens=params.min_tokens,
-            # 53 bits survive a trip through any JSON parser.
-            seed=secrets.randbits(53) if params.seed is None else params.seed,
+            seed=draw_seed() if params.seed is None else params.seed,
             num_prompt_tokens=len(prompt),
             num_alternatives=params.logprobs or 0,
+            barred_pairs=conventions.barred_pairs,
+            share_penalty=conventions.share_penalty,
+            top_p_decay=conventions.top_p_decay,
+            top_p_floor=conventions.top_p_floor,
+            top_p_exceeds=conventions.top_p_exceeds,
+            processed_logprobs=conventions.processed_logprobs,
         )
         return [
             Request(
@@ -85,20 +120,26 @@ class RequestBuilder:
                 max_tokens,
                 replace(sampling, choice_index=index),
                 params.prompt_logprobs,
+                stop_pairs=conventions.stop_pairs,
+                cache_salt=conventions.cache_salt,
             )
             for index in range(params.n)
         ]
 
     def beam_search(
-        self, prompt: list[int], width: int, length_penalty: float, params: SamplingParams
+        self,
+        prompt: list[int],
+        width: int,
+        length_penalty: float,
+        params: SamplingParams,
+        conventions: Conventions = _USUAL,
     ) -> Request:
         """Of `params`, only the length and the stop ids count."""
         model = self._model
         width = _check.integer("width", width, 1, min(MAX_BEAM_WIDTH, model.spec.vocab_size))
         limit = MAX_LENGTH_PENALTY
-        settings = BeamSettings(
-            width, _check.number("length_penalty", length_penalty, -limit, limit)
-        )
+        length_penalty = _check.number("length_penalty", length_penalty, -limit, limit)
+        settings = BeamSettings(width, length_penalty, conventions.rival_may_be_finished)
         max_tokens = self._fit_answer(prompt, _check.integer("max_tokens", params.max_tokens, 1))
         num_pages = count_beam_pages(len(prompt), max_tokens, width, model.page_size)
         if num_pages > model.num_pages:
@@ -106,8 +147,17 @@ class RequestBuilder:
                 f"{width} beams of {max_tokens} tokens may need {num_pages * model.page_size} "
                 f"tokens of KV cache, and it holds {model.num_pages * model.page_size}"
             )
-        sampling = Sampling(stop_token_ids=self._stop_ids(params))
-        return Request(next(self._ids), prompt, max_tokens, sampling, beams=settings)
+        sampling = Sampling(
+            stop_token_ids=self._stop_ids(params), barred_pairs=conventions.barred_pairs
+        )
+        return Request(
+            next(self._ids),
+            prompt,
+            max_tokens,
+            sampling,
+            beams=settings,
+            cache_salt=conventions.cache_salt,
+        )
 
     def _stop_ids(self, params: SamplingParams) -> tuple[int, ...]:
         ids = self.token_ids("a stop token id", params.stop_token_ids)
@@ -123,11 +173,11 @@ class RequestBuilder:
         context = self._model.max_context
         room = context - len(prompt)
         if max_tokens is None and room == 0:
-            raise RequestError(
+            raise ContextError(
                 f"the prompt fills the context of {context} tokens, leaving no answer"
             )
         if max_tokens is not None and max_tokens > room:
-            raise RequestError(
+            raise ContextError(
                 f"the prompt's {len(prompt)} tokens and max_tokens of {max_tokens} "
                 f"do not fit the context of {context}"
             )
@@ -145,12 +195,12 @@ class RequestBuilder:
         if num_tokens == 0:
             raise RequestError("the prompt is empty, and the model needs at least one token")
         if num_tokens > context:
-            raise RequestError(f"the prompt has {num_tokens} tokens, and the context is {context}")
+            raise ContextError(f"the prompt has {num_tokens} tokens, and the context is {context}")
 
     def _check_text_length(self, text: str) -> None:
         """Spares tokenising a text that could not fit even if all its tokens were the longest."""
         context = self._model.max_context
         if len(text) > 8 * context and len(text) > context * self._model.tokenizer.max_token_chars:
-            raise RequestError(
+            raise ContextError(
                 f"the prompt has {len(text)} characters, too many for a context of {context} tokens"
             )

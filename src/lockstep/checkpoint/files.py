@@ -19,6 +19,11 @@ class ModelFiles(ABC):
         self.name = name
         self._cache = cache
 
+    @property
+    def commit(self) -> str | None:
+        """On the hub, if that is where the files are from."""
+        return None
+
     @abstractmethod
     def find(self, filename: str) -> Path | None:
         """The file on this machine, or None if the model has no such file."""

@@ -49,12 +49,15 @@ class HubFiles(ModelFiles):
         else:
             cache.write(key, json.dumps(asdict(self._listing)).encode())
 
+    @property
+    def commit(self) -> str:
+        return Path(self._listing.folder).name
+
     def find(self, filename: str) -> Path | None:
         if filename not in self._listing.filenames:
             return None
-        folder = Path(self._listing.folder)
-        path = folder / filename
-        return path if path.exists() else self._download(filename, commit=folder.name)
+        path = Path(self._listing.folder, filename)
+        return path if path.exists() else self._download(filename, self.commit)
 
     def _download(self, filename: str, commit: str) -> Path:
         from huggingface_hub import hf_hub_download

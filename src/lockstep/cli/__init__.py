@@ -11,12 +11,15 @@ import typer
 
 from lockstep.cli.bench import bench
 from lockstep.cli.chat import chat
+from lockstep.cli.evaluate import CONTEXT_SETTINGS, evaluate
 from lockstep.cli.generate import generate
+from lockstep.cli.serve import serve
 from lockstep.errors import LockstepError, one_line
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (generate, chat, bench):
+for _command in (generate, chat, serve, bench):
     app.command()(_command)
+app.command("eval", context_settings=CONTEXT_SETTINGS)(evaluate)
 
 
 def _show_version(wanted: bool) -> None:

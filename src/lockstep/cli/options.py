@@ -20,8 +20,8 @@ Command = Callable[..., None]
 class Flag(NamedTuple):
     type: Any
     metavar: str | None
-    help: str
-    spelling: str | None = None  # if it does not follow from the name
+    help: str | None  # None hides the flag
+    spelling: str | None = None  # if it does not follow from the name; spaces part several
 
 
 ENGINE_FLAGS = {
@@ -65,7 +65,9 @@ SAMPLING_FLAGS = {
 }
 
 
-def with_flags(group: str, flags: dict[str, Flag]) -> Callable[[Command], Command]:
+def with_flags(
+    group: str, flags: dict[str, Flag], title: str | None = None
+) -> Callable[[Command], Command]:
     """Adds the flags to a command, whose parameter named `group` gets those that were given."""
 
     def decorate(command: Command) -> Command:
@@ -75,7 +77,9 @@ def with_flags(group: str, flags: dict[str, Flag]) -> Callable[[Command], Comman
             command(**arguments, **{group: {k: v for k, v in values.items() if v is not None}})
 
         own = [p for p in inspect.signature(command).parameters.values() if p.name != group]
-        added = [_parameter(name, flag, group.capitalize()) for name, flag in flags.items()]
+        added = [
+            _parameter(name, flag, title or group.capitalize()) for name, flag in flags.items()
+        ]
         wrapper.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
         wrapper.__annotations__ = {p.name: p.annotation for p in own + added}
         return wrapper
@@ -85,9 +89,10 @@ def with_flags(group: str, flags: dict[str, Flag]) -> Callable[[Command], Comman
 
 def _parameter(name: str, flag: Flag, panel: str) -> inspect.Parameter:
     option = typer.Option(
-        flag.spelling or "--" + name.replace("_", "-"),
+        *(flag.spelling or "--" + name.replace("_", "-")).split(),
         metavar=flag.metavar,
         help=flag.help,
+        hidden=flag.help is None,
         show_default=False,
         rich_help_panel=panel,
     )

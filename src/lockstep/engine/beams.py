@@ -43,7 +43,10 @@ class BeamSearch(Job):
         self._settings = settings
         self._stop_token_ids = request.sampling.stop_token_ids
         # Enough that a single beam could supply every survivor.
-        self._sampling = Sampling(num_alternatives=settings.width + len(self._stop_token_ids))
+        self._sampling = Sampling(
+            barred_pairs=request.sampling.barred_pairs,
+            num_alternatives=settings.width + len(self._stop_token_ids),
+        )
         self._paths = [_Path((), 0.0)]  # one for each sequence
         self._offers: dict[TokenSequence, TokenScore] = {}  # this round's results so far
         self._finished: list[Hypothesis] = []
@@ -91,11 +94,17 @@ class BeamSearch(Job):
         # A heuristic, as in transformers: a longer beam could still do better.
         is_settled = not survivors or (
             len(self._finished) == self._settings.width
-            and self._finished[-1].score >= survivors[0].total_logprob / divisor
+            and self._finished[-1].score >= self._rival_logprob(survivors) / divisor
         )
         if is_settled:
             reason = self._finished[0].finish_reason
-            return Update(self.request.id, finish_reason=reason, hypotheses=self._finished)
+            return Update(
+                self.request.id,
+                finish_reason=reason,
+                hypotheses=self._finished,
+                num_cached_tokens=self.num_cached_tokens,
+                started_at=self.started_at,
+            )
 
         children = [self.sequences[c.beam].fork(c.token.token_id) for c in survivors]
         self.release()
@@ -103,6 +112,11 @@ class BeamSearch(Job):
         self._paths = [_Path(self._tokens_of(c), c.total_logprob) for c in survivors]
         self._offers.clear()
         return None
+
+    def _rival_logprob(self, survivors: list[_Candidate]) -> float:
+        if not self._settings.rival_may_be_finished:
+            return survivors[0].total_logprob
+        return max(next(self._candidates_of(b)).total_logprob for b in range(len(self.sequences)))
 
     def _tokens_of(self, candidate: _Candidate) -> tuple[TokenScore, ...]:
         return (*self._paths[candidate.beam].tokens, candidate.token)

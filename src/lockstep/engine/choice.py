@@ -10,7 +10,6 @@ from lockstep.engine.sequence import TokenSequence
 class Choice(Job):
     def __init__(self, request: Request, pool: PagePool) -> None:
         super().__init__(request, pool)
-        self._num_cached_tokens = 0
         self._prompt_scores: list[TokenScore] = []  # entry i scores token i + 1
         self._num_wanted_scores = 0
         if request.num_prompt_alternatives is not None:
@@ -44,8 +43,7 @@ class Choice(Job):
                     self._prompt_scores[span] = hit.scores
             # A token's score comes from the row before it.
             sequence.num_computed = min(sequence.num_computed, len(self._prompt_scores))
-        if len(sequence.tokens) == len(self.request.prompt):
-            self._num_cached_tokens = sequence.num_computed
+            self.num_cached_tokens = sequence.num_computed
 
     def segment(self, sequence: TokenSequence, stop: int) -> Segment:
         picks = stop == len(sequence.tokens) and self.request.max_tokens > 0
@@ -72,15 +70,24 @@ class Choice(Job):
 
         finish_reason: FinishReason | None = None
         sequence.tokens.extend(token.token_id for token in picked)
-        if picked and picked[0].token_id in request.sampling.stop_token_ids:
+        if picked and self._ends_answer(sequence):
             finish_reason = "stop"
         elif len(sequence.tokens) - len(request.prompt) == request.max_tokens:
             finish_reason = "length"
         if not is_first:
             return Update(request.id, picked, finish_reason)
         return Update(
-            request.id, picked, finish_reason, self._prompt_scores, self._num_cached_tokens
+            request.id,
+            picked,
+            finish_reason,
+            self._prompt_scores,
+            self.num_cached_tokens,
+            started_at=self.started_at,
         )
+
+    def _ends_answer(self, sequence: TokenSequence) -> bool:
+        pair = sequence.tokens[-2], sequence.tokens[-1]
+        return pair[1] in self.request.sampling.stop_token_ids or pair in self.request.stop_pairs
 
     def _scores_of_page(self, index: int) -> slice:
         size = self.pool.page_size

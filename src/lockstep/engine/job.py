@@ -1,5 +1,6 @@
 """A request inside the scheduler: sequences that are admitted and preempted together."""
 
+import time
 from abc import ABC, abstractmethod
 
 from lockstep.engine.pages import CachedPage, PagePool
@@ -12,7 +13,9 @@ class Job(ABC):
     def __init__(self, request: Request, pool: PagePool) -> None:
         self.request = request
         self.pool = pool
-        self.sequences = [TokenSequence(request.prompt, pool)]
+        self.sequences = [TokenSequence(request.prompt, pool, request.cache_salt)]
+        self.started_at = 0.0
+        self.num_cached_tokens = 0
 
     @abstractmethod
     def segment(self, sequence: TokenSequence, stop: int) -> Segment:
@@ -40,6 +43,9 @@ class Job(ABC):
         # The last token is always computed: its logits are the point.
         num_computed = min(len(hits) * self.pool.page_size, len(lead.tokens) - 1)
         lead.start_on([hit.page for hit in hits], num_computed)
+        self.started_at = self.started_at or time.monotonic()
+        if len(lead.tokens) == len(self.request.prompt):
+            self.num_cached_tokens = num_computed
 
     def num_pages_to_start(self) -> int:
         """With no cache hits."""

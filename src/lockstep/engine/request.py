@@ -39,6 +39,8 @@ class Sampling:
 class BeamSettings:
     width: int
     length_penalty: float
+    # Whether the finished beams must beat this round's best candidate even if it finishes too.
+    rival_may_be_finished: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,18 @@ class Request:
     max_tokens: int
     sampling: Sampling
     num_prompt_alternatives: int | None = None  # None: the prompt is not scored
-    beams: BeamSettings | None = None  # of `sampling`, beams use only the stop ids
+    beams: BeamSettings | None = None  # of `sampling`, beams use the stop ids and barred pairs
+    stop_pairs: tuple[tuple[int, int], ...] = ()  # (a, b): b ends the answer if it follows a
+    cache_salt: bytes = b""  # only requests with the same one share cached pages
+
+
+class Load(NamedTuple):
+    """How busy an engine is."""
+
+    num_waiting: int = 0
+    num_running: int = 0
+    num_pages_in_use: int = 0
+    num_preemptions: int = 0  # since the start
 
 
 class TokenScore(NamedTuple):
@@ -77,6 +90,7 @@ class Update(NamedTuple):
     num_cached_tokens: int = 0
     hypotheses: Sequence[Hypothesis] = ()
     error: str | None = None
+    started_at: float = 0.0  # in the first update: time.monotonic() when it left the queue
 
     @property
     def is_final(self) -> bool:

@@ -10,7 +10,7 @@ from lockstep.engine.choice import Choice
 from lockstep.engine.job import Job
 from lockstep.engine.pages import PagePool
 from lockstep.engine.plan import Plan
-from lockstep.engine.request import Request, TokenScore, Update
+from lockstep.engine.request import Load, Request, TokenScore, Update
 from lockstep.engine.sequence import TokenSequence
 
 MAX_RUNNING = 256
@@ -26,6 +26,11 @@ class Scheduler:
         self._num_steps = 0
         self._plan = Plan([], [])
         self._owners: list[tuple[Job, TokenSequence]] = []  # of the plan's segments
+
+    @property
+    def load(self) -> Load:
+        num_pages_in_use = self.pool.num_pages - self.pool.num_available
+        return Load(len(self.waiting), len(self.running), num_pages_in_use, self.num_preemptions)
 
     def add(self, request: Request) -> None:
         if request.beams is None:

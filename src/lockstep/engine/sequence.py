@@ -19,7 +19,7 @@ def _chain_keys(parent: bytes, content: bytes, page_bytes: int) -> tuple[bytes, 
 
 
 class TokenSequence:
-    def __init__(self, tokens: Iterable[int], pool: PagePool) -> None:
+    def __init__(self, tokens: Iterable[int], pool: PagePool, salt: bytes = b"") -> None:
         self.tokens = array("i", tokens)
         self.pages: list[int] = []
         self.num_computed = 0
@@ -29,6 +29,8 @@ class TokenSequence:
         self.inherited_page: int | None = None
         self._pool = pool
         self._keys: list[bytes] = []
+        # Longer than a key, so that no salt can pose as the key of someone's earlier page.
+        self._root = hashlib.sha512(salt).digest()
 
     @property
     def num_pending(self) -> int:
@@ -39,7 +41,7 @@ class TokenSequence:
         page_bytes = self._pool.page_size * self.tokens.itemsize
         start = len(self._keys) * self._pool.page_size
         if self._pool.prefix_cache and len(self.tokens) - start >= self._pool.page_size:
-            parent = self._keys[-1] if self._keys else b""
+            parent = self._keys[-1] if self._keys else self._root
             self._keys += _chain_keys(parent, self.tokens[start:].tobytes(), page_bytes)
         return self._keys
 

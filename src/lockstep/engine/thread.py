@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from lockstep.engine.engine import Engine
-from lockstep.engine.request import Request, Update
+from lockstep.engine.request import Load, Request, Update
 from lockstep.errors import LockstepError, one_line
 
 # Called on the engine's thread with one step's updates, so it must not block or raise.
@@ -33,7 +33,8 @@ class EngineThread:
         self._inbox: queue.SimpleQueue[_Submit | _Cancel | None] = queue.SimpleQueue()
         self._sinks: dict[int, Sink] = {}
         self._submitting = threading.RLock()
-        self._why_stopped: str | None = None
+        self.load = Load()  # as of the last step, submission or cancellation
+        self.why_stopped: str | None = None
         self._process_id = os.getpid()
         self._thread = threading.Thread(
             target=self._run, args=[engine], name="lockstep", daemon=True
@@ -47,8 +48,8 @@ class EngineThread:
                 "an engine does not survive a fork; open it in the process that uses it"
             )
         with self._submitting:
-            if self._why_stopped is not None:
-                raise LockstepError(self._why_stopped)
+            if self.why_stopped is not None:
+                raise LockstepError(self.why_stopped)
             self._inbox.put(_Submit(requests, sink))
 
     def cancel(self, request_ids: Iterable[int]) -> None:
@@ -64,12 +65,14 @@ class EngineThread:
         why = "the engine is closed"
         try:
             while self._read_inbox(engine):
-                self._deliver(engine.step())
+                updates = engine.step()
+                self.load = engine.scheduler.load
+                self._deliver(updates)
         except Exception as error:
             _log.exception("the engine stopped")
             why = f"the engine stopped: {one_line(error)}"
         with self._submitting:
-            self._why_stopped = why
+            self.why_stopped = why
         while not self._inbox.empty():
             if isinstance(message := self._inbox.get(), _Submit):
                 self._sinks |= {request.id: message.sink for request in message.requests}
@@ -89,6 +92,7 @@ class EngineThread:
                     for request_id in request_ids:
                         self._sinks.pop(request_id, None)
                         engine.scheduler.remove(request_id)
+            self.load = engine.scheduler.load
         return True
 
     def _deliver(self, updates: list[Update]) -> None:

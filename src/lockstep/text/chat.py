@@ -5,10 +5,11 @@ One thing differs: a marker's text inside a message stays text.
 
 import datetime
 import re
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.files import ModelFiles, read_text
@@ -20,7 +21,11 @@ if TYPE_CHECKING:
     import jinja2
 
 Message = Mapping[str, Any]
+# Where a prompt ends: in the assistant's next turn, after the last message, or still inside it.
+Ending = Literal["new turn", "closed", "open"]
 
+# Random, so that no text holds it.
+_END_OF_CONTENT = secrets.token_hex(16)
 _PRIVATE_USE = range(0xF0000, 0x10FFFE)
 
 _check = Checker(RequestError)
@@ -47,8 +52,17 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._date = date
 
-    def encode(self, messages: Sequence[Message], check_length: Callable[[str], None]) -> list[int]:
-        """The prompt for the assistant's next turn. `check_length` sees its text first."""
+    def render(self, messages: Sequence[Message], ending: Ending = "new turn") -> str:
+        """As text, in which a message's markers can no longer be told from the template's."""
+        return self._render(_check_conversation(messages), ending)
+
+    def encode(
+        self,
+        messages: Sequence[Message],
+        check_length: Callable[[str], None],
+        ending: Ending = "new turn",
+    ) -> list[int]:
+        """`check_length` sees the prompt's text first."""
         conversation = _check_conversation(messages)
         try:
             all_text = "".join(_strings_in(conversation))
@@ -57,7 +71,7 @@ class ChatTemplate:
         _check.text("a message", all_text)
         check_length(all_text)
         if not self._tokenizer.holds_marker(all_text):
-            prompt = self._render(conversation)
+            prompt = self._render(conversation, ending)
             check_length(prompt)
             return self._tokenizer.encode(prompt, add_special_tokens=False)
 
@@ -68,18 +82,30 @@ class ChatTemplate:
             raise RequestError("the messages use every private-use character")
         first_character = re.compile(f"(?={self._tokenizer.marker_pattern.pattern}).", re.DOTALL)
         guarded = _map_strings(conversation, lambda s: first_character.sub(rf"\g<0>{guard}", s))
-        prompt = self._render(guarded)
+        prompt = self._render(guarded, ending)
         check_length(prompt)
         return self._tokenizer.encode_around_markers(prompt, guard)
 
-    def _render(self, conversation: object) -> str:
+    def _render(self, conversation: Any, ending: Ending) -> str:
+        if ending != "open":
+            return self._run(conversation, add_generation_prompt=ending == "new turn")
+        *earlier, last = conversation
+        # The space shows whether the template trims a message's end.
+        marked = {**last, "content": f"{last['content']}{_END_OF_CONTENT} "}
+        text = self._run([*earlier, marked], add_generation_prompt=False)
+        before, mark, after = text.rpartition(_END_OF_CONTENT)
+        if not mark:
+            raise RequestError("the chat template leaves out the message that is to be continued")
+        return before if after.startswith(" ") else before.rstrip()
+
+    def _run(self, conversation: object, add_generation_prompt: bool) -> str:
         template = self.compiled
         now = self._date or datetime.datetime.now()
         try:
             return template.render(
                 self._tokenizer.named_tokens,
                 messages=conversation,
-                add_generation_prompt=True,
+                add_generation_prompt=add_generation_prompt,
                 tools=None,
                 documents=None,
                 strftime_now=now.strftime,

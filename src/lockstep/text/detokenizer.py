@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from lockstep.text.tokenizer import Tokenizer
 
-_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Detokenizer:
@@ -24,7 +24,7 @@ class Detokenizer:
         self._stop_strings = stop_strings
         self._keep_stop_string = keep_stop_string
         self._keep_markers = keep_markers
-        self._decoder = _Utf8Decoder(errors="replace")
+        self._decoder = Utf8Decoder(errors="replace")
         self._held = ""
 
     def add(self, token_id: int, *, may_stop: bool = True) -> str:

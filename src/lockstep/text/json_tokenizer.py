@@ -51,8 +51,8 @@ class JsonTokenizer(Tokenizer):
 
         steps = _steps(self._tokenizer.decoder, "decoders")
         kinds = {step["type"] for step in steps}
-        self._is_byte_level = kinds == {"ByteLevel"}
-        if not (self._is_byte_level or (kinds and kinds <= _SENTENCEPIECE_STEPS)):
+        self.is_byte_level = kinds == {"ByteLevel"}
+        if not (self.is_byte_level or (kinds and kinds <= _SENTENCEPIECE_STEPS)):
             raise ModelError(
                 f"the decoder in {path} is {' + '.join(sorted(kinds)) or 'missing'}; "
                 "Lockstep reads byte-level and SentencePiece vocabularies"
@@ -72,6 +72,18 @@ class JsonTokenizer(Tokenizer):
             return _encode(self._plain, text, add_special_tokens=False)
         return _encode(self._plain, _BOUNDARY + text, add_special_tokens=False)[1:]
 
+    def encode_continuation(self, text: str) -> list[int]:
+        if self.adds_leading_space:
+            # The space then goes before the line break, which such vocabularies merge with nothing.
+            lead = self.encode("\n", add_special_tokens=False)
+            ids = self.encode("\n" + text, add_special_tokens=False)
+            if ids[: len(lead)] == lead:
+                return ids[len(lead) :]
+        return self.encode(text, add_special_tokens=False)
+
+    def piece(self, token_id: int) -> str:
+        return self._tokenizer.id_to_token(token_id) or ""
+
     def holds_marker(self, text: str) -> bool:
         if super().holds_marker(text):
             return True
@@ -82,8 +94,8 @@ class JsonTokenizer(Tokenizer):
     def token_bytes(self, token_id: int) -> bytes:
         if token_id in self.added_tokens:
             return self.added_tokens[token_id].text.encode()
-        piece: str = self._tokenizer.id_to_token(token_id) or ""
-        if not self._is_byte_level:
+        piece = self.piece(token_id)
+        if not self.is_byte_level:
             return sentencepiece_bytes(piece)
         try:
             return bytes(_BYTE_OF[char] for char in piece)

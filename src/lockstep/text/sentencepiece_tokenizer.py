@@ -53,19 +53,30 @@ class SentencePieceTokenizer(Tokenizer):
         ids = self.encode_around_markers(text)
         return [*self._prefix, *ids, *self._suffix] if add_special_tokens else ids
 
+    def encode_continuation(self, text: str) -> list[int]:
+        plain = self.marker_pattern.split(text, maxsplit=1)[0]
+        ids = self._encode_words(plain, spaces_first=False)
+        return ids + self.encode_around_markers(text[len(plain) :])
+
     def encode_plain(self, text: str, *, at_start: bool) -> list[int]:
+        return self._encode_words(text, spaces_first=at_start or self._spaces_after_markers)
+
+    def piece(self, token_id: int) -> str:
+        return self._pieces.get(token_id, "")
+
+    def _encode_words(self, text: str, spaces_first: bool) -> list[int]:
         ids: list[int] = []
         for index, part in enumerate(self._word_pattern.split(text)):
             if index % 2:
                 ids.append(self._ids[part])
-            elif part[:1] != " " and (self._spaces_after_markers or (at_start and index == 0)):
+            elif part[:1] != " " and (self._spaces_after_markers if index else spaces_first):
                 ids += self._spaced.Encode(part)
             else:
                 ids += self._unspaced.Encode(part)
         return ids
 
     def token_bytes(self, token_id: int) -> bytes:
-        piece = self._pieces.get(token_id, "")
+        piece = self.piece(token_id)
         return piece.encode() if token_id in self.added_tokens else sentencepiece_bytes(piece)
 
     def pieces(self) -> Iterable[str]:

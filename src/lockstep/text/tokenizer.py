@@ -16,6 +16,7 @@ class Tokenizer(ABC):
     digest: str  # of the vocabulary's file
     added_tokens: dict[int, AddedToken]  # those that are matched whole; all markers are among them
     adds_leading_space: bool  # to the start of a text, which decoding takes off again
+    is_byte_level = False  # its pieces spell bytes, not characters
 
     def __init__(self, settings: TokenizerSettings) -> None:
         self.settings = settings
@@ -28,6 +29,14 @@ class Tokenizer(ABC):
     @abstractmethod
     def encode_plain(self, text: str, *, at_start: bool) -> list[int]:
         """Everything stays text. `at_start` says that no marker comes before it."""
+
+    @abstractmethod
+    def encode_continuation(self, text: str) -> list[int]:
+        """For text that follows other text: like `encode`, but with no BOS and no added space."""
+
+    @abstractmethod
+    def piece(self, token_id: int) -> str:
+        """The token as the vocabulary spells it."""
 
     @abstractmethod
     def token_bytes(self, token_id: int) -> bytes:

@@ -1,0 +1,125 @@
+"""`lockstep serve`: the HTTP server."""
+
+import contextlib
+import gc
+import logging
+import signal
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from lockstep.cli.options import ENGINE_FLAGS, Flag, with_flags
+from lockstep.cli.tgi_flags import TGI_FLAGS, apply_tgi_flags
+from lockstep.errors import OptionError
+from lockstep.options import EngineOptions
+from lockstep.sizes import format_size
+
+if TYPE_CHECKING:
+    from lockstep.backends.cpu.backend import CpuBackend
+    from lockstep.server.service import Service
+
+SERVER_FLAGS = {
+    "host": Flag(str, "ADDRESS", "Default: 127.0.0.1, which only this machine reaches."),
+    "port": Flag(int, "N", "Default: 8000. 0 takes a free one.", "--port -p"),
+    "api_key": Flag(str, "KEY", "Needed for everything but health. Also read from API_KEY."),
+    "served_model_name": Flag(str, "NAME", "What clients call the model. Default: MODEL."),
+    "cors_allow_origin": Flag(list[str], "ORIGIN", "Let pages from there call. May be repeated."),
+    "log_prompts": Flag(bool, None, "Log the body of each request."),
+    "expect_fingerprint": Flag(str, "FP", "Refuse to start with any other."),
+    "drain_timeout": Flag(
+        int, "SECONDS", "How long requests may go on after SIGTERM. Default: 90."
+    ),
+}
+LIMIT_FLAGS = {
+    "max_body_size": Flag(str, "SIZE", "Default: 16MiB."),
+    "max_tokenize_size": Flag(
+        str,
+        "SIZE",
+        "The body of PUT /tokenize. Default: 256MiB, or --max-body-size if that is given.",
+    ),
+    "max_json_depth": Flag(int, "N", "Default: 64."),
+    "max_prompts": Flag(int, "N", "In one request. Default: 2048."),
+    "max_n": Flag(int, "N", "Choices for one prompt: n and best_of. Default: 128."),
+    "max_beam_width": Flag(int, "N", "Default: 32."),
+    "max_stop_strings": Flag(int, "N", "Default: 64."),
+    "max_alternatives": Flag(int, "N", "Top logprobs for each token. Default: 20."),
+    "max_input_tokens": Flag(int, "N", "In one prompt. Default: the context."),
+    "max_queue": Flag(int, "N", "Unfinished answers at which to refuse with 429. Default: 4096."),
+}
+
+# Python's default of 5 ms would be added to a step whenever a helper thread is busy.
+_SWITCH_SECONDS = 0.0005
+
+
+@with_flags("tgi", TGI_FLAGS, "As in TGI's launcher, also from its environment variables")
+@with_flags("engine", ENGINE_FLAGS)
+@with_flags("limits", LIMIT_FLAGS)
+@with_flags("server", SERVER_FLAGS)
+def serve(
+    model: Annotated[
+        str | None, typer.Argument(help="A hub id or a folder.", show_default=False)
+    ] = None,
+    *,
+    server: dict[str, Any],
+    limits: dict[str, Any],
+    engine: dict[str, Any],
+    tgi: dict[str, Any],
+) -> None:
+    """Serve a model to OpenAI, TGI and Megatron clients, and to lm-eval."""
+    from lockstep.api.model import load, start_engine
+    from lockstep.server.listener import Listener, bind, url_of
+    from lockstep.server.service import Service
+    from lockstep.server.settings import ServerSettings
+
+    own = server | limits | engine | ({} if model is None else {"model": model})
+    flags: Any = apply_tgi_flags(own, tgi)
+    if (model := flags.pop("model", None)) is None:
+        raise OptionError("name a model, as in `lockstep serve MODEL`")
+    engine_flags: Any = {name: flags.pop(name) for name in ENGINE_FLAGS if name in flags}
+    options = EngineOptions.parse(engine_flags)
+    settings = ServerSettings.parse({"served_model_name": model} | flags)
+
+    with contextlib.ExitStack() as stack:
+        sock = stack.enter_context(bind(settings.host, settings.port))
+        loaded, backend = load(model, options)
+        engine_thread = stack.enter_context(contextlib.closing(start_engine(backend, options)))
+        service = stack.enter_context(contextlib.closing(Service(loaded, engine_thread, settings)))
+        listener = Listener(service)
+        # uvicorn raises the signal again once it has drained. With this, that is a clean exit.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, listener.handle_exit)
+        _log_to_stderr()
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        gc.freeze()  # or each full collection walks the tokenizer and every imported module
+        sock.listen(listener.config.backlog)
+        print(_banner(service, backend, options, url_of(sock)), file=sys.stderr, flush=True)
+        listener.run([sock])
+
+
+def _log_to_stderr() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S%z"))
+    log = logging.getLogger("lockstep.server")
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
+def _banner(service: "Service", backend: "CpuBackend", options: EngineOptions, url: str) -> str:
+    model, settings = service.model, service.settings
+    arithmetic = options.quantize or f"{options.activations or 'f32'} activations"
+    weights = format_size(sum(backend.weight_bytes.values()))
+    cache = format_size(backend.num_pages * backend.page_bytes)
+    is_private = url.startswith(("http://127.", "http://[::1]"))
+    access = "to whoever reaches it, with no API key" if not is_private else "to this machine"
+    facts = {
+        "model": settings.served_model_name + (f" at {model.commit}" if model.commit else ""),
+        "kernels": f"{backend.isa}, {arithmetic}, {backend.num_threads} threads",
+        "memory": f"{weights} of weights, and up to {cache} of KV cache "
+        f"for {backend.num_pages * backend.page_size} tokens",
+        "context": f"{model.max_context} tokens",
+        "fingerprint": model.fingerprint,
+        "listening": f"{url}, open {'with the API key' if settings.api_key else access}",
+    }
+    return "\n".join(f"{name:12} {fact}" for name, fact in facts.items())

@@ -1,0 +1,128 @@
+"""The flags and environment variables of TGI's launcher, as spellings of Lockstep's options."""
+
+import logging
+import os
+from typing import Any
+
+from lockstep.checks import shown
+from lockstep.cli.options import Flag
+from lockstep.errors import OptionError
+from lockstep.options import MAX_BATCH_TOKENS
+
+# TGI's name, then Lockstep's and the type.
+_ALIASES: dict[str, tuple[str, type]] = {
+    "model_id": ("model", str),
+    "hostname": ("host", str),
+    "max_total_tokens": ("max_context", int),
+    "max_input_length": ("max_input_tokens", int),
+    "max_batch_prefill_tokens": ("max_batch_tokens", int),
+    "max_concurrent_requests": ("max_queue", int),
+    "max_best_of": ("max_n", int),
+    "max_stop_sequences": ("max_stop_strings", int),
+    "max_top_n_tokens": ("max_alternatives", int),
+    "max_client_batch_size": ("max_prompts", int),
+    "payload_limit": ("max_body_size", int),
+    "graceful_termination_timeout": ("drain_timeout", int),
+}
+# Lockstep's flags that TGI has too, so that only their variables are new.
+_VARIABLES: dict[str, tuple[str, type]] = {
+    "revision": ("revision", str),
+    "quantize": ("quantize", str),
+    "port": ("port", int),
+    "api_key": ("api_key", str),
+    "max_input_tokens": ("max_input_tokens", int),
+    "cors_allow_origin": ("cors_allow_origin", list),
+    "prefix_caching": ("prefix_cache", bool),
+}
+# The values that ask for nothing, and what the others would need.
+_UNBUILT: dict[str, tuple[tuple[str, ...], str]] = {
+    "num_shard": (("1",), "tensor parallelism"),
+    "sharded": (("false",), "tensor parallelism"),
+    "speculate": (("0",), "speculation"),
+    "lora_adapters": ((), "adapters"),
+    "kv_cache_dtype": ((), "8-bit KV cache"),
+    "rope_scaling": ((), "RoPE scaling but that in config.json"),
+    "rope_factor": ((), "RoPE scaling but that in config.json"),
+    "tokenizer_config_path": ((), "tokenizer settings but the model's; see --chat-template"),
+    "watermark_gamma": ((), "watermark"),
+    "watermark_delta": ((), "watermark"),
+}
+# These tune what Lockstep does not have, or turn on what is always on.
+_IDLE_OPTIONS = (
+    "dtype",
+    "cuda_memory_fraction",
+    "cuda_graphs",
+    "master_addr",
+    "master_port",
+    "max_batch_total_tokens",
+    "max_batch_size",
+    "waiting_served_ratio",
+    "max_waiting_tokens",
+    "validation_workers",
+    "prometheus_port",
+    "otlp_endpoint",
+    "usage_stats",
+)
+_IDLE_SWITCHES = (
+    "trust_remote_code",
+    "json_output",
+    "enable_prefill_logprobs",
+    "disable_grammar_support",
+    "disable_custom_kernels",
+)
+
+_log = logging.getLogger("lockstep")
+
+
+def _spelt(name: str) -> str:
+    return "MODEL" if name == "model" else "--" + name.replace("_", "-")
+
+
+TGI_FLAGS = {
+    **{
+        name: Flag(kind, "N" if kind is int else "TEXT", f"The same as {_spelt(ours)}.")
+        for name, (ours, kind) in _ALIASES.items()
+    },
+    **{name: Flag(str, None, None) for name in [*_UNBUILT, *_IDLE_OPTIONS]},
+    **{name: Flag(bool, None, None) for name in _IDLE_SWITCHES},
+}
+
+
+def apply_tgi_flags(own: dict[str, Any], tgi: dict[str, Any]) -> dict[str, Any]:
+    """Lockstep's options from its own flags, TGI's flags, and last TGI's variables."""
+    options = dict(own)
+    for name, (harmless, feature) in _UNBUILT.items():
+        source = _spelt(name) if name in tgi else name.upper()
+        value = tgi.get(name) or os.environ.get(name.upper())
+        if value and value.lower() not in harmless:
+            raise OptionError(f"{source} is {shown(value)}, but Lockstep has no {feature}")
+    if idle := [_spelt(name) for name in (*_IDLE_OPTIONS, *_IDLE_SWITCHES) if name in tgi]:
+        _log.warning("these flags of TGI's have no effect: %s", ", ".join(idle))
+
+    for name, (ours, _) in _ALIASES.items():
+        if name in tgi:
+            if ours in options:
+                raise OptionError(f"{_spelt(name)} is the same as {_spelt(ours)}; give only one")
+            options[ours] = tgi[name]
+    used = []
+    for name, (ours, kind) in (_VARIABLES | _ALIASES).items():
+        # Containers set HOSTNAME to their own name.
+        if name != "hostname" and ours not in options and os.environ.get(name.upper()):
+            options[ours] = _read_variable(name.upper(), kind)
+            used.append(name.upper())
+    if used:
+        _log.warning("taking %s from the environment, as TGI does", ", ".join(used))
+    if "max_batch_tokens" in options.keys() - own.keys():  # TGI needs it to hold a whole prompt
+        options["max_batch_tokens"] = min(options["max_batch_tokens"], MAX_BATCH_TOKENS)
+    return options
+
+
+def _read_variable(name: str, kind: type) -> object:
+    text = os.environ[name]
+    if kind is int:
+        if not (text.isascii() and text.isdecimal() and len(text) < 20):
+            raise OptionError(f"the variable {name} must be a whole number, not {shown(text)}")
+        return int(text)
+    if kind is bool:
+        return text.lower() in ("1", "true")
+    return [text] if kind is list else text

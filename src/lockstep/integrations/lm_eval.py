@@ -1,0 +1,187 @@
+"""Lockstep as a model of lm-evaluation-harness. Importing this registers it as "lockstep".
+
+Texts are tokenised, cut and windowed as by the harness's `hf` model, so that scores compare.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import lm_eval.models  # noqa: F401 - the built-in models register only while none is
+from lm_eval import utils
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import TemplateLM
+from lm_eval.api.registry import register_model
+from lm_eval.models.utils import normalize_gen_kwargs
+
+from lockstep.api.llm import LLM
+from lockstep.api.params import SamplingParams
+from lockstep.checks import Checker
+from lockstep.errors import ModelError, RequestError
+from lockstep.progress import progress_bar
+
+# Enough to keep the engine full, and few enough that their logprobs take little memory.
+_REQUESTS_PER_CALL = 128
+_SAMPLING_KEYS = {"temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty"}
+_SAMPLING_KEYS |= {"frequency_penalty", "presence_penalty"}
+
+_Pair = tuple[list[int], list[int]]  # the ids of a context and of its continuation
+
+_check = Checker(RequestError)
+_log = logging.getLogger("lockstep")
+
+
+@register_model("lockstep")
+class LockstepLM(TemplateLM):  # type: ignore[misc]
+    def __init__(
+        self,
+        pretrained: str,
+        *,
+        seed: int = 1234,
+        add_bos_token: bool = True,
+        batch_size: object = None,
+        max_batch_size: object = None,
+        device: object = None,
+        **options: Any,
+    ) -> None:
+        """Takes the engine options. The harness passes the last three, which change nothing."""
+        super().__init__()
+        self._name = str(pretrained)
+        self._seed = seed
+        self._add_bos_token = add_bos_token
+        self._llm = LLM(self._name, **options)
+        self._model = self._llm._model
+        if self._model.end_of_text_id is None:
+            raise ModelError(f"{pretrained} names no end-of-text token, and the harness needs one")
+
+    @property
+    def eot_token_id(self) -> Any:
+        return self._model.end_of_text_id
+
+    @property
+    def prefix_token_id(self) -> Any:
+        bos_id = self._model.named_id("bos_token")
+        return self.eot_token_id if bos_id is None else bos_id
+
+    @property
+    def max_length(self) -> int:
+        """The harness gives a model this many tokens, and has it predict one more."""
+        return self._llm.max_context - 1
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self._name.replace("/", "__")
+
+    def get_model_info(self) -> dict[str, Any]:
+        return {"system_fingerprint": self._llm.fingerprint, "model_sha": self._model.commit}
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        return self._model.chat_template.source if chat_template else None
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        template = self._model.chat_template
+        return template.render(chat_history, "new turn" if add_generation_prompt else "open")
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
+        if add_special_tokens is None:
+            has_bos = string.startswith(self._llm.detokenize([self.prefix_token_id]))
+            add_special_tokens = self._add_bos_token and not has_bos
+        return self._llm.tokenize(string, add_special_tokens=add_special_tokens)
+
+    def _loglikelihood_tokens(
+        self, requests: list[tuple[tuple[str, str], list[int], list[int]]], **_: object
+    ) -> list[tuple[float, bool]]:
+        def remember(index: int, result: tuple[float, bool]) -> None:
+            self.cache_hook.add_partial("loglikelihood", requests[index][0], result)
+
+        return self._score([(context, ending) for _, context, ending in requests], remember)
+
+    def loglikelihood_rolling(self, requests: list[Instance], **_: object) -> list[float]:
+        windows = [
+            [
+                utils.make_disjoint_window(window)
+                for window in utils.get_rolling_token_windows(
+                    self.tok_encode(request.args[0]), self.prefix_token_id, self.max_length, 1
+                )
+            ]
+            for request in requests
+        ]
+        scores = iter(self._score([pair for own in windows for pair in own], lambda *_: None))
+        totals = [sum(next(scores)[0] for _ in own) for own in windows]
+        for request, total in zip(requests, totals, strict=True):
+            self.cache_hook.add_partial("loglikelihood_rolling", request.args, total)
+        return totals
+
+    def generate_until(self, requests: list[Instance], **_: object) -> list[str]:
+        # A task with `repeats` lists one instance several times, and wants a sample for each.
+        num_repeats: Counter[int] = Counter()
+        params = []
+        for request in requests:
+            params.append(self._sampling_params(request.args[1], num_repeats[id(request)]))
+            num_repeats[id(request)] += 1
+        prompts = [self.tok_encode(r.args[0]) or [self.prefix_token_id] for r in requests]
+        prompts = self._cut_to_fit(prompts, [own.max_tokens or 0 for own in params])
+        texts = [""] * len(requests)
+        for indices in _calls("Generating", prompts):
+            answers = self._llm.generate(
+                [prompts[i] for i in indices], [params[i] for i in indices]
+            )
+            for index, answer in zip(indices, answers, strict=True):
+                texts[index] = answer.text
+                self.cache_hook.add_partial("generate_until", requests[index].args, answer.text)
+        return texts
+
+    def _score(
+        self, pairs: list[_Pair], remember: Callable[[int, tuple[float, bool]], None]
+    ) -> list[tuple[float, bool]]:
+        for _, ending in pairs:
+            _check.integer("a continuation's length", len(ending), 0, self.max_length)
+        # A context of white space alone has moved into its continuation.
+        wholes = [(context or [self.prefix_token_id]) + ending for context, ending in pairs]
+        prompts = self._cut_to_fit(wholes, [0] * len(pairs))
+        results = [(0.0, True)] * len(pairs)
+        for indices in _calls("Scoring", prompts):
+            scored = self._llm.score([prompts[i] for i in indices], logprobs=1)
+            for index, scores in zip(indices, scored, strict=True):
+                start = len(prompts[index]) - len(pairs[index][1])
+                logprobs: Any = scores.logprobs[start:]
+                best = [max(top.values()) for top in scores.top_logprobs[start:] if top]
+                results[index] = sum(logprobs), logprobs == best
+                remember(index, results[index])
+        return results
+
+    def _cut_to_fit(self, prompts: list[list[int]], reserves: list[int]) -> list[list[int]]:
+        """On the left, as the harness's models do."""
+        context = self._llm.max_context
+        _check.integer("max_gen_toks", max(reserves, default=0), 0, context - 1)
+        cut = [ids[reserve - context :] for ids, reserve in zip(prompts, reserves, strict=True)]
+        if num_cut := sum(len(a) < len(b) for a, b in zip(cut, prompts, strict=True)):
+            _log.warning("%d prompts lose their start to fit the context of %d", num_cut, context)
+        return cut
+
+    def _sampling_params(self, generation_kwargs: dict[str, Any], repeat: int) -> SamplingParams:
+        given = dict(normalize_gen_kwargs(generation_kwargs))
+        if not given.pop("do_sample"):
+            given["temperature"] = 0
+        if given.pop("num_beams", 1) != 1:
+            raise RequestError("num_beams in a task's generation_kwargs is not supported")
+        params = {
+            "max_tokens": given.pop("max_gen_toks"),
+            "stop": [stop for stop in given.pop("until") if stop],
+            "seed": given.pop("seed", self._seed) + repeat,
+        }
+        if unknown := sorted(given.keys() - _SAMPLING_KEYS):
+            raise RequestError(f"{unknown[0]} in a task's generation_kwargs is not supported")
+        return SamplingParams(**params, **given)
+
+
+def _calls(label: str, prompts: Sequence[list[int]]) -> Iterator[list[int]]:
+    """Indices in the order of their prompts, so that a shared prefix is still cached."""
+    order = sorted(range(len(prompts)), key=prompts.__getitem__)
+    with progress_bar(label, len(order)) as advance:
+        for start in range(0, len(order), _REQUESTS_PER_CALL):
+            yield (indices := order[start : start + _REQUESTS_PER_CALL])
+            advance(len(indices))

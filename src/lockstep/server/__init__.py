@@ -1,0 +1,1 @@
+"""The HTTP server: one engine behind the OpenAI, TGI and Megatron dialects."""

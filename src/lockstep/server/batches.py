@@ -1,0 +1,80 @@
+"""From one request's prompts to the engine's requests, within the server's limits."""
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from lockstep.api.answers import PartReader
+from lockstep.api.params import SamplingParams
+from lockstep.api.requests import MAX_ALTERNATIVES, Conventions, draw_seed
+from lockstep.errors import RequestError
+from lockstep.server.errors import check_limit, invalid
+from lockstep.server.exchange import Exchange
+from lockstep.server.settings import ServerSettings
+
+# Each token of a prompt takes memory in every choice of it that waits.
+MAX_PROMPT_TOKENS = 50_000_000
+
+
+def check_counts(settings: ServerSettings, num_prompts: int, n: int) -> None:
+    """Before any prompt is tokenised."""
+    check_limit("the number of prompts", num_prompts, settings.max_prompts, "--max-prompts")
+    check_limit("n", n, settings.max_n, "--max-n", "n")
+    most = max(settings.max_prompts, settings.max_n)
+    check_limit("the number of prompts times n", num_prompts * n, most, "--max-prompts")
+
+
+@contextlib.contextmanager
+def naming_prompt(index: int, num_prompts: int) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        if num_prompts == 1:
+            raise
+        raise type(error)(f"prompt {index}: {error}") from None
+
+
+def choice_readers(
+    exchange: Exchange,
+    prompts: Sequence[list[int]],
+    params: SamplingParams,
+    conventions: Conventions,
+    default_max_tokens: int | None = None,
+) -> list[PartReader]:
+    """One for each choice of each prompt. `default_max_tokens` yields to the context."""
+    service = exchange.service
+    seed = draw_seed() if params.seed is None else params.seed
+    exchange.report_seed(seed)
+    params_with = functools.cache(functools.partial(replace, params))  # each is checked again
+    num_repeats: Counter[tuple[int, ...]] = Counter()
+    num_logprobs = num_prompt_tokens = 0
+    readers: list[PartReader] = []
+    for index, prompt in enumerate(prompts):
+        own_seed, max_tokens = seed, params.max_tokens
+        if params.seed is None:
+            # Whoever repeats a prompt and names no seed wants another sample.
+            key = tuple(prompt)
+            own_seed += num_repeats[key]
+            num_repeats[key] += 1
+        room = service.model.max_context - len(prompt)
+        if max_tokens is None and default_max_tokens is not None and room > 0:
+            max_tokens = max(params.min_tokens, min(default_max_tokens, room))
+        own = params_with(seed=own_seed, max_tokens=max_tokens)
+        with naming_prompt(index, len(prompts)):
+            service.check_input_length(prompt)
+            requests = service.builder.choices(prompt, own, conventions)
+        readers += [PartReader(service.model, request, own) for request in requests]
+
+        num_prompt_tokens += params.n * len(prompt)
+        num_logprobs += params.n * requests[0].max_tokens * (params.logprobs or 0)
+        if params.prompt_logprobs is not None:
+            num_logprobs += params.n * len(prompt) * max(1, params.prompt_logprobs)
+        for what, count, limit in [
+            ("prompt tokens", num_prompt_tokens, MAX_PROMPT_TOKENS),
+            ("logprobs", num_logprobs, MAX_ALTERNATIVES),
+        ]:
+            if count > limit:
+                raise invalid(f"the choices come to more than {limit} {what}; split the request")
+    return readers

@@ -1,0 +1,96 @@
+"""Reads a request's JSON within the limits, and checks the types of its fields."""
+
+import codecs
+from typing import Any, Self, TypeVar
+
+import msgspec
+from pydantic import BaseModel, ConfigDict, ValidationError
+from starlette.requests import Request
+
+from lockstep.checks import shown
+from lockstep.errors import one_line
+from lockstep.server.errors import ApiError, invalid
+
+Json = dict[str, Any]
+Unbuilt = dict[str, tuple[object, ...]]  # fields, each with the values that ask for nothing
+Shape = TypeVar("Shape")
+
+
+class Body(BaseModel):
+    """Unknown keys are ignored. Long lists skip validation here, which would hold the GIL."""
+
+    model_config = ConfigDict(strict=True, extra="ignore")
+
+    @classmethod
+    def read(cls, values: Json) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            first = error.errors(include_url=False)[0]
+            name = ".".join(map(str, first["loc"]))
+            if first["type"] == "missing":
+                raise invalid(f"{name} is required", name) from None
+            wanted = first["msg"].replace("Input should", "must")
+            if first["type"] == "model_type":
+                wanted = "must be an object"
+            raise invalid(f"{name} {wanted}, not {shown(first['input'])}", name) from None
+
+
+def refuse_unbuilt(values: Json, unbuilt: Unbuilt) -> None:
+    """Refuses each known feature that is asked for."""
+    for name, harmless in unbuilt.items():
+        if values.get(name) is not None and values[name] not in harmless:
+            raise invalid(f"`{name}` is not supported by Lockstep; leave it out", name)
+
+
+async def read_body(request: Request, limit: int, flag: str) -> bytearray:
+    def check_size(size: int) -> None:
+        if size > limit:
+            message = f"the body has more than this server's limit of {limit} bytes ({flag})"
+            raise ApiError(413, "too_large", message)
+
+    check_size(int(request.headers.get("content-length", 0)))
+    if request.headers.get("content-encoding", "identity").lower() != "identity":
+        raise ApiError(415, "media_type", "send the body uncompressed")
+    # Any web page may post a form here without asking. JSON needs the consent that CORS gives.
+    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if "origin" in request.headers and media_type != "application/json":
+        raise ApiError(415, "media_type", "a browser must send Content-Type: application/json")
+    data = bytearray()
+    async for chunk in request.stream():
+        data += chunk
+        check_size(len(data))
+    return data
+
+
+def parse_object(data: bytearray, max_depth: int) -> Json:
+    values = parse_as(object, data, max_depth)
+    if not isinstance(values, dict):
+        raise ApiError(400, "invalid_json", f"the body must be a JSON object, not {shown(values)}")
+    level: list[Any] = [values]
+    for _ in range(max_depth):
+        level = [
+            item
+            for container in level
+            for item in (container.values() if type(container) is dict else container)
+            if type(item) in (dict, list)
+        ]
+        if not level:
+            return values
+    raise _too_deep(max_depth)
+
+
+def parse_as(shape: type[Shape], data: bytearray, max_depth: int) -> Shape:
+    start = len(codecs.BOM_UTF8) if data.startswith(codecs.BOM_UTF8) else 0
+    try:
+        return msgspec.json.decode(memoryview(data)[start:], type=shape)
+    except RecursionError:
+        raise _too_deep(max_depth) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        cause = one_line(error) if data else "it is empty"
+        raise ApiError(400, "invalid_json", f"the body is not a JSON object: {cause}") from None
+
+
+def _too_deep(max_depth: int) -> ApiError:
+    message = f"the body is nested more than {max_depth} levels deep (--max-json-depth)"
+    return ApiError(400, "invalid_json", message)

@@ -1,0 +1,50 @@
+"""A refusal or a failure, before a dialect gives it a shape."""
+
+import logging
+from collections.abc import Mapping
+
+from lockstep.errors import ContextError, GenerationError, RequestError
+
+_log = logging.getLogger("lockstep.server")
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        *,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.message = message
+        self.param = param
+        self.headers = dict(headers or {})
+
+
+def invalid(message: str, param: str | None = None) -> ApiError:
+    return ApiError(400, "validation", message, param=param)
+
+
+def check_limit(name: str, count: int, limit: int, flag: str, param: str | None = None) -> None:
+    if count > limit:
+        raise invalid(f"{name} is {count}, and this server's limit is {limit} ({flag})", param)
+
+
+def as_api_error(error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case ContextError():
+            return ApiError(400, "context_length_exceeded", str(error))
+        case RequestError():
+            return invalid(str(error))
+        case GenerationError():
+            return ApiError(500, "generation", str(error))
+        case _:
+            _log.error("a request met a bug in Lockstep", exc_info=error)
+            return ApiError(500, "internal", "an internal error; the server's log has the details")

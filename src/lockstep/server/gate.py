@@ -1,0 +1,86 @@
+"""What every request passes through: the API key, errors, the common headers, the log."""
+
+import hmac
+import logging
+import time
+from collections.abc import Callable
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from lockstep.server.errors import ApiError
+from lockstep.server.exchange import Exchange
+from lockstep.server.responses import ErrorWriter
+from lockstep.server.service import Service
+
+HEALTH_PATHS = ("/health", "/ping", "/")
+
+_log = logging.getLogger("lockstep.server")
+
+
+class Gate:
+    def __init__(
+        self, app: ASGIApp, service: Service, error_writer_for: Callable[[str, str], ErrorWriter]
+    ) -> None:
+        self._app = app
+        self._service = service
+        self._error_writer_for = error_writer_for
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        method, path = scope["method"], scope["path"]
+        exchange = scope["exchange"] = Exchange(
+            self._service, Request(scope, receive), self._error_writer_for(method, path)
+        )
+        is_health_check = method in ("GET", "HEAD") and path in HEALTH_PATHS
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                exchange.status = message["status"]
+                own = [(name.encode(), value.encode()) for name, value in exchange.headers.items()]
+                message["headers"] = [*message["headers"], *own]
+            await send(message)
+
+        try:
+            if not is_health_check:
+                self._check_key(exchange.request)
+            await self._app(scope, receive, send_with_headers)
+        except ClientDisconnect:
+            exchange.failure = "cancelled"
+        except Exception as error:
+            response = exchange.write_error(exchange.fail(error))
+            if exchange.status is None:
+                await response(scope, receive, send_with_headers)
+        finally:
+            exchange.close()
+            self._service.metrics.record(exchange, scope.get("route"))
+            if exchange.failure or not (is_health_check or path == "/metrics"):
+                _log.info("%s", _summary(exchange))
+
+    def _check_key(self, request: Request) -> None:
+        if (key := self._service.settings.api_key) is None:
+            return
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not hmac.compare_digest(
+            given.strip().encode(), key.encode()
+        ):
+            raise ApiError(
+                401,
+                "invalid_api_key",
+                "this server needs its API key, as the header Authorization: Bearer KEY",
+                headers={"www-authenticate": "Bearer"},
+            )
+
+
+def _summary(exchange: Exchange) -> str:
+    """An error's message may quote the prompt, so only its code is logged."""
+    scope = exchange.request.scope
+    path = scope["path"][:100].encode("unicode_escape").decode()
+    facts = [exchange.id, scope["method"], path, str(exchange.status or "-")]
+    facts.append(f"{time.monotonic() - exchange.arrived_at:.3f}s")
+    if exchange.run is not None:
+        facts.append(f"tokens={exchange.run.num_prompt_tokens}+{exchange.run.num_tokens}")
+    if seed := exchange.headers.get("x-lockstep-seed"):
+        facts.append(f"seed={seed}")
+    if exchange.failure is not None:
+        facts.append(exchange.failure)
+    return " ".join(facts)

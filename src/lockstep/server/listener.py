@@ -1,0 +1,75 @@
+"""The socket, and uvicorn on it until a signal drains it."""
+
+import asyncio
+import socket
+
+import uvicorn
+
+from lockstep.errors import OptionError, one_line
+from lockstep.server.app import build_app
+from lockstep.server.service import Service
+
+# Longer than clients and proxies keep an idle connection, so that they close it first.
+_KEEP_ALIVE_SECONDS = 120
+# After the drain's timeout, for the errors of the requests that it ends to reach their clients.
+_LAST_WORDS_SECONDS = 2
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Claims the port, but refuses connections until the server starts on it."""
+    sock = None
+    try:
+        # IPv4 first, which is what most clients try first for "localhost".
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda x: x[0] != socket.AF_INET)
+        sock = socket.socket(family, kind, protocol)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.bind(address)
+    except (OSError, UnicodeError) as error:
+        if sock is not None:
+            sock.close()
+        raise OptionError(f"cannot listen on {host}, port {port}: {one_line(error)}") from None
+    return sock
+
+
+def url_of(sock: socket.socket) -> str:
+    host, port, *_ = sock.getsockname()
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class Listener(uvicorn.Server):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        super().__init__(
+            uvicorn.Config(
+                build_app(service),
+                loop="uvloop",
+                http="httptools",
+                ws="none",
+                lifespan="off",
+                log_config=None,
+                access_log=False,
+                server_header=False,
+                proxy_headers=False,
+                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            )
+        )
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Accepts no more, and lets the requests finish until the timeout."""
+        deadline = asyncio.create_task(self._end_stragglers())
+        await super().shutdown(sockets)
+        deadline.cancel()
+        self._drop_connections()  # a second Ctrl-C leaves some
+        if self.server_state.tasks:
+            await asyncio.wait(self.server_state.tasks, timeout=_LAST_WORDS_SECONDS)
+
+    async def _end_stragglers(self) -> None:
+        await asyncio.sleep(self._service.settings.drain_timeout)
+        await asyncio.to_thread(self._service.engine.close)
+        await asyncio.sleep(_LAST_WORDS_SECONDS)
+        self._drop_connections()
+
+    def _drop_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()

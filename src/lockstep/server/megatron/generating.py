@@ -1,0 +1,195 @@
+"""`PUT /api`: sampling, scoring and beam search."""
+
+import functools
+import itertools
+from collections.abc import Iterable
+
+from starlette.responses import Response
+from typing_extensions import TypedDict
+
+from lockstep.api.answers import BeamReader, Part, PartReader
+from lockstep.api.params import MAX_SEED, SamplingParams
+from lockstep.api.requests import Conventions, draw_seed
+from lockstep.api.results import Beam
+from lockstep.checks import Checker
+from lockstep.errors import ContextError, RequestError
+from lockstep.server.batches import choice_readers, naming_prompt
+from lockstep.server.bodies import Json
+from lockstep.server.errors import invalid
+from lockstep.server.exchange import Exchange
+from lockstep.server.megatron.fields import read_api_body, refusal_with_200
+from lockstep.server.responses import finite, json_response
+from lockstep.text.tokenizer import Tokenizer
+
+_TOO_LONG = "Length of prompt + tokens_to_generate longer than allowed"
+_TOO_LONG_FOR_BEAMS = "context length + tokens_to_generate too large"
+
+_check = Checker(RequestError)
+
+
+class Texts(TypedDict):
+    text: list[str]
+    tokens: list[list[int]]
+    segments: list[list[str]]
+
+
+class Sampled(Texts):
+    logprobs: list[list[float]] | None
+    is_max_logprobs: list[list[bool]] | None
+    seeds: list[int]
+
+
+class Searched(Texts):
+    scores: list[float]
+
+
+async def api(exchange: Exchange) -> Response:
+    values = await exchange.json()
+    exchange.take_place()
+    job = await exchange.offload(lambda: _Job(exchange, values))
+    if (width := job.body.beam_width) is not None:
+        searches = await exchange.offload(lambda: job.beam_readers(width))
+        beams = await exchange.start(searches).results()
+        return await exchange.offload(lambda: json_response(job.searched(beams)))
+    parts = await exchange.start(await exchange.offload(job.choice_readers)).results()
+    return await exchange.offload(lambda: json_response(job.sampled(parts)))
+
+
+class _Job:
+    def __init__(self, exchange: Exchange, values: Json) -> None:
+        self._exchange = exchange
+        self._service = exchange.service
+        self._model = self._service.model
+        body = self.body = read_api_body(values, self._service.settings)
+        _check.integer("random_seed", body.random_seed or 0, 0, MAX_SEED)
+        if body.add_BOS and self._model.end_of_text_id is None:
+            raise invalid("add_BOS needs an end-of-document token, and this model names none")
+        self._prompts = [self._prompt_ids(index) for index in range(len(body.prompts))]
+
+        ids_of = functools.partial(
+            _ids_with_text, self._model.tokenizer, self._model.spec.vocab_size
+        )
+        self._stop_ids: tuple[int, ...] = ()
+        stop_pairs = barred_pairs = tuple[tuple[int, int], ...]()
+        if body.stop_on_double_eol:
+            self._stop_ids = ids_of("\n\n")
+            stop_pairs = tuple(itertools.product(ids_of("\n"), ids_of("\n")))
+        elif body.stop_on_eol:
+            self._stop_ids = ids_of("\n") + ids_of("\n\n")
+        if body.prevent_newline_after_colon:
+            barred_pairs = tuple(itertools.product(ids_of(":"), ids_of("\n")))
+        self._conventions = Conventions(
+            cache_salt=exchange.cache_salt(values.get("cache_salt")),
+            stop_pairs=stop_pairs,
+            barred_pairs=barred_pairs,
+            top_p_decay=body.top_p_decay or 1,
+            top_p_floor=body.top_p_bound,
+            top_p_exceeds=True,
+            rival_may_be_finished=True,
+        )
+
+    def choice_readers(self) -> list[PartReader]:
+        body = self.body
+        params = SamplingParams(
+            max_tokens=body.tokens_to_generate,
+            # A model's own sampling defaults do not count in Megatron.
+            temperature=0 if body.top_k == 1 else body.temperature,
+            top_k=body.top_k,
+            top_p=body.top_p or 1,
+            min_p=0,
+            typical_p=1,
+            repetition_penalty=1,
+            seed=body.random_seed,
+            stop_token_ids=self._stop_ids,
+            prompt_logprobs=1 if body.logprobs else None,
+        )
+        return choice_readers(self._exchange, self._prompts, params, self._conventions)
+
+    def beam_readers(self, width: int) -> list[BeamReader]:
+        body, readers = self.body, []
+        self._exchange.report_seed(draw_seed() if body.random_seed is None else body.random_seed)
+        for index, prompt in enumerate(self._prompts):
+            params = SamplingParams(
+                max_tokens=self._beam_length(prompt),
+                stop_token_ids=[] if body.stop_token is None else [body.stop_token],
+                ignore_eos=body.stop_token is not None,
+            )
+            with naming_prompt(index, len(self._prompts)):
+                request = self._service.builder.beam_search(
+                    prompt, width, body.length_penalty, params, self._conventions
+                )
+            readers.append(BeamReader(self._model, request, index))
+        return readers
+
+    def sampled(self, parts: list[Part]) -> Sampled:
+        rows = [
+            [*part.request.prompt, *(token.token_id for token in part.tokens)] for part in parts
+        ]
+        seeds = [part.request.sampling.seed for part in parts]
+        answer = Sampled(
+            **self._texts(rows, rows), logprobs=None, is_max_logprobs=None, seeds=seeds
+        )
+        if self.body.logprobs:
+            answer["logprobs"] = [
+                [finite(score.logprob) for score in [*part.prompt_scores, *part.tokens]]
+                for part in parts
+            ]
+        if self.body.tokens_to_generate == 0:
+            answer["is_max_logprobs"] = [
+                [score.logprob == score.alternatives[0][1] for score in part.prompt_scores]
+                for part in parts
+            ]
+        return answer
+
+    def searched(self, results: list[list[Beam]]) -> Searched:
+        beams = [beam for of_one_prompt in results for beam in of_one_prompt]
+        padding = [] if (eod := self._model.end_of_text_id) is None else [eod]
+        rows, padded_rows = [], []
+        for beam in beams:
+            prompt = self._prompts[beam.prompt_index]
+            ids = beam.token_ids[:-1] if beam.finish_reason == "stop" else beam.token_ids
+            rows.append(prompt + ids)
+            padded_rows.append(prompt + ids + padding * (self._beam_length(prompt) - len(ids)))
+        return Searched(**self._texts(rows, padded_rows), scores=[finite(b.score) for b in beams])
+
+    def _prompt_ids(self, index: int) -> list[int]:
+        """Megatron adds no BOS of its own accord."""
+        body, builder = self.body, self._service.builder
+        prompt: object = body.prompts[index]
+        is_search = body.beam_width is not None
+        too_long = refusal_with_200(_TOO_LONG_FOR_BEAMS if is_search else _TOO_LONG)
+        with naming_prompt(index, len(body.prompts)):
+            try:
+                if isinstance(prompt, str):
+                    prompt = builder.encode(prompt, add_special_tokens=False)
+                opening = [self._model.end_of_text_id] if body.add_BOS else []
+                ids = builder.prompt_ids([*opening, *_check.items("a prompt", prompt)])
+            except ContextError:
+                raise too_long from None
+            self._service.check_input_length(ids)
+        room = self._model.max_context - len(ids)
+        if self._beam_length(ids) < 1 if is_search else body.tokens_to_generate > room:
+            raise too_long
+        return ids
+
+    def _beam_length(self, prompt: list[int]) -> int:
+        return min(self.body.tokens_to_generate, self._model.max_context - len(prompt))
+
+    def _texts(self, rows: Iterable[list[int]], padded_rows: list[list[int]]) -> Texts:
+        return Texts(
+            text=[self._model.tokenizer.decode(row) for row in rows],
+            tokens=padded_rows,
+            segments=[[self._segment(token_id) for token_id in row] for row in padded_rows],
+        )
+
+    def _segment(self, token_id: int) -> str:
+        if self._model.tokenizer.is_byte_level:
+            return self._service.token_bytes(token_id).decode(errors="replace")
+        return self._model.tokenizer.piece(token_id)
+
+
+@functools.lru_cache(maxsize=8)
+def _ids_with_text(tokenizer: Tokenizer, vocab_size: int, text: str) -> tuple[int, ...]:
+    """There may be none, or a piece and its spelling as a byte."""
+    data = text.encode()
+    return tuple(id for id in range(vocab_size) if tokenizer.token_bytes(id) == data)

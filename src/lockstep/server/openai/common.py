@@ -1,0 +1,114 @@
+"""What both kinds of completion share: errors, the model's name, options, and token text."""
+
+from starlette.responses import Response
+
+from lockstep.api.params import MAX_SEED, SamplingParams
+from lockstep.checks import Checker, shown
+from lockstep.errors import RequestError
+from lockstep.server.bodies import Json, Unbuilt
+from lockstep.server.errors import ApiError, check_limit, invalid
+from lockstep.server.openai.schemas import SamplingBody
+from lockstep.server.responses import json_response
+from lockstep.server.service import Service
+
+MAX_LISTED_IDS = 1024  # each choice keeps its own copy
+# What TGI's clients and huggingface_hub's send when their user names no model.
+_PLACEHOLDER_NAMES = (None, "", "tgi", "dummy")
+
+# OpenAI's, vLLM's and TGI's fields for what Lockstep lacks.
+UNBUILT: Unbuilt = {
+    "response_format": ({"type": "text"},),
+    "use_beam_search": (False,),
+    "watermark": (False,),
+    "bad_words": ([],),
+    **dict.fromkeys(["adapter_id", "lora_request", "lora_path", "prompt_embeds"], ()),
+    **dict.fromkeys(["grammar", "structured_outputs", "allowed_token_ids"], ()),
+    **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
+    **dict.fromkeys(["prompt_logprobs", "logprob_token_ids", "truncate_prompt_tokens"], ()),
+}
+_SAME_IN_PARAMS = (
+    "n",
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "typical_p",
+    "frequency_penalty",
+    "presence_penalty",
+    "repetition_penalty",
+    "min_tokens",
+    "ignore_eos",
+    "stop_token_ids",
+    "include_stop_str_in_output",
+    "skip_special_tokens",
+)
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+_check = Checker(RequestError)
+
+
+def error_body(error: ApiError) -> Json:
+    usual = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = _ERROR_TYPES.get(error.status, usual)
+    return {
+        "error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+    }
+
+
+def write_error(error: ApiError) -> Response:
+    return json_response(error_body(error), error.status, error.headers)
+
+
+def check_model(service: Service, name: str | None) -> None:
+    served = service.settings.served_model_name
+    if name != served and name not in _PLACEHOLDER_NAMES:
+        message = f"this server has the model {served!r} and no adapters, so not {shown(name)}"
+        raise ApiError(404, "model_not_found", message, param="model")
+
+
+def check_alternatives(service: Service, name: str, count: int | None) -> None:
+    if count is not None:
+        _check.integer(name, count, 0)
+        check_limit(name, count, service.settings.max_alternatives, "--max-alternatives", name)
+
+
+def sampling_params(service: Service, body: SamplingBody, **more: int | None) -> SamplingParams:
+    given = {name: value for name in _SAME_IN_PARAMS if (value := getattr(body, name)) is not None}
+    if body.top_k == -1:  # another way to say "off"
+        given["top_k"] = 0
+    if body.top_p == 0:  # OpenAI keeps the best token
+        given |= {"top_p": 1, "top_k": 1}
+    if body.seed not in (None, -1):  # -1 asks vLLM and llama.cpp to draw one
+        given["seed"] = _check.integer("seed", body.seed, -(2**63), MAX_SEED) & MAX_SEED
+    given |= {"stop": _stop_strings(service, body.stop), "logit_bias": _biases(body.logit_bias)}
+    given |= more
+    params = SamplingParams(**given)
+    _check.integer("the number of stop_token_ids", len(params.stop_token_ids), 0, MAX_LISTED_IDS)
+    return params
+
+
+def token_text(data: bytes) -> str:
+    """Part of a character is spelt out as OpenAI does, so that no two of them read alike."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def _stop_strings(service: Service, stop: object) -> list[object]:
+    strings = (
+        [stop] if isinstance(stop, str) else _check.items("stop", [] if stop is None else stop)
+    )
+    limit = service.settings.max_stop_strings
+    check_limit("the number of stop strings", len(strings), limit, "--max-stop-strings", "stop")
+    return [string for string in strings if string != ""]  # some lm-eval tasks have one
+
+
+def _biases(logit_bias: object) -> object:
+    if not isinstance(logit_bias, dict):
+        return logit_bias
+    _check.integer("the number of entries in logit_bias", len(logit_bias), 0, MAX_LISTED_IDS)
+    for key in logit_bias:
+        if not (key.isascii() and key.isdecimal() and len(key) <= 10):
+            raise invalid(f"a key of logit_bias must be a token id, not {shown(key)}", "logit_bias")
+    return {int(key): bias for key, bias in logit_bias.items()}

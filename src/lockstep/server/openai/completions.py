@@ -1,0 +1,128 @@
+"""`/v1/completions`."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from lockstep.api.answers import Part
+from lockstep.api.requests import Conventions
+from lockstep.checks import shown
+from lockstep.engine.request import TokenScore
+from lockstep.server.batches import check_counts, choice_readers, naming_prompt
+from lockstep.server.bodies import Json, refuse_unbuilt
+from lockstep.server.errors import invalid
+from lockstep.server.exchange import Exchange
+from lockstep.server.openai.answering import Answer
+from lockstep.server.openai.common import (
+    UNBUILT,
+    check_alternatives,
+    check_model,
+    sampling_params,
+    token_text,
+)
+from lockstep.server.openai.schemas import CompletionBody, CompletionChoice, CompletionLogprobs
+from lockstep.server.responses import finite
+from lockstep.text.detokenizer import Utf8Decoder
+from lockstep.text.spans import character_offsets
+
+DEFAULT_MAX_TOKENS = 16
+
+
+class _Cursor:
+    """Counts the characters of a choice's text as its tokens come."""
+
+    def __init__(self) -> None:
+        self.offset = 0
+        self._decoder = Utf8Decoder(errors="replace")
+
+    def advance(self, data: bytes) -> None:
+        self.offset += len(self._decoder.decode(data))
+
+
+class CompletionsAnswer(Answer):
+    ID_PREFIX = "cmpl"
+    OBJECT = CHUNK_OBJECT = "text_completion"
+
+    def __init__(self, exchange: Exchange, values: Json) -> None:
+        service = self._service = exchange.service
+        body = self._body = CompletionBody.read(values)
+        check_model(service, body.model)
+        refuse_unbuilt(values, UNBUILT | {"suffix": ("",), "best_of": (1, body.n)})
+        check_alternatives(service, "logprobs", body.logprobs)
+        params = self._params = sampling_params(
+            service,
+            body,
+            max_tokens=body.max_tokens,
+            logprobs=body.logprobs,
+            prompt_logprobs=body.logprobs if body.echo else None,
+        )
+        self._prompts = _as_batch(body.prompt)
+        check_counts(service.settings, len(self._prompts), params.n)
+        conventions = Conventions(cache_salt=exchange.cache_salt(body.cache_salt))
+        ids = []
+        for index, prompt in enumerate(self._prompts):
+            with naming_prompt(index, len(self._prompts)):
+                adds = body.add_special_tokens is not False
+                ids.append(service.builder.prompt_ids(prompt, add_special_tokens=adds))
+        readers = choice_readers(exchange, ids, params, conventions, DEFAULT_MAX_TOKENS)
+        super().__init__(exchange, body, readers)
+        self._cursors: defaultdict[int, _Cursor] = defaultdict(_Cursor)
+
+    def choice(self, index: int, part: Part) -> CompletionChoice:
+        body, prompt_ids = self._body, part.request.prompt
+        echo = None
+        if body.echo and part.is_first:
+            prompt = self._prompts[index // self._params.n]
+            tokenizer = self._service.model.tokenizer
+            echo = prompt if isinstance(prompt, str) else tokenizer.decode(prompt_ids)
+        choice = CompletionChoice(
+            index=index,
+            text=(echo or "") + part.text,
+            logprobs=None if body.logprobs is None else self._logprobs(index, part, echo),
+            finish_reason=part.finish_reason,
+            seed=part.request.sampling.seed,
+        )
+        if body.return_token_ids:
+            choice["token_ids"] = [token.token_id for token in part.tokens]
+            if part.is_first:
+                choice["prompt_token_ids"] = list(prompt_ids)
+        return choice
+
+    def _logprobs(self, index: int, part: Part, echo: str | None) -> CompletionLogprobs:
+        token_bytes, cursor = self._service.token_bytes, self._cursors[index]
+        logprobs = CompletionLogprobs(tokens=[], token_logprobs=[], top_logprobs=[], text_offset=[])
+        if echo is not None:
+            prompt = part.request.prompt
+            logprobs["tokens"].append(token_text(token_bytes(prompt[0])))
+            logprobs["token_logprobs"].append(None)
+            logprobs["top_logprobs"].append(None)
+            self._add_scores(logprobs, part.prompt_scores)
+            logprobs["text_offset"] += character_offsets(echo, map(token_bytes, prompt))
+            cursor.offset = len(echo)
+        self._add_scores(logprobs, part.tokens)
+        markers = self._service.model.tokenizer.marker_ids
+        for token in part.tokens:
+            logprobs["text_offset"].append(cursor.offset)
+            if not (self._params.skip_special_tokens and token.token_id in markers):
+                cursor.advance(token_bytes(token.token_id))
+        return logprobs
+
+    def _add_scores(self, logprobs: CompletionLogprobs, scores: Iterable[TokenScore]) -> None:
+        token_bytes = self._service.token_bytes
+        for token_id, logprob, alternatives in scores:
+            text, top = token_text(token_bytes(token_id)), dict[str, float]()
+            # Best first, so that of two tokens with one text the better stays.
+            for other_id, other_logprob in alternatives[: self._params.logprobs]:
+                top.setdefault(token_text(token_bytes(other_id)), finite(other_logprob))
+            top.setdefault(text, finite(logprob))
+            logprobs["tokens"].append(text)
+            logprobs["token_logprobs"].append(finite(logprob))
+            logprobs["top_logprobs"].append(top)
+
+
+def _as_batch(prompt: object) -> list[object]:
+    if isinstance(prompt, str):
+        return [prompt]
+    if not isinstance(prompt, list):
+        wanted = "a string, a list of token ids, or a list of either"
+        raise invalid(f"prompt must be {wanted}, not {shown(prompt)}", "prompt")
+    return prompt if prompt and isinstance(prompt[0], str | list) else [prompt]

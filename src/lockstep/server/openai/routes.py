@@ -1,0 +1,73 @@
+"""The routes under `/v1`."""
+
+from starlette.responses import Response
+
+from lockstep.server.exchange import Exchange
+from lockstep.server.openai.answering import respond
+from lockstep.server.openai.chat import ChatCompletionAnswer
+from lockstep.server.openai.common import check_model
+from lockstep.server.openai.completions import CompletionsAnswer
+from lockstep.server.openai.schemas import (
+    ChatAnswer,
+    ChatBody,
+    CompletionAnswer,
+    CompletionBody,
+    ModelCard,
+    ModelList,
+)
+from lockstep.server.responses import json_response
+from lockstep.server.routes import Route
+from lockstep.server.service import Service
+
+
+async def completions(exchange: Exchange) -> Response:
+    values = await exchange.json()
+    return await respond(exchange, lambda: CompletionsAnswer(exchange, values))
+
+
+async def chat_completions(exchange: Exchange) -> Response:
+    values = await exchange.json()
+    return await respond(exchange, lambda: ChatCompletionAnswer(exchange, values))
+
+
+async def list_models(exchange: Exchange) -> Response:
+    return json_response(ModelList(object="list", data=[_card(exchange.service)]))
+
+
+async def retrieve_model(exchange: Exchange) -> Response:
+    check_model(exchange.service, exchange.request.path_params["name"])
+    return json_response(_card(exchange.service))
+
+
+def _card(service: Service) -> ModelCard:
+    return ModelCard(
+        id=service.settings.served_model_name,
+        object="model",
+        created=service.started_at,
+        owned_by="lockstep",
+        max_model_len=service.model.max_context,
+    )
+
+
+ROUTES = [
+    Route(
+        "POST",
+        "/v1/completions",
+        completions,
+        "Continue or score prompts",
+        CompletionBody,
+        CompletionAnswer,
+        streams=True,
+    ),
+    Route(
+        "POST",
+        "/v1/chat/completions",
+        chat_completions,
+        "Answer a conversation",
+        ChatBody,
+        ChatAnswer,
+        streams=True,
+    ),
+    Route("GET", "/v1/models", list_models, "The served model, in a list", gives=ModelList),
+    Route("GET", "/v1/models/{name:path}", retrieve_model, "The served model", gives=ModelCard),
+]

@@ -1,0 +1,62 @@
+"""A route as a dialect declares it, and how it runs: only for as long as its client stays."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from lockstep.server.bodies import read_body
+from lockstep.server.exchange import Exchange
+
+Handler = Callable[[Exchange], Awaitable[Response]]
+
+
+@dataclass(frozen=True)
+class Route:
+    """`takes` and `gives` are the types that the OpenAPI document shows."""
+
+    method: str
+    path: str
+    handler: Handler
+    summary: str
+    takes: Any = None
+    gives: Any = None
+    streams: bool = False
+    size_limit: str = "max_body_size"  # the setting that limits the body
+
+
+class RouteResponse(Response):
+    """Reads the body, runs the handler and sends its response. A disconnect cancels all that."""
+
+    def __init__(self, route: Route) -> None:
+        super().__init__()
+        self._route = route
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange: Exchange = scope["exchange"]
+        if self._route.method != "GET":
+            name = self._route.size_limit
+            limit = getattr(exchange.service.settings, name)
+            exchange.data = await read_body(exchange.request, limit, "--" + name.replace("_", "-"))
+
+        async def respond() -> None:
+            response = await self._route.handler(exchange)
+            await response(scope, receive, send)
+
+        async def await_disconnect() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        work, watch = asyncio.create_task(respond()), asyncio.create_task(await_disconnect())
+        try:
+            await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
+            if not work.done():
+                raise ClientDisconnect
+            work.result()
+        finally:
+            work.cancel()
+            watch.cancel()

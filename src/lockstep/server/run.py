@@ -1,0 +1,138 @@
+"""One HTTP request's answers on their way through the engine."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Sequence
+from typing import Generic
+
+from lockstep.api.answers import Piece, Reader
+from lockstep.api.call import Call
+from lockstep.engine.request import Update
+from lockstep.errors import GenerationError, LockstepError
+from lockstep.server.errors import ApiError
+from lockstep.server.service import Service
+
+# Half of the text-generation client's read timeout.
+KEEP_ALIVE_SECONDS = 5.0
+
+
+class Run(Generic[Piece]):
+    """Reads updates as they come, whether or not the client keeps up.
+
+    So a slow reader's answer still ends at its stop string, and gives up its place and its pages.
+    """
+
+    def __init__(self, service: Service, readers: Sequence[Reader[Piece]]) -> None:
+        self._service = service
+        self._call = Call(service.engine, readers)
+        self._requests = {reader.request.id: reader.request for reader in readers}
+        self._loop = asyncio.get_running_loop()
+        self._unsent: list[Piece] | None = None  # None unless they are streamed
+        self._news = asyncio.Event()
+        self._bug: Exception | None = None
+        self._is_closed = False
+        self._last_token_at: dict[int, float] = {}
+        self._ticker: asyncio.TimerHandle | None = None
+        self._num_queued = 0
+
+        self.num_prompt_tokens = sum(len(r.prompt) for r in self._requests.values())
+        self.max_tokens = sum(request.max_tokens for request in self._requests.values())
+        self.num_tokens = 0
+        self.submitted_at = self.started_at = self.finished_at = 0.0  # by time.monotonic()
+
+    def start(self, arrived_at: float, *, stream: bool) -> None:
+        self._arrived_at = arrived_at
+        self.submitted_at = time.monotonic()
+        try:
+            self._call.start(self._deliver)
+        except LockstepError as error:
+            raise ApiError(503, "unavailable", str(error)) from None
+        self._set_num_queued(len(self._requests))
+        if stream:
+            self._unsent = []
+            self._ticker = self._loop.call_later(KEEP_ALIVE_SECONDS, self._tick)
+
+    async def batches(self) -> AsyncIterator[list[Piece]]:
+        """All that came since the last batch. An empty one says that nothing has for a while."""
+        while self._unsent or not self._is_over:
+            if not self._unsent:
+                self._news.clear()
+                await self._news.wait()
+            batch, self._unsent = self._unsent or [], []
+            yield batch
+        self._raise_errors()
+
+    async def results(self) -> list[Piece]:
+        """The whole answers, in the order of the readers."""
+        await self._news.wait()
+        self._raise_errors()
+        return self._call.results()
+
+    def close(self) -> None:
+        """Cancels whatever is still queued or running."""
+        self._is_closed = True
+        self._call.cancel()
+        self._set_num_queued(0)
+        if self._ticker is not None:
+            self._ticker.cancel()
+
+    @property
+    def _is_over(self) -> bool:
+        return self._call.is_done or self._bug is not None
+
+    def _raise_errors(self) -> None:
+        if self._bug is not None:
+            raise self._bug
+        try:
+            self._call.raise_errors()
+        except GenerationError:
+            if (why := self._service.engine.why_stopped) is not None:
+                raise ApiError(503, "unavailable", why) from None
+            raise
+
+    def _tick(self) -> None:
+        self._news.set()
+        self._ticker = self._loop.call_later(KEEP_ALIVE_SECONDS, self._tick)
+
+    def _deliver(self, updates: list[Update]) -> None:
+        """On the engine's thread."""
+        with contextlib.suppress(RuntimeError):  # the loop has closed, so no one is listening
+            self._loop.call_soon_threadsafe(self._read, updates)
+
+    def _read(self, updates: list[Update]) -> None:
+        if self._is_closed or self._is_over:
+            return
+        try:
+            for update in updates:
+                if self._call.awaits(update.request_id):
+                    self._measure(update)
+            pieces = self._call.read(updates)
+        except Exception as error:  # or the client would wait for ever
+            self._bug, pieces = error, []
+        self._set_num_queued(self._call.num_unfinished)
+        if self._unsent is not None:
+            self._unsent += pieces
+        if self._is_over or self._unsent:
+            self._news.set()
+
+    def _measure(self, update: Update) -> None:
+        metrics = self._service.metrics
+        now = self.finished_at = time.monotonic()
+        if update.error is not None:
+            return
+        if (last := self._last_token_at.get(update.request_id)) is not None:
+            metrics.time_between_tokens.observe(now - last)
+        else:
+            self.started_at = min(self.started_at or now, update.started_at)
+            metrics.time_to_first_token.observe(now - self._arrived_at)
+            metrics.num_prompt_tokens += len(self._requests[update.request_id].prompt)
+            metrics.num_cached_tokens += update.num_cached_tokens
+        self._last_token_at[update.request_id] = now
+        num_tokens = len(update.tokens) + sum(len(beam.tokens) for beam in update.hypotheses)
+        self.num_tokens += num_tokens
+        metrics.num_generated_tokens += num_tokens
+
+    def _set_num_queued(self, count: int) -> None:
+        self._service.num_queued += count - self._num_queued
+        self._num_queued = count

@@ -1,0 +1,66 @@
+"""What all requests share: the model, its engine, the limits, the metrics and helper threads."""
+
+import asyncio
+import functools
+import math
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from lockstep.api.model import Model
+from lockstep.api.requests import RequestBuilder
+from lockstep.engine.thread import EngineThread
+from lockstep.errors import ContextError, OptionError
+from lockstep.server.metrics import Metrics
+from lockstep.server.settings import ServerSettings
+
+Result = TypeVar("Result")
+
+# Helper threads by the most bytes of a job, so that small ones never wait behind large ones.
+_LANES = {64 << 10: 4, 4 << 20: 2, math.inf: 1}
+NUM_HELPER_THREADS = sum(_LANES.values())
+
+
+class Service:
+    def __init__(self, model: Model, engine: EngineThread, settings: ServerSettings) -> None:
+        if settings.expect_fingerprint not in (None, model.fingerprint):
+            raise OptionError(
+                f"the fingerprint is {model.fingerprint}, and {settings.expect_fingerprint} is "
+                "expected; the model's files, the arithmetic options or Lockstep's version differ"
+            )
+        if (settings.max_input_tokens or 0) > model.max_context:
+            raise OptionError(
+                f"max_input_tokens is {settings.max_input_tokens}, "
+                f"but the context is {model.max_context}"
+            )
+        if model.chat_template.source is not None:
+            model.chat_template.compiled  # noqa: B018 - a broken one should stop the start
+        self.model = model
+        self.engine = engine
+        self.settings = settings
+        self.builder = RequestBuilder(model)
+        self.started_at = int(time.time())
+        self.num_queued = 0  # answers that were accepted and are not finished
+        self.metrics = Metrics(model, engine)
+        self.token_bytes = functools.cache(model.tokenizer.token_bytes)
+        self._lanes = {
+            size: ThreadPoolExecutor(count, "lockstep-http") for size, count in _LANES.items()
+        }
+
+    def offload(self, num_bytes: int, work: Callable[[], Result]) -> "asyncio.Future[Result]":
+        """Runs `work`, whose size is about that of so much JSON, off the event loop."""
+        lane = next(lane for size, lane in self._lanes.items() if num_bytes <= size)
+        return asyncio.get_running_loop().run_in_executor(lane, work)
+
+    def check_input_length(self, prompt: Sequence[int]) -> None:
+        if (limit := self.settings.max_input_tokens) is not None and len(prompt) > limit:
+            raise ContextError(
+                f"the prompt has {len(prompt)} tokens, and this server's limit is {limit} "
+                "(--max-input-tokens)"
+            )
+
+    def close(self) -> None:
+        self.engine.close()
+        for lane in self._lanes.values():
+            lane.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,77 @@
+"""The server's own options. docs/server.md describes them."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from lockstep.api.params import MAX_CHOICES, MAX_STOP_STRINGS
+from lockstep.api.requests import MAX_BEAM_WIDTH
+from lockstep.checks import MAX_COUNT, Checker
+from lockstep.errors import OptionError
+from lockstep.sizes import parse_size
+
+_RANGES = {
+    "port": (0, 65535),
+    "drain_timeout": (0, MAX_COUNT),
+    "max_json_depth": (8, 256),
+    "max_prompts": (1, MAX_COUNT),
+    "max_n": (1, MAX_CHOICES),
+    "max_beam_width": (1, MAX_BEAM_WIDTH),
+    "max_stop_strings": (0, MAX_STOP_STRINGS),
+    "max_alternatives": (1, MAX_COUNT),
+    "max_input_tokens": (1, MAX_COUNT),
+    "max_queue": (1, MAX_COUNT),
+}
+
+_check = Checker(OptionError)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    served_model_name: str
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = None
+    cors_allow_origin: tuple[str, ...] = ()
+    log_prompts: bool = False
+    expect_fingerprint: str | None = None
+    drain_timeout: int = 90
+
+    max_body_size: int = 16 << 20
+    # The Megatron client sends all the texts of a task in one call.
+    max_tokenize_size: int = 256 << 20
+    max_json_depth: int = 64
+    max_prompts: int = 2048
+    max_n: int = 128
+    max_beam_width: int = 32
+    max_stop_strings: int = 64
+    max_alternatives: int = 20
+    max_input_tokens: int | None = None
+    max_queue: int = 4096
+
+    @classmethod
+    def parse(cls, arguments: Mapping[str, Any]) -> Self:
+        values = {name: _parse(name, value) for name, value in arguments.items()}
+        if "max_body_size" in values:
+            values.setdefault("max_tokenize_size", values["max_body_size"])
+        return cls(**values)
+
+
+def _parse(name: str, value: Any) -> Any:
+    match name:
+        case _ if name in _RANGES:
+            return _check.integer(name, value, *_RANGES[name])
+        case "max_body_size" | "max_tokenize_size":
+            return _check.integer(name, parse_size(name, value), 1, 1 << 40)
+        case "cors_allow_origin":
+            return tuple(origin.strip().rstrip("/") for x in value for origin in x.split(","))
+        case "log_prompts":
+            return _check.flag(name, value)
+        # An empty one is most likely an unset shell variable, and would leave the server open.
+        case "api_key" if not re.fullmatch(r"[!-~]+", value):
+            raise OptionError("api_key must be printable ASCII with no spaces, and not empty")
+        case _ if not _check.text(name, value):
+            raise OptionError(f"{name} must not be empty")
+        case _:
+            return value

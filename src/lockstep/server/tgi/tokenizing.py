@@ -1,0 +1,52 @@
+"""TGI's lists of tokens with their places in the text."""
+
+from starlette.responses import Response
+
+from lockstep.errors import RequestError
+from lockstep.server.bodies import Json
+from lockstep.server.errors import ApiError
+from lockstep.server.exchange import Exchange
+from lockstep.server.openai.chat import read_conversation
+from lockstep.server.responses import json_response
+from lockstep.server.service import Service
+from lockstep.server.tgi.schemas import ChatTokenized, GenerateBody, TokenSpan
+from lockstep.server.tgi.validation import parameters_of, truncated
+from lockstep.text.spans import byte_spans
+
+
+async def tokenize(exchange: Exchange, values: Json) -> Response:
+    service, body = exchange.service, GenerateBody.read(values)
+
+    def respond() -> Response:
+        ids = service.model.tokenizer.encode(body.inputs)
+        num_kept = len(truncated(service, ids, parameters_of(body).truncate))
+        return json_response(_spans(service, body.inputs, ids)[len(ids) - num_kept :])
+
+    return await exchange.offload(respond)
+
+
+async def chat_tokenize(exchange: Exchange) -> Response:
+    service, values = exchange.service, await exchange.json()
+
+    def respond() -> Response:
+        _, messages, ending = read_conversation(service, values)
+        template = service.model.chat_template
+        try:
+            # Counting a conversation that is too long is one use of this route.
+            ids = template.encode(messages, lambda text: None, ending)
+            text = template.render(messages, ending)
+        except RequestError as error:
+            raise ApiError(422, "template_error", f"Template error: {error}") from None
+        spans = _spans(service, text, ids)
+        return json_response(ChatTokenized(tokenize_response=spans, templated_text=text))
+
+    return await exchange.offload(respond)
+
+
+def _spans(service: Service, text: str, ids: list[int]) -> list[TokenSpan]:
+    data = text.encode()
+    spans = byte_spans(data, map(service.token_bytes, ids))
+    return [
+        TokenSpan(id=token_id, text=data[start:stop].decode(), start=start, stop=stop)
+        for token_id, (start, stop) in zip(ids, spans, strict=True)
+    ]

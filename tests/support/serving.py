@@ -1,0 +1,142 @@
+"""A server on a real socket in this process, whose steps a test may hold up or script."""
+
+import contextlib
+import json
+import socket
+import threading
+import time
+from dataclasses import fields
+
+import requests
+from prometheus_client.parser import text_string_to_metric_families
+
+from lockstep.api.model import load, start_engine
+from lockstep.options import EngineOptions
+from lockstep.server.listener import Listener, bind, url_of
+from lockstep.server.service import Service
+from lockstep.server.settings import ServerSettings
+
+PATIENCE = 60  # seconds after which a test gives up on something that should be at once
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def frames(response):
+    """The data of each server-sent event; all but OpenAI's last is JSON."""
+    assert response.headers["content-type"].startswith("text/event-stream")
+    *events, rest = response.content.decode().split("\n\n")
+    assert rest == ""
+    data = [event.removeprefix("data: ") for event in events if not event.startswith(":")]
+    return [item if item == "[DONE]" else json.loads(item) for item in data]
+
+
+class Puppet:
+    """A real back end. With a `script` of ids, each answer says those and then goes on."""
+
+    def __init__(self, backend):
+        self._backend = backend
+        self.costs, self.page_size = backend.costs, backend.page_size
+        self.num_pages = backend.num_pages
+        self.script = []
+        self.failing_prompt = None
+        self.num_steps = 0
+        self._last_step = None  # None: no step waits
+
+    def allow(self, num_steps):
+        """Lets so many more steps run, or with None all."""
+        self._last_step = None if num_steps is None else self.num_steps + num_steps
+
+    def run(self, plan):
+        eventually(lambda: self._last_step is None or self.num_steps < self._last_step)
+        results, end = self._backend.run(plan), 0
+        for segment in plan.segments:
+            end += segment.num_results
+            if segment.sampling is not None:
+                index = len(segment.tokens) - segment.sampling.num_prompt_tokens
+                if index < len(self.script):
+                    results[end - 1] = results[end - 1]._replace(token_id=self.script[index])
+                if list(segment.tokens[:-2]) == self.failing_prompt:  # at its third token
+                    results[end - 1] = results[end - 1]._replace(logprob=float("nan"))
+        self.num_steps += 1
+        return results
+
+
+class Server:
+    def __init__(self, service, puppet, listener, sock):
+        self.service, self.puppet, self.listener = service, puppet, listener
+        self.model, self.url, self._address = service.model, url_of(sock), sock.getsockname()
+
+    def request(self, method, path, body=None, **options):
+        return requests.request(method, self.url + path, json=body, timeout=PATIENCE, **options)
+
+    def get(self, path, **options):
+        return self.request("GET", path, **options)
+
+    def post(self, path, **body):
+        return self.request("POST", path, body)
+
+    def put(self, path, **body):
+        return self.request("PUT", path, body)
+
+    def open(self, method, path, body, receive_buffer=None):
+        """Sends a request on a bare socket, and reads nothing."""
+        data = json.dumps(body).encode()
+        sock = socket.socket()
+        sock.settimeout(PATIENCE)
+        if receive_buffer:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
+        sock.connect(self._address)
+        head = f"{method} {path} HTTP/1.1\r\nHost: x\r\nConnection: close\r\n"
+        sock.sendall(f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data)
+        return sock
+
+    def ids(self, text):
+        return self.model.tokenizer.encode(text, add_special_tokens=False)
+
+    def says(self, *parts):
+        """Scripts every answer, from texts and ids."""
+        self.puppet.script = [
+            id for part in parts for id in (self.ids(part) if isinstance(part, str) else [part])
+        ]
+        return self.puppet.script
+
+    def metrics(self):
+        return {
+            (sample.name, *sample.labels.values()) if sample.labels else sample.name: sample.value
+            for family in text_string_to_metric_families(self.get("/metrics").text)
+            for sample in family.samples
+        }
+
+    def reset(self):
+        """Also checks that the last test left no answer, place or page behind."""
+        self.puppet.script, self.puppet.failing_prompt = [], None
+        self.puppet.allow(None)
+        eventually(lambda: (self.service.num_queued, *self.service.engine.load[:3]) == (0,) * 4)
+
+
+@contextlib.contextmanager
+def serve(model, **options):
+    """Takes engine options and server settings."""
+    names = {field.name for field in fields(EngineOptions)}
+    engine_options = EngineOptions.parse({k: v for k, v in options.items() if k in names})
+    own = {k: v for k, v in options.items() if k not in names}
+    settings = ServerSettings.parse({"served_model_name": "served/name"} | own)
+    loaded, backend = load(model, engine_options)
+    puppet = Puppet(backend)
+    service = Service(loaded, start_engine(puppet, engine_options), settings)
+    listener = Listener(service)
+    with contextlib.closing(service), bind("127.0.0.1", 0) as sock:
+        sock.listen()
+        thread = threading.Thread(target=listener.run, args=[[sock]], daemon=True)
+        thread.start()
+        try:
+            yield Server(service, puppet, listener, sock)
+        finally:
+            puppet.allow(None)
+            listener.should_exit = True
+            thread.join(PATIENCE)
