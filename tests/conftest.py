@@ -1,5 +1,6 @@
 import functools
 import io
+import os
 
 import pytest
 import sentencepiece
@@ -8,6 +9,8 @@ from hypothesis import HealthCheck, settings
 from lockstep import LLM
 from support import oracle, tiny
 from support.serving import serve
+
+os.environ["HF_DATASETS_OFFLINE"] = "1"  # lm-eval's tasks are local files
 
 settings.register_profile(
     "seeded",

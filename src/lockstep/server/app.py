@@ -33,6 +33,7 @@ _GROUPS = {
     "Tokenizer": tokenizing.ROUTES,
     "Status": status.ROUTES,
 }
+ROUTES = [route for routes in _GROUPS.values() for route in routes]
 _REFERENCE = "#/components/schemas/{model}"
 
 
@@ -89,7 +90,7 @@ def _error_writer_for(method: str, path: str) -> ErrorWriter:
 
 async def _refuse_unknown_route(request: Request, error: Exception) -> NoReturn:
     path = request.scope["path"]
-    methods = [r.method for routes in _GROUPS.values() for r in routes if r.path == path]
+    methods = [route.method for route in ROUTES if route.path == path]
     if allowed := ", ".join(methods) or ("GET" if getattr(error, "status_code", 0) == 405 else ""):
         raise ApiError(405, "method", f"{path} takes {allowed}", headers={"allow": allowed})
     raise ApiError(404, "not_found", f"there is no route {shown(path)}; /docs lists them")
@@ -105,7 +106,7 @@ def _describe(outline: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         schemas.update(schema.pop("$defs", {}))
         return {"application/json": {"schema": schema}}
 
-    for route in (route for routes in _GROUPS.values() for route in routes):
+    for route in ROUTES:
         _, path, path_parameters = compile_path(route.path)
         operation = document["paths"][path][route.method.lower()]
         operation["parameters"] = [

@@ -1,0 +1,134 @@
+"""lm-eval through the server and in process, against its own `hf` back end."""
+
+import json
+import math
+import subprocess
+import sys
+
+import lm_eval
+import pytest
+from lm_eval.tasks import TaskManager
+
+from lockstep import RequestError
+from lockstep.integrations.lm_eval import LockstepLM
+from support import eval_tasks, oracle, tiny
+from support.bits import bits
+from support.serving import serve
+
+# The engine's tolerance for one token, as in test_real_models.py. A word has at least one.
+TOLERANCE = 0.003
+WINDOW = 126  # each back end takes a different number of tokens off its limit
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return eval_tasks.write_all(tmp_path_factory.mktemp("tasks"))
+
+
+@pytest.fixture(scope="module")
+def evaluate(folder):
+    def answers(model, model_args=None, tasks=eval_tasks.NAMES, **options):
+        """For each task, (the request's last text, its answer) for every request."""
+        manager = TaskManager(include_path=str(folder), include_defaults=False)
+        results = lm_eval.simple_evaluate(
+            model, model_args, list(tasks), task_manager=manager, bootstrap_iters=0, **options
+        )
+        return {
+            task: [
+                (arguments[-1], *repeats)
+                for sample in samples
+                for arguments, repeats in zip(sample["arguments"], sample["resps"], strict=True)
+            ]
+            for task, samples in results["samples"].items()
+        }
+
+    return answers
+
+
+@pytest.fixture(scope="module")
+def through_server(evaluate):
+    def answers(server, batch_size, concurrency=1, **more):
+        arguments = {"base_url": server.url + "/v1/completions", "max_length": WINDOW + 2}
+        arguments |= {"num_concurrent": concurrency, "max_retries": 1, **more}
+        return evaluate("local-completions", arguments, batch_size=batch_size)
+
+    return answers
+
+
+@pytest.fixture(scope="module")
+def one_by_one(through_server):
+    with serve(oracle.SMOLLM, prefix_cache=False) as server:
+        return through_server(server, batch_size=1)
+
+
+def test_scores_match_the_hf_back_end(evaluate, one_by_one):
+    arguments = {"pretrained": oracle.SMOLLM, "dtype": "float32", "max_length": WINDOW}
+    theirs = evaluate("hf", arguments, device="cpu")
+    assert one_by_one["generation"] == theirs["generation"]
+    assert len({text for _, text in theirs["generation"]}) > 3
+    for (text, ours), (_, expected) in zip(one_by_one["rolling"], theirs["rolling"], strict=True):
+        assert ours == pytest.approx(expected, abs=TOLERANCE * len(text.split()))
+    for task in ("choice", "likelihood"):
+        for (text, ours), (_, expected) in zip(one_by_one[task], theirs[task], strict=True):
+            assert ours[0] == pytest.approx(expected[0], abs=TOLERANCE * len(text.split()))
+            assert ours[1] == expected[1]
+    assert {is_greedy for _, (_, is_greedy) in one_by_one["likelihood"]} == {False, True}
+
+
+@pytest.mark.parametrize(("batch_size", "concurrency"), [(16, 1), (1, 12), (16, 3)])
+def test_scores_are_bit_equal_at_any_batch_size_and_concurrency(
+    through_server, one_by_one, batch_size, concurrency
+):
+    with serve(oracle.SMOLLM) as server:  # a fresh one, or all would come from the cache
+        assert bits(through_server(server, batch_size, concurrency)) == bits(one_by_one)
+
+
+def test_the_harness_own_tokenizer_gives_the_same_bits(through_server, one_by_one, smollm_server):
+    local = {"tokenizer_backend": "huggingface", "tokenizer": oracle.SMOLLM}
+    assert bits(through_server(smollm_server, 16, **local)) == bits(one_by_one)
+
+
+def test_the_engine_in_process_gives_the_same_bits(evaluate, one_by_one):
+    model = LockstepLM(oracle.SMOLLM, max_context=WINDOW + 1)
+    assert bits(evaluate(model)) == bits(one_by_one)
+
+
+def test_chat_completions_agree_with_the_engine_in_process(evaluate, smollm_server):
+    options = {"tasks": ["generation"], "apply_chat_template": True, "limit": 3}
+    options["gen_kwargs"] = {"until": ["."]}
+    arguments = {"base_url": smollm_server.url + "/v1/chat/completions", "num_concurrent": 3}
+    served = evaluate("local-chat-completions", arguments, **options)
+    assert served == evaluate(LockstepLM(oracle.SMOLLM), **options)
+    assert all(text for _, text in served["generation"])
+
+
+def test_repeats_are_other_samples_and_themselves_repeat(evaluate, folder, tiny_model):
+    options = {"generation_kwargs": {"do_sample": True, "temperature": 1, "max_gen_toks": 9}}
+    documents = [{"text": "a", "target": "b"}]
+    eval_tasks.write_task(folder, "repeats", documents, "exact_match", repeats=3, **options)
+    first, second = (evaluate(LockstepLM(tiny_model("llama")), tasks=["repeats"]) for _ in range(2))
+    assert (first == second, len(set(first["repeats"][0][1:]))) == (True, 3)
+
+
+def test_a_generation_option_that_would_be_ignored_is_refused(evaluate, tiny_model):
+    with pytest.raises(RequestError, match="no_repeat_ngram_size in a task's"):
+        evaluate(
+            LockstepLM(tiny_model("llama")),
+            tasks=["generation"],
+            gen_kwargs={"no_repeat_ngram_size": 2},
+        )
+
+
+def test_the_eval_command(evaluate, folder, tiny_model, tmp_path):
+    model = tiny.copy(tiny_model("llama"), tmp_path / "a=b, c")
+    command = [sys.executable, "-m", "lockstep", "eval", model, "--quantize", "q8"]
+    command += ["--include_path", folder, "--output_path", tmp_path / "out", "--tasks"]
+    done = subprocess.run([*command, "rolling"], capture_output=True, text=True, check=False)
+    assert (done.returncode, "word_perplexity" in done.stdout) == (0, True), done.stderr
+    (path,) = tmp_path.glob("out/*/results*.json")
+    results = json.loads(path.read_text())
+    own = LockstepLM(model, quantize="q8")
+    assert results["config"]["system_fingerprint"] == own.get_model_info()["system_fingerprint"]
+    pairs = evaluate(own, tasks=["rolling"])["rolling"]
+    mean = sum(score for _, score in pairs) / sum(len(text.split()) for text, _ in pairs)
+    assert results["results"]["rolling"]["word_perplexity,none"] == pytest.approx(math.exp(-mean))
