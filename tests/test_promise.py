@@ -213,8 +213,7 @@ def test_scoring_an_answer_gives_the_bits_of_generating_it(
             (scores,) = llm.score(prompt + answer.token_ids, logprobs=3)
             assert bits(scores.logprobs[prompt_length:]) == bits(answer.logprobs)
             assert bits(scores.top_logprobs[prompt_length:]) == bits(answer.top_logprobs)
-        num_full_pages = (prompt_length + 33) // PAGE
-        assert scores.num_cached_tokens == (num_full_pages * PAGE - 1 if prefix_cache else 0)
+        assert scores.num_cached_tokens == (prompt_length + 32 if prefix_cache else 0)
 
 
 def test_another_librarys_floating_point_mode_changes_nothing(model_copy, monkeypatch):

@@ -126,7 +126,18 @@ def test_a_scoring_hit_needs_stored_scores_with_enough_alternatives():
     for id, alternatives in enumerate([None, 0, 1, 3, 2, None]):
         updates = drive(engine, [(0, plain(id, [*range(18)], 1, alternatives))])
         cached.append(updates[id][0].num_cached_tokens)
-    assert cached == [0, 0, 15, 0, 15, 16]
+    assert cached == [0, 0, 17, 0, 17, 16]
+
+
+@pytest.mark.parametrize(("alternatives", "expected"), [(1, [0, 8, 9, 10]), (None, [0, 8, 8, 8])])
+def test_only_scored_prompts_share_the_start_of_a_page(alternatives, expected):
+    endings = [[20, 21], [30, 31, 32, 33], [30, 40], [30, 31, 41]]
+    engine = Engine(PageChecker(100), 100, prefix_cache=True)
+    cached = []
+    for id, ending in enumerate(endings):
+        (update,) = drive(engine, [(0, plain(id, [*range(9), *ending], 1, alternatives))])[id]
+        cached.append(update.num_cached_tokens)
+    assert cached == expected
 
 
 def test_the_oldest_prefix_is_evicted_first_and_from_its_end():

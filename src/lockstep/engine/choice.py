@@ -41,9 +41,18 @@ class Choice(Job):
                 span = self._scores_of_page(index)
                 if span.stop > len(self._prompt_scores):
                     self._prompt_scores[span] = hit.scores
+            if hits and len(self._prompt_scores) + 1 == sequence.num_stored:
+                self._share_start_of_page(sequence, hits[-1].key)
             # A token's score comes from the row before it.
-            sequence.num_computed = min(sequence.num_computed, len(self._prompt_scores))
+            sequence.num_computed = min(sequence.num_stored, len(self._prompt_scores))
             self.num_cached_tokens = sequence.num_computed
+
+    def _share_start_of_page(self, sequence: TokenSequence, parent: bytes) -> None:
+        token_ids = sequence.tokens[sequence.num_stored : sequence.num_stored + self.pool.page_size]
+        hit, count = self.pool.match_scores(parent, token_ids, self._num_alternatives)
+        if hit is not None:
+            sequence.go_on_from_copy(hit.page, count)
+            self._prompt_scores += hit.scores[:count]
 
     def segment(self, sequence: TokenSequence, stop: int) -> Segment:
         picks = stop == len(sequence.tokens) and self.request.max_tokens > 0
@@ -95,7 +104,15 @@ class Choice(Job):
 
     def _cache_scores(self, sequence: TokenSequence) -> None:
         num_scored_pages = (len(self._prompt_scores) + 1) // self.pool.page_size
-        for index, hit in enumerate(self.pool.match(sequence.page_keys()[:num_scored_pages])):
-            hit.keep_scores(
-                self._prompt_scores[self._scores_of_page(index)], self._num_alternatives
-            )
+        keys = sequence.page_keys()
+        hits = self.pool.match(keys[:num_scored_pages])
+        rest = sequence.tokens[len(keys) * self.pool.page_size :]
+        # No token will be written to the last page, so it is cached although it is not full.
+        is_over = sequence.num_pending == 0 and self.request.max_tokens <= 1
+        if is_over and rest and keys and len(hits) == len(keys):
+            hits.append(self.pool.publish(sequence.pages[-1], keys[-1] + rest.tobytes()))
+        for index, hit in enumerate(hits):
+            if not hit.has_scores(self._num_alternatives):
+                parent = keys[index - 1] if index else None
+                scores = self._prompt_scores[self._scores_of_page(index)]
+                self.pool.keep_scores(hit, parent, scores, self._num_alternatives)

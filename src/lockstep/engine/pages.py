@@ -1,7 +1,12 @@
-"""Who holds which KV page, and the prefix cache: full pages, keyed on all tokens up to them."""
+"""Who holds which KV page, and the prefix cache: full pages, keyed on all tokens up to them.
 
+Scored prompts also share the start of a page, since the choices of a question part anywhere. Other
+prompts do not: a client could then guess another's prompt one token at a time.
+"""
+
+import bisect
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from lockstep.engine.request import TokenScore
@@ -15,14 +20,13 @@ class CachedPage:
     page: int
     key: bytes
     scores: tuple[TokenScore, ...] = ()  # of the page's tokens, if a prompt was scored here
+    parent: bytes | None = None  # the key of the page before it, once it has scores
 
     def has_scores(self, num_alternatives: int) -> bool:
         return bool(self.scores) and len(self.scores[0].alternatives) >= num_alternatives
 
-    def keep_scores(self, scores: Iterable[TokenScore], num_alternatives: int) -> None:
-        count = min(num_alternatives, MAX_CACHED_ALTERNATIVES)
-        if not self.has_scores(count):
-            self.scores = tuple(s._replace(alternatives=s.alternatives[:count]) for s in scores)
+    def scored_ids(self) -> list[int]:
+        return [score.token_id for score in self.scores]
 
 
 class PagePool:
@@ -35,6 +39,7 @@ class PagePool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unheld, oldest first
         self._by_key: dict[bytes, CachedPage] = {}
         self._by_page: dict[int, CachedPage] = {}
+        self._scored_by_parent: dict[bytes, list[CachedPage]] = {}  # in the order of their ids
 
     @property
     def num_available(self) -> int:
@@ -55,7 +60,7 @@ class PagePool:
             self._num_holders.append(0)
         else:
             page, _ = self._idle.popitem(last=False)
-            del self._by_key[self._by_page.pop(page).key]
+            self._forget(self._by_page.pop(page))
         self._num_holders[page] = 1
         return page
 
@@ -86,7 +91,46 @@ class PagePool:
             hits.append(hit)
         return hits
 
-    def publish(self, page: int, key: bytes) -> None:
-        """Offers a full page to the cache. If an equal page is there, that one stays."""
+    def match_scores(
+        self, parent: bytes, token_ids: Sequence[int], num_alternatives: int
+    ) -> tuple[CachedPage | None, int]:
+        """The scored page after `parent` that starts with the most of these ids, and how many."""
+        siblings = self._scored_by_parent.get(parent, [])
+        index = bisect.bisect(siblings, list(token_ids), key=CachedPage.scored_ids)
+        best, most = None, 0
+        for hit in siblings[max(0, index - 1) : index + 1]:
+            pairs = list(zip(hit.scored_ids(), token_ids, strict=False))
+            count = next((i for i, (a, b) in enumerate(pairs) if a != b), len(pairs))
+            if count > most and hit.has_scores(num_alternatives):
+                best, most = hit, count
+        return best, most
+
+    def publish(self, page: int, key: bytes) -> CachedPage:
+        """Offers a page that no longer changes. If an equal page is there, that one stays."""
         if key not in self._by_key:
             self._by_key[key] = self._by_page[page] = CachedPage(page, key)
+        return self._by_key[key]
+
+    def keep_scores(
+        self,
+        hit: CachedPage,
+        parent: bytes | None,
+        scores: Iterable[TokenScore],
+        num_alternatives: int,
+    ) -> None:
+        count = min(num_alternatives, MAX_CACHED_ALTERNATIVES)
+        if hit.has_scores(count):
+            return
+        hit.scores = tuple(s._replace(alternatives=s.alternatives[:count]) for s in scores)
+        if hit.parent is None and parent is not None:
+            hit.parent = parent
+            siblings = self._scored_by_parent.setdefault(parent, [])
+            bisect.insort(siblings, hit, key=CachedPage.scored_ids)
+
+    def _forget(self, hit: CachedPage) -> None:
+        del self._by_key[hit.key]
+        if hit.parent is not None:
+            siblings = self._scored_by_parent[hit.parent]
+            del siblings[bisect.bisect_left(siblings, hit.scored_ids(), key=CachedPage.scored_ids)]
+            if not siblings:
+                del self._scored_by_parent[hit.parent]

@@ -27,6 +27,7 @@ class TokenSequence:
         self.num_stored = 0
         # After a fork: the partly filled page that its siblings may hold too.
         self.inherited_page: int | None = None
+        self._original: int | None = None  # a cached page that its next page starts as a copy of
         self._pool = pool
         self._keys: list[bytes] = []
         # Longer than a key, so that no salt can pose as the key of someone's earlier page.
@@ -51,6 +52,11 @@ class TokenSequence:
         self.num_stored = len(pages) * self._pool.page_size
         self.num_computed = num_computed
 
+    def go_on_from_copy(self, page: int, num_tokens: int) -> None:
+        """Between `start_on` and `grow`: the next tokens are at the start of that page too."""
+        self._original = page
+        self.num_stored += num_tokens
+
     def num_missing_pages(self) -> int:
         return self._pool.pages_for(len(self.tokens)) - len(self.pages)
 
@@ -63,6 +69,11 @@ class TokenSequence:
             page_copies.append((shared, own))
         for _ in range(self.num_missing_pages()):
             self.pages.append(self._pool.allocate())
+        if self._original is not None:
+            # Even if it has just been evicted, nothing is written to it before the copy is made.
+            own = self.pages[self.num_stored // self._pool.page_size]
+            page_copies += [] if own == self._original else [(self._original, own)]
+            self._original = None
 
     def advance(self, stop: int) -> None:
         """Notes that the positions below `stop` are computed, and caches the pages that filled."""
