@@ -55,6 +55,12 @@ class LlamaCpp:
         )
         return float(json.loads(output[output.index("{") : output.rindex("}") + 1])["speed_tg"])
 
+    def server_command(self, num_slots: int, settings: tuple[str, ...]) -> list[object]:
+        return [
+            *(self._programs / "llama-server", "-m", self._file, "-t", self._num_threads),
+            *("-np", num_slots, "-c", 256 * num_slots, *settings),
+        ]
+
     def logits(self, token_ids: list[int]) -> NDArray[np.float32]:
         """A row for each token."""
         program, output = self._programs / "lockstep-logits", self._tree / "build" / "logits.f32"

@@ -4,6 +4,10 @@ import pytest
 import transformers
 
 from lockstep import LLM, ModelError, RequestError
+from lockstep.checkpoint.files import open_model
+from lockstep.disk_cache import DiskCache
+from lockstep.text.chat import ChatTemplate
+from lockstep.text.tokenizer import load_tokenizer
 from support import tiny
 
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -92,3 +96,14 @@ def test_a_templates_faults_are_named(model_copy, template, error, cause):
     set_template(model_copy, template)
     with pytest.raises(error, match=cause):
         rendered(model_copy)
+
+
+@pytest.mark.parametrize("content", ["{{ m.content }}", "{{ m.content | trim }}"])
+def test_a_last_message_is_continued_as_in_transformers(tiny_model, content):
+    source = tiny.TEMPLATE.replace("{{ m.content }}", content)
+    messages = [{"role": "user", "content": "It is "}, {"role": "assistant", "content": "It is "}]
+    theirs = transformers.AutoTokenizer.from_pretrained(tiny_model("llama")).apply_chat_template(
+        messages, chat_template=source, continue_final_message=True, tokenize=False
+    )
+    tokenizer = load_tokenizer(open_model(tiny_model("llama"), None, DiskCache()))
+    assert ChatTemplate(source, tokenizer, None).render(messages, "open") == theirs

@@ -12,6 +12,7 @@ from lockstep.checkpoint.files import open_model
 from lockstep.disk_cache import DiskCache
 from lockstep.text.chat import ChatTemplate
 from lockstep.text.detokenizer import Detokenizer
+from lockstep.text.spans import byte_spans, character_offsets
 from lockstep.text.tokenizer import load_tokenizer
 from support import tiny
 
@@ -187,3 +188,27 @@ def test_stop_strings_act_as_if_the_text_came_letter_by_letter(byte_level, text,
             break
     pieces, rest = stream(byte_level, text, stops, keep_stop_string=keep)
     assert "".join(pieces) + rest == expected
+
+
+@pytest.mark.parametrize("text", TEXTS)
+def test_a_continuation_gets_no_space_of_its_own(tokenizer, text):
+    assert (
+        b"".join(map(tokenizer.token_bytes, tokenizer.encode_continuation(text))) == text.encode()
+    )
+
+
+@given(text=st.text(st.sampled_from("the rod\né🐔"), max_size=30))
+def test_spans_cover_a_text_in_order(tokenizer, text):
+    pieces = [tokenizer.token_bytes(id) for id in tokenizer.encode(text)]
+    data, position = text.encode(), 0
+    for start, stop in byte_spans(data, pieces):
+        assert start <= position <= stop
+        data[start:stop].decode()
+        position = stop
+    assert position == len(data)
+
+
+def test_spans_find_the_text_again_after_a_normalised_letter():
+    text, pieces = "cafe\u0301 au lait", [b"<s>", b" caf", "é".encode(), b" au", b" lait"]
+    assert byte_spans(text.encode(), pieces) == [(0, 0), (0, 3), (3, 6), (6, 9), (9, 14)]
+    assert character_offsets(text, pieces) == [0, 0, 3, 5, 8]
