@@ -146,16 +146,16 @@ void bind_sampler(nb::module_& m) {
 
 // The fields of Segment, in order.
 using SegmentFields = std::tuple<Vector<const int32_t>, std::vector<int32_t>, int, int, int, int,
-                                 int, int, const SamplerOptions*>;
+                                 int, int, int, const SamplerOptions*>;
 
 nb::list step(Program& program, nb::list segment_fields,
               const std::vector<std::pair<int, int>>& page_copies) {
   std::vector<Segment> segments;
   for (nb::handle item : segment_fields) {
     auto [tokens, pages, start, stop, num_stored, score_start, score_stop, num_alternatives,
-          sampler] = nb::cast<SegmentFields>(item);
+          num_drafts, sampler] = nb::cast<SegmentFields>(item);
     segments.push_back({copy_of(tokens), std::move(pages), start, stop, num_stored, score_start,
-                        score_stop, num_alternatives, sampler});
+                        score_stop, num_alternatives, num_drafts, sampler});
   }
   std::vector<TokenScore> scores;
   {

@@ -1,12 +1,14 @@
 """Threads and memory follow what the process may use, and an idle pool sleeps."""
 
 import os
+import re
 import time
 from pathlib import Path
 
 import pytest
 
-from lockstep import LLM, SamplingParams
+from lockstep import LLM, SamplingParams, _native
+from lockstep.backends.cpu import self_check
 from lockstep.backends.cpu.machine import available_memory, default_num_threads
 
 V2 = {"proc/self/cgroup": "0::/pod/app\n"}
@@ -56,6 +58,16 @@ def test_threads_follow_affinity_cores_and_quota(tmp_path, monkeypatch, files, e
 )
 def test_memory_follows_the_cgroups_limit(tmp_path, files):
     assert available_memory(make_root(tmp_path, files)) == 7000
+
+
+def test_kernels_that_differ_from_the_reference_are_passed_over(monkeypatch, caplog):
+    *others, best = _native.available_isas()
+    assert self_check.best_sound_isa(best) == best
+    assert not re.search("nan|inf", self_check._outcome("scalar"))  # which would hide a difference
+    outcome = self_check._outcome
+    monkeypatch.setattr(self_check, "_outcome", lambda isa: outcome(isa) + "!" * (isa == best))
+    assert self_check.best_sound_isa(best) == (others or [best])[-1]
+    assert (f"the {best} kernels differ" in caplog.text) == bool(others)
 
 
 def test_an_idle_pool_sleeps_and_a_closed_one_is_gone(tiny_model):

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from lockstep import LLM, SamplingParams, _native
 from lockstep.api.model import load
 from lockstep.api.requests import RequestBuilder
+from lockstep.engine.drafters import DraftModel, PromptLookup
 from lockstep.engine.engine import Engine
 from lockstep.options import EngineOptions
 from support import tiny
@@ -124,16 +125,21 @@ def loaded(tiny_model):
     chunk=st.sampled_from([512, 1, 3, 16, 17, 50]),
     prefix_cache=st.sampled_from([True, True, False]),
     spare_pages=st.sampled_from([0, 2, 6, 200]),
+    drafts=st.sampled_from([None, None, "lookup", "itself"]),
 )
 def test_a_request_gives_the_bits_that_it_gives_alone(
-    loaded, variant, arithmetic, arrivals, isa, threads, chunk, prefix_cache, spare_pages
+    loaded, variant, arithmetic, arrivals, isa, threads, chunk, prefix_cache, spare_pages, drafts
 ):
     model, plain = loaded(variant, arithmetic)
     _, backend = loaded(variant, arithmetic, isa, threads)
     builder = RequestBuilder(model)
     timed = [(step, r) for step, call in arrivals for r in requests_for(builder, *call)]
     num_pages = max(pages_needed(request) for _, request in timed) + spare_pages
-    updates = drive(Engine(SmallCache(backend, num_pages), chunk, prefix_cache), timed)
+    # The same weights in other arithmetic, so that its drafts are mostly right.
+    other = "stored" if arithmetic == "q8" else "q8"
+    twin = loaded(variant, other)[1] if drafts == "itself" else None
+    drafter = drafts and (DraftModel(twin, tiny.CONTEXT, 0.05) if twin else PromptLookup())
+    updates = drive(Engine(SmallCache(backend, num_pages), chunk, prefix_cache, drafter), timed)
     for _, request in timed:
         assert bits(outcome(request, updates[request.id])) == alone(plain, request)
 

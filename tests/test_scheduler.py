@@ -6,6 +6,7 @@ import zlib
 import pytest
 
 from lockstep.engine.budget import SLOW_MODEL_STRETCH, TARGET_STEP_SECONDS
+from lockstep.engine.drafters import DraftModel, PromptLookup
 from lockstep.engine.engine import Engine
 from lockstep.engine.plan import Costs
 from lockstep.engine.request import BeamSettings, Request, Sampling, TokenScore
@@ -52,8 +53,8 @@ class PageChecker:
                 best = _alternatives(own[position - 1], segment.num_score_alternatives)
                 token_id = segment.tokens[position]
                 results.append(TokenScore(token_id, -own[position - 1] - token_id, best))
-            if sampling := segment.sampling:
-                state = own[-1] + sampling.seed
+            for known in own[-1 - segment.num_drafts :] if (sampling := segment.sampling) else []:
+                state = known + sampling.seed
                 best = _alternatives(state, sampling.num_alternatives)
                 results.append(TokenScore(state % 11, -state, best))
             self.seconds += sum(0.003 + 0.000001 * p for p in range(segment.start, segment.stop))
@@ -69,6 +70,14 @@ class PageChecker:
     @property
     def num_rows(self):
         return sum(stop - start for plan in self.plans for start, stop in plan)
+
+
+class Sloppy(PageChecker):
+    """A draft model that needs no pages, and is wrong about every third token."""
+
+    def run(self, plan):
+        states = [self._hashes(s)[-1] + s.sampling.seed for s in plan.segments if s.sampling]
+        return [TokenScore((state + (state % 3 == 0)) % 11, 0.0) for state in states]
 
 
 def _alternatives(state, count):
@@ -93,7 +102,8 @@ def test_random_arrivals_cancellations_and_preemptions(seed):
     arrivals = [(rng.randrange(150), random_request(rng, id)) for id in range(60)]
     cancellations = [(step + rng.randrange(30), r.id) for step, r in rng.sample(arrivals, 12)]
     backend = PageChecker(rng.choice([17, 18, 25, 60]))
-    engine = Engine(backend, rng.choice([1, 2, 5, 16, 100]), prefix_cache=seed % 5 > 0)
+    drafter = rng.choice([None, PromptLookup(), DraftModel(Sloppy(backend.num_pages), 100, 0.05)])
+    engine = Engine(backend, rng.choice([1, 2, 5, 16, 100]), seed % 5 > 0, drafter)
     updates = drive(engine, arrivals, cancellations)
 
     assert engine.scheduler.pool.num_available == backend.num_pages
@@ -105,7 +115,8 @@ def test_random_arrivals_cancellations_and_preemptions(seed):
         assert expected[-1].error is None
         actual = updates[request.id]
         if request.id in cancelled_at:
-            assert [u.tokens for u in actual] == [u.tokens for u in expected[: len(actual)]]
+            ours, whole = ([t for u in updates for t in u.tokens] for updates in (actual, expected))
+            assert ours == whole[: len(ours)]
             assert len(actual) <= cancelled_at[request.id] - arrival
         else:
             assert outcome(request, actual) == outcome(request, expected)

@@ -137,6 +137,9 @@ void Program::check(const Segment& s) const {
               (s.start < s.score_start && s.score_stop <= least(s.stop + 1, num_tokens)),
           "a score needs the row before it");
   require(!s.sampler || s.stop == num_tokens, "sampling needs the last row");
+  require(s.num_drafts == 0 || (s.sampler && 0 < s.num_drafts && s.num_drafts < s.stop - s.start &&
+                                s.score_start >= s.score_stop),
+          "drafts need a sampler and the row before them, and no scores");
   for (const int page : s.pages) check_page(page);
   samplers_[0].check(s.tokens, s.sampler);
 }
@@ -151,8 +154,7 @@ std::vector<TokenScore> Program::step(std::span<const Segment> segments,
     check(segment);
     for (int position = segment.start; position < segment.stop; ++position) {
       const int next = position + 1;
-      if ((segment.score_start <= next && next < segment.score_stop) ||
-          (segment.sampler && next == segment.stop)) {
+      if ((segment.score_start <= next && next < segment.score_stop) || segment.picks(next)) {
         readings_.push_back({&segment, static_cast<int>(tokens_.size()), next});
       }
       tokens_.push_back(segment.tokens[position]);
@@ -173,9 +175,7 @@ std::vector<TokenScore> Program::step(std::span<const Segment> segments,
 std::vector<TokenScore> Program::read_logits() {
   const int count = static_cast<int>(readings_.size());
   require(head_input_->num_rows() == count, "the head needs the selected rows");
-  const auto is_sampled = [](const Reading& r) {
-    return r.position == std::ssize(r.segment->tokens);
-  };
+  const auto is_sampled = [](const Reading& r) { return r.segment->picks(r.position); };
   std::vector<TokenScore> scores(count);
   for (int i = 0; i < count; ++i) {
     const Segment& segment = *readings_[i].segment;
@@ -195,7 +195,8 @@ std::vector<TokenScore> Program::read_logits() {
       Sampler& sampler = samplers_[thread];
       TokenScore& score = scores[first + row];
       if (is_sampled(reading)) {
-        sampler.sample(logits_.row(row), segment.tokens, *segment.sampler, score);
+        sampler.sample(logits_.row(row), std::span(segment.tokens).first(reading.position),
+                       *segment.sampler, score);
       } else {
         sampler.score(logits_.row(row), segment.tokens[reading.position], score);
       }

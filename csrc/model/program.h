@@ -29,7 +29,7 @@ class Program {
   void set_head(int input, Linear head);
 
   // Copies pages as (source, target), then computes the segments. Returns, segment by segment, the
-  // scores that were asked for and then the sampled token.
+  // scores that were asked for and then the sampled tokens.
   std::vector<TokenScore> step(std::span<const Segment> segments,
                                std::span<const std::pair<int, int>> page_copies);
 

@@ -14,7 +14,10 @@ struct Segment {
   int start, stop;  // the positions to compute
   int num_stored;   // keys and values below this position are in the pages already
   int score_start, score_stop, num_score_alternatives;  // the known tokens to score
-  const SamplerOptions* sampler;                        // picks the next token, unless null
+  int num_drafts;  // the last tokens are guesses, and the sampler picks in their places too
+  const SamplerOptions* sampler;  // picks the next token, unless null
+
+  bool picks(int position) const { return sampler && position >= stop - num_drafts; }
 };
 
 }  // namespace lockstep

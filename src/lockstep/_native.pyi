@@ -16,7 +16,7 @@ MAX_HEAD_SIZE: int
 _Floats: TypeAlias = NDArray[np.float32]
 _Ids: TypeAlias = NDArray[np.int32] | array[int]
 _Segment: TypeAlias = tuple[
-    array[int], list[int], int, int, int, int, int, int, SamplerOptions | None
+    array[int], list[int], int, int, int, int, int, int, int, SamplerOptions | None
 ]
 
 def available_isas() -> list[str]: ...

@@ -55,6 +55,8 @@ class Result:
 
 class Bench:
     def __init__(self, model: str | os.PathLike[str], options: EngineOptions) -> None:
+        if options.speculate is not None:
+            raise OptionError("bench times the model on random tokens, so leave out speculate")
         self.model, self.backend = load(model, options)
         self._options = options
         self._work = Work.of(self.model.spec)

@@ -27,6 +27,7 @@ class EngineArguments(TypedDict, total=False):
     max_context: int | None
     max_batch_tokens: int | None
     prefix_cache: bool | None
+    speculate: str | os.PathLike[str] | None
     isa: str | None
     chat_template: str | os.PathLike[str] | None
     date: str | datetime.date | None
@@ -45,6 +46,7 @@ class EngineOptions:
     max_context: int | None = None
     max_batch_tokens: int = 512
     prefix_cache: bool = True
+    speculate: str | None = None
     isa: str | None = None
     chat_template: str | None = None
     date: datetime.date | None = None
@@ -78,7 +80,7 @@ def _parse(name: str, value: object) -> object:
             return _check.integer(name, value, 1, MAX_BATCH_TOKENS)
         case "prefix_cache":
             return _check.flag(name, value)
-        case "chat_template" if isinstance(value, os.PathLike):
+        case "chat_template" | "speculate" if isinstance(value, os.PathLike):
             return os.fspath(value)
         case "date":
             return _parse_date(value)

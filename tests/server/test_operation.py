@@ -369,6 +369,24 @@ def test_a_crowd_of_all_dialects_in_a_small_cache_gets_the_bits_of_each_alone(se
         assert crowded.metrics()["lockstep_preemptions_total"] > 0
 
 
+@pytest.mark.parametrize("place", range(10, 15))
+def test_drafts_past_a_stop_string_reach_no_text_id_logprob_or_count(server, tiny_model, place):
+    text = "".join(map(chr, range(1, 25)))  # one token each
+
+    def answers(of):
+        of.says(text)
+        stop, prompt = [text[place]], text * 2
+        body = {"prompt": prompt, "stop": stop, "logprobs": 1, "return_token_ids": True, "seed": 1}
+        completion = of.post("/v1/completions", **body).json()
+        parameters = {"stop": stop, "details": True}
+        streamed = frames(of.post("/generate_stream", inputs=prompt, parameters=parameters))
+        return bits([completion["choices"], completion["usage"]["total_tokens"], streamed])
+
+    with serve(tiny_model("llama"), speculate="ngram") as drafting:
+        assert answers(drafting) == answers(server)
+        assert drafting.metrics()["lockstep_accepted_tokens_total"] > place
+
+
 def test_metrics(tiny_model):
     with serve(tiny_model("llama")) as server:
         for _ in range(2):

@@ -73,6 +73,11 @@ def test_lockstep_flags_win_over_tgis_variables(monkeypatch):
     assert options == {"port": 1, "max_context": 2, "prefix_cache": False}
 
 
+@pytest.mark.parametrize(("given", "meant"), [("3", "ngram"), ("0", None), ("a/b", "a/b")])
+def test_a_number_of_tokens_to_speculate_means_prompt_lookup(given, meant):
+    assert apply_tgi_flags({"speculate": given}, {}) == {"speculate": meant}
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -84,7 +89,6 @@ def test_lockstep_flags_win_over_tgis_variables(monkeypatch):
         ("MODEL --max-input-tokens 701", "the context is 700"),
         ("MODEL --max-n 1 --max-best-of 1", "--max-best-of is the same as --max-n"),
         ("MODEL --num-shard 2", "--num-shard is '2', but Lockstep has no tensor parallelism"),
-        ("MODEL --speculate 2", "no speculation"),
         ("MODEL --lora-adapters a", "no adapters"),
     ],
 )

@@ -10,7 +10,8 @@ from dataclasses import fields
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from lockstep.api.model import load, start_engine
+from lockstep.api.model import load
+from lockstep.api.starting import load_drafter, start_engine
 from lockstep.options import EngineOptions
 from lockstep.server.listener import Listener, bind, url_of
 from lockstep.server.service import Service
@@ -56,12 +57,12 @@ class Puppet:
         results, end = self._backend.run(plan), 0
         for segment in plan.segments:
             end += segment.num_results
-            if segment.sampling is not None:
-                index = len(segment.tokens) - segment.sampling.num_prompt_tokens
-                if index < len(self.script):
-                    results[end - 1] = results[end - 1]._replace(token_id=self.script[index])
-                if list(segment.tokens[:-2]) == self.failing_prompt:  # at its third token
-                    results[end - 1] = results[end - 1]._replace(logprob=float("nan"))
+            for back in range(segment.num_drafts + 1 if segment.sampling else 0):
+                place, length = end - 1 - back, len(segment.tokens) - back
+                if (index := length - segment.sampling.num_prompt_tokens) < len(self.script):
+                    results[place] = results[place]._replace(token_id=self.script[index])
+                if list(segment.tokens[:length][:-2]) == self.failing_prompt:  # its third token
+                    results[place] = results[place]._replace(logprob=float("nan"))
         self.num_steps += 1
         return results
 
@@ -128,7 +129,11 @@ def serve(model, **options):
     settings = ServerSettings.parse({"served_model_name": "served/name"} | own)
     loaded, backend = load(model, engine_options)
     puppet = Puppet(backend)
-    service = Service(loaded, start_engine(puppet, engine_options), settings)
+    service = Service(
+        loaded,
+        start_engine(puppet, engine_options, load_drafter(loaded, backend, engine_options)),
+        settings,
+    )
     listener = Listener(service)
     with contextlib.closing(service), bind("127.0.0.1", 0) as sock:
         sock.listen()

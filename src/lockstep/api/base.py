@@ -8,10 +8,11 @@ from typing import Any, Unpack
 
 from lockstep.api.answers import BeamReader, ChoiceReader, Piece, Reader, ScoreReader
 from lockstep.api.call import Call
-from lockstep.api.model import load, start_engine
+from lockstep.api.model import load
 from lockstep.api.params import SamplingParams
 from lockstep.api.requests import RequestBuilder
 from lockstep.api.results import Beam, Completion, PromptScores
+from lockstep.api.starting import load_drafter, start_engine
 from lockstep.checks import Checker
 from lockstep.errors import RequestError
 from lockstep.options import EngineArguments, EngineOptions
@@ -30,7 +31,7 @@ class BaseLLM:
         """Loads a hub id or a folder. docs/options.md lists the options."""
         parsed = EngineOptions.parse(options)
         self._model, backend = load(model, parsed)
-        self._engine = start_engine(backend, parsed)
+        self._engine = start_engine(backend, parsed, load_drafter(self._model, backend, parsed))
         self._builder = RequestBuilder(self._model)
         weakref.finalize(self, self._engine.close)
 

@@ -14,9 +14,6 @@ from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.files import open_model
 from lockstep.checkpoint.tensors import Tensors
 from lockstep.disk_cache import DiskCache
-from lockstep.engine.engine import Engine
-from lockstep.engine.plan import Backend
-from lockstep.engine.thread import EngineThread
 from lockstep.errors import ModelError, OptionError, one_line
 from lockstep.models.spec import ModelSpec
 from lockstep.options import EngineOptions
@@ -57,22 +54,22 @@ class Model:
         return named if named in self.eos_token_ids else min(self.eos_token_ids, default=None)
 
 
-def load(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Model, CpuBackend]:
+def load(
+    model: str | os.PathLike[str], options: EngineOptions, beside: CpuBackend | None = None
+) -> tuple[Model, CpuBackend]:
+    """A model that is loaded `beside` another gets its threads, and as many pages."""
     try:
         with _native.StandardFloatMode():  # Python rounds too, in the RoPE table
-            return _load(model, options)
+            return _load(model, options, beside)
     except OSError as error:
         raise ModelError(f"cannot read {model}: {one_line(error)}") from None
     except MemoryError:
         raise ModelError(f"the system refused the memory for {model} and its KV cache") from None
 
 
-def start_engine(backend: Backend, options: EngineOptions) -> EngineThread:
-    with _native.StandardFloatMode():  # the thread inherits it, and sums beam scores in Python
-        return EngineThread(Engine(backend, options.max_batch_tokens, options.prefix_cache))
-
-
-def _load(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Model, CpuBackend]:
+def _load(
+    model: str | os.PathLike[str], options: EngineOptions, beside: CpuBackend | None
+) -> tuple[Model, CpuBackend]:
     cache = DiskCache()
     files = open_model(model, options.revision, cache)
     files.require("config.json")
@@ -91,7 +88,7 @@ def _load(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Model,
     )
     tensors = Tensors(files, spec.renames)
     spec = _untie_if_stored_apart(spec, config, tensors)
-    backend = CpuBackend(spec, tensors, options, cache)
+    backend = CpuBackend(spec, tensors, options, cache, beside)
     if unused := sorted(name for name in tensors.unused if not name.endswith(_BUFFER_SUFFIXES)):
         _log.warning("config.json has no use for %d tensors, such as %s", len(unused), unused[0])
 

@@ -39,6 +39,9 @@ ENGINE_FLAGS = {
         "Reuse the work of earlier prompts. Default: on.",
         "--prefix-cache/--no-prefix-cache",
     ),
+    "speculate": Flag(
+        str, "ngram|MODEL", "Guess tokens from the text so far, or with a smaller model."
+    ),
     "isa": Flag(str, "NAME", "scalar, avx2, avx512 or avx512bf16. Default: the CPU's best."),
     "chat_template": Flag(str, "FILE", "A Jinja template in place of the model's."),
     "date": Flag(str, "YYYY-MM-DD", "The date that a chat template sees. Default: today."),

@@ -67,7 +67,8 @@ def serve(
     tgi: dict[str, Any],
 ) -> None:
     """Serve a model to OpenAI, TGI and Megatron clients, and to lm-eval."""
-    from lockstep.api.model import load, start_engine
+    from lockstep.api.model import load
+    from lockstep.api.starting import load_drafter, start_engine
     from lockstep.server.listener import Listener, bind, url_of
     from lockstep.server.service import Service
     from lockstep.server.settings import ServerSettings
@@ -83,7 +84,8 @@ def serve(
     with contextlib.ExitStack() as stack:
         sock = stack.enter_context(bind(settings.host, settings.port))
         loaded, backend = load(model, options)
-        engine_thread = stack.enter_context(contextlib.closing(start_engine(backend, options)))
+        engine_thread = start_engine(backend, options, load_drafter(loaded, backend, options))
+        stack.callback(engine_thread.close)
         service = stack.enter_context(contextlib.closing(Service(loaded, engine_thread, settings)))
         listener = Listener(service)
         # uvicorn raises the signal again once it has drained. With this, that is a clean exit.

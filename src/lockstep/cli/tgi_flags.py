@@ -28,6 +28,7 @@ _ALIASES: dict[str, tuple[str, type]] = {
 _VARIABLES: dict[str, tuple[str, type]] = {
     "revision": ("revision", str),
     "quantize": ("quantize", str),
+    "speculate": ("speculate", str),
     "port": ("port", int),
     "api_key": ("api_key", str),
     "max_input_tokens": ("max_input_tokens", int),
@@ -38,7 +39,6 @@ _VARIABLES: dict[str, tuple[str, type]] = {
 _UNBUILT: dict[str, tuple[tuple[str, ...], str]] = {
     "num_shard": (("1",), "tensor parallelism"),
     "sharded": (("false",), "tensor parallelism"),
-    "speculate": (("0",), "speculation"),
     "lora_adapters": ((), "adapters"),
     "kv_cache_dtype": ((), "8-bit KV cache"),
     "rope_scaling": ((), "RoPE scaling but that in config.json"),
@@ -112,6 +112,8 @@ def apply_tgi_flags(own: dict[str, Any], tgi: dict[str, Any]) -> dict[str, Any]:
             used.append(name.upper())
     if used:
         _log.warning("taking %s from the environment, as TGI does", ", ".join(used))
+    if (count := options.get("speculate", "")).isdecimal():  # TGI's is a number of tokens
+        options["speculate"] = "ngram" if count.strip("0") else None
     if "max_batch_tokens" in options.keys() - own.keys():  # TGI needs it to hold a whole prompt
         options["max_batch_tokens"] = min(options["max_batch_tokens"], MAX_BATCH_TOKENS)
     return options

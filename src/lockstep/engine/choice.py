@@ -6,6 +6,9 @@ from lockstep.engine.plan import Segment
 from lockstep.engine.request import FinishReason, Request, TokenScore, Update
 from lockstep.engine.sequence import TokenSequence
 
+# With each step, what is known of an answer's drafts fades by this, so that bad luck is forgiven.
+_DRAFT_MEMORY = 0.95
+
 
 class Choice(Job):
     def __init__(self, request: Request, pool: PagePool) -> None:
@@ -16,6 +19,10 @@ class Choice(Job):
             self._num_wanted_scores = len(request.prompt) - 1
         # At least the best one, so that the cached scores also serve those who ask for it.
         self._num_alternatives = max(1, request.num_prompt_alternatives or 0)
+        self._draft_chances: list[float] = []  # of this step's drafts, as their drafter saw them
+        # Of late: how many drafts were right, and how many the drafter expected to be.
+        self._num_right = self._num_expected = 0.0
+        self._follows_draft = False
 
     @property
     def is_scoring(self) -> bool:
@@ -35,6 +42,7 @@ class Choice(Job):
 
     def start(self, hits: list[CachedPage]) -> None:
         super().start(hits)
+        self._follows_draft = False
         (sequence,) = self.sequences
         if self.is_scoring:
             for index, hit in enumerate(hits[: self._count_scored_pages(hits)]):
@@ -65,24 +73,53 @@ class Choice(Job):
             range(len(self._prompt_scores) + 1, min(stop, self._num_wanted_scores) + 1),
             self._num_alternatives,
             self.request.sampling if picks else None,
+            follows_draft=self._follows_draft,
         )
+
+    def can_draft(self, segment: Segment) -> bool:
+        """Once the answer streams."""
+        return segment.start == len(segment.tokens) - 1 >= len(self.request.prompt)
+
+    @property
+    def luck(self) -> float:
+        """How much better than expected this answer's drafts have done."""
+        return (self._num_right + 1) / (self._num_expected + 1)
+
+    def add_draft(self, chance: float) -> bool:
+        """Makes room for one more in this step, if the answer and the spare pages allow."""
+        (sequence,) = self.sequences
+        length = len(sequence.tokens) + len(self._draft_chances) + 1
+        if length >= len(self.request.prompt) + self.request.max_tokens:
+            return False
+        if self.pool.pages_for(length) > len(sequence.pages):
+            if self.pool.num_available == 0:
+                return False
+            sequence.pages.append(self.pool.allocate())
+        self._draft_chances.append(chance)
+        return True
 
     def accept(self, sequence: TokenSequence, results: list[TokenScore]) -> Update | None:
         request = self.request
         is_first = len(sequence.tokens) == len(request.prompt)
-        picked = [results.pop()] if sequence.num_pending == 0 and request.max_tokens > 0 else []
+        num_scores = min(len(results), self._num_wanted_scores - len(self._prompt_scores))
         if is_first and self._num_wanted_scores:
-            self._prompt_scores += results
+            self._prompt_scores += results[:num_scores]
             self._cache_scores(sequence)
         if sequence.num_pending > 0:
             return None
 
         finish_reason: FinishReason | None = None
-        sequence.tokens.extend(token.token_id for token in picked)
-        if picked and self._ends_answer(sequence):
-            finish_reason = "stop"
-        elif len(sequence.tokens) - len(request.prompt) == request.max_tokens:
-            finish_reason = "length"
+        picked = []
+        for token in results[num_scores:]:
+            picked.append(token)
+            sequence.tokens.append(token.token_id)
+            if self._ends_answer(sequence):
+                finish_reason = "stop"
+                break
+        if len(sequence.tokens) - len(request.prompt) == request.max_tokens:
+            finish_reason = finish_reason or "length"
+        if self._draft_chances or self._num_expected:
+            self._review_drafts(sequence, len(picked) - 1)
         if not is_first:
             return Update(request.id, picked, finish_reason)
         return Update(
@@ -93,6 +130,15 @@ class Choice(Job):
             self.num_cached_tokens,
             started_at=self.started_at,
         )
+
+    def _review_drafts(self, sequence: TokenSequence, num_right: int) -> None:
+        sequence.advance(len(sequence.tokens) - 1)
+        # Those after the first wrong one say nothing.
+        expected = sum(self._draft_chances[: num_right + 1])
+        self._num_right = _DRAFT_MEMORY * self._num_right + num_right
+        self._num_expected = _DRAFT_MEMORY * self._num_expected + expected
+        self._follows_draft = 0 < num_right == len(self._draft_chances)
+        self._draft_chances = []
 
     def _ends_answer(self, sequence: TokenSequence) -> bool:
         pair = sequence.tokens[-2], sequence.tokens[-1]

@@ -5,20 +5,30 @@ import time
 
 from lockstep.engine.budget import StepBudget
 from lockstep.engine.pages import PagePool
-from lockstep.engine.plan import Backend
-from lockstep.engine.request import Update
+from lockstep.engine.plan import Backend, Plan
+from lockstep.engine.request import TokenScore, Update
 from lockstep.engine.scheduler import Scheduler
+from lockstep.engine.speculation import Drafter, Speculation
 from lockstep.errors import one_line
 
 _log = logging.getLogger("lockstep")
 
 
 class Engine:
-    def __init__(self, backend: Backend, max_batch_tokens: int, prefix_cache: bool) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        max_batch_tokens: int,
+        prefix_cache: bool,
+        drafter: Drafter | None = None,
+    ) -> None:
         self._backend = backend
         self._budget = StepBudget(max_batch_tokens, backend.costs)
         pool = PagePool(backend.num_pages, backend.page_size, prefix_cache)
         self.scheduler = Scheduler(pool, self._budget)
+        self._speculation = (
+            Speculation(drafter, backend.costs, max_batch_tokens) if drafter else None
+        )
 
     @property
     def has_work(self) -> bool:
@@ -30,9 +40,18 @@ class Engine:
             raise RuntimeError("the scheduler has requests, but none of them fits the KV cache")
         started = time.perf_counter()
         try:
-            results = self._backend.run(plan)
+            results = self._run(plan)
         except Exception as error:
             _log.debug("a step failed", exc_info=True)
             return self.scheduler.fail_planned(f"a step of the engine failed: {one_line(error)}")
         self._budget.record(time.perf_counter() - started)
         return self.scheduler.apply(results)
+
+    def _run(self, plan: Plan) -> list[TokenScore]:
+        if self._speculation is None:
+            return self._backend.run(plan)
+        self._speculation.add_drafts(plan, self.scheduler.owners)
+        started = time.perf_counter()
+        results = self._backend.run(plan)
+        self._speculation.record(time.perf_counter() - started)
+        return results

@@ -18,10 +18,14 @@ class Segment(NamedTuple):
     scored: range = range(0)  # positions of known tokens to score, each from the row before it
     num_score_alternatives: int = 0
     sampling: Sampling | None = None  # if set, `stop` is the end, and the next token is picked
+    num_drafts: int = (
+        0  # the last tokens are guesses, and a token is picked in each one's place too
+    )
+    follows_draft: bool = False  # the token before `start` was the last guess of a step
 
     @property
     def num_results(self) -> int:
-        return len(self.scored) + (self.sampling is not None)
+        return len(self.scored) + (self.sampling is not None) + self.num_drafts
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Backend(Protocol):
     costs: Costs
 
     def run(self, plan: Plan) -> list[TokenScore]:
-        """Gives, segment by segment, the scores and then the picked token.
+        """Gives, segment by segment, the scores and then the picked tokens.
 
         A segment may read pages that an earlier one of the same plan fills. A row of logits that
         is no distribution gives a NaN logprob.

@@ -63,7 +63,10 @@ class Load(NamedTuple):
     num_waiting: int = 0
     num_running: int = 0
     num_pages_in_use: int = 0
-    num_preemptions: int = 0  # since the start
+    # Since the start.
+    num_preemptions: int = 0
+    num_drafted: int = 0
+    num_accepted: int = 0
 
 
 class TokenScore(NamedTuple):

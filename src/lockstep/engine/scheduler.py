@@ -2,6 +2,7 @@
 
 import math
 from collections import OrderedDict
+from collections.abc import Sequence
 from itertools import islice
 
 from lockstep.engine.beams import BeamSearch
@@ -21,16 +22,23 @@ class Scheduler:
         self.pool = pool
         self.running: dict[int, Job] = {}  # by request id, oldest first
         self.waiting: OrderedDict[int, Job] = OrderedDict()
-        self.num_preemptions = 0
+        self.num_preemptions = self.num_drafted = self.num_accepted = 0
         self._budget = budget
         self._num_steps = 0
         self._plan = Plan([], [])
-        self._owners: list[tuple[Job, TokenSequence]] = []  # of the plan's segments
+        self.owners: list[tuple[Job, TokenSequence]] = []  # of the plan's segments
 
     @property
     def load(self) -> Load:
         num_pages_in_use = self.pool.num_pages - self.pool.num_available
-        return Load(len(self.waiting), len(self.running), num_pages_in_use, self.num_preemptions)
+        return Load(
+            len(self.waiting),
+            len(self.running),
+            num_pages_in_use,
+            self.num_preemptions,
+            self.num_drafted,
+            self.num_accepted,
+        )
 
     def add(self, request: Request) -> None:
         if request.beams is None:
@@ -45,7 +53,7 @@ class Scheduler:
             job.release()
 
     def plan(self) -> Plan:
-        self._plan, self._owners = Plan([], []), []
+        self._plan, self.owners = Plan([], []), []
         self._grow_running()
         streams: list[Job] = []
         prompts: list[Job] = []
@@ -68,15 +76,19 @@ class Scheduler:
         """Takes the results of the last plan."""
         updates = []
         unread = iter(results)
-        for (job, sequence), segment in zip(self._owners, self._plan.segments, strict=True):
+        for (job, sequence), segment in zip(self.owners, self._plan.segments, strict=True):
             own = list(islice(unread, segment.num_results))
             if job.request.id not in self.running:  # another of its beams failed
                 continue
+            if segment.num_drafts:
+                own = _confirmed(own, segment.tokens[-segment.num_drafts :])
+                self.num_drafted += segment.num_drafts
+                self.num_accepted += len(own) - 1
             update: Update | None
             if any(math.isnan(result.logprob) for result in own):
                 update = Update(job.request.id, error=_NO_DISTRIBUTION)
             else:
-                sequence.advance(segment.stop)
+                sequence.advance(segment.stop - segment.num_drafts)
                 update = job.accept(sequence, own)
             if update is not None:
                 updates.append(update)
@@ -87,7 +99,7 @@ class Scheduler:
     def fail_planned(self, message: str) -> list[Update]:
         """Ends the requests of the last plan, which could not run."""
         # Page copies were lost too, even those of jobs that got no tokens in this step.
-        jobs = self.running.values() if self._plan.page_copies else (job for job, _ in self._owners)
+        jobs = self.running.values() if self._plan.page_copies else (job for job, _ in self.owners)
         request_ids = dict.fromkeys(job.request.id for job in jobs)
         for request_id in request_ids:
             self.remove(request_id)
@@ -121,7 +133,7 @@ class Scheduler:
             )
             if count > 0:
                 self._plan.segments.append(job.segment(sequence, start + count))
-                self._owners.append((job, sequence))
+                self.owners.append((job, sequence))
 
     def _admit_waiting(self, prompts: list[Job]) -> None:
         """Adds to `prompts` until, their longest aside, they could fill a step."""
@@ -154,6 +166,21 @@ class Scheduler:
         """The keys of the pages that the job's next row fills and scores."""
         lead, size = job.sequences[0], self.pool.page_size
         return lead.page_keys()[lead.num_computed // size : (lead.num_computed + 1) // size + 1]
+
+
+def _confirmed(picks: list[TokenScore], drafts: Sequence[int]) -> list[TokenScore]:
+    """The first pick, and each later one that came from right drafts.
+
+    A NaN among the later ones is left for the next step to meet, as it would without drafts.
+    """
+    count = 1
+    while (
+        count < len(picks)
+        and picks[count - 1].token_id == drafts[count - 1]
+        and not math.isnan(picks[count].logprob)
+    ):
+        count += 1
+    return picks[:count]
 
 
 _NO_DISTRIBUTION = (

@@ -115,6 +115,8 @@ class Metrics(Collector):
             ("lockstep_cached_prompt_tokens", "Those that were cached.", self.num_cached_tokens),
             ("lockstep_generated_tokens", "Tokens of answers.", self.num_generated_tokens),
             ("lockstep_preemptions", "Times that an answer gave up pages.", load.num_preemptions),
+            ("lockstep_drafted_tokens", "Guesses that were checked.", load.num_drafted),
+            ("lockstep_accepted_tokens", "Those that were right.", load.num_accepted),
         ]:
             yield CounterMetricFamily(name, text, value)
         responses = CounterMetricFamily(

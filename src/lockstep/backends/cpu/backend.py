@@ -1,11 +1,13 @@
 """Sets a model up within the machine's memory, and runs each plan as one native call."""
 
+from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from lockstep import _native
 from lockstep.backends.cpu import machine
 from lockstep.backends.cpu.recorder import record
 from lockstep.backends.cpu.sampler import native_options
+from lockstep.backends.cpu.self_check import best_sound_isa
 from lockstep.backends.cpu.weights import PackedWeights, matrices_of
 from lockstep.checkpoint.tensors import Tensors
 from lockstep.disk_cache import DiskCache
@@ -36,9 +38,14 @@ def check_supported(spec: ModelSpec, options: EngineOptions) -> None:
 
 class CpuBackend:
     def __init__(
-        self, spec: ModelSpec, tensors: Tensors, options: EngineOptions, cache: DiskCache
+        self,
+        spec: ModelSpec,
+        tensors: Tensors,
+        options: EngineOptions,
+        cache: DiskCache,
+        beside: "CpuBackend | None" = None,
     ) -> None:
-        self.isa = machine.choose_isa(options.isa)
+        self.isa: str = beside.isa if beside else best_sound_isa(machine.choose_isa(options.isa))
         self.num_threads = options.threads or machine.default_num_threads()
         kv_dtype = options.kv_dtype or spec.kv_dtype
         # Everything of the back end's that changes the bits.
@@ -61,16 +68,14 @@ class CpuBackend:
         )
         self.page_size = _native.PAGE_SIZE
         self.page_bytes = shape.page_bytes(_native.Format[kv_dtype])
-        self.num_pages = self._count_pages(
+        if beside is not None:
+            options = replace(options, kv_cache_size=beside.num_pages * self.page_bytes)
+        self.num_pages: int = self._count_pages(
             spec, options, _memory_left_after(weights.num_bytes, spec, options)
         )
 
-        try:
-            runtime = _native.Runtime(self.isa, self.num_threads)
-        except RuntimeError as error:
-            raise OptionError(
-                f"cannot start {self.num_threads} threads: {one_line(error)}"
-            ) from None
+        runtime = self._start_threads() if beside is None else beside._runtime
+        self._runtime: _native.Runtime = runtime
         weights.pack(runtime, cache)
         frequencies, amplitude = (
             (spec.rope.frequencies, spec.rope.amplitude) if spec.rope else ((), 1)
@@ -92,11 +97,20 @@ class CpuBackend:
                 s.scored.start,
                 s.scored.stop,
                 s.num_score_alternatives,
+                s.num_drafts,
                 None if s.sampling is None else self._options_for(s.sampling),
             )
             for s in plan.segments
         ]
         return list(map(TokenScore._make, self._program.step(segments, plan.page_copies)))
+
+    def _start_threads(self) -> _native.Runtime:
+        try:
+            return _native.Runtime(self.isa, self.num_threads)
+        except RuntimeError as error:
+            raise OptionError(
+                f"cannot start {self.num_threads} threads: {one_line(error)}"
+            ) from None
 
     def _options_for(self, sampling: Sampling) -> _native.SamplerOptions:
         options = self._options.get(sampling)

@@ -1,0 +1,68 @@
+"""Decoding with and without speculation, the two taking turns on each prompt."""
+
+import argparse
+import time
+from pathlib import Path
+from statistics import median
+
+from lockstep import LLM, SamplingParams
+
+PROSE = (Path(__file__).parents[1] / "tests" / "data" / "prose.txt").read_text()
+SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
+EDITS = [
+    f"Repeat this text exactly, but write every number in digits.\n\n{paragraph[:500]}"
+    for paragraph in PROSE.split("\n\n")[:5]
+]
+QUESTIONS = [
+    "Why is the sky blue?",
+    "Give me three tips for a first job interview.",
+    "Write a Python function that checks whether a year is a leap year.",
+    "What caused the fall of the Western Roman Empire?",
+    "Tell me a short story about a lighthouse.",
+]
+GREEDY = SamplingParams(max_tokens=96, temperature=0, seed=0)
+# So hot that no two tokens come twice in a row.
+RANDOM = SamplingParams(max_tokens=48, temperature=50, seed=0, ignore_eos=True)
+CASES = {
+    "edit": ("prompt lookup, editing a text", "ngram", EDITS, GREEDY),
+    "chat": ("prompt lookup, chat", "ngram", QUESTIONS, GREEDY),
+    "nothing": ("prompt lookup, finding nothing", "ngram", EDITS, RANDOM),
+    "draft": ("the 135M model drafting, chat", SMALL, QUESTIONS, GREEDY),
+}
+
+
+def decode(llm: LLM, text: str, params: SamplingParams) -> tuple[float, list[float]]:
+    """Tokens a second after the first, and their logprobs."""
+    pieces = llm.stream(llm.tokenize_chat([{"role": "user", "content": text}]), params)
+    next(pieces)
+    started = time.perf_counter()
+    logprobs = [logprob for piece in pieces for logprob in piece.logprobs]
+    return len(logprobs) / (time.perf_counter() - started), logprobs
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=LARGE)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
+    arguments = parser.parse_args()
+
+    print("| Case | Without | With | Ratio |\n|---|--:|--:|---|")
+    with LLM(arguments.model) as plain:
+        for label, drafter, texts, params in map(CASES.get, arguments.cases):
+            rates = []
+            with LLM(arguments.model, speculate=drafter) as drafting:
+                for turn, text in enumerate(texts):
+                    order = 1 if turn % 2 else -1
+                    runs = [decode(llm, text, params) for llm in (plain, drafting)[::order]][
+                        ::order
+                    ]
+                    assert runs[0][1] == runs[1][1]
+                    rates.append([rate for rate, _ in runs])
+            ratios = [fast / slow for slow, fast in rates]
+            slow, fast = map(median, zip(*rates, strict=True))
+            spread = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+            print(f"| {label} | {slow:.1f} | {fast:.1f} | {spread} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

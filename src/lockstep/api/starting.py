@@ -1,0 +1,39 @@
+"""Starts an engine on a back end, with the drafter that the `speculate` option names."""
+
+from lockstep import _native
+from lockstep.api.model import Model, load
+from lockstep.backends.cpu.backend import CpuBackend
+from lockstep.engine.drafters import DraftModel, PromptLookup
+from lockstep.engine.engine import Engine
+from lockstep.engine.plan import Backend
+from lockstep.engine.speculation import Drafter
+from lockstep.engine.thread import EngineThread
+from lockstep.errors import OptionError
+from lockstep.options import EngineOptions
+
+
+def start_engine(backend: Backend, options: EngineOptions, drafter: Drafter | None) -> EngineThread:
+    with _native.StandardFloatMode():  # the thread inherits it, and sums beam scores in Python
+        return EngineThread(
+            Engine(backend, options.max_batch_tokens, options.prefix_cache, drafter)
+        )
+
+
+def load_drafter(model: Model, backend: CpuBackend, options: EngineOptions) -> Drafter | None:
+    if options.speculate is None:
+        return None
+    if options.speculate == "ngram":
+        return PromptLookup()
+    # No answer depends on the draft model's arithmetic, so it gets the fastest.
+    own = EngineOptions(quantize="q8", max_batch_tokens=options.max_batch_tokens)
+    small, small_backend = load(options.speculate, own, beside=backend)
+    vocabulary = range(model.spec.vocab_size)
+    if small.spec.vocab_size != len(vocabulary) or (
+        small.tokenizer.digest != model.tokenizer.digest
+        and any(small.tokenizer.piece(id) != model.tokenizer.piece(id) for id in vocabulary)
+    ):
+        raise OptionError(
+            f"{options.speculate} cannot draft for this model: their vocabularies differ"
+        )
+    share = sum(small_backend.weight_bytes.values()) / sum(backend.weight_bytes.values())
+    return DraftModel(small_backend, small.spec.max_context, round_cost=share)

@@ -1,0 +1,132 @@
+"""Adds guessed tokens to a step, as far as they are likely to save more time than they take.
+
+A draft is kept only if it is the token that the sampler picks anyway, so nothing here can change an
+answer: these estimates decide only its speed.
+"""
+
+import math
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from lockstep.engine.choice import Choice
+from lockstep.engine.job import Job
+from lockstep.engine.plan import Costs, Plan, Segment
+from lockstep.engine.sequence import TokenSequence
+
+MAX_DRAFTS = 16
+_MAX_CHANCE = 0.97
+# Until a long prompt has shown better, a step is taken to carry this many rows for about free.
+_LEAST_FREE_ROWS = 4.0
+
+
+class Guess(NamedTuple):
+    token_id: int
+    chance: float  # that it is right, if all before it are
+
+
+@dataclass(eq=False)
+class Draft:
+    """The guesses so far for the tokens after one segment."""
+
+    index: int  # of the segment in the plan
+    job: Choice
+    segment: Segment
+    token_ids: list[int] = field(default_factory=list)
+    chance: float = 1.0  # that all of them are right
+
+
+class Drafter(Protocol):
+    round_cost: float  # the time of one `guess`, as a share of a step with one row
+
+    def begin(self, plan: Plan, drafts: Sequence[Draft]) -> list[Guess | None]:
+        """Sees every plan, and gives each draft's first guess."""
+
+    def guess(self, drafts: Sequence[Draft]) -> list[Guess | None]:
+        """The next guess for some of those drafts, which hold all their earlier ones."""
+
+
+class Speculation:
+    def __init__(self, drafter: Drafter, costs: Costs, max_tokens: int) -> None:
+        self._drafter = drafter
+        self._costs = costs
+        self._max_tokens = max_tokens
+        self._least_seconds = self._least_seconds_per_row = math.inf
+        self._free_rows = _LEAST_FREE_ROWS
+        # The step being planned. Rows are counted by what they cost, and tokens as expected.
+        self._rows = self._tokens = self._overhead = 0.0
+        self._num_tokens = 0
+
+    def add_drafts(self, plan: Plan, owners: Sequence[tuple[Job, TokenSequence]]) -> None:
+        """Replaces some of the plan's segments by longer ones."""
+        self._num_tokens = sum(s.stop - s.start for s in plan.segments)
+        self._rows = sum(self._cost_of(segment) for segment in plan.segments)
+        self._tokens = self._rows / (1 + self._costs.per_result)
+        self._overhead = 0.0
+        drafts = []
+        if self._pays(_MAX_CHANCE, 1 + self._costs.per_result):  # or the batch is large enough
+            drafts = [
+                Draft(index, job, segment)
+                for index, ((job, _), segment) in enumerate(zip(owners, plan.segments, strict=True))
+                if isinstance(job, Choice) and job.can_draft(segment)
+            ]
+        growing = self._take(drafts, self._drafter.begin(plan, drafts))
+        while growing and self._is_worth_a_round(growing):
+            growing = self._take(growing, self._drafter.guess(growing))
+        for draft in drafts:
+            if draft.token_ids:
+                plan.segments[draft.index] = draft.segment._replace(
+                    tokens=draft.segment.tokens + array("i", draft.token_ids),
+                    stop=draft.segment.stop + len(draft.token_ids),
+                    num_drafts=len(draft.token_ids),
+                )
+
+    def record(self, seconds: float) -> None:
+        """The time that the back end took. The least of many is what the machine's load spares."""
+        self._least_seconds = min(self._least_seconds, max(seconds, 1e-6))
+        self._least_seconds_per_row = min(
+            self._least_seconds_per_row, max(seconds, 1e-6) / self._rows
+        )
+        self._free_rows = max(_LEAST_FREE_ROWS, self._least_seconds / self._least_seconds_per_row)
+
+    def _cost_of(self, segment: Segment) -> float:
+        per_row = 1 + segment.start * self._costs.per_key
+        return (
+            segment.stop - segment.start
+        ) * per_row + segment.num_results * self._costs.per_result
+
+    def _take(self, drafts: Sequence[Draft], guesses: Sequence[Guess | None]) -> list[Draft]:
+        """Keeps the guesses that pay, the likeliest first. Returns the drafts that may go on."""
+        offers = [
+            (draft.chance * min(_MAX_CHANCE, guess.chance * draft.job.luck), draft, guess)
+            for draft, guess in zip(drafts, guesses, strict=True)
+            if guess is not None
+        ]
+        growing = []
+        for chance, draft, guess in sorted(offers, key=lambda offer: -offer[0]):
+            cost = self._cost_of(draft.segment)
+            if self._num_tokens >= self._max_tokens or not self._pays(chance, cost):
+                continue
+            if draft.job.add_draft(guess.chance):
+                draft.token_ids.append(guess.token_id)
+                draft.chance = chance
+                self._rows += cost
+                self._tokens += chance
+                self._num_tokens += 1
+                growing += [draft] * (len(draft.token_ids) < MAX_DRAFTS)
+        return growing
+
+    def _is_worth_a_round(self, drafts: Sequence[Draft]) -> bool:
+        overhead = self._drafter.round_cost * self._free_rows
+        hope = sum(draft.chance for draft in drafts) * _MAX_CHANCE
+        if is_worth := self._pays(hope, len(drafts), overhead):
+            self._overhead += overhead
+        return is_worth
+
+    def _pays(self, tokens: float, rows: float, overhead: float = 0) -> bool:
+        """Whether the step would give more tokens a second with these."""
+        # A step takes the time of reading the weights or that of its rows, whichever is far more.
+        now = math.hypot(self._free_rows, self._rows) + self._overhead
+        then = math.hypot(self._free_rows, self._rows + rows) + self._overhead + overhead
+        return (self._tokens + tokens) * now > self._tokens * then

@@ -1,0 +1,132 @@
+"""Drafts change how many steps an answer takes, and nothing else. See test_promise.py too."""
+
+import math
+import random
+
+import pytest
+
+from lockstep import LLM, OptionError, SamplingParams
+from lockstep.api.model import load
+from lockstep.api.requests import RequestBuilder
+from lockstep.backends.cpu.backend import CpuBackend
+from lockstep.engine.drafters import DraftModel
+from lockstep.engine.engine import Engine
+from lockstep.engine.speculation import Guess
+from lockstep.options import EngineOptions
+from support import oracle, tiny
+from support.bits import bits
+from support.drive import drive, outcome
+
+LONG = {"max_tokens": 120, "ignore_eos": True, "seed": 1}
+
+
+class Oracle:
+    """Knows one answer, and is right about the given share of its tokens."""
+
+    round_cost = 0.0
+
+    def __init__(self, tokens, accuracy=1.0):
+        self._tokens, self._accuracy, self._random = tokens, accuracy, random.Random(0)
+
+    def begin(self, plan, drafts):
+        return self.guess(drafts)
+
+    def guess(self, drafts):
+        places = (len(draft.segment.tokens) + len(draft.token_ids) for draft in drafts)
+        right = [self._tokens[place] if place < len(self._tokens) else 9 for place in places]
+        return [Guess(id if self._random.random() < self._accuracy else 404, 0.95) for id in right]
+
+
+@pytest.fixture(autouse=True)
+def steady_clock(monkeypatch):
+    """How much is drafted follows measured times. Here a step takes that of eight rows or more."""
+    clock, run = [0.0], CpuBackend.run
+
+    def timed(backend, plan):
+        clock[0] += math.hypot(8, sum(s.stop - s.start for s in plan.segments)) / 1e4
+        return run(backend, plan)
+
+    monkeypatch.setattr(CpuBackend, "run", timed)
+    monkeypatch.setattr("time.perf_counter", lambda: clock[0])
+
+
+def run(model, backend, drafter, prompts, params):
+    builder = RequestBuilder(model)
+    requests = [request for prompt in prompts for request in builder.choices(prompt, params)]
+    engine = Engine(backend, 512, True, drafter)
+    updates = drive(engine, [(0, request) for request in requests])
+    outcomes = [bits(outcome(request, updates[request.id])) for request in requests]
+    return outcomes, engine.scheduler.load, max(map(len, updates.values()))
+
+
+@pytest.fixture(scope="module")
+def loaded(tiny_model):
+    return load(tiny_model("llama"), EngineOptions())
+
+
+@pytest.mark.parametrize("length", range(2, 12))
+def test_a_stop_or_the_limit_amid_right_drafts_ends_the_answer_there(llm, loaded, length):
+    (full,) = llm.generate([5, 6], SamplingParams(**LONG))
+    drafter = Oracle([5, 6, *full.token_ids])
+    for params in [
+        SamplingParams(**LONG | {"max_tokens": length}),
+        SamplingParams(**LONG, stop_token_ids=[full.token_ids[length]]),
+    ]:
+        drafted, plain = (run(*loaded, x, [[5, 6]], params) for x in (drafter, None))
+        assert drafted[0] == plain[0]
+        assert drafted[2] < plain[2] or length == 2
+
+
+def test_drafts_follow_their_luck_and_give_way_to_a_full_batch(llm, loaded):
+    params = SamplingParams(**LONG)
+    tokens = [5, 6, *llm.generate([5, 6], params)[0].token_ids]
+    _, lucky, num_steps = run(*loaded, Oracle(tokens), [[5, 6]], params)
+    _, unlucky, _ = run(*loaded, Oracle(tokens, accuracy=0), [[5, 6]], params)
+    _, crowded, _ = run(*loaded, Oracle(tokens), [[5, 6]] * 200, params)
+    assert (lucky.num_accepted, num_steps < 120 / 5) == (lucky.num_drafted, True)
+    assert (unlucky.num_accepted, unlucky.num_drafted < 120) == (0, True)
+    assert crowded.num_drafted < 200 * 120 / 10
+
+
+def test_a_nan_behind_a_wrong_draft_harms_no_one(model_copy):
+    tiny.edit_weights(model_copy, lambda w: w["model.embed_tokens.weight"][404].fill_(math.nan))
+    model, backend = load(model_copy, EngineOptions())
+    for bias in (-100, 8):  # with the second, the answer itself comes to that token
+        params = SamplingParams(**LONG, logit_bias={404: bias})
+        drafted, plain = (run(model, backend, x, [[5]], params) for x in (Oracle([], 0), None))
+        assert drafted[0] == plain[0]
+        assert (dict(plain[0][0])["end"][1] is None) == (bias < 0)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_draft_model_shares_the_noise_and_the_cached_pages(tiny_model, loaded, temperature):
+    """So a copy of the model itself is always right."""
+    drafter = DraftModel(load(tiny_model("llama"), EngineOptions())[1], tiny.CONTEXT, 0.1)
+    params = SamplingParams(**LONG, temperature=temperature, frequency_penalty=0.5)
+    prompts = [[*tiny.token_ids(0, 40), id] for id in (5, 6)]
+    outcomes, counts, _ = run(*loaded, drafter, prompts, params)
+    assert outcomes == run(*loaded, None, prompts, params)[0]
+    assert counts.num_accepted == counts.num_drafted > 120
+
+
+def test_prompt_lookup_copies_a_text_in_few_steps():
+    text = "The ferry left the quay at seven, with forty passengers and a cargo of salt.\n"
+    params = SamplingParams(max_tokens=40, temperature=0, logprobs=1, seed=0)
+    with LLM(oracle.SMOLLM) as plain, LLM(oracle.SMOLLM, speculate="ngram") as drafting:
+        pieces = list(drafting.stream(text * 3, params))
+        assert bits(drafting.generate(text * 3, params)) == bits(plain.generate(text * 3, params))
+        assert drafting.fingerprint == plain.fingerprint
+    assert len(pieces) < 10
+
+
+def test_a_draft_model_with_a_short_context_stops_drafting_there(llm, tiny_model, model_copy):
+    tiny.edit_json(model_copy / "config.json", max_position_embeddings=20)
+    with LLM(tiny_model("llama"), speculate=model_copy) as drafting:
+        for prompt in ([5] * 10, [5] * 30):
+            params = SamplingParams(**LONG)
+            assert bits(drafting.generate(prompt, params)) == bits(llm.generate(prompt, params))
+
+
+def test_a_draft_model_needs_the_same_vocabulary(tiny_model, sentencepiece_folder):
+    with pytest.raises(OptionError, match="their vocabularies differ"):
+        LLM(tiny_model("llama"), speculate=sentencepiece_folder)
