@@ -10,7 +10,7 @@ from lockstep.engine.drafters import DraftModel, PromptLookup
 from lockstep.engine.engine import Engine
 from lockstep.engine.plan import Costs
 from lockstep.engine.request import BeamSettings, Request, Sampling, TokenScore
-from lockstep.engine.scheduler import MAX_RUNNING
+from lockstep.engine.waiting import MAX_RUNNING
 from support.drive import drive, outcome
 
 PAGE = 4
@@ -172,6 +172,20 @@ def test_no_more_than_the_limit_run_at_once():
     assert [len(plan) for plan in backend.plans] == [MAX_RUNNING, MAX_RUNNING, 5, 5]
 
 
+@pytest.mark.parametrize("beams", [None, BeamSettings(8, 1.0)])
+def test_large_calls_leave_room_for_a_newcomer_and_share_the_rest(beams):
+    engine = Engine(PageChecker(20_000), 512, True)
+    for first in (1000, 2000):
+        ids = range(first, first + 600)
+        engine.scheduler.add(*(Request(id, [id], 50, Sampling(), beams=beams) for id in ids))
+    for _ in range(3):
+        engine.step()
+    calls = [job.call_id for job in engine.scheduler.running.values()]
+    assert calls.count(1000) == calls.count(2000) > 10
+    engine.scheduler.add(plain(0, [1, 2], 1))
+    assert 0 in [update.request_id for update in engine.step()]
+
+
 def step_times_beside_a_long_prompt(monkeypatch, seconds_to_read_weights):
     """On the back end's own clock."""
     backend = PageChecker(1000)
@@ -182,7 +196,7 @@ def step_times_beside_a_long_prompt(monkeypatch, seconds_to_read_weights):
     engine.step()
     engine.scheduler.add(plain(1, [2] * 1500, 1))
     times = []
-    while 1 in engine.scheduler.waiting or 1 in engine.scheduler.running:
+    while 1 in engine.scheduler.waiting.jobs or 1 in engine.scheduler.running:
         before = backend.seconds
         assert 0 in [update.request_id for update in engine.step()]
         times.append(backend.seconds - before)

@@ -41,8 +41,7 @@ struct SamplerOptions {
   bool processed_logprobs = false;
 };
 
-// A row without a distribution (it has a NaN or
-// +inf, or nothing but -inf) gives a NaN logprob.
+// A row without a distribution (it has a NaN or +inf, or nothing but -inf) gives a NaN logprob.
 struct TokenScore {
   int32_t token_id;
   float logprob;

@@ -135,6 +135,10 @@ def test_text_generation(smollm_server):
         client.generate(PROMPT, watermark=True)
     with pytest.raises(tgi_errors.ValidationError, match="must be <= 8192"):
         list(client.generate_stream(PROMPT, max_new_tokens=9000))
+    # Its chat stream never looks at the status, and trips over any error frame.
+    with pytest.raises(AttributeError) as caught:
+        list(client.chat(QUESTION, max_tokens=9000, stream=True))
+    assert "max_tokens of 9000" in caught.value.__context__.errors()[0]["input"]["error"]
 
 
 def test_four_identical_requests_at_once_to_gpt_neox_get_identical_bodies():

@@ -89,8 +89,28 @@ def test_the_harness_own_tokenizer_gives_the_same_bits(through_server, one_by_on
 
 
 def test_the_engine_in_process_gives_the_same_bits(evaluate, one_by_one):
-    model = LockstepLM(oracle.SMOLLM, max_context=WINDOW + 1)
+    model = LockstepLM(oracle.SMOLLM, max_length=WINDOW)
     assert bits(evaluate(model)) == bits(one_by_one)
+
+
+def test_the_two_ways_agree_on_a_model_with_bos_once_neither_adds_it(
+    evaluate, through_server, sentencepiece_folder
+):
+    with serve(sentencepiece_folder) as server:
+        served = bits(through_server(server, 16))
+    for adds_bos in (False, True):
+        model = LockstepLM(sentencepiece_folder, max_length=WINDOW, add_bos_token=adds_bos)
+        own = bits(evaluate(model, tasks=["choice", "likelihood", "rolling"]))
+        assert all(item in served for item in own) != adds_bos
+
+
+def test_a_template_that_refuses_system_messages_goes_without(model_copy):
+    refusing = (
+        "{{ raise_exception('no') if messages[0].role == 'system' else messages[0].content }}"
+    )
+    (model_copy / "chat_template.jinja").write_text(refusing)
+    messages = [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}]
+    assert LockstepLM(model_copy).apply_chat_template(messages) == "b"
 
 
 def test_chat_completions_agree_with_the_engine_in_process(evaluate, smollm_server):

@@ -152,6 +152,16 @@ def test_no_newline_after_a_colon(gpt2, mode):
     assert (barred.get("scores") or barred["logprobs"][0])[-1] > raw[-1] + 0.1
 
 
+def test_top_p_keeps_more_than_its_mass_where_tgi_keeps_just_that(model_copy):
+    tiny.edit_weights(model_copy, lambda tensors: tensors["lm_head.weight"].zero_())
+    top_p = 2 / tiny.VOCAB_SIZE  # all tokens are equally likely
+    with serve(model_copy) as server:
+        rows = api(server, prompts=[[5]] * 128, tokens_to_generate=1, top_p=top_p)["tokens"]
+        parameters = {"top_p": top_p, "top_n_tokens": 5, "details": True, "max_new_tokens": 1}
+        details = server.post("/generate", inputs="a", parameters=parameters).json()["details"]
+    assert ({row[1] for row in rows}, len(details["top_tokens"][0])) == ({0, 1, 2}, 2)
+
+
 def test_top_p_decays_from_each_prompts_own_end_down_to_its_bound(server):
     def step_by_step(ids):
         for top_p in (0.8, 0.4, 0.2, 0.15, 0.15, 0.15):

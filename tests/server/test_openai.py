@@ -120,6 +120,12 @@ def test_nothing_after_a_stop_is_counted_and_the_limit_does_not_hide_it(server, 
         assert len(choice["token_ids"]) == answer.json()["usage"]["completion_tokens"] == num_tokens
 
 
+@pytest.mark.parametrize(("include", "text"), [(False, "one"), (True, "one;")])
+def test_a_stop_tokens_text_stays_on_request(server, include, text):
+    stop = {"stop_token_ids": server.says("one", ";")[-1:], "include_stop_str_in_output": include}
+    assert first_choice(server, prompt="a", **stop)["text"] == text
+
+
 def test_every_end_of_text_id_ends_an_answer_on_every_dialect(model_copy):
     tiny.edit_json(model_copy / "generation_config.json", eos_token_id=[tiny.EOS, tiny.END])
     with serve(model_copy) as server:
@@ -288,6 +294,8 @@ def test_what_clients_ordinarily_send_is_taken(server, path, prompt, body):
         (COMPLETIONS, {"prompt": "a", "best_of": 3}, "`best_of` is not supported"),
         (COMPLETIONS, {"prompt": "a", "watermark": True}, "`watermark` is not supported"),
         (COMPLETIONS, {"prompt": "a", "adapter_id": "x"}, "`adapter_id` is not supported"),
+        (COMPLETIONS, {"prompt": "a", "num_beams": 4}, "`num_beams` is not supported"),
+        (CHAT, {"messages": HELLO, "best_of": 3}, "`best_of` is not supported"),
         (CHAT, {"messages": []}, "at least one message"),
         (CHAT, {"messages": [{"role": "user\nx", "content": ""}]}, "messages[0].role must be"),
         (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content must be"),

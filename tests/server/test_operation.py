@@ -92,7 +92,12 @@ def test_prompts_are_logged_only_on_request(tiny_model, caplog, log_prompts):
 @pytest.fixture(scope="module")
 def strict(tiny_model):
     limits = {"max_prompts": 3, "max_n": 2, "max_beam_width": 2, "max_stop_strings": 1}
-    limits |= {"max_alternatives": 2, "max_input_tokens": 30, "max_json_depth": 9}
+    limits |= {
+        "max_alternatives": 2,
+        "max_input_tokens": 30,
+        "max_json_depth": 9,
+        "max_text_length": 60,
+    }
     with serve(tiny_model("llama"), max_body_size=500, **limits) as opened:
         yield opened
 
@@ -118,7 +123,17 @@ def nested(depth):
         ("PUT /api", lambda x: {"prompts": ["a"] * x}, 3, "prompts is 3"),
         ("PUT /api", lambda x: {"prompts": [[5] * x]}, 30, "--max-input-tokens"),
         ("PUT /api", lambda x: {"prompts": ["a"], "beam_width": x}, 2, "--max-beam-width"),
-        ("PUT /tokenize", lambda x: {"prompts": ["a" * x]}, 483, "--max-tokenize-size"),
+        ("PUT /tokenize", lambda x: {"prompts": ["a"], "x": "y" * x}, 473, "--max-tokenize-size"),
+        ("PUT /tokenize", lambda x: {"prompts": ["a", "a" * x]}, 60, "--max-text-length"),
+        ("POST /tokenize", lambda x: {"prompt": "a" * x}, 60, "--max-text-length"),
+        ("POST /tokenize", lambda x: {"inputs": "a" * x}, 60, "--max-text-length"),
+        ("POST /", lambda x: {"inputs": "a" * x, "parameters": {"truncate": 1}}, 60, "--max-text-"),
+        (
+            "POST /chat_tokenize",
+            lambda x: {"messages": [{"role": "user", "content": "a" * x}]},
+            19,
+            "--max-text-",
+        ),
     ],
 )
 def test_each_limit_is_exact_and_its_refusal_names_it(strict, route, body_with, limit, cause):
@@ -134,6 +149,8 @@ def test_a_body_of_unknown_length_is_limited_too(strict):
 def test_a_request_that_would_fill_the_memory_is_refused(server):
     body = {"prompt": ["a"] * 1000, "logprobs": 20, "max_tokens": 600}
     assert "more than 10000000 logprobs" in server.post("/v1/completions", **body).text
+    assert "1000000 brackets" in server.post("/v1/completions", prompt="a", x=[[]] * 10**6).text
+    assert "1000000 texts" in server.put("/tokenize", prompts=[""] * 10**6).text
 
 
 @pytest.mark.parametrize(
@@ -145,7 +162,7 @@ def test_a_request_that_would_fill_the_memory_is_refused(server):
         (b'{"prompts": ["\xff"], "prompt": "\xff"}', "(?i)utf-8|list of strings"),
         (b'{"prompt": "\\ud83d"}', "not a JSON object"),
         (b'{"temperature": NaN}', "not a JSON object"),
-        (b'{"a": ' + b"[" * 10**6, "--max-json-depth"),
+        (b'{"a": ' + b"[" * 10**5, "--max-json-depth"),
     ],
     ids=range(7),
 )
@@ -182,6 +199,24 @@ def test_a_full_queue_is_refused_until_there_is_room(tiny_model):
             assert server.get("/health").status_code == 200
         server.reset()
         assert server.request(*GENERATIONS["tgi"]).status_code == 200
+
+
+def test_requests_that_are_tokenised_at_once_do_not_all_pass_the_queues_limit(
+    tiny_model, monkeypatch
+):
+    with serve(tiny_model("llama"), max_queue=4) as server, ThreadPoolExecutor(4) as pool:
+        barrier, choices = threading.Barrier(4), server.service.builder.choices
+
+        def together(*arguments):
+            barrier.wait(PATIENCE)
+            return choices(*arguments)
+
+        monkeypatch.setattr(server.service.builder, "choices", together)
+        server.puppet.allow(0)
+        calls = [pool.submit(server.post, "/v1/completions", prompt="a", n=9) for _ in range(4)]
+        eventually(lambda: sum(call.done() for call in calls) == 3)
+        server.puppet.allow(None)
+        assert sorted(call.result().status_code for call in calls) == [200, 429, 429, 429]
 
 
 @EVERY_GENERATION

@@ -11,6 +11,7 @@ import sys
 import pytest
 import requests
 
+from lockstep import OptionError
 from lockstep.cli.serve import LIMIT_FLAGS, SERVER_FLAGS
 from lockstep.cli.tgi_flags import apply_tgi_flags
 from lockstep.server.settings import ServerSettings
@@ -88,6 +89,7 @@ def test_a_number_of_tokens_to_speculate_means_prompt_lookup(given, meant):
         ("MODEL --max-queue 0", "max_queue must be an integer from 1"),
         ("MODEL --max-input-tokens 701", "the context is 700"),
         ("MODEL --max-n 1 --max-best-of 1", "--max-best-of is the same as --max-n"),
+        ("MODEL --max-total-tokens 701", "(max_context is TGI's --max-total-tokens)"),
         ("MODEL --num-shard 2", "--num-shard is '2', but Lockstep has no tensor parallelism"),
         ("MODEL --lora-adapters a", "no adapters"),
     ],
@@ -100,6 +102,12 @@ def test_a_bad_start_is_one_line(tiny_model, arguments, cause):
             command, capture_output=True, text=True, timeout=PATIENCE, check=False
         )
     assert (done.returncode, done.stderr.count("\n"), cause in done.stderr) == (1, 1, True)
+
+
+def test_an_empty_key_in_the_environment_does_not_leave_the_server_open(monkeypatch):
+    monkeypatch.setenv("API_KEY", "")
+    with pytest.raises(OptionError, match="API_KEY is empty"):
+        apply_tgi_flags({}, {})
 
 
 def test_every_setting_has_a_flag():

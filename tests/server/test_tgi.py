@@ -197,6 +197,16 @@ def test_truncate_keeps_the_last_tokens(server):
     assert [token["id"] for token in details["details"]["prefill"]] == server.ids(tiny.PROSE)[-7:]
 
 
+def test_truncate_keeps_bos(sentencepiece_folder):
+    with serve(sentencepiece_folder) as server:
+        ids = server.ids(text := "the ferry and the road")
+        for count, expected in [(1, ids[-1:]), (3, [1, *ids[-2:]]), (99, [1, *ids])]:
+            answer = generate(
+                server, text, truncate=count, max_new_tokens=1, decoder_input_details=True
+            )
+            assert [token["id"] for token in answer["details"]["prefill"]] == expected
+
+
 def test_headers(server):
     headers = server.post("/generate", inputs="été", parameters={"max_new_tokens": 4}).headers
     counts = [

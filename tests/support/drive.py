@@ -8,7 +8,7 @@ def audit_pages(scheduler):
     pool = scheduler.pool
     holders = Counter(
         page
-        for job in [*scheduler.running.values(), *scheduler.waiting.values()]
+        for job in [*scheduler.running.values(), *scheduler.waiting.jobs.values()]
         for sequence in job.sequences
         for page in sequence.pages
     )

@@ -41,6 +41,8 @@ class PartReader:
     def __init__(self, model: Model, request: Request, params: SamplingParams) -> None:
         self.request = request
         self._num_tokens = self._num_cached_tokens = 0
+        shown_ids = params.stop_token_ids if params.include_stop_str_in_output else ()
+        self._silent_ids = frozenset(request.sampling.stop_token_ids).difference(shown_ids)
         self._detokenizer = Detokenizer(
             model.tokenizer,
             params.stop,
@@ -57,7 +59,7 @@ class PartReader:
         for token in update.tokens:
             tokens.append(token)
             self._num_tokens += 1
-            if token.token_id not in sampling.stop_token_ids:
+            if token.token_id not in self._silent_ids:
                 may_stop = self._num_tokens > sampling.min_tokens
                 text += self._detokenizer.add(token.token_id, may_stop=may_stop)
             if self._detokenizer.has_stopped:

@@ -2,7 +2,7 @@
 
 import itertools
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from lockstep.api.model import Model
@@ -44,7 +44,9 @@ def draw_seed() -> int:
 
 
 class RequestBuilder:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, check_text: Callable[[str], None] | None = None) -> None:
+        """`check_text` may refuse a text before it is tokenised."""
+        self._check_text = check_text
         self._model = model
         self._ids = itertools.count()
 
@@ -204,3 +206,5 @@ class RequestBuilder:
             raise ContextError(
                 f"the prompt has {len(text)} characters, too many for a context of {context} tokens"
             )
+        if self._check_text is not None:
+            self._check_text(text)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from lockstep.cli.options import ENGINE_FLAGS, Flag, with_flags
-from lockstep.cli.tgi_flags import TGI_FLAGS, apply_tgi_flags
+from lockstep.cli.tgi_flags import TGI_FLAGS, apply_tgi_flags, naming_tgi_spellings
 from lockstep.errors import OptionError
 from lockstep.options import EngineOptions
 from lockstep.sizes import format_size
@@ -37,6 +37,9 @@ LIMIT_FLAGS = {
         str,
         "SIZE",
         "The body of PUT /tokenize. Default: 256MiB, or --max-body-size if that is given.",
+    ),
+    "max_text_length": Flag(
+        int, "N", "Characters in one text. Default: 1000000, or 8 for each token of the context."
     ),
     "max_json_depth": Flag(int, "N", "Default: 64."),
     "max_prompts": Flag(int, "N", "In one request. Default: 2048."),
@@ -69,7 +72,7 @@ def serve(
     """Serve a model to OpenAI, TGI and Megatron clients, and to lm-eval."""
     from lockstep.api.model import load
     from lockstep.api.starting import load_drafter, start_engine
-    from lockstep.server.listener import Listener, bind, url_of
+    from lockstep.server.listener import Listener, bind, listen, url_of
     from lockstep.server.service import Service
     from lockstep.server.settings import ServerSettings
 
@@ -78,10 +81,11 @@ def serve(
     if (model := flags.pop("model", None)) is None:
         raise OptionError("name a model, as in `lockstep serve MODEL`")
     engine_flags: Any = {name: flags.pop(name) for name in ENGINE_FLAGS if name in flags}
-    options = EngineOptions.parse(engine_flags)
-    settings = ServerSettings.parse({"served_model_name": model} | flags)
 
-    with contextlib.ExitStack() as stack:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # process 1 would ignore it otherwise
+    with naming_tgi_spellings(tgi), contextlib.ExitStack() as stack:
+        options = EngineOptions.parse(engine_flags)
+        settings = ServerSettings.parse({"served_model_name": model} | flags)
         sock = stack.enter_context(bind(settings.host, settings.port))
         loaded, backend = load(model, options)
         engine_thread = start_engine(backend, options, load_drafter(loaded, backend, options))
@@ -94,7 +98,7 @@ def serve(
         _log_to_stderr()
         sys.setswitchinterval(_SWITCH_SECONDS)
         gc.freeze()  # or each full collection walks the tokenizer and every imported module
-        sock.listen(listener.config.backlog)
+        listen(sock)
         print(_banner(service, backend, options, url_of(sock)), file=sys.stderr, flush=True)
         listener.run([sock])
 

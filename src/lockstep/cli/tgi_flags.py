@@ -1,7 +1,9 @@
 """The flags and environment variables of TGI's launcher, as spellings of Lockstep's options."""
 
+import contextlib
 import logging
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from lockstep.checks import shown
@@ -62,6 +64,8 @@ _IDLE_OPTIONS = (
     "prometheus_port",
     "otlp_endpoint",
     "usage_stats",
+    "huggingface_hub_cache",
+    "shard_uds_path",
 )
 _IDLE_SWITCHES = (
     "trust_remote_code",
@@ -104,6 +108,8 @@ def apply_tgi_flags(own: dict[str, Any], tgi: dict[str, Any]) -> dict[str, Any]:
             if ours in options:
                 raise OptionError(f"{_spelt(name)} is the same as {_spelt(ours)}; give only one")
             options[ours] = tgi[name]
+    if os.environ.get("API_KEY") == "" and "api_key" not in options:
+        raise OptionError("the variable API_KEY is empty; give it a key, or unset it to need none")
     used = []
     for name, (ours, kind) in (_VARIABLES | _ALIASES).items():
         # Containers set HOSTNAME to their own name.
@@ -117,6 +123,19 @@ def apply_tgi_flags(own: dict[str, Any], tgi: dict[str, Any]) -> dict[str, Any]:
     if "max_batch_tokens" in options.keys() - own.keys():  # TGI needs it to hold a whole prompt
         options["max_batch_tokens"] = min(options["max_batch_tokens"], MAX_BATCH_TOKENS)
     return options
+
+
+@contextlib.contextmanager
+def naming_tgi_spellings(tgi: dict[str, Any]) -> Iterator[None]:
+    """Errors name Lockstep's option, so this adds what the user may know it by."""
+    try:
+        yield
+    except OptionError as error:
+        for name, (ours, _) in _ALIASES.items():
+            is_given = name in tgi or (name != "hostname" and os.environ.get(name.upper()))
+            if is_given and str(error).startswith(f"{ours} "):
+                raise OptionError(f"{error} ({ours} is TGI's {_spelt(name)})") from None
+        raise
 
 
 def _read_variable(name: str, kind: type) -> object:

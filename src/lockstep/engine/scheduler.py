@@ -1,7 +1,6 @@
-"""Decides what each step computes. Jobs start in order of arrival; the youngest yields pages."""
+"""Decides what each step computes. Calls take turns to start jobs; the youngest yields pages."""
 
 import math
-from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import islice
 
@@ -13,15 +12,14 @@ from lockstep.engine.pages import PagePool
 from lockstep.engine.plan import Plan
 from lockstep.engine.request import Load, Request, TokenScore, Update
 from lockstep.engine.sequence import TokenSequence
-
-MAX_RUNNING = 256
+from lockstep.engine.waiting import WaitingJobs
 
 
 class Scheduler:
     def __init__(self, pool: PagePool, budget: StepBudget) -> None:
         self.pool = pool
         self.running: dict[int, Job] = {}  # by request id, oldest first
-        self.waiting: OrderedDict[int, Job] = OrderedDict()
+        self.waiting = WaitingJobs()
         self.num_preemptions = self.num_drafted = self.num_accepted = 0
         self._budget = budget
         self._num_steps = 0
@@ -40,15 +38,17 @@ class Scheduler:
             self.num_accepted,
         )
 
-    def add(self, request: Request) -> None:
-        if request.beams is None:
-            self.waiting[request.id] = Choice(request, self.pool)
-        else:
-            self.waiting[request.id] = BeamSearch(request, request.beams, self.pool)
+    def add(self, *requests: Request) -> None:
+        """The requests of one call."""
+        for request in requests:
+            beams = request.beams
+            job = BeamSearch(request, beams, self.pool) if beams else Choice(request, self.pool)
+            job.call_id = requests[0].id
+            self.waiting.add(job)
 
     def remove(self, request_id: int) -> None:
         """Does nothing if the request has ended."""
-        self.waiting.pop(request_id, None)
+        self.waiting.remove(request_id)
         if job := self.running.pop(request_id, None):
             job.release()
 
@@ -117,10 +117,9 @@ class Scheduler:
             sequence.grow(self._plan.page_copies)
 
     def _preempt_youngest(self) -> None:
-        request_id, job = self.running.popitem()
+        _, job = self.running.popitem()
         job.release()
-        self.waiting[request_id] = job
-        self.waiting.move_to_end(request_id, last=False)
+        self.waiting.add(job, in_front=True)
         self.num_preemptions += 1
 
     def _schedule(self, job: Job, is_stream: bool) -> None:
@@ -142,7 +141,7 @@ class Scheduler:
         upcoming = {key for job in prompts for key in self._upcoming_keys(job)}
         num_pending = sum(job.num_pending for job in prompts)
         longest = max((job.num_pending for job in prompts), default=0)
-        for job in list(islice(self.waiting.values(), MAX_RUNNING - len(self.running))):
+        for job in list(self.waiting.candidates(self.running.values())):
             if num_pending - longest >= self._budget.max_tokens:
                 return
             keys = job.sequences[0].page_keys()
@@ -154,7 +153,8 @@ class Scheduler:
             # A spare page for each running job keeps the newcomer from being preempted at once.
             if job.num_pages_to_start() - num_held + len(self.running) > self.pool.num_available:
                 return
-            self.running[job.request.id] = self.waiting.pop(job.request.id)
+            self.waiting.remove(job.request.id)
+            self.running[job.request.id] = job
             job.start(hits)
             self._grow(job)
             prompts.append(job)

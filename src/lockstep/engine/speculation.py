@@ -19,6 +19,7 @@ MAX_DRAFTS = 16
 _MAX_CHANCE = 0.97
 # Until a long prompt has shown better, a step is taken to carry this many rows for about free.
 _LEAST_FREE_ROWS = 4.0
+_FEW_TOKENS = 4
 
 
 class Guess(NamedTuple):
@@ -52,7 +53,8 @@ class Speculation:
         self._drafter = drafter
         self._costs = costs
         self._max_tokens = max_tokens
-        self._least_seconds = self._least_seconds_per_row = math.inf
+        self._least_seconds = 0.0  # of the steps with few tokens, once there was one
+        self._least_seconds_per_row = math.inf
         self._free_rows = _LEAST_FREE_ROWS
         # The step being planned. Rows are counted by what they cost, and tokens as expected.
         self._rows = self._tokens = self._overhead = 0.0
@@ -84,10 +86,10 @@ class Speculation:
 
     def record(self, seconds: float) -> None:
         """The time that the back end took. The least of many is what the machine's load spares."""
-        self._least_seconds = min(self._least_seconds, max(seconds, 1e-6))
-        self._least_seconds_per_row = min(
-            self._least_seconds_per_row, max(seconds, 1e-6) / self._rows
-        )
+        seconds = max(seconds, 1e-6)
+        if self._num_tokens <= _FEW_TOKENS:
+            self._least_seconds = min(self._least_seconds or seconds, seconds)
+        self._least_seconds_per_row = min(self._least_seconds_per_row, seconds / self._rows)
         self._free_rows = max(_LEAST_FREE_ROWS, self._least_seconds / self._least_seconds_per_row)
 
     def _cost_of(self, segment: Segment) -> float:

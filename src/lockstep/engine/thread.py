@@ -86,8 +86,7 @@ class EngineThread:
                     return False
                 case _Submit(requests, sink):
                     self._sinks |= {request.id: sink for request in requests}
-                    for request in requests:
-                        engine.scheduler.add(request)
+                    engine.scheduler.add(*requests)
                 case _Cancel(request_ids):
                     for request_id in request_ids:
                         self._sinks.pop(request_id, None)

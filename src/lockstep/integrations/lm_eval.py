@@ -14,12 +14,14 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.utils import warning_once
 
 from lockstep.api.llm import LLM
 from lockstep.api.params import SamplingParams
 from lockstep.checks import Checker
 from lockstep.errors import ModelError, RequestError
 from lockstep.progress import progress_bar
+from lockstep.text.chat import Ending
 
 # Enough to keep the engine full, and few enough that their logprobs take little memory.
 _REQUESTS_PER_CALL = 128
@@ -40,6 +42,7 @@ class LockstepLM(TemplateLM):  # type: ignore[misc]
         *,
         seed: int = 1234,
         add_bos_token: bool = True,
+        max_length: int | None = None,
         batch_size: object = None,
         max_batch_size: object = None,
         device: object = None,
@@ -51,6 +54,9 @@ class LockstepLM(TemplateLM):  # type: ignore[misc]
         self._seed = seed
         self._add_bos_token = add_bos_token
         self._llm = LLM(self._name, **options)
+        self._context = self._llm.max_context
+        if max_length is not None:
+            self._context = min(self._context, _check.integer("max_length", max_length, 1) + 1)
         self._model = self._llm._model
         if self._model.end_of_text_id is None:
             raise ModelError(f"{pretrained} names no end-of-text token, and the harness needs one")
@@ -67,7 +73,7 @@ class LockstepLM(TemplateLM):  # type: ignore[misc]
     @property
     def max_length(self) -> int:
         """The harness gives a model this many tokens, and has it predict one more."""
-        return self._llm.max_context - 1
+        return self._context - 1
 
     @property
     def tokenizer_name(self) -> str:
@@ -82,8 +88,14 @@ class LockstepLM(TemplateLM):  # type: ignore[misc]
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        template = self._model.chat_template
-        return template.render(chat_history, "new turn" if add_generation_prompt else "open")
+        render = self._model.chat_template.render
+        ending: Ending = "new turn" if add_generation_prompt else "open"
+        try:
+            return render(chat_history, ending)
+        except RequestError:
+            text = render([m for m in chat_history if m["role"] != "system"], ending)
+            warning_once(_log, "the chat template refuses system messages, so they are left out")
+            return text
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
         if add_special_tokens is None:
@@ -155,7 +167,7 @@ class LockstepLM(TemplateLM):  # type: ignore[misc]
 
     def _cut_to_fit(self, prompts: list[list[int]], reserves: list[int]) -> list[list[int]]:
         """On the left, as the harness's models do."""
-        context = self._llm.max_context
+        context = self._context
         _check.integer("max_gen_toks", max(reserves, default=0), 0, context - 1)
         cut = [ids[reserve - context :] for ids, reserve in zip(prompts, reserves, strict=True)]
         if num_cut := sum(len(a) < len(b) for a, b in zip(cut, prompts, strict=True)):
@@ -166,6 +178,8 @@ class LockstepLM(TemplateLM):  # type: ignore[misc]
         given = dict(normalize_gen_kwargs(generation_kwargs))
         if not given.pop("do_sample"):
             given["temperature"] = 0
+        if given.get("top_k") == -1:  # another way to say "off"
+            given["top_k"] = 0
         if given.pop("num_beams", 1) != 1:
             raise RequestError("num_beams in a task's generation_kwargs is not supported")
         params = {

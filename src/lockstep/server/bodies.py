@@ -15,6 +15,9 @@ Json = dict[str, Any]
 Unbuilt = dict[str, tuple[object, ...]]  # fields, each with the values that ask for nothing
 Shape = TypeVar("Shape")
 
+# Of those that are slow to build: parsing holds the GIL, and the engine's thread waits for it.
+MAX_VALUES = 1_000_000
+
 
 class Body(BaseModel):
     """Unknown keys are ignored. Long lists skip validation here, which would hold the GIL."""
@@ -64,6 +67,9 @@ async def read_body(request: Request, limit: int, flag: str) -> bytearray:
 
 
 def parse_object(data: bytearray, max_depth: int) -> Json:
+    if sum(map(data.count, b"[{:")) > MAX_VALUES:
+        message = f"the body has more than {MAX_VALUES} brackets and colons; split the request"
+        raise ApiError(413, "too_large", message)
     values = parse_as(object, data, max_depth)
     if not isinstance(values, dict):
         raise ApiError(400, "invalid_json", f"the body must be a JSON object, not {shown(values)}")

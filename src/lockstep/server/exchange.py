@@ -73,6 +73,11 @@ class Exchange:
     def take_place(self) -> None:
         """Refuses now, before the work of tokenising, if the queue is full."""
         self.is_generation = True
+        self._check_room()
+        self.service.num_queued += 1
+        self._holds_place = True
+
+    def _check_room(self) -> None:
         limit = self.service.settings.max_queue
         if self.service.num_queued >= limit:
             raise ApiError(
@@ -81,12 +86,11 @@ class Exchange:
                 f"the server is at its limit of {limit} unfinished answers (--max-queue)",
                 headers={"retry-after": str(RETRY_AFTER_SECONDS)},
             )
-        self.service.num_queued += 1
-        self._holds_place = True
 
     def start(self, readers: Sequence[Reader[Piece]], *, stream: bool = False) -> Run[Piece]:
         """Submits the requests, which then each hold a place until they finish."""
         self._leave_place()
+        self._check_room()  # another request may have turned out to be many answers
         run = self.run = Run(self.service, readers)
         run.start(self.arrived_at, stream=stream)
         return run

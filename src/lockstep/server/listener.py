@@ -16,7 +16,7 @@ _LAST_WORDS_SECONDS = 2
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Claims the port, but refuses connections until the server starts on it."""
+    """Fails early if a server is on the port. Connections are refused until `listen`."""
     sock = None
     try:
         # IPv4 first, which is what most clients try first for "localhost".
@@ -30,6 +30,13 @@ def bind(host: str, port: int) -> socket.socket:
             sock.close()
         raise OptionError(f"cannot listen on {host}, port {port}: {one_line(error)}") from None
     return sock
+
+
+def listen(sock: socket.socket) -> None:
+    try:
+        sock.listen(socket.SOMAXCONN)
+    except OSError as error:  # another server has started there since `bind`
+        raise OptionError(f"cannot listen on {url_of(sock)}: {one_line(error)}") from None
 
 
 def url_of(sock: socket.socket) -> str:

@@ -39,7 +39,8 @@ class Service:
         self.model = model
         self.engine = engine
         self.settings = settings
-        self.builder = RequestBuilder(model)
+        self._max_text_length = settings.max_text_length or max(10**6, 8 * model.max_context)
+        self.builder = RequestBuilder(model, self.check_text_length)
         self.started_at = int(time.time())
         self.num_queued = 0  # answers that were accepted and are not finished
         self.metrics = Metrics(model, engine)
@@ -52,6 +53,19 @@ class Service:
         """Runs `work`, whose size is about that of so much JSON, off the event loop."""
         lane = next(lane for size, lane in self._lanes.items() if num_bytes <= size)
         return asyncio.get_running_loop().run_in_executor(lane, work)
+
+    def check_text_length(self, text: str) -> None:
+        """Tokenising takes up to some 300 bytes for each character, and cannot be interrupted."""
+        if len(text) > (limit := self._max_text_length):
+            raise ContextError(
+                f"a text has {len(text)} characters, and this server's limit is {limit} "
+                "(--max-text-length)"
+            )
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """For a text that need not fit the context."""
+        self.check_text_length(text)
+        return self.model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def check_input_length(self, prompt: Sequence[int]) -> None:
         if (limit := self.settings.max_input_tokens) is not None and len(prompt) > limit:

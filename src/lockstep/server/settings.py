@@ -14,12 +14,13 @@ from lockstep.sizes import parse_size
 _RANGES = {
     "port": (0, 65535),
     "drain_timeout": (0, MAX_COUNT),
+    "max_text_length": (1, MAX_COUNT),
     "max_json_depth": (8, 256),
     "max_prompts": (1, MAX_COUNT),
     "max_n": (1, MAX_CHOICES),
     "max_beam_width": (1, MAX_BEAM_WIDTH),
     "max_stop_strings": (0, MAX_STOP_STRINGS),
-    "max_alternatives": (1, MAX_COUNT),
+    "max_alternatives": (0, MAX_COUNT),
     "max_input_tokens": (1, MAX_COUNT),
     "max_queue": (1, MAX_COUNT),
 }
@@ -41,6 +42,7 @@ class ServerSettings:
     max_body_size: int = 16 << 20
     # The Megatron client sends all the texts of a task in one call.
     max_tokenize_size: int = 256 << 20
+    max_text_length: int | None = None
     max_json_depth: int = 64
     max_prompts: int = 2048
     max_n: int = 128

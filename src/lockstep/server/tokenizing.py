@@ -56,7 +56,7 @@ async def tokenize(exchange: Exchange) -> Response:
     check_model(exchange.service, body.model)
 
     def respond() -> Response:
-        ids = model.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
+        ids = exchange.service.encode(body.prompt, add_special_tokens=body.add_special_tokens)
         return json_response(Tokenized(tokens=ids, count=len(ids), max_model_len=model.max_context))
 
     return await exchange.offload(respond)

@@ -26,6 +26,8 @@ class Detokenizer:
         self._keep_markers = keep_markers
         self._decoder = Utf8Decoder(errors="replace")
         self._held = ""
+        # Where in the held text each stop string may have begun. None of them ever moves back.
+        self._starts = [0] * len(stop_strings)
 
     def add(self, token_id: int, *, may_stop: bool = True) -> str:
         """Returns the text that is now certain. Check `has_stopped` afterwards."""
@@ -36,10 +38,13 @@ class Detokenizer:
             self.has_stopped = True
             end, start = match
             return text[: end if self._keep_stop_string else start]
-        certain = min(
-            (_start_of_prefix(text, stop) for stop in self._stop_strings), default=len(text)
-        )
-        self._held = text[certain:]
+        if not self._stop_strings:
+            return text
+        starts = [
+            _start_of_prefix(text, *x) for x in zip(self._stop_strings, self._starts, strict=True)
+        ]
+        certain = min(starts)
+        self._held, self._starts = text[certain:], [start - certain for start in starts]
         return text[:certain]
 
     def flush(self) -> str:
@@ -49,17 +54,15 @@ class Detokenizer:
     def _find_stop(self, text: str) -> tuple[int, int] | None:
         """The end and the start of the stop string that is complete first."""
         matches = []
-        for stop in self._stop_strings:
-            # One that ends in the held text was seen before, and passed over.
-            start = text.find(stop, max(0, len(self._held) - len(stop) + 1))
-            if start >= 0:
+        for stop, earliest in zip(self._stop_strings, self._starts, strict=True):
+            if (start := text.find(stop, earliest)) >= 0:
                 matches.append((start + len(stop), start))
         return min(matches, default=None)
 
 
-def _start_of_prefix(text: str, stop: str) -> int:
+def _start_of_prefix(text: str, stop: str, earliest: int) -> int:
     """Where the longest ending of `text` starts that is an unfinished `stop`."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    start = text.find(stop[0], max(earliest, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return len(text) if start < 0 else start

@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 
 from lockstep.checks import Checker
 from lockstep.errors import RequestError
-from lockstep.server.bodies import parse_as
+from lockstep.server.bodies import MAX_VALUES, parse_as
 from lockstep.server.errors import ApiError, invalid
 from lockstep.server.exchange import Exchange
 from lockstep.server.megatron.fields import ApiBody, require_list
@@ -96,6 +96,9 @@ async def metadata(exchange: Exchange) -> Response:
 def _read_texts(exchange: Exchange) -> tuple[list[str], bool]:
     body = parse_as(_UnparsedTexts, exchange.data, exchange.service.settings.max_json_depth)
     values = {}
+    num_quotes = exchange.data.count(b'"') - exchange.data.count(b'\\"')
+    if num_quotes // 2 > MAX_VALUES:
+        raise ApiError(413, "too_large", f"the body has more than {MAX_VALUES} texts")
     if len(body.prompts):
         try:
             values["prompts"] = msgspec.json.decode(body.prompts, type=list[str])
@@ -103,7 +106,9 @@ def _read_texts(exchange: Exchange) -> tuple[list[str], bool]:
             raise invalid("prompts is not a list of strings") from None
     if (flag := bytes(body.is_continuation)) not in (b"true", b"false"):
         raise invalid("is_continuation must be a boolean value")
-    return require_list(values, "prompts"), flag == b"true"
+    texts = require_list(values, "prompts")
+    exchange.service.check_text_length(max(texts, key=len))
+    return texts, flag == b"true"
 
 
 def _tokenize_turn(

@@ -57,10 +57,14 @@ _TEXT_GENERATION_KEYS = {"repetition_penalty", "logit_bias", "top_logprobs", "to
 _check = Checker(RequestError)
 
 
+def is_from_text_generation(values: Json) -> bool:
+    return values.get("model") == "tgi" and values.keys() >= _TEXT_GENERATION_KEYS
+
+
 def read_conversation(service: Service, values: Json) -> tuple[ChatBody, list[Message], Ending]:
     body = ChatBody.read(values)
     check_model(service, body.model)
-    refuse_unbuilt(values, _UNBUILT)
+    refuse_unbuilt(values, _UNBUILT | {"best_of": (1, body.n)})
     if body.continue_final_message and body.add_generation_prompt:
         raise invalid("continue_final_message and add_generation_prompt rule each other out")
     ending: Ending = "closed" if body.add_generation_prompt is False else "new turn"
@@ -100,7 +104,7 @@ class ChatCompletionAnswer(Answer):
         super().__init__(exchange, body, choice_readers(exchange, [prompt], params, conventions))
         self._body = body
         # That client needs a role in every delta, which OpenAI's would join, and fails on [DONE].
-        self._is_text_generation = body.model == "tgi" and values.keys() >= _TEXT_GENERATION_KEYS
+        self._is_text_generation = is_from_text_generation(values)
         self.ends_with_done = not self._is_text_generation
 
     def choice(self, index: int, part: Part) -> ChatChoice:

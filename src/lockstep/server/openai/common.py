@@ -19,6 +19,9 @@ _PLACEHOLDER_NAMES = (None, "", "tgi", "dummy")
 UNBUILT: Unbuilt = {
     "response_format": ({"type": "text"},),
     "use_beam_search": (False,),
+    "num_beams": (1,),
+    "return_tokens_as_token_ids": (False,),
+    "logits_processors": ([],),
     "watermark": (False,),
     "bad_words": ([],),
     **dict.fromkeys(["adapter_id", "lora_request", "lora_path", "prompt_embeds"], ()),

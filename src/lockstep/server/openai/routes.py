@@ -4,7 +4,7 @@ from starlette.responses import Response
 
 from lockstep.server.exchange import Exchange
 from lockstep.server.openai.answering import respond
-from lockstep.server.openai.chat import ChatCompletionAnswer
+from lockstep.server.openai.chat import ChatCompletionAnswer, is_from_text_generation
 from lockstep.server.openai.common import check_model
 from lockstep.server.openai.completions import CompletionsAnswer
 from lockstep.server.openai.schemas import (
@@ -18,6 +18,7 @@ from lockstep.server.openai.schemas import (
 from lockstep.server.responses import json_response
 from lockstep.server.routes import Route
 from lockstep.server.service import Service
+from lockstep.server.tgi.common import write_stream_error
 
 
 async def completions(exchange: Exchange) -> Response:
@@ -27,6 +28,8 @@ async def completions(exchange: Exchange) -> Response:
 
 async def chat_completions(exchange: Exchange) -> Response:
     values = await exchange.json()
+    if is_from_text_generation(values) and values.get("stream") is True:
+        exchange.write_error = write_stream_error  # it reads only frames, whatever the status
     return await respond(exchange, lambda: ChatCompletionAnswer(exchange, values))
 
 

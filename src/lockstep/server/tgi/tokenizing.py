@@ -2,7 +2,7 @@
 
 from starlette.responses import Response
 
-from lockstep.errors import RequestError
+from lockstep.errors import ContextError, RequestError
 from lockstep.server.bodies import Json
 from lockstep.server.errors import ApiError
 from lockstep.server.exchange import Exchange
@@ -10,7 +10,6 @@ from lockstep.server.openai.chat import read_conversation
 from lockstep.server.responses import json_response
 from lockstep.server.service import Service
 from lockstep.server.tgi.schemas import ChatTokenized, GenerateBody, TokenSpan
-from lockstep.server.tgi.validation import parameters_of, truncated
 from lockstep.text.spans import byte_spans
 
 
@@ -18,9 +17,7 @@ async def tokenize(exchange: Exchange, values: Json) -> Response:
     service, body = exchange.service, GenerateBody.read(values)
 
     def respond() -> Response:
-        ids = service.model.tokenizer.encode(body.inputs)
-        num_kept = len(truncated(service, ids, parameters_of(body).truncate))
-        return json_response(_spans(service, body.inputs, ids)[len(ids) - num_kept :])
+        return json_response(_spans(service, body.inputs, service.encode(body.inputs)))
 
     return await exchange.offload(respond)
 
@@ -33,8 +30,10 @@ async def chat_tokenize(exchange: Exchange) -> Response:
         template = service.model.chat_template
         try:
             # Counting a conversation that is too long is one use of this route.
-            ids = template.encode(messages, lambda text: None, ending)
+            ids = template.encode(messages, service.check_text_length, ending)
             text = template.render(messages, ending)
+        except ContextError:
+            raise
         except RequestError as error:
             raise ApiError(422, "template_error", f"Template error: {error}") from None
         spans = _spans(service, text, ids)

@@ -61,21 +61,17 @@ def make_readers(
     return choice_readers(exchange, [prompt] * (given.best_of or 1), params, conventions)
 
 
-def truncated(service: Service, ids: list[int], truncate: int | None) -> list[int]:
-    limit = max_input_tokens(service)
-    if truncate is not None and not 0 < truncate <= limit:
-        raise invalid(
-            f"`truncate` must be strictly positive and less than {limit}. Given: {truncate}"
-        )
-    return ids if truncate is None else ids[-truncate:]
-
-
 def _prompt(service: Service, inputs: str, given: Parameters) -> list[int]:
+    limit, context = max_input_tokens(service), service.model.max_context
     if not inputs:
         raise invalid("`inputs` cannot be empty")
-    encoder = service.builder if given.truncate is None else service.model.tokenizer
-    ids = truncated(service, encoder.encode(inputs), given.truncate)
-    limit, context = max_input_tokens(service), service.model.max_context
+    if (count := given.truncate) is None:
+        ids = service.builder.encode(inputs)
+    elif not 0 < count <= limit:
+        raise invalid(f"`truncate` must be strictly positive and less than {limit}. Given: {count}")
+    elif len(ids := service.encode(inputs)) > count:
+        keeps_bos = count > 1 and service.encode("")[:1] == ids[:1]
+        ids = ids[:keeps_bos] + ids[keeps_bos - count :]
     if len(ids) > limit:
         raise invalid(f"`inputs` must have less than {limit} tokens. Given: {len(ids)}")
     if len(ids) + (given.max_new_tokens or 0) > context:

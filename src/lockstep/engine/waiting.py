@@ -1,0 +1,53 @@
+"""The jobs that wait, in a line for each call, so that a large call cannot shut out the others."""
+
+from collections import Counter, OrderedDict, deque
+from collections.abc import Iterable, Iterator
+
+from lockstep.engine.job import Job
+
+# Both count sequences, so a beam search counts as its width.
+MAX_RUNNING = 256
+# The other places are kept for calls that have nothing running.
+MAX_RUNNING_FOR_MORE = 192
+
+
+class WaitingJobs:
+    def __init__(self) -> None:
+        self.jobs: dict[int, Job] = {}  # by request id
+        self._lines: OrderedDict[int, OrderedDict[int, Job]] = OrderedDict()  # by call
+
+    def __len__(self) -> int:
+        return len(self.jobs)
+
+    def add(self, job: Job, *, in_front: bool = False) -> None:
+        line = self._lines.setdefault(job.call_id, OrderedDict())
+        self.jobs[job.request.id] = line[job.request.id] = job
+        if in_front:
+            line.move_to_end(job.request.id, last=False)
+            self._lines.move_to_end(job.call_id, last=False)
+
+    def remove(self, request_id: int) -> None:
+        if job := self.jobs.pop(request_id, None):
+            del self._lines[job.call_id][request_id]
+            if not self._lines[job.call_id]:
+                del self._lines[job.call_id]
+
+    def candidates(self, running: Iterable[Job]) -> Iterator[Job]:
+        """Those for which there are places: from each call by turns, the least served first."""
+        served: Counter[int] = Counter()
+        for other in running:
+            served[other.call_id] += other.width
+        total = served.total()
+        if total >= MAX_RUNNING:
+            return
+        calls = sorted(self._lines, key=served.__getitem__)[: MAX_RUNNING - total]
+        turns = deque(iter(self._lines[call_id].values()) for call_id in calls)
+        while turns:
+            line = turns.popleft()
+            if (job := next(line, None)) is None:
+                continue
+            if total < (MAX_RUNNING_FOR_MORE if served[job.call_id] else MAX_RUNNING):
+                served[job.call_id] += job.width
+                total += job.width
+                turns.append(line)
+                yield job
