@@ -2,17 +2,26 @@ cmake_minimum_required(VERSION 3.18...3.31)
 project(lockstep LANGUAGES CXX)
 
 option(LOCKSTEP_WERROR "Treat compiler warnings as errors" OFF)
+option(LOCKSTEP_DIGESTS "Build tests/native/digests.cpp in place of the Python module" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  csrc/bindings.cpp
+if(LOCKSTEP_DIGESTS)
+  set(target digests)
+  add_executable(digests tests/native/digests.cpp)
+else()
+  set(target _native)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS csrc/bindings.cpp)
+  install(TARGETS _native LIBRARY DESTINATION lockstep)
+endif()
+
+target_sources(${target} PRIVATE
   csrc/base/memory.cpp
   csrc/base/thread_pool.cpp
   csrc/kernels/dispatch.cpp
@@ -28,19 +37,21 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
 
 # Only these files may use more than the baseline instructions; dispatch.cpp guards them.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(_native PRIVATE csrc/kernels/avx2.cpp csrc/kernels/avx512.cpp)
+  target_sources(${target} PRIVATE csrc/kernels/avx2.cpp csrc/kernels/avx512.cpp)
   set_source_files_properties(csrc/kernels/avx2.cpp PROPERTIES
     COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
   set_source_files_properties(csrc/kernels/avx512.cpp PROPERTIES
     COMPILE_OPTIONS "-mavx512f;-mavx512vnni;-mfma;-mf16c")
+else()
+  target_sources(${target} PRIVATE csrc/kernels/neon.cpp)
+  set_source_files_properties(csrc/kernels/neon.cpp PROPERTIES
+    COMPILE_OPTIONS "-march=armv8.2-a+dotprod")
 endif()
 
-target_include_directories(_native PRIVATE csrc)
-target_link_libraries(_native PRIVATE Threads::Threads)
+target_include_directories(${target} PRIVATE csrc)
+target_link_libraries(${target} PRIVATE Threads::Threads)
 # The first two keep the promise, whatever CXXFLAGS holds: every rounding is the one in the source.
-target_compile_options(_native PRIVATE
+target_compile_options(${target} PRIVATE
   -fno-fast-math -ffp-contract=off -fno-math-errno -fno-trapping-math
   -Wall -Wextra -Wpedantic -Wshadow -Wfloat-conversion -Wno-unused-function
   $<$<BOOL:${LOCKSTEP_WERROR}>:-Werror>)
-
-install(TARGETS _native LIBRARY DESTINATION lockstep)

@@ -5,6 +5,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace lockstep {
@@ -21,6 +23,10 @@ std::vector<const Kernels*> available_kernels() {
     tables.push_back(&kAvx512Kernels);
     if (__builtin_cpu_supports("avx512bf16")) tables.push_back(&kAvx512Bf16Kernels);
   }
+#elif defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) tables.push_back(&kNeonKernels);
+#elif defined(__APPLE__)
+  tables.push_back(&kNeonKernels);
 #endif
   return tables;
 }

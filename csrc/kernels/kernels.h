@@ -138,7 +138,7 @@ struct Kernels {
   void (*read_streams)(const std::byte* data, size_t stream_bytes, int num_streams);
 };
 
-extern const Kernels kScalarKernels, kAvx2Kernels, kAvx512Kernels, kAvx512Bf16Kernels;
+extern const Kernels kScalarKernels, kAvx2Kernels, kAvx512Kernels, kAvx512Bf16Kernels, kNeonKernels;
 
 // Internal linkage, for the reason given in base/floats.h.
 namespace {

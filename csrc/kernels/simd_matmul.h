@@ -110,7 +110,7 @@ void q8_pass(const Tile& tile, const Panel& panel, int first_half, float* output
     Ints dots[num_rows][num_halves];
     UNROLLED for (int r = 0; r < num_rows; ++r) {
       UNROLLED for (int h = 0; h < num_halves; ++h) dots[r][h] =
-          static_cast<uint32_t>(scales[r].offset);
+          static_cast<uint32_t>(kWeightsKeepOffset ? scales[r].offset : 0);
     }
     int num_left = least(kBlockSize, tile.depth - begin);
     do {

@@ -15,6 +15,9 @@
 namespace lockstep {
 namespace {
 
+// The integer products take the weights as unsigned, with the 128 that was added to each.
+constexpr bool kWeightsKeepOffset = true;
+
 inline __m256i load_256(const void* p) {
   return _mm256_loadu_si256(static_cast<const __m256i*>(p));
 }

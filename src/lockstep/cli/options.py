@@ -42,7 +42,7 @@ ENGINE_FLAGS = {
     "speculate": Flag(
         str, "ngram|MODEL", "Guess tokens from the text so far, or with a smaller model."
     ),
-    "isa": Flag(str, "NAME", "scalar, avx2, avx512 or avx512bf16. Default: the CPU's best."),
+    "isa": Flag(str, "NAME", "scalar, avx2, avx512, avx512bf16 or neon. Default: the best."),
     "chat_template": Flag(str, "FILE", "A Jinja template in place of the model's."),
     "date": Flag(str, "YYYY-MM-DD", "The date that a chat template sees. Default: today."),
 }

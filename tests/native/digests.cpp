@@ -1,0 +1,131 @@
+// Prints a digest of many small models' answers for each instruction set that this CPU has. It
+// needs no Python, so that a cross-compiled copy can run in an emulator; see scripts/test-arm.
+#include <cmath>
+#include <cstdio>
+#include <numeric>
+
+#include "base/float_mode.h"
+#include "base/floats.h"
+#include "model/program.h"
+
+using namespace lockstep;
+
+namespace {
+
+// No size is a multiple of a vector, a panel or a block.
+constexpr int kWidth = 168, kInner = 203, kVocab = 2101, kNumTokens = 300;
+constexpr AttentionShape kShape{1, 6, 2, 28};
+
+class Model {
+ public:
+  Model(std::string_view isa, Format format, Activation activation, Format kv_format)
+      : runtime_(isa, 2),
+        format_(format),
+        program_(runtime_, kShape, {{1.0f, 0.3f, 0.01f}, 1.1f}, kv_format, 20) {
+    const auto buffer = [this](int width) { return program_.add_buffer(width); };
+    const int embedded = buffer(kWidth), normed = buffer(kWidth), qkv = buffer(280);
+    const int mixed = buffer(kWidth), inner = buffer(kInner), summed = buffer(kWidth);
+    const int picked = buffer(kWidth);
+    const Matrix embedding = matrix(kVocab, kWidth);
+    program_.add_embedding(embedding, std::nullopt, embedded);
+    const std::vector<float> gains = floats(kWidth, 2);  // arguments have no fixed order
+    program_.add_norm(embedded, gains, floats(kWidth, 1), 1e-5f, kv_format == Format::f32, normed);
+    program_.add_linear(normed, {matrix(280, kWidth), floats(280, 1)}, std::nullopt, qkv);
+    program_.add_attention(qkv, 0, 0.2f, mixed);
+    program_.add_linear(mixed, {matrix(416, kWidth), {}, activation, true}, std::nullopt, inner);
+    program_.add_linear(inner, {matrix(kWidth, kInner), {}}, embedded, summed);
+    program_.add_selection(summed, picked);
+    program_.set_head(picked, {embedding, {}});
+  }
+
+  // Steps of every tile height and then a long one. Each scores its first token and picks one.
+  uint64_t digest(uint64_t hash) {
+    SamplerOptions options[4];
+    for (int i = 0; i < 4; ++i) {
+      options[i].temperature = 0.6f * static_cast<float>(i);
+      options[i].num_alternatives = 3;
+      options[i].repetition_penalty = 1.2f;
+    }
+    options[2].top_p = options[2].typical_p = 0.8;
+    options[3].top_k = 1500;
+    options[3].processed_logprobs = true;
+    std::vector<int32_t> tokens, pages(20);
+    std::iota(pages.begin(), pages.end(), 0);
+    for (int step = 1; std::ssize(tokens) < kNumTokens; ++step) {
+      const int start = static_cast<int>(tokens.size());
+      const int stop = step == 14 ? kNumTokens - 15 : start + (step > 14 ? 1 : step);
+      while (std::ssize(tokens) < stop) tokens.push_back(static_cast<int32_t>(next() % kVocab));
+      const Segment segment{tokens,
+                            pages,
+                            start,
+                            stop,
+                            start,
+                            start + 1,
+                            least(start + 2, stop),
+                            2,
+                            0,
+                            &options[step % 4]};
+      for (const TokenScore& score : program_.step({&segment, 1}, {})) {
+        require(std::isfinite(score.logprob), "a NaN would hide a difference");
+        hash = (hash ^ score.token_id ^ uint64_t{to_bits(score.logprob)} << 20) * 0x100000001b3;
+        for (const auto& [id, x] : score.alternatives)
+          hash = (hash ^ id ^ to_bits(x)) * 0x100000001b3;
+      }
+    }
+    return hash;
+  }
+
+ private:
+  uint32_t next() {
+    return static_cast<uint32_t>((state_ = state_ * 6364136223846793005 + 1) >> 33);
+  }
+
+  // Some are denormal, which Arm and x86 can both be set to flush.
+  std::vector<float> floats(int count, float range) {
+    std::vector<float> values(count);
+    for (float& x : values) {
+      x = static_cast<float>(static_cast<int>(next() % 20001) - 10000) * range * 1e-4f;
+      if (next() % 97 == 0) x *= 1e-38f;
+    }
+    return values;
+  }
+
+  Matrix matrix(int num_columns, int depth) {
+    const size_t size = Matrix::packed_bytes(format_, num_columns, depth);
+    Matrix packed(format_, num_columns, depth, {storage_.emplace_back(size).data(), size});
+    const std::vector<float> values = floats(num_columns * depth, 0.2f);
+    const Format stored = format_ == Format::f16   ? format_
+                          : holds_bfloats(format_) ? Format::bf16
+                                                   : Format::f32;
+    std::vector<uint16_t> narrow;
+    for (const float x : values) {
+      narrow.push_back(stored == Format::f16 ? to_half(x)
+                                             : static_cast<uint16_t>(to_bits(x) >> 16));
+    }
+    const auto bytes =
+        stored == Format::f32 ? std::as_bytes(std::span(values)) : std::as_bytes(std::span(narrow));
+    std::vector<int32_t> columns(num_columns);
+    std::iota(columns.begin(), columns.end(), 0);
+    packed.fill(runtime_, {bytes.data(), stored, num_columns, depth, depth, 1}, columns);
+    return packed;
+  }
+
+  Runtime runtime_;
+  Format format_;
+  Program program_;
+  std::deque<Memory> storage_;
+  uint64_t state_ = 1;
+};
+
+}  // namespace
+
+int main() {
+  const FloatMode mode;
+  for (const Kernels* kernels : available_kernels()) {
+    uint64_t hash = 0;
+    for (int i = 0; i < 5; ++i) {
+      hash = Model(kernels->name, Format(i), Activation(i), Format(i % 2)).digest(hash);
+    }
+    std::printf("%016llx %s\n", static_cast<unsigned long long>(hash), kernels->name);
+  }
+}
