@@ -1,5 +1,6 @@
 """What holds on every dialect: access, limits, cancellation, isolation and metrics."""
 
+import contextlib
 import json
 import logging
 import random
@@ -315,6 +316,19 @@ def test_a_waiting_stream_is_kept_alive(server, monkeypatch, name):
     server.puppet.allow(0)
     with server.request(*GENERATIONS[name], stream=True) as response:
         assert next(response.iter_content(None)).startswith(b":\n\n")
+
+
+def test_many_streams_get_all_their_tokens_so_far_even_if_the_engine_then_stalls(server):
+    server.puppet.allow(0)
+    start = server.puppet.num_steps
+    with contextlib.ExitStack() as stack:
+        call = GENERATIONS["completions stream"]
+        streams = [stack.enter_context(server.request(*call, stream=True)) for _ in range(12)]
+        server.puppet.allow(6)  # the first step may hold only the first request
+        eventually(lambda: server.puppet.num_steps == start + 6)
+        for stream in streams:
+            lines = (line for line in stream.iter_lines(chunk_size=None) if line)
+            assert [next(lines)[:5] for _ in range(5)] == [b"data:"] * 5
 
 
 def test_draining_finishes_what_was_accepted_and_then_ends_stragglers_with_an_error(tiny_model):

@@ -1,7 +1,7 @@
 """One HTTP request's answers on their way through the engine."""
 
 import asyncio
-import contextlib
+import functools
 import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Generic
@@ -10,6 +10,7 @@ from lockstep.api.answers import Piece, Reader
 from lockstep.api.call import Call
 from lockstep.engine.request import Update
 from lockstep.errors import GenerationError, LockstepError
+from lockstep.server.courier import Timed
 from lockstep.server.errors import ApiError
 from lockstep.server.service import Service
 
@@ -45,7 +46,7 @@ class Run(Generic[Piece]):
         self._arrived_at = arrived_at
         self.submitted_at = time.monotonic()
         try:
-            self._call.start(self._deliver)
+            self._call.start(functools.partial(self._service.courier.post, self._read))
         except LockstepError as error:
             raise ApiError(503, "unavailable", str(error)) from None
         self._set_num_queued(len(self._requests))
@@ -95,30 +96,27 @@ class Run(Generic[Piece]):
         self._news.set()
         self._ticker = self._loop.call_later(KEEP_ALIVE_SECONDS, self._tick)
 
-    def _deliver(self, updates: list[Update]) -> None:
-        """On the engine's thread."""
-        with contextlib.suppress(RuntimeError):  # the loop has closed, so no one is listening
-            self._loop.call_soon_threadsafe(self._read, updates)
-
-    def _read(self, updates: list[Update]) -> None:
+    def _read(self, timed: Timed) -> None:
         if self._is_closed or self._is_over:
             return
+        pieces: list[Piece] = []
         try:
-            for update in updates:
-                if self._call.awaits(update.request_id):
-                    self._measure(update)
-            pieces = self._call.read(updates)
+            for when, updates in timed:
+                for update in updates:
+                    if self._call.awaits(update.request_id):
+                        self._measure(update, when)
+                pieces += self._call.read(updates)
         except Exception as error:  # or the client would wait for ever
-            self._bug, pieces = error, []
+            self._bug = error
         self._set_num_queued(self._call.num_unfinished)
         if self._unsent is not None:
             self._unsent += pieces
         if self._is_over or self._unsent:
             self._news.set()
 
-    def _measure(self, update: Update) -> None:
+    def _measure(self, update: Update, now: float) -> None:
         metrics = self._service.metrics
-        now = self.finished_at = time.monotonic()
+        self.finished_at = now
         if update.error is not None:
             return
         if (last := self._last_token_at.get(update.request_id)) is not None:

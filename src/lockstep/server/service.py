@@ -12,6 +12,7 @@ from lockstep.api.model import Model
 from lockstep.api.requests import RequestBuilder
 from lockstep.engine.thread import EngineThread
 from lockstep.errors import ContextError, OptionError
+from lockstep.server.courier import Courier
 from lockstep.server.metrics import Metrics
 from lockstep.server.settings import ServerSettings
 
@@ -48,6 +49,11 @@ class Service:
         self._lanes = {
             size: ThreadPoolExecutor(count, "lockstep-http") for size, count in _LANES.items()
         }
+
+    @functools.cached_property
+    def courier(self) -> Courier:
+        """On first use, when there is an event loop."""
+        return Courier()
 
     def offload(self, num_bytes: int, work: Callable[[], Result]) -> "asyncio.Future[Result]":
         """Runs `work`, whose size is about that of so much JSON, off the event loop."""
