@@ -318,17 +318,18 @@ def test_a_waiting_stream_is_kept_alive(server, monkeypatch, name):
         assert next(response.iter_content(None)).startswith(b":\n\n")
 
 
-def test_many_streams_get_all_their_tokens_so_far_even_if_the_engine_then_stalls(server):
-    server.puppet.allow(0)
-    start = server.puppet.num_steps
-    with contextlib.ExitStack() as stack:
-        call = GENERATIONS["completions stream"]
-        streams = [stack.enter_context(server.request(*call, stream=True)) for _ in range(12)]
-        server.puppet.allow(6)  # the first step may hold only the first request
-        eventually(lambda: server.puppet.num_steps == start + 6)
-        for stream in streams:
-            lines = (line for line in stream.iter_lines(chunk_size=None) if line)
-            assert [next(lines)[:5] for _ in range(5)] == [b"data:"] * 5
+def test_no_token_of_many_streams_waits_for_a_next_step(tiny_model):
+    with serve(tiny_model("llama")) as server, contextlib.ExitStack() as stack:
+        puppet = server.puppet
+        puppet.allow(0)
+        for _ in range(12):
+            stack.enter_context(server.request(*GENERATIONS["completions stream"], stream=True))
+        puppet.allow(9)
+        eventually(lambda: puppet.num_steps == 9)
+        eventually(
+            lambda: server.metrics()["lockstep_generated_tokens_total"] == puppet.num_results
+        )
+        assert puppet.num_results > 50
 
 
 def test_draining_finishes_what_was_accepted_and_then_ends_stragglers_with_an_error(tiny_model):

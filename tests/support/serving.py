@@ -45,7 +45,7 @@ class Puppet:
         self.num_pages = backend.num_pages
         self.script = []
         self.failing_prompt = None
-        self.num_steps = 0
+        self.num_steps = self.num_results = 0
         self._last_step = None  # None: no step waits
 
     def allow(self, num_steps):
@@ -63,6 +63,7 @@ class Puppet:
                     results[place] = results[place]._replace(token_id=self.script[index])
                 if list(segment.tokens[:length][:-2]) == self.failing_prompt:  # its third token
                     results[place] = results[place]._replace(logprob=float("nan"))
+        self.num_results += len(results)
         self.num_steps += 1
         return results
 

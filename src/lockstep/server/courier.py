@@ -1,6 +1,6 @@
 """Brings the engine's updates to the event loop, in rounds when there are many streams.
 
-The engine has a thread on every core, so each waking of the loop or of a local client holds up a step.
+The engine has a thread on every core, so each waking of the loop holds up a step.
 """
 
 import asyncio
