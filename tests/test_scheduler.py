@@ -186,6 +186,15 @@ def test_large_calls_leave_room_for_a_newcomer_and_share_the_rest(beams):
     assert 0 in [update.request_id for update in engine.step()]
 
 
+def test_calls_of_jobs_that_end_in_one_step_take_turns_too():
+    engine = Engine(PageChecker(2000), 64, True)
+    for first in (1000, 2000):
+        engine.scheduler.add(*(plain(id, [id] * 64, 1) for id in range(first, first + 100)))
+    engine.step()
+    engine.scheduler.add(plain(0, [1, 2, 3], 1))
+    assert 0 in [update.request_id for _ in range(4) for update in engine.step()]
+
+
 def step_times_beside_a_long_prompt(monkeypatch, seconds_to_read_weights):
     """On the back end's own clock."""
     backend = PageChecker(1000)

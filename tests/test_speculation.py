@@ -109,6 +109,22 @@ def test_a_draft_model_shares_the_noise_and_the_cached_pages(tiny_model, loaded,
     assert counts.num_accepted == counts.num_drafted > 120
 
 
+def test_answers_outlive_their_draft_model(loaded, caplog):
+    class Failing:
+        def run(self, plan):
+            raise MemoryError("no room")
+
+    drafter, params = DraftModel(Failing(), tiny.CONTEXT, 0.1), SamplingParams(**LONG)
+    assert run(*loaded, drafter, [[5]], params)[0] == run(*loaded, None, [[5]], params)[0]
+    assert caplog.text.count("the draft model failed") == 1
+
+
+def test_both_kv_caches_must_fit(tiny_model, monkeypatch):
+    monkeypatch.setattr("lockstep.backends.cpu.machine.available_memory", lambda: 1 << 30)
+    with pytest.raises(OptionError, match="with the draft model's, the KV caches take"):
+        LLM(tiny_model("llama"), speculate=tiny_model("llama"), kv_cache_size="500MiB")
+
+
 def test_prompt_lookup_copies_a_text_in_few_steps():
     text = "The ferry left the quay at seven, with forty passengers and a cargo of salt.\n"
     params = SamplingParams(max_tokens=40, temperature=0, logprobs=1, seed=0)

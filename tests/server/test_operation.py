@@ -435,6 +435,7 @@ def test_drafts_past_a_stop_string_reach_no_text_id_logprob_or_count(server, tin
     with serve(tiny_model("llama"), speculate="ngram") as drafting:
         assert answers(drafting) == answers(server)
         assert drafting.metrics()["lockstep_accepted_tokens_total"] > place
+        assert drafting.metrics()["lockstep_generated_tokens_total"] == 2 * (place + 1)
 
 
 def test_metrics(tiny_model):

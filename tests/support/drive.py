@@ -13,6 +13,8 @@ def audit_pages(scheduler):
         for page in sequence.pages
     )
     assert {page: pool.num_holders(page) for page in holders} == holders
+    for job in scheduler.running.values():  # none stays for drafts that were wrong
+        assert all(sequence.num_missing_pages() >= 0 for sequence in job.sequences)
     assert pool.num_available == pool.num_pages - len(holders)
 
 

@@ -133,6 +133,9 @@ class Choice(Job):
 
     def _review_drafts(self, sequence: TokenSequence, num_right: int) -> None:
         sequence.advance(len(sequence.tokens) - 1)
+        num_needed = self.pool.pages_for(len(sequence.tokens))
+        self.pool.release(sequence.pages[num_needed:])
+        del sequence.pages[num_needed:]
         # Those after the first wrong one say nothing.
         expected = sum(self._draft_chances[: num_right + 1])
         self._num_right = _DRAFT_MEMORY * self._num_right + num_right

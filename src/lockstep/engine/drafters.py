@@ -1,5 +1,6 @@
 """Two sources of guesses: the sequence's own earlier tokens, and a smaller model."""
 
+import logging
 import math
 from array import array
 from collections.abc import Sequence
@@ -7,8 +8,11 @@ from collections.abc import Sequence
 from lockstep.engine.plan import Backend, Plan, Segment
 from lockstep.engine.request import TokenScore
 from lockstep.engine.speculation import Draft, Guess
+from lockstep.errors import one_line
 
 _MATCH_LENGTHS = (2, 3, 4, 6, 10, 16)
+
+_log = logging.getLogger("lockstep")
 
 
 class PromptLookup:
@@ -55,7 +59,7 @@ class DraftModel:
     """
 
     def __init__(self, backend: Backend, max_context: int, round_cost: float) -> None:
-        self._backend = backend
+        self._backend: Backend | None = backend  # None once it has failed
         self._max_context = max_context
         self.round_cost = round_cost
 
@@ -66,7 +70,7 @@ class DraftModel:
             for index, segment in enumerate(plan.segments)
             if segment.stop <= self._max_context
         }
-        picks = self._backend.run(Plan(list(segments.values()), plan.page_copies))
+        picks = self._run(Plan(list(segments.values()), plan.page_copies))
         by_index = dict(zip((i for i in segments if i in drafting), picks, strict=True))
         return [_as_guess(by_index[d.index]) if d.index in by_index else None for d in drafts]
 
@@ -79,10 +83,17 @@ class DraftModel:
                 segments[draft] = Segment(
                     tokens, pages, stop - 1, stop, stop - 1, sampling=sampling
                 )
-        picks = dict(
-            zip(segments, self._backend.run(Plan(list(segments.values()), [])), strict=True)
-        )
+        picks = dict(zip(segments, self._run(Plan(list(segments.values()), [])), strict=True))
         return [_as_guess(picks[draft]) if draft in picks else None for draft in drafts]
+
+    def _run(self, plan: Plan) -> list[TokenScore]:
+        if self._backend is not None:
+            try:
+                return self._backend.run(plan)
+            except Exception as error:  # no answer needs it, so none should fail for it
+                _log.warning("the draft model failed, and guesses no more: %s", one_line(error))
+                self._backend = None
+        return [TokenScore(0, math.nan)] * sum(segment.num_results for segment in plan.segments)
 
 
 def _mirrored(segment: Segment, picks: bool) -> Segment:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from lockstep.engine.job import Job
 
-# Both count sequences, so a beam search counts as its width.
+# No job starts once this many sequences run. A beam search counts as its width.
 MAX_RUNNING = 256
 # The other places are kept for calls that have nothing running.
 MAX_RUNNING_FOR_MORE = 192
@@ -29,7 +29,9 @@ class WaitingJobs:
     def remove(self, request_id: int) -> None:
         if job := self.jobs.pop(request_id, None):
             del self._lines[job.call_id][request_id]
-            if not self._lines[job.call_id]:
+            if self._lines[job.call_id]:
+                self._lines.move_to_end(job.call_id)  # it has had its turn
+            else:
                 del self._lines[job.call_id]
 
     def candidates(self, running: Iterable[Job]) -> Iterator[Job]:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from lockstep.engine.request import Update
 
 # The pause between two rounds. Each stream takes some 0.1 ms of one, so this keeps rounds to a few
-# percent of the time. A lone stream has none, and first and last tokens never wait.
+# percent of the time. A lone stream has none, nor does a request's first or final update.
 PAUSE_SECONDS_PER_STREAM = 0.004
 MAX_PAUSE_SECONDS = 0.1
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Generic
 
-from lockstep.api.answers import Piece, Reader
+from lockstep.api.answers import Part, Piece, Reader
 from lockstep.api.call import Call
 from lockstep.engine.request import Update
 from lockstep.errors import GenerationError, LockstepError
@@ -106,6 +106,10 @@ class Run(Generic[Piece]):
                     if self._call.awaits(update.request_id):
                         self._measure(update, when)
                 pieces += self._call.read(updates)
+            # Not from the updates, which may run on past a stop string.
+            self._count_tokens(
+                sum(len(piece.tokens) for piece in pieces if isinstance(piece, Part))
+            )
         except Exception as error:  # or the client would wait for ever
             self._bug = error
         self._set_num_queued(self._call.num_unfinished)
@@ -127,9 +131,11 @@ class Run(Generic[Piece]):
             metrics.num_prompt_tokens += len(self._requests[update.request_id].prompt)
             metrics.num_cached_tokens += update.num_cached_tokens
         self._last_token_at[update.request_id] = now
-        num_tokens = len(update.tokens) + sum(len(beam.tokens) for beam in update.hypotheses)
-        self.num_tokens += num_tokens
-        metrics.num_generated_tokens += num_tokens
+        self._count_tokens(sum(len(beam.tokens) for beam in update.hypotheses))
+
+    def _count_tokens(self, count: int) -> None:
+        self.num_tokens += count
+        self._service.metrics.num_generated_tokens += count
 
     def _set_num_queued(self, count: int) -> None:
         self._service.num_queued += count - self._num_queued

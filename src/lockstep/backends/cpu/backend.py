@@ -1,6 +1,5 @@
 """Sets a model up within the machine's memory, and runs each plan as one native call."""
 
-from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from lockstep import _native
@@ -68,11 +67,18 @@ class CpuBackend:
         )
         self.page_size = _native.PAGE_SIZE
         self.page_bytes = shape.page_bytes(_native.Format[kv_dtype])
-        if beside is not None:
-            options = replace(options, kv_cache_size=beside.num_pages * self.page_bytes)
-        self.num_pages: int = self._count_pages(
-            spec, options, _memory_left_after(weights.num_bytes, spec, options)
+        memory_left = _memory_left_after(weights.num_bytes, spec, options)
+        self.num_pages: int = (
+            beside.num_pages if beside else self._count_pages(spec, options, memory_left)
         )
+        if (
+            beside
+            and (both := self.num_pages * (self.page_bytes + beside.page_bytes)) > memory_left
+        ):
+            raise OptionError(
+                f"with the draft model's, the KV caches take {format_size(both)}, and "
+                f"{format_size(memory_left)} of memory is left; lower kv_cache_size"
+            )
 
         runtime = self._start_threads() if beside is None else beside._runtime
         self._runtime: _native.Runtime = runtime

@@ -43,7 +43,7 @@ def _weights(num_rows: int, stored: str) -> NDArray[np.generic]:
 
 @functools.cache
 def _outcome(isa: str) -> str:
-    """Every weight format and op, on a tall tile and on single rows."""
+    """Every weight format, a norm, attention and the sampler, on tall tiles and single rows."""
     runtime = _native.Runtime(isa, 1)
     formats, activations = _native.Format, _native.Activation
 
