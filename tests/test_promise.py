@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from lockstep import LLM, SamplingParams, _native
 from lockstep.api.model import load
-from lockstep.api.requests import RequestBuilder
+from lockstep.api.requests import Conventions, RequestBuilder
 from lockstep.engine.drafters import DraftModel, PromptLookup
 from lockstep.engine.engine import Engine
 from lockstep.options import EngineOptions
@@ -73,15 +73,30 @@ def sampling_params(draw):
 
 
 beam_searches = st.tuples(st.integers(1, 4), st.sampled_from([0.0, 1.0]), st.integers(1, 24))
-calls = st.tuples(prompts(), sampling_params() | sampling_params() | beam_searches)
+# None, TGI's and Megatron's.
+CONVENTIONS = [
+    Conventions(),
+    Conventions(share_penalty=1.5, processed_logprobs=True),
+    Conventions(
+        top_p_decay=0.9,
+        top_p_floor=0.2,
+        top_p_exceeds=True,
+        barred_pairs=tuple((id, 5) for id in range(200)),
+        stop_pairs=tuple((id, 404) for id in range(200)),
+        rival_may_be_finished=True,
+    ),
+]
+calls = st.tuples(
+    prompts(), sampling_params() | sampling_params() | beam_searches, st.sampled_from(CONVENTIONS)
+)
 
 
-def requests_for(builder, prompt, what):
+def requests_for(builder, prompt, what, conventions):
     if isinstance(what, SamplingParams):
-        return builder.choices(prompt, what)
+        return builder.choices(prompt, what, conventions)
     width, length_penalty, max_tokens = what
     params = SamplingParams(max_tokens=max_tokens, stop_token_ids=range(0, 400, 40))
-    return [builder.beam_search(prompt, width, length_penalty, params)]
+    return [builder.beam_search(prompt, width, length_penalty, params, conventions)]
 
 
 class SmallCache:
