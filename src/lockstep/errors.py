@@ -1,6 +1,7 @@
 """The errors that Lockstep raises. Each message is one line that names the cause."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 
@@ -33,6 +34,17 @@ class GenerationError(LockstepError):
     def __init__(self, message: str, results: Sequence[Any] = ()) -> None:
         super().__init__(message)
         self.results = list(results)
+
+
+@contextlib.contextmanager
+def naming_prompt(index: int, num_prompts: int) -> Iterator[None]:
+    """Says which of several prompts a refusal is about."""
+    try:
+        yield
+    except RequestError as error:
+        if num_prompts == 1:
+            raise
+        raise type(error)(f"prompt {index}: {error}") from None
 
 
 def one_line(error: BaseException) -> str:

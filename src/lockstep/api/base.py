@@ -14,7 +14,7 @@ from lockstep.api.requests import RequestBuilder
 from lockstep.api.results import Beam, Completion, PromptScores
 from lockstep.api.starting import load_drafter, start_engine
 from lockstep.checks import Checker
-from lockstep.errors import RequestError
+from lockstep.errors import RequestError, naming_prompt
 from lockstep.options import EngineArguments, EngineOptions
 from lockstep.text.chat import Message
 
@@ -124,12 +124,8 @@ class BaseLLM:
         """Checks every prompt before any of them runs."""
         readers: list[Reader[Piece]] = []
         for index, prompt in enumerate(prompts):
-            try:
+            with naming_prompt(index, len(prompts)):
                 readers += build(index, prompt)
-            except RequestError as error:
-                if len(prompts) == 1:
-                    raise
-                raise RequestError(f"prompt {index}: {error}") from None
         return Call(self._engine, readers)
 
 

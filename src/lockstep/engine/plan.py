@@ -18,9 +18,7 @@ class Segment(NamedTuple):
     scored: range = range(0)  # positions of known tokens to score, each from the row before it
     num_score_alternatives: int = 0
     sampling: Sampling | None = None  # if set, `stop` is the end, and the next token is picked
-    num_drafts: int = (
-        0  # the last tokens are guesses, and a token is picked in each one's place too
-    )
+    num_drafts: int = 0  # the last tokens are guesses; a token is picked in each one's place too
     follows_draft: bool = False  # the token before `start` was the last guess of a step
 
     @property

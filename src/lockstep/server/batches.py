@@ -1,15 +1,14 @@
 """From one request's prompts to the engine's requests, within the server's limits."""
 
-import contextlib
 import functools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from lockstep.api.answers import PartReader
 from lockstep.api.params import SamplingParams
 from lockstep.api.requests import MAX_ALTERNATIVES, Conventions, draw_seed
-from lockstep.errors import RequestError
+from lockstep.errors import naming_prompt
 from lockstep.server.errors import check_limit, invalid
 from lockstep.server.exchange import Exchange
 from lockstep.server.settings import ServerSettings
@@ -24,16 +23,6 @@ def check_counts(settings: ServerSettings, num_prompts: int, n: int) -> None:
     check_limit("n", n, settings.max_n, "--max-n", "n")
     most = max(settings.max_prompts, settings.max_n)
     check_limit("the number of prompts times n", num_prompts * n, most, "--max-prompts")
-
-
-@contextlib.contextmanager
-def naming_prompt(index: int, num_prompts: int) -> Iterator[None]:
-    try:
-        yield
-    except RequestError as error:
-        if num_prompts == 1:
-            raise
-        raise type(error)(f"prompt {index}: {error}") from None
 
 
 def choice_readers(

@@ -12,8 +12,8 @@ from lockstep.api.params import MAX_SEED, SamplingParams
 from lockstep.api.requests import Conventions, draw_seed
 from lockstep.api.results import Beam
 from lockstep.checks import Checker
-from lockstep.errors import ContextError, RequestError
-from lockstep.server.batches import choice_readers, naming_prompt
+from lockstep.errors import ContextError, RequestError, naming_prompt
+from lockstep.server.batches import choice_readers
 from lockstep.server.bodies import Json
 from lockstep.server.errors import invalid
 from lockstep.server.exchange import Exchange

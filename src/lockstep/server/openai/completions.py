@@ -7,7 +7,8 @@ from lockstep.api.answers import Part
 from lockstep.api.requests import Conventions
 from lockstep.checks import shown
 from lockstep.engine.request import TokenScore
-from lockstep.server.batches import check_counts, choice_readers, naming_prompt
+from lockstep.errors import naming_prompt
+from lockstep.server.batches import check_counts, choice_readers
 from lockstep.server.bodies import Json, refuse_unbuilt
 from lockstep.server.errors import invalid
 from lockstep.server.exchange import Exchange
