@@ -25,10 +25,10 @@ def describe(config: Config) -> ModelSpec:
     attention_bias = config.flag("attention_bias", True)
 
     def layer(name: str) -> Layer:
-        qkv = (Part(f"{name}.attention.query_key_value", 3 * width),)
+        qkv = Part(f"{name}.attention.query_key_value", 3 * width, interleaved_head_size=head_size)
         return Layer(
             attention_norm=Norm(f"{name}.input_layernorm", epsilon, centered=True),
-            qkv=Matrix(qkv, width, attention_bias, interleaved_head_size=head_size),
+            qkv=Matrix((qkv,), width, attention_bias),
             attention_scale=1 / math.sqrt(head_size),
             attention_output=single(f"{name}.attention.dense", width, width, attention_bias),
             mlp_norm=Norm(f"{name}.post_attention_layernorm", epsilon, centered=True),

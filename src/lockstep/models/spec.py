@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from lockstep.checkpoint.config import Config
 from lockstep.errors import ModelError
 from lockstep.models.rope import Rope
@@ -23,6 +26,18 @@ _ACTIVATIONS = {
 class Part(NamedTuple):
     module: str  # its tensors are <module>.weight and <module>.bias
     num_outputs: int
+    # If set, the stored outputs go head by head, each as query, key and value of this size.
+    interleaved_head_size: int | None = None
+    # If set, each head of this size is stored with the two outputs that RoPE pairs side by side.
+    paired_head_size: int | None = None
+
+    def output_order(self) -> NDArray[np.int32]:
+        outputs = np.arange(self.num_outputs, dtype=np.int32)
+        if self.interleaved_head_size is not None:
+            return outputs.reshape(3, -1, self.interleaved_head_size).swapaxes(0, 1).ravel()
+        if self.paired_head_size is not None:
+            return outputs.reshape(-1, 2, self.paired_head_size // 2).swapaxes(1, 2).ravel()
+        return outputs
 
 
 @dataclass(frozen=True)
@@ -34,8 +49,6 @@ class Matrix:
     has_bias: bool = False
     transposed: bool = False  # stored as [inputs, outputs]
     gated: bool = False  # the first half of the outputs, once activated, multiplies the second
-    # If set, the stored outputs go head by head, each as query, key and value of this size.
-    interleaved_head_size: int | None = None
 
     @property
     def num_outputs(self) -> int:
@@ -44,6 +57,14 @@ class Matrix:
     @property
     def num_weights(self) -> int:
         return self.num_outputs * self.num_inputs
+
+    def output_order(self) -> NDArray[np.int32]:
+        """Which output each stored row is, across the parts in order."""
+        orders, start = [], 0
+        for part in self.parts:
+            orders.append(part.output_order() + start)
+            start += part.num_outputs
+        return np.concatenate(orders)
 
 
 @dataclass(frozen=True)

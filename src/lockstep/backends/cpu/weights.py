@@ -67,7 +67,7 @@ class PackedWeights:
         """In the order of the packed columns; empty if there is none."""
         bias = np.zeros(_count_columns(matrix) * matrix.has_bias, np.float32)
         if matrix.has_bias:
-            parts = [self.vector(f"{module}.bias", size) for module, size in matrix.parts]
+            parts = [self.vector(f"{module}.bias", size) for module, size, *_ in matrix.parts]
             bias[_columns_of(matrix)] = np.concatenate(parts)
         return bias
 
@@ -81,7 +81,7 @@ class PackedWeights:
         order = -1 if matrix.transposed else 1
         return [
             self._tensors.get(f"{module}.weight", (size, matrix.num_inputs)[::order])
-            for module, size in matrix.parts
+            for module, size, *_ in matrix.parts
         ]
 
     def _fill(self, runtime: _native.Runtime, matrix: Matrix) -> None:
@@ -110,9 +110,7 @@ def _count_columns(matrix: Matrix) -> int:
 
 def _columns_of(matrix: Matrix) -> NDArray[np.int32]:
     """The packed column of each stored output."""
-    outputs = np.arange(matrix.num_outputs, dtype=np.int32)
-    if matrix.interleaved_head_size is not None:
-        return outputs.reshape(3, -1, matrix.interleaved_head_size).swapaxes(0, 1).ravel()
+    outputs = matrix.output_order()
     if matrix.gated:
         # Each panel is half gates and half values, so that one task has both.
         half = _native.PANEL_COLUMNS // 2
