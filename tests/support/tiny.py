@@ -68,6 +68,9 @@ VARIANTS = {
     "llama-yarn": _with_rope(**_YARN),
     "llama-yarn-untruncated": _with_rope(**_YARN, truncate=False, beta_fast=8.0, beta_slow=2.0),
     "llama-yarn-mscale": _with_rope(**_YARN, mscale=1.0, mscale_all_dim=0.5),
+    # Rows are whole blocks of every GGUF type.
+    "llama-blocks": _LLAMA
+    | {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4},
     "gpt2": _GPT2 | {"dtype": "float32"},
     "gpt2-rescaled": _GPT2
     | {

@@ -28,7 +28,7 @@ _check = Checker(RequestError)
 
 class BaseLLM:
     def __init__(self, model: str | os.PathLike[str], **options: Unpack[EngineArguments]) -> None:
-        """Loads a hub id or a folder. docs/options.md lists the options."""
+        """Loads a hub id, a folder or a GGUF file. docs/options.md lists the options."""
         parsed = EngineOptions.parse(options)
         self._model, backend = load(model, parsed)
         self._engine = start_engine(backend, parsed, load_drafter(self._model, backend, parsed))

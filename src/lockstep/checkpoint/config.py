@@ -1,12 +1,14 @@
-"""Typed access to one of a model's JSON files. A null counts as an absent key."""
+"""Typed access to a model's JSON file or GGUF metadata. A null counts as an absent key."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from lockstep.checks import Checker
 from lockstep.errors import ModelError
 
 MAX_DIMENSION = 2**24
+
+Item = TypeVar("Item")
 
 _check = Checker(ModelError)
 
@@ -32,6 +34,17 @@ class Config:
 
     def choice(self, key: str, choices: Collection[str], default: str | None = None) -> str:
         return _check.choice(*self._field(key, default), choices)
+
+    def text(self, key: str, default: str | None = None) -> str:
+        return _check.text(*self._field(key, default))
+
+    def array(
+        self, key: str, item_type: type[Item], default: list[Item] | None = None
+    ) -> list[Item]:
+        name, value = self._field(key, default)
+        if not isinstance(value, list) or not set(map(type, value)) <= {item_type}:
+            raise _check.refuse(name, f"a list of {item_type.__name__}", value)
+        return value
 
     def token_ids(self, key: str) -> list[int]:
         """From one id or a list of them. Some files say -1 for none."""

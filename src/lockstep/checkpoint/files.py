@@ -11,6 +11,9 @@ from lockstep.checkpoint.config import Config
 from lockstep.disk_cache import DiskCache
 from lockstep.errors import ModelError, OptionError, one_line
 
+GGUF_MAGIC = b"GGUF"
+
+_TAGGED = re.compile(r"(.+):([^:]+)")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
@@ -18,6 +21,8 @@ class ModelFiles(ABC):
     def __init__(self, name: str, cache: DiskCache) -> None:
         self.name = name
         self._cache = cache
+        self.filename: str | None = None  # of a GGUF file that was given by its path
+        self.tag: str | None = None  # what follows the colon in repo:Q4_K_M
 
     @property
     def commit(self) -> str | None:
@@ -27,6 +32,14 @@ class ModelFiles(ABC):
     @abstractmethod
     def find(self, filename: str) -> Path | None:
         """The file on this machine, or None if the model has no such file."""
+
+    @abstractmethod
+    def has(self, filename: str) -> bool:
+        """Downloads nothing."""
+
+    @abstractmethod
+    def gguf_filenames(self) -> list[str]:
+        """With those in subfolders."""
 
     def require(self, filename: str) -> Path:
         path = self.find(filename)
@@ -66,24 +79,62 @@ class FolderFiles(ModelFiles):
         # A dangling link is a damaged model, not a missing option: let reading it fail.
         return path if path.is_symlink() or path.exists() else None
 
+    def has(self, filename: str) -> bool:
+        return self.find(filename) is not None
+
+    def gguf_filenames(self) -> list[str]:
+        # One level down is where split files are kept. A deeper search could take minutes.
+        folder = Path(self.name)
+        paths = [*folder.glob("*.gguf"), *folder.glob("*/*.gguf")]
+        return [path.relative_to(folder).as_posix() for path in paths]
+
 
 def open_model(model: str | os.PathLike[str], revision: str | None, cache: DiskCache) -> ModelFiles:
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
-        raise ModelError(f"the model must be a hub id or a folder, not {model!r}")
+        raise ModelError(f"the model must be a hub id or a folder or a GGUF file, not {model!r}")
     name = os.path.expanduser(model)  # noqa: PTH111 - Path would turn "./name" into a hub id
-    if os.path.isdir(name):  # noqa: PTH112 - Path raises on a name that is too long
-        if revision is not None:
-            raise OptionError(f"revision applies to hub models, and {name} is a folder")
-        return FolderFiles(name, cache)
+    tag = None
+    # Path's own tests raise on a name that is too long.
+    if not os.path.exists(name) and (tagged := _TAGGED.fullmatch(name)):  # noqa: PTH110
+        name, tag = tagged.groups()
+    files: ModelFiles
     if os.path.exists(name):  # noqa: PTH110
-        raise ModelError(
-            f"{name} is a file; give the folder with config.json and safetensors weights"
-        )
-    if isinstance(model, os.PathLike) or not _HUB_ID.fullmatch(name):
+        files = _open_local(name, revision, cache)
+        if files.filename and tag:
+            raise ModelError(f"{name} is one file, so there is no {tag!r} to choose")
+    elif name.endswith(".gguf") and tag is None:
+        raise ModelError(f"there is no file {name!r}; one on the hub is given as owner/repo:FILE")
+    elif isinstance(model, os.PathLike) or not _HUB_ID.fullmatch(name):
         raise ModelError(f"there is no folder {name!r}, and that is not a hub id")
-    from lockstep.checkpoint.hub import HubFiles
+    else:
+        from lockstep.checkpoint.hub import HubFiles
 
-    return HubFiles(name, revision, cache)
+        files = HubFiles(name, revision, cache)
+    files.tag = tag
+    return files
+
+
+def _open_local(name: str, revision: str | None, cache: DiskCache) -> FolderFiles:
+    path = Path(name)
+    if revision is not None:
+        kind = "folder" if path.is_dir() else "file"
+        raise OptionError(f"revision applies to hub models, and {name} is a {kind}")
+    if path.is_dir():
+        return FolderFiles(name, cache)
+    if not (path.is_file() and (path.suffix == ".gguf" or _starts_as_gguf(path))):
+        raise ModelError(
+            f"{name} is a file, and not GGUF; "
+            "give the folder with config.json and safetensors weights"
+        )
+    files = FolderFiles(str(path.parent), cache)
+    files.filename = path.name
+    return files
+
+
+def _starts_as_gguf(path: Path) -> bool:
+    """Some programs keep their files under a hash."""
+    with path.open("rb") as file:
+        return file.read(len(GGUF_MAGIC)) == GGUF_MAGIC
 
 
 def read_text(path: Path) -> str:

@@ -4,6 +4,7 @@ The repository's listing is remembered, so a later start needs no network and ge
 Naming a revision asks the hub again.
 """
 
+import contextlib
 import json
 import logging
 import re
@@ -59,6 +60,17 @@ class HubFiles(ModelFiles):
         path = Path(self._listing.folder, filename)
         return path if path.exists() else self._download(filename, self.commit)
 
+    def has(self, filename: str) -> bool:
+        return filename in self._listing.filenames
+
+    def gguf_filenames(self) -> list[str]:
+        return [name for name in self._listing.filenames if name.endswith(".gguf")]
+
+    @property
+    def _repository(self) -> Path:
+        """Its folder in the hub's cache."""
+        return Path(constants.HF_HUB_CACHE, "--".join(["models", *self.name.split("/")]))
+
     def _download(self, filename: str, commit: str) -> Path:
         from huggingface_hub import hf_hub_download
 
@@ -79,22 +91,23 @@ class HubFiles(ModelFiles):
                 f"{self.name} is not a folder, and the hub did not give it: {_explain(error)}"
             ) from None
         filenames = [sibling.rfilename for sibling in info.siblings or []]
-        if "config.json" not in filenames:
-            raise ModelError(f"{self.name} has no config.json")
-        return _Listing(str(self._download("config.json", str(info.sha)).parent), filenames)
+        if "config.json" in filenames:
+            return _Listing(str(self._download("config.json", str(info.sha)).parent), filenames)
+        if not any(name.endswith(".gguf") for name in filenames):
+            raise ModelError(f"{self.name} has no config.json and no GGUF file")
+        return _Listing(str(self._repository / "snapshots" / str(info.sha)), filenames)
 
     def _list_downloaded(self, revision: str | None) -> _Listing | None:
         """What other programs have left in the hub's cache."""
-        from huggingface_hub import try_to_load_from_cache
-
-        try:
-            config = try_to_load_from_cache(self.name, "config.json", revision=revision)
-        except ValueError:  # not a valid id
+        commit = revision or "main"
+        with contextlib.suppress(OSError, ValueError):
+            commit = (self._repository / "refs" / commit).read_text().strip()
+        if not _COMMIT.fullmatch(commit):
             return None
-        if not isinstance(config, str):
-            return None
-        folder = Path(config).parent
-        return _Listing(str(folder), [path.name for path in folder.iterdir()])
+        folder = self._repository / "snapshots" / commit
+        names = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+        is_model = any(name == "config.json" or name.endswith(".gguf") for name in names)
+        return _Listing(str(folder), names) if is_model else None
 
 
 def _explain(error: Exception) -> str:

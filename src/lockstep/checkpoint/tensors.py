@@ -1,34 +1,45 @@
-"""The named tensors of a model's safetensors files, mapped and not copied."""
+"""The named tensors of a model's files, mapped and not copied."""
 
 import hashlib
-import json
 import mmap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
 from numpy.typing import NDArray
 
 from lockstep.checkpoint.files import ModelFiles
-from lockstep.errors import ModelError, one_line
+from lockstep.errors import ModelError
 
-_INDEX = "model.safetensors.index.json"
-_SINGLE = "model.safetensors"
 _ROWS_PER_COMPARISON = 2048
 # NumPy has no bf16, so those tensors are handed on as their bits.
 _NUMPY_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+# GGUF's quantised types: the weights in a block, and its bytes.
+BLOCKS = {
+    "Q8_0": (32, 34),
+    "Q4_0": (32, 18),
+    "Q4_1": (32, 20),
+    "Q5_0": (32, 22),
+    "Q5_1": (32, 24),
+    "Q4_K": (256, 144),
+    "Q5_K": (256, 176),
+    "Q6_K": (256, 210),
+}
 
 
 @dataclass(frozen=True)
 class Tensor:
-    dtype: str  # f32, f16 or bf16
-    array: NDArray[Any]
+    dtype: str  # f32, f16, bf16, or a block type such as q4_0
+    array: NDArray[Any]  # for a block type, the bytes of each row
     mapping: mmap.mmap
+    name: str
 
     def to_floats(self) -> NDArray[np.float32]:
+        if self.dtype.upper() in BLOCKS:
+            raise ModelError(f"{self.name} is stored as {self.dtype.upper()}, and must be floats")
         if self.dtype == "bf16":
             return (self.array.astype(np.uint32) << 16).view(np.float32)
         return self.array.astype(np.float32)
@@ -39,7 +50,7 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class _Entry:
+class Entry:
     mapping: mmap.mmap
     offset: int
     dtype: str
@@ -47,19 +58,30 @@ class _Entry:
 
 
 class Tensors:
-    def __init__(self, files: ModelFiles, renames: Sequence[tuple[str, str]]) -> None:
+    def __init__(
+        self,
+        files: ModelFiles,
+        entries: Mapping[Path, Mapping[str, Entry]],
+        model_name: str,
+        settings_name: str,
+        renames: Sequence[tuple[str, str]] = (),
+    ) -> None:
         """A name that is absent is tried again with each (old, new) prefix of `renames`."""
-        self._model_name = files.name
+        self._model_name = model_name
+        self._settings_name = settings_name
         self._renames = renames
-        self._entries: dict[str, _Entry] = {}
-        paths = _weight_paths(files)
-        for path in paths:
-            entries = _read_header(path)
-            if repeated := entries.keys() & self._entries.keys():
-                raise ModelError(f"{files.name} has {min(repeated)} in two of its files")
-            self._entries |= entries
+        self._entries: dict[str, Entry] = {}
+        for own in entries.values():
+            if repeated := own.keys() & self._entries.keys():
+                raise ModelError(f"{model_name} has {min(repeated)} in two of its files")
+            self._entries |= own
         self.unused = set(self._entries)
-        self.digest = hashlib.sha256(" ".join(map(files.digest, paths)).encode()).hexdigest()
+        self._files, self._paths = files, list(entries)
+
+    @cached_property
+    def digest(self) -> str:
+        """On first use, so that a refusal does not wait for gigabytes to be hashed."""
+        return hashlib.sha256(" ".join(map(self._files.digest, self._paths)).encode()).hexdigest()
 
     def __contains__(self, name: str) -> bool:
         return self._find(name) is not None
@@ -86,45 +108,17 @@ class Tensors:
         if found is None:
             raise ModelError(f"the weights of {self._model_name} lack {name}")
         entry = self._entries[found]
-        if entry.dtype not in _NUMPY_TYPES:
+        if entry.dtype not in _NUMPY_TYPES and entry.dtype not in BLOCKS:
             raise ModelError(
                 f"{found} is stored as {entry.dtype}; Lockstep reads BF16, F16 and F32"
             )
         if entry.shape != shape:
-            raise ModelError(f"{found} has shape {entry.shape}, but config.json implies {shape}")
+            raise ModelError(
+                f"{found} has shape {entry.shape}, but {self._settings_name} implies {shape}"
+            )
         self.unused.discard(found)
-        array = np.ndarray(shape, _NUMPY_TYPES[entry.dtype], entry.mapping, entry.offset)
-        return Tensor(entry.dtype.lower(), array, entry.mapping)
-
-
-def _weight_paths(files: ModelFiles) -> list[Path]:
-    if single := files.find(_SINGLE):
-        return [single]
-    shards = files.config(_INDEX).section("weight_map").values.values()
-    if not shards:
-        raise ModelError(
-            f"{files.name} has neither {_SINGLE} nor {_INDEX}; pickle files are never loaded"
-        )
-    for shard in shards:
-        if not isinstance(shard, str) or Path(shard).name != shard or "\0" in shard:
-            raise ModelError(f"{_INDEX} names {shard!r}, which is not a file beside it")
-    return [files.require(shard) for shard in sorted(set(shards))]
-
-
-def _read_header(path: Path) -> dict[str, _Entry]:
-    try:
-        # The library checks the header against the file, but cannot give bf16 data to NumPy.
-        with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
-            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    except safetensors.SafetensorError as error:
-        raise ModelError(f"{path} is truncated or damaged: {one_line(error)}") from None
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {one_line(error)}") from None
-    data_start = 8 + int.from_bytes(mapping[:8], "little")
-    return {
-        name: _Entry(
-            mapping, data_start + info["data_offsets"][0], info["dtype"], tuple(info["shape"])
-        )
-        for name, info in json.loads(mapping[8:data_start]).items()
-        if name != "__metadata__"
-    }
+        if entry.dtype in BLOCKS:
+            block_weights, block_bytes = BLOCKS[entry.dtype]
+            shape = (*shape[:-1], shape[-1] // block_weights * block_bytes)
+        array = np.ndarray(shape, _NUMPY_TYPES.get(entry.dtype, "u1"), entry.mapping, entry.offset)
+        return Tensor(entry.dtype.lower(), array, entry.mapping, found)

@@ -13,7 +13,8 @@ from lockstep.errors import RequestError
 if TYPE_CHECKING:
     from lockstep import SamplingParams
 
-Model = Annotated[str, typer.Argument(help="A hub id or a folder.", show_default=False)]
+MODEL_HELP = "A hub id, a folder or a GGUF file. ID:Q4_K_M chooses among GGUF files."
+Model = Annotated[str, typer.Argument(help=MODEL_HELP, show_default=False)]
 Command = Callable[..., None]
 
 

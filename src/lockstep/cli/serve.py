@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lockstep.cli.options import ENGINE_FLAGS, Flag, with_flags
+from lockstep.cli.options import ENGINE_FLAGS, MODEL_HELP, Flag, with_flags
 from lockstep.cli.tgi_flags import TGI_FLAGS, apply_tgi_flags, naming_tgi_spellings
 from lockstep.errors import OptionError
 from lockstep.options import EngineOptions
@@ -60,9 +60,7 @@ _SWITCH_SECONDS = 0.0005
 @with_flags("limits", LIMIT_FLAGS)
 @with_flags("server", SERVER_FLAGS)
 def serve(
-    model: Annotated[
-        str | None, typer.Argument(help="A hub id or a folder.", show_default=False)
-    ] = None,
+    model: Annotated[str | None, typer.Argument(help=MODEL_HELP, show_default=False)] = None,
     *,
     server: dict[str, Any],
     limits: dict[str, Any],

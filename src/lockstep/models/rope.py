@@ -37,7 +37,14 @@ def read_rope(
     share = settings.positive("partial_rotary_factor", rotated_share or 1)
     if rotated_share is None and share != 1:
         raise ModelError(f"this family turns whole heads, but partial_rotary_factor is {share:g}")
-    size = int(head_size * share)
+    key = "original_max_position_embeddings"
+    if key in config:
+        settings = Config(config.filename, settings.values | {key: config.values[key]})
+    return make_rope(settings, int(head_size * share), head_size, theta, max_context)
+
+
+def make_rope(settings: Config, size: int, head_size: int, theta: float, max_context: int) -> Rope:
+    """Turns `size` dimensions of each head, with the scaling that `settings` describe."""
     if size % 2 or size > min(head_size, MAX_ROTATED) or theta <= 1:
         raise ModelError(f"RoPE cannot turn {size} of {head_size} dimensions with base {theta:g}")
     base = [
@@ -47,15 +54,14 @@ def read_rope(
     # Dynamic scaling is left out on purpose: it makes a token depend on how many follow it.
     type_key = "rope_type" if "rope_type" in settings else "type"
     kinds = ["default", "linear", "llama3", "yarn"]
-    kind = Config(config.filename, {"rope_type": settings.values.get(type_key)}).choice(
+    kind = Config(settings.filename, {"rope_type": settings.values.get(type_key)}).choice(
         "rope_type", kinds, "default"
     )
     if kind == "default":
         return Rope(tuple(base))
     if kind == "linear":
         return _stretch(base, settings.positive("factor"), [1.0] * len(base), max_context)
-    key = "original_max_position_embeddings"
-    trained_context = config.size(key, settings.size(key, max_context))
+    trained_context = settings.size("original_max_position_embeddings", max_context)
     if kind == "llama3":
         return _llama3(base, settings, trained_context)
     return _yarn(base, settings, theta, trained_context, max_context)

@@ -1,4 +1,4 @@
-"""A tokenizer from `tokenizer.json`."""
+"""A tokenizer of the tokenizers library, whose file is `tokenizer.json`."""
 
 import hashlib
 import json
@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import tokenizers
 from tokenizers import pre_tokenizers
@@ -27,14 +27,12 @@ _BOUNDARY = f"<{secrets.token_hex(16)}>"
 
 
 class JsonTokenizer(Tokenizer):
-    def __init__(self, path: Path, settings: TokenizerSettings) -> None:
+    def __init__(
+        self, tokenizer: tokenizers.Tokenizer, digest: str, settings: TokenizerSettings
+    ) -> None:
         super().__init__(settings)
-        source = read_text(path)
-        self.digest = hashlib.sha256(source.encode()).hexdigest()
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(source)
-        except Exception as error:  # the library raises nothing narrower
-            raise ModelError(f"{path} is damaged: {one_line(error)}") from None
+        self._tokenizer = tokenizer
+        self.digest = digest
         # A file saved during training may still cut or pad what it encodes.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
@@ -54,13 +52,22 @@ class JsonTokenizer(Tokenizer):
         self.is_byte_level = kinds == {"ByteLevel"}
         if not (self.is_byte_level or (kinds and kinds <= _SENTENCEPIECE_STEPS)):
             raise ModelError(
-                f"the decoder in {path} is {' + '.join(sorted(kinds)) or 'missing'}; "
+                f"the decoder in tokenizer.json is {' + '.join(sorted(kinds)) or 'missing'}; "
                 "Lockstep reads byte-level and SentencePiece vocabularies"
             )
         self.adds_leading_space = any(
             step["type"] == "Strip" or step.get("prepend_scheme", "never") != "never"
             for step in steps
         )
+
+    @classmethod
+    def read(cls, path: Path, settings: TokenizerSettings) -> Self:
+        source = read_text(path)
+        try:
+            tokenizer = tokenizers.Tokenizer.from_str(source)
+        except Exception as error:  # the library raises nothing narrower
+            raise ModelError(f"{path} is damaged: {one_line(error)}") from None
+        return cls(tokenizer, hashlib.sha256(source.encode()).hexdigest(), settings)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         return _encode(self._tokenizer, text, add_special_tokens)

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Self
 
 from sentencepiece import SentencePieceProcessor
 
@@ -15,15 +16,25 @@ _NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
 
 
 class SentencePieceTokenizer(Tokenizer):
-    def __init__(self, path: Path, settings: TokenizerSettings) -> None:
+    def __init__(
+        self,
+        source: bytes,
+        digest: str,
+        origin: str,
+        settings: TokenizerSettings,
+        *,
+        spaces_before_spaces: bool = False,
+    ) -> None:
+        """SentencePiece adds its space even before another space, and transformers does not."""
         super().__init__(settings)
-        source = path.read_bytes()
+        self.digest = digest
+        self._spaces_before_spaces = spaces_before_spaces
         try:
             self._spaced, self._unspaced = SentencePieceProcessor(), SentencePieceProcessor()
             self._spaced.LoadFromSerializedProto(source)
             self._unspaced.LoadFromSerializedProto(source + _NO_DUMMY_PREFIX)
         except (RuntimeError, ValueError) as error:
-            raise ModelError(f"{path} is not a SentencePiece model: {one_line(error)}") from None
+            raise ModelError(f"{origin} is not a SentencePiece model: {one_line(error)}") from None
         if not settings.flag("add_prefix_space", True):
             self._spaced = self._unspaced
         self.adds_leading_space = self._spaced.Normalize("a").startswith("▁")
@@ -34,7 +45,6 @@ class SentencePieceTokenizer(Tokenizer):
         self._pieces: dict[int, str] = dict(enumerate(model.IdToPiece(list(range(len(model))))))
         self._pieces |= {id: token.text for id, token in settings.added_tokens.items()}
         self._ids = {piece: id for id, piece in self._pieces.items()}
-        self.digest = hashlib.sha256(source).hexdigest()
         for name, id in [("bos", model.bos_id()), ("eos", model.eos_id()), ("unk", model.unk_id())]:
             if id >= 0:
                 self.named_tokens.setdefault(f"{name}_token", self._pieces[id])
@@ -48,6 +58,11 @@ class SentencePieceTokenizer(Tokenizer):
         self._word_pattern = any_of(t.text for t in self.added_tokens.values() if not t.is_marker)
         self._prefix = self._named_ids("bos_token", settings.flag("add_bos_token", True))
         self._suffix = self._named_ids("eos_token", settings.flag("add_eos_token", False))
+
+    @classmethod
+    def read(cls, path: Path, settings: TokenizerSettings) -> Self:
+        source = path.read_bytes()
+        return cls(source, hashlib.sha256(source).hexdigest(), str(path), settings)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         ids = self.encode_around_markers(text)
@@ -69,7 +84,9 @@ class SentencePieceTokenizer(Tokenizer):
         for index, part in enumerate(self._word_pattern.split(text)):
             if index % 2:
                 ids.append(self._ids[part])
-            elif part[:1] != " " and (self._spaces_after_markers if index else spaces_first):
+            elif (part[:1] != " " or self._spaces_before_spaces) and (
+                self._spaces_after_markers if index else spaces_first
+            ):
                 ids += self._spaced.Encode(part)
             else:
                 ids += self._unspaced.Encode(part)

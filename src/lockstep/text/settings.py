@@ -1,6 +1,7 @@
 """What the files beside a vocabulary say about it, with transformers' precedence among them."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
 from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.files import ModelFiles
@@ -15,12 +16,8 @@ class AddedToken(NamedTuple):
 
 
 class TokenizerSettings(Config):
-    def __init__(self, files: ModelFiles) -> None:
-        main, older = files.config("tokenizer_config.json"), files.config("special_tokens_map.json")
-        is_recent = "added_tokens_decoder" in main
-        super().__init__(
-            main.filename, older.values | main.values if is_recent else main.values | older.values
-        )
+    def __init__(self, filename: str, values: Mapping[str, Any]) -> None:
+        super().__init__(filename, values)
         # bos_token, eos_token and the like.
         self.named_tokens = {
             key: text
@@ -33,7 +30,17 @@ class TokenizerSettings(Config):
             listed = extra.values() if isinstance(extra, dict) else extra
             if isinstance(extra, dict | list):
                 self.marker_texts += filter(None, map(_text_of, listed or ()))
-        self.added_tokens = self._read_added_tokens(files.config("added_tokens.json"))
+        self.added_tokens: dict[int, AddedToken] = {}
+
+    @classmethod
+    def read(cls, files: ModelFiles) -> Self:
+        main, older = files.config("tokenizer_config.json"), files.config("special_tokens_map.json")
+        is_recent = "added_tokens_decoder" in main
+        settings = cls(
+            main.filename, older.values | main.values if is_recent else main.values | older.values
+        )
+        settings.added_tokens = settings._read_added_tokens(files.config("added_tokens.json"))
+        return settings
 
     def _read_added_tokens(self, by_text: Config) -> dict[int, AddedToken]:
         added = {

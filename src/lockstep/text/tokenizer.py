@@ -104,16 +104,16 @@ def sentencepiece_bytes(piece: str) -> bytes:
 
 
 def load_tokenizer(files: ModelFiles) -> Tokenizer:
-    settings = TokenizerSettings(files)
+    settings = TokenizerSettings.read(files)
     tokenizer: Tokenizer
     if path := files.find("tokenizer.json"):
         from lockstep.text.json_tokenizer import JsonTokenizer
 
-        tokenizer = JsonTokenizer(path, settings)
+        tokenizer = JsonTokenizer.read(path, settings)
     elif path := files.find("tokenizer.model"):
         from lockstep.text.sentencepiece_tokenizer import SentencePieceTokenizer
 
-        tokenizer = SentencePieceTokenizer(path, settings)
+        tokenizer = SentencePieceTokenizer.read(path, settings)
     else:
         raise ModelError(f"{files.name} has neither tokenizer.json nor tokenizer.model")
     # GPT-2's files name no tokens; only its config has their ids.

@@ -1,0 +1,123 @@
+"""What a model's files give, in the same form for safetensors and for GGUF."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lockstep import models
+from lockstep.api.generation_config import find_eos_ids, read_sampling_defaults
+from lockstep.checkpoint.config import Config
+from lockstep.checkpoint.files import ModelFiles, read_text
+from lockstep.checkpoint.gguf import read_gguf
+from lockstep.checkpoint.gguf_names import choose_gguf
+from lockstep.checkpoint.safetensors_files import read_safetensors
+from lockstep.checkpoint.tensors import Tensors
+from lockstep.errors import ModelError
+from lockstep.models.gguf import describe_gguf
+from lockstep.models.spec import ModelSpec
+from lockstep.text.chat import find_chat_template
+from lockstep.text.tokenizer import Tokenizer, load_tokenizer
+
+# Masks and tables that older versions of transformers saved beside the weights.
+_BUFFER_SUFFIXES = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq")
+# With our names for them.
+_GGUF_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+
+_log = logging.getLogger("lockstep")
+
+
+@dataclass(frozen=True)
+class Source:
+    spec: ModelSpec
+    tensors: Tensors
+    tokenizer: Tokenizer
+    chat_template: str | None
+    eos_token_ids: tuple[int, ...]
+    sampling_defaults: dict[str, Any]
+    config: dict[str, Any]  # the settings that the tensors' digest does not cover
+    is_gguf: bool
+
+    def check_all_used(self) -> None:
+        """Once the back end has taken its tensors."""
+        unused = sorted(name for name in self.tensors.unused if not name.endswith(_BUFFER_SUFFIXES))
+        if unused and self.is_gguf:  # there, a tensor's presence is what says to apply it
+            raise ModelError(f"the model has {unused[0]}, which Lockstep does not support")
+        if unused:
+            _log.warning(
+                "config.json has no use for %d tensors, such as %s", len(unused), unused[0]
+            )
+
+
+def read_source(
+    files: ModelFiles, template_path: str | None, check: Callable[[ModelSpec], None]
+) -> Source:
+    """`check` sees the spec as soon as it is known, which may spare a download."""
+    filename = choose_gguf(files)
+    if filename is None:
+        return _from_safetensors(files, template_path, check)
+    return _from_gguf(files, filename, template_path, check)
+
+
+def _from_safetensors(
+    files: ModelFiles, template_path: str | None, check: Callable[[ModelSpec], None]
+) -> Source:
+    files.require("config.json")
+    config, generation_config = files.config("config.json"), files.config("generation_config.json")
+    check(spec := models.describe(config))
+    tokenizer = load_tokenizer(files)
+    template = find_chat_template(files, tokenizer.settings, template_path)
+    eos_token_ids = find_eos_ids([config, generation_config], tokenizer, spec.vocab_size)
+    defaults = read_sampling_defaults(generation_config if generation_config.values else config)
+    tensors = read_safetensors(files, spec.renames)
+    spec = _untie_if_stored_apart(spec, config, tensors)
+    return Source(
+        spec, tensors, tokenizer, template, eos_token_ids, defaults, config.values, is_gguf=False
+    )
+
+
+def _from_gguf(
+    files: ModelFiles, filename: str, template_path: str | None, check: Callable[[ModelSpec], None]
+) -> Source:
+    from lockstep.text.gguf_tokenizer import build_tokenizer
+    from lockstep.text.gguf_vocabulary import Vocabulary
+
+    gguf = read_gguf(files, filename)
+    metadata = gguf.metadata
+    check(spec := describe_gguf(gguf))
+    vocabulary = Vocabulary(metadata)
+    tokenizer = build_tokenizer(vocabulary, gguf.tensors.digest)
+    if template_path is None:
+        template = metadata.text("tokenizer.chat_template", "") or None
+    else:
+        template = read_text(Path(template_path))
+    values = {
+        ours: metadata.values.get(f"general.sampling.{key}") for key, ours in _GGUF_SAMPLING.items()
+    }
+    values["eos_token_id"] = sorted(vocabulary.end_ids)
+    values["suppress_tokens"] = metadata.values.get("tokenizer.ggml.suppress_tokens")
+    generation = Config(metadata.filename, values)
+    eos_token_ids = find_eos_ids([generation], tokenizer, spec.vocab_size)
+    defaults = read_sampling_defaults(generation)
+    return Source(
+        spec, gguf.tensors, tokenizer, template, eos_token_ids, defaults, {}, is_gguf=True
+    )
+
+
+def _untie_if_stored_apart(spec: ModelSpec, config: Config, tensors: Tensors) -> ModelSpec:
+    """Some fine-tunes claim a tied head and store their own, which transformers then uses."""
+    if spec.head != spec.embedding:
+        return spec
+    untied = models.describe(
+        Config(config.filename, config.values | {"tie_word_embeddings": False})
+    )
+    names = [f"{matrix.parts[0].module}.weight" for matrix in (spec.embedding, untied.head)]
+    shape = spec.vocab_size, spec.embedding.num_inputs
+    return untied if names[1] in tensors and not tensors.are_equal(names, shape) else spec

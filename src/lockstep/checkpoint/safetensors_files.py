@@ -1,0 +1,57 @@
+"""Finds a model's safetensors files, and reads their headers."""
+
+import json
+import mmap
+from collections.abc import Sequence
+from pathlib import Path
+
+import safetensors
+
+from lockstep.checkpoint.files import ModelFiles
+from lockstep.checkpoint.tensors import Entry, Tensors
+from lockstep.errors import ModelError, one_line
+
+_INDEX = "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
+
+
+def has_safetensors(files: ModelFiles) -> bool:
+    return files.has("config.json") and (files.has(_SINGLE) or files.has(_INDEX))
+
+
+def read_safetensors(files: ModelFiles, renames: Sequence[tuple[str, str]]) -> Tensors:
+    entries = {path: _read_header(path) for path in _weight_paths(files)}
+    return Tensors(files, entries, files.name, "config.json", renames)
+
+
+def _weight_paths(files: ModelFiles) -> list[Path]:
+    if single := files.find(_SINGLE):
+        return [single]
+    shards = files.config(_INDEX).section("weight_map").values.values()
+    if not shards:
+        raise ModelError(
+            f"{files.name} has neither {_SINGLE} nor {_INDEX}; pickle files are never loaded"
+        )
+    for shard in shards:
+        if not isinstance(shard, str) or Path(shard).name != shard or "\0" in shard:
+            raise ModelError(f"{_INDEX} names {shard!r}, which is not a file beside it")
+    return [files.require(shard) for shard in sorted(set(shards))]
+
+
+def _read_header(path: Path) -> dict[str, Entry]:
+    try:
+        # The library checks the header against the file, but cannot give bf16 data to NumPy.
+        with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except safetensors.SafetensorError as error:
+        raise ModelError(f"{path} is truncated or damaged: {one_line(error)}") from None
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {one_line(error)}") from None
+    data_start = 8 + int.from_bytes(mapping[:8], "little")
+    return {
+        name: Entry(
+            mapping, data_start + info["data_offsets"][0], info["dtype"], tuple(info["shape"])
+        )
+        for name, info in json.loads(mapping[8:data_start]).items()
+        if name != "__metadata__"
+    }

@@ -1,0 +1,138 @@
+"""Rebuilds a GGUF file's tokenizer in the library that it came from."""
+
+import struct
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, normalizers, pre_tokenizers, processors
+
+from lockstep.checkpoint.config import Config
+from lockstep.errors import ModelError, one_line
+from lockstep.text.gguf_splits import SPLIT_OF_ARCHITECTURE, SPLITS, Split
+from lockstep.text.gguf_vocabulary import Kind, Vocabulary
+from lockstep.text.json_tokenizer import JsonTokenizer
+from lockstep.text.settings import TokenizerSettings
+from lockstep.text.tokenizer import Tokenizer
+
+
+def build_tokenizer(vocabulary: Vocabulary, digest: str) -> Tokenizer:
+    builders = {"gpt2": _byte_level, "llama": _sentencepiece}
+    return builders[vocabulary.metadata.choice("tokenizer.ggml.model", builders)](
+        vocabulary, digest
+    )
+
+
+def _settings(
+    vocabulary: Vocabulary, *, adds_bos: bool, adds_space: bool, **more: Any
+) -> TokenizerSettings:
+    metadata = vocabulary.metadata
+    values = {name: vocabulary.texts[id] for name, id in vocabulary.named_ids.items()} | more
+    values["add_bos_token"] = metadata.flag("tokenizer.ggml.add_bos_token", adds_bos)
+    values["add_eos_token"] = metadata.flag("tokenizer.ggml.add_eos_token", False)
+    values["add_prefix_space"] = metadata.flag("tokenizer.ggml.add_space_prefix", adds_space)
+    settings = TokenizerSettings(metadata.filename, values)
+    settings.added_tokens = vocabulary.added_tokens
+    return settings
+
+
+def _byte_level(vocabulary: Vocabulary, digest: str) -> Tokenizer:
+    metadata = vocabulary.metadata
+    usual = SPLIT_OF_ARCHITECTURE.get(metadata.text("general.architecture"))
+    split = SPLITS[metadata.choice("tokenizer.ggml.pre", SPLITS, usual)]
+    ids = {text: id for id, text in enumerate(vocabulary.texts)}
+    merges = [merge.partition(" ")[::2] for merge in metadata.array("tokenizer.ggml.merges", str)]
+    # The library panics on some of these.
+    if bad := next((pair for pair in merges if pair[0] + pair[1] not in ids), None):
+        raise ModelError(f"{metadata.filename} merges {bad[0]!r} and {bad[1]!r} into no token")
+    try:
+        model = tokenizers.models.BPE(ids, merges, ignore_merges=split.prefers_whole_words)
+    except Exception as error:  # the library raises nothing narrower
+        raise ModelError(
+            f"the merges in {metadata.filename} are damaged: {one_line(error)}"
+        ) from None
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.normalizer = _normalizer(metadata, split)
+    stages: list[Any] = [
+        pre_tokenizers.Split(tokenizers.Regex(p), "isolated") for p in split.patterns
+    ]
+    last = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=split.then_as_gpt2)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*stages, last]) if stages else last
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_tokens(
+        [
+            tokenizers.AddedToken(token.text, special=token.is_marker, normalized=False)
+            for token in vocabulary.added_tokens.values()
+        ]
+    )
+    settings = _settings(vocabulary, adds_bos=split.adds_bos, adds_space=False)
+    wanted = {
+        name: id for name, id in vocabulary.named_ids.items() if settings.flag(f"add_{name}", False)
+    }
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=[name for name in ("bos_token", "$A", "eos_token") if name in {*wanted, "$A"}],
+        special_tokens=list(wanted.items()),
+    )
+    return JsonTokenizer(tokenizer, digest, settings)
+
+
+def _normalizer(metadata: Config, split: Split) -> Any:
+    for name in ("lowercase", "strip_accents"):
+        if metadata.flag(key := f"tokenizer.ggml.normalizer.{name}", False):
+            raise ModelError(f"{metadata.filename} sets {key}, which Lockstep does not support")
+    composes = metadata.flag("tokenizer.ggml.normalizer.nfc", split.composes)
+    return normalizers.NFC() if composes else None
+
+
+def _sentencepiece(vocabulary: Vocabulary, digest: str) -> Tokenizer:
+    from lockstep.text.sentencepiece_tokenizer import SentencePieceTokenizer
+
+    metadata = vocabulary.metadata
+    # A file with a scheme was made from a tokenizer.json, and any other from SentencePiece's own.
+    key = "tokenizer.ggml.metaspace.prepend_scheme"
+    scheme = metadata.choice(key, ["always", "first", "never"], "always")
+    settings = _settings(
+        vocabulary, adds_bos=True, adds_space=scheme != "never", legacy=scheme == "always"
+    )
+    source = _serialize(vocabulary)
+    return SentencePieceTokenizer(
+        source,
+        digest,
+        f"the vocabulary in {metadata.filename}",
+        settings,
+        spaces_before_spaces=key not in metadata,
+    )
+
+
+def _serialize(vocabulary: Vocabulary) -> bytes:
+    """As SentencePiece's ModelProto, which is the library's only way in."""
+    kinds = list(vocabulary.kinds)
+    unknown = kinds.index(Kind.UNKNOWN) if Kind.UNKNOWN in kinds else None
+    for token_id, token in vocabulary.added_tokens.items():
+        # No text can spell a control token.
+        kinds[token_id] = Kind.CONTROL if token.is_marker else Kind.USER_DEFINED
+    # The library wants exactly one. With a token for each byte it is never given.
+    kinds[vocabulary.named_ids.get("unk_token", 0) if unknown is None else unknown] = Kind.UNKNOWN
+    scores = vocabulary.column("scores", float, 0.0)
+    if not all(abs(score) < 1e38 for score in scores):
+        raise ModelError(f"a token's score in {vocabulary.metadata.filename} is not finite")
+    pieces = (
+        _field(1, _field(1, text.encode()) + struct.pack("<BfBB", 2 << 3 | 5, score, 3 << 3, kind))
+        for text, score, kind in zip(vocabulary.texts, scores, kinds, strict=False)
+    )
+    trims = vocabulary.metadata.flag("tokenizer.ggml.remove_extra_whitespaces", False)
+    model_type, bpe, byte_fallback, remove_extra_whitespaces = 3, 2, 35, 4
+    trainer = _field(model_type, bpe) + _field(byte_fallback, Kind.BYTE in kinds)
+    return b"".join(
+        [*pieces, _field(2, trainer), _field(3, _field(remove_extra_whitespaces, trims))]
+    )
+
+
+def _field(number: int, value: int | bytes) -> bytes:
+    """In protobuf's wire format."""
+    if isinstance(value, int):
+        return _varint(number << 3) + _varint(value)
+    return _varint(number << 3 | 2) + _varint(len(value)) + value
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)

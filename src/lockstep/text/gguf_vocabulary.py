@@ -1,0 +1,95 @@
+"""The tokens that a GGUF file lists, and the part that each of them plays."""
+
+import re
+from collections import Counter
+from enum import IntEnum
+
+from lockstep.checkpoint.config import Config, Item
+from lockstep.checks import shown
+from lockstep.errors import ModelError
+from lockstep.text.settings import AddedToken
+
+# With transformers' names for them.
+_NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+_PADDING = re.compile(r"\[PAD\d+\]")  # older converters called these user-defined
+# A file keeps one id of a model's several for the end of text, so the others are known by sight.
+_END_TEXTS = {
+    "</s>",
+    "<EOT>",
+    "<end_of_turn>",
+    "<|end_of_text|>",
+    "<|endoftext|>",
+    "<|eom_id|>",
+    "<|eot_id|>",
+    "<|im_end|>",
+}
+
+
+class Kind(IntEnum):
+    """GGUF numbers them as SentencePiece does."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+class Vocabulary:
+    def __init__(self, metadata: Config) -> None:
+        self.metadata = metadata
+        texts = metadata.array("tokenizer.ggml.tokens", str)
+        self.num_listed = len(texts)
+        kinds = list(self.column("token_type", int, int(Kind.NORMAL)))
+        if not set(kinds) <= {0, *Kind}:
+            raise ModelError(f"{metadata.filename} has a token type that is not from 0 to 6")
+        # Those at the end only pad the model's table. They have no text, as in the original.
+        while kinds and (kinds[-1] == Kind.UNUSED or _PADDING.fullmatch(texts[len(kinds) - 1])):
+            kinds.pop()
+        self.kinds = [kind or Kind.UNUSED for kind in kinds]
+        self.texts = [text or f"[EMPTY{id}]" for id, text in enumerate(texts[: len(kinds)])]
+        if not self.texts:
+            raise ModelError(f"{metadata.filename} has no tokens")
+        if len(set(self.texts)) < len(self.texts):
+            repeated = Counter(self.texts).most_common(1)[0][0]
+            raise ModelError(f"{metadata.filename} has the token {shown(repeated)} twice")
+
+        whole = (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
+        added = {id for id, kind in enumerate(kinds) if kind in whole}
+        self.end_ids = {id for key in ("eos", "eot", "eom") for id in self._ids(key)}
+        self.end_ids |= {id for id in added if self.texts[id] in _END_TEXTS}
+        # Some files pad with an ordinary token, which has to stay one.
+        self.named_ids = {
+            name: id
+            for key, name in _NAMED.items()
+            for id in self._ids(key)
+            if id in added or key in ("bos", "eos")
+        }
+        markers = {*self.end_ids, *self.named_ids.values()}
+        self.added_tokens = {
+            id: AddedToken(self.texts[id], id in markers or self._is_marker(id))
+            for id in sorted(added | markers)
+        }
+
+    def column(self, key: str, item_type: type[Item], default: Item) -> list[Item]:
+        """A value for each token."""
+        key = f"tokenizer.ggml.{key}"
+        values = self.metadata.array(key, item_type, [default] * self.num_listed)
+        if len(values) != self.num_listed:
+            raise ModelError(
+                f"{key} in {self.metadata.filename} has {len(values)} items "
+                f"for {self.num_listed} tokens"
+            )
+        return values
+
+    def _is_marker(self, token_id: int) -> bool:
+        """Older converters called a chat format's markers user-defined."""
+        text = self.texts[token_id]
+        return self.kinds[token_id] != Kind.USER_DEFINED or (text[:2], text[-2:]) == ("<|", "|>")
+
+    def _ids(self, role: str) -> list[int]:
+        key = f"tokenizer.ggml.{role}_token_id"
+        if self.metadata.values.get(key) == 2**32 - 1:  # -1, stored without its sign
+            return []
+        return [id for id in self.metadata.token_ids(key) if id < len(self.texts)]

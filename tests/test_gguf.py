@@ -1,0 +1,170 @@
+"""GGUF files against the checkpoints that they were made from, and against the gguf package."""
+
+import dataclasses
+
+import gguf
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+from lockstep import LLM, SamplingParams
+from lockstep.checkpoint.files import open_model
+from lockstep.checkpoint.gguf import read_gguf
+from lockstep.checkpoint.gguf_header import read_header
+from lockstep.checkpoint.tensors import BLOCKS
+from lockstep.disk_cache import DiskCache
+from lockstep.models.gguf import describe_gguf
+from support import tiny, tiny_gguf
+from support.oracle import ROUNDING
+
+IDS = tiny.token_ids(0, 150)
+
+
+def scores(model, **options):
+    with LLM(model, **options) as llm:
+        return llm.score(IDS)[0].logprobs[1:]
+
+
+def opened(path):
+    return read_gguf(open_model(path, None, DiskCache()), path.name)
+
+
+@pytest.fixture
+def write(tiny_model, tmp_path):
+    def write(variant="llama", name="model.gguf", **options):
+        return tiny_gguf.save(tiny_model(variant), tmp_path / name, **options)
+
+    return write
+
+
+# The others have settings that GGUF has no key for.
+@pytest.mark.parametrize(
+    "variant", sorted(tiny.VARIANTS.keys() - {"llama-llama3", "llama-yarn-mscale", "gpt2-rescaled"})
+)
+def test_a_file_gives_the_bits_of_its_checkpoint(tiny_model, write, variant):
+    assert scores(write(variant)) == scores(tiny_model(variant))
+
+
+def test_llama_3s_divisors_give_its_rope(tiny_model, write):
+    expected = scores(tiny_model("llama-llama3"), kv_dtype="f32")
+    assert scores(write("llama-llama3"), kv_dtype="f32") == pytest.approx(expected, abs=ROUNDING)
+
+
+@pytest.mark.parametrize(
+    ("variant", "metadata"),
+    [
+        ("llama-linear", {"rope.scale_linear": 3.0}),
+        ("llama-linear", {"rope.scaling.factor": 3.0}),
+        ("llama", {"rope.scaling.type": "none", "rope.scaling.factor": 3.0}),
+        ("llama", {"expert_count": 0, "attention.causal": True, "rope.scaling.factor": 0.0}),
+        ("llama", dict.fromkeys(["vocab_size", "attention.key_length", "rope.dimension_count"])),
+    ],
+)
+def test_other_spellings_of_the_settings(tiny_model, write, variant, metadata):
+    path = write(metadata={f"llama.{key}": value for key, value in metadata.items()})
+    assert scores(path) == scores(tiny_model(variant))
+
+
+def test_the_factors_on_attention_are_applied(write):
+    factors = {"rope.scaling.yarn_attn_factor": 1.5, "rope.scaling.attn_factor": 3.0}
+    metadata = {f"llama.{key}": x for key, x in (factors | {"attention.scale": 0.25}).items()}
+    spec = describe_gguf(opened(write("llama-yarn", metadata=metadata)))
+    assert (spec.rope.amplitude, spec.layers[0].attention_scale) == (4.5, 0.25)
+
+
+def test_a_split_model_is_found_from_any_of_its_files(tiny_model, write):
+    first = write(split_max_tensors=8, small_first_shard=True)
+    assert first.name == "model-00001-of-00004.gguf"
+    last = first.with_name("model-00004-of-00004.gguf")
+    assert scores(first) == scores(last) == scores(first.parent) == scores(tiny_model("llama"))
+
+
+def test_a_file_needs_no_suffix_and_nothing_beside_it_counts(llm, write, tmp_path):
+    (tmp_path / "chat_template.jinja").write_text("another model's")
+    (tmp_path / "generation_config.json").write_text('{"top_k": 1}')
+    messages = [{"role": "user", "content": "The ferry <|end|> left"}]
+    params = SamplingParams(max_tokens=8, seed=1)
+    with LLM(write(name="sha256-0123", metadata={"general.alignment": 256})) as ours:
+        (answer,), (expected,) = ours.chat(messages, params), llm.chat(messages, params)
+    assert answer.prompt_token_ids == expected.prompt_token_ids
+    assert (answer.token_ids, answer.text) == (expected.token_ids, expected.text)
+
+
+def test_the_files_ends_of_text_and_sampling_defaults_apply(write):
+    metadata = {
+        "tokenizer.ggml.eot_token_id": tiny.END,
+        "general.sampling.temp": 0.7,
+        "general.sampling.top_k": 5,
+    }
+    with LLM(write(metadata=metadata)) as llm:
+        forced = [SamplingParams(max_tokens=2, logit_bias={id: 100}) for id in range(3)]
+        reasons = [answer.finish_reason for answer in llm.generate(["x"] * 3, forced)]
+        assert reasons == ["stop", "length", "stop"]
+        given = [{}, {"temperature": 0.7, "top_k": 5}, {"temperature": 1.0, "top_k": 0}]
+        params = [SamplingParams(max_tokens=20, seed=1, **each) for each in given]
+        default, same, plain = llm.generate(["x"] * 3, params)
+        assert default.token_ids == same.token_ids != plain.token_ids
+
+
+def test_the_fingerprint_covers_every_file_and_not_their_names(write):
+    def fingerprint(name, **options):
+        with LLM(write(name=name, split_max_tensors=8, **options)) as llm:
+            return llm.fingerprint
+
+    def change_last(tensors):
+        next(reversed(tensors.values()))[0] += 1
+
+    assert fingerprint("a.gguf") == fingerprint("b.gguf")
+    assert fingerprint("a.gguf") != fingerprint("c.gguf", edit=change_last)
+    assert fingerprint("a.gguf") != fingerprint("d.gguf", metadata={"llama.rope.freq_base": 9e3})
+
+
+def test_a_file_drafts_for_a_folder(llm, tiny_model, write):
+    params = SamplingParams(max_tokens=20, seed=1)
+    with LLM(tiny_model("llama"), speculate=str(write())) as drafted:
+        assert drafted.generate("x", params)[0].token_ids == llm.generate("x", params)[0].token_ids
+
+
+def test_the_header_is_read_as_the_package_reads_it(tmp_path):
+    writer = gguf.GGUFWriter(path := tmp_path / "all.gguf", "llama")
+    for kind in set(gguf.GGUFValueType) - {gguf.GGUFValueType.ARRAY}:
+        value = {"S": "naïve", "B": True, "F": -1.5, "I": -100, "U": 200}[kind.name[0]]
+        writer.add_key_value(f"one.{kind.name}", value, kind)
+        writer.add_key_value(f"many.{kind.name}", [value] * 3, gguf.GGUFValueType.ARRAY, kind)
+    writer.add_tensor("cube", np.zeros((2, 3, 5), np.float16))
+    writer.add_tensor("blocks", np.zeros((3, 68), np.uint8), raw_dtype=Type.Q8_0)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    (metadata, entries), theirs = read_header(path), gguf.GGUFReader(path)
+    assert metadata == {k: f.contents() for k, f in theirs.fields.items() if "GGUF" not in k}
+    assert {name: (e.dtype, e.shape[::-1], e.offset) for name, e in entries.items()} == {
+        t.name: (t.tensor_type.name, tuple(t.shape), t.data_offset) for t in theirs.tensors
+    }
+
+
+def test_blocks_are_handed_on_as_a_view_of_their_bytes(write):
+    written = {}
+
+    def encode(name, floats):
+        kind = Type[list(BLOCKS)[len(written) % len(BLOCKS)]]
+        shape = gguf.quant_shape_to_byte_shape(floats.shape, kind)
+        data = np.random.RandomState(len(written)).randint(0, 256, shape, np.uint8)
+        written[name] = kind, data, floats.shape
+        return kind, data
+
+    tensors = opened(write("llama-blocks", encode=encode)).tensors
+    assert len(written) >= len(BLOCKS)
+    for name, (kind, data, shape) in written.items():
+        tensor = tensors.get(name, shape)
+        assert (tensor.dtype, tensor.array.dtype) == (kind.name.lower(), np.uint8)
+        assert np.array_equal(tensor.array, data)
+        assert tensor.array.base is tensor.mapping
+
+
+def test_some_parts_of_a_matrix_keep_their_order(write):
+    qkv = describe_gguf(opened(write())).layers[0].qkv
+    rest, start = dataclasses.replace(qkv, parts=qkv.parts[1:]), qkv.parts[0].num_outputs
+    assert list(rest.output_order()[:4]) == [0, 14, 1, 15]
+    assert np.array_equal(rest.output_order() + start, qkv.output_order()[start:])
