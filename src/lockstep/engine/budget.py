@@ -29,25 +29,26 @@ class StepBudget:
         self._max_work = self._work_per_second * seconds if is_paced else math.inf
         self.is_spent = False
 
-    def take(self, start: int, num_wanted: int, *, is_stream: bool, is_scoring: bool) -> int:
-        """Grants up to `num_wanted` tokens from position `start` on. Streams must ask first."""
+    def take_for_stream(self, start: int, num_wanted: int) -> int:
+        """Grants the one token that it may want. Streams ask first, and only until it is spent."""
+        work = self._work_of(start, num_wanted, True)
+        self._stream_work += work
+        self._work += work
+        self._num_tokens += num_wanted
+        self.is_spent = self._num_tokens == self.max_tokens
+        return num_wanted
+
+    def take_for_prompt(self, start: int, num_wanted: int, is_scoring: bool) -> int:
+        """Grants up to `num_wanted` tokens from position `start` on."""
         count = min(num_wanted, self.max_tokens - self._num_tokens)
-        fixed = 1 + self._costs.per_result * (is_stream or is_scoring)
-
-        def work_of(num_tokens: int) -> float:
-            return num_tokens * (fixed + (start + num_tokens / 2) * self._costs.per_key)
-
-        if is_stream:
-            self._stream_work += work_of(count)
-        else:
-            # Where a step of streams alone is slow, prompts still get an equal share.
-            spare = max(self._max_work, 2 * self._stream_work) - self._work
-            if work_of(count) > spare:
-                affordable = int(count * spare / work_of(count)) if count else 0
-                count = min(count, max(0, affordable, MIN_PROMPT_TOKENS - self._num_prompt_tokens))
-            self._num_prompt_tokens += count
+        # Where a step of streams alone is slow, prompts still get an equal share.
+        spare = max(self._max_work, 2 * self._stream_work) - self._work
+        if (work := self._work_of(start, count, is_scoring)) > spare:
+            affordable = int(count * spare / work) if count else 0
+            count = min(count, max(0, affordable, MIN_PROMPT_TOKENS - self._num_prompt_tokens))
+        self._num_prompt_tokens += count
         self._num_tokens += count
-        self._work += work_of(count)
+        self._work += self._work_of(start, count, is_scoring)
         self.is_spent = count < num_wanted or self._num_tokens == self.max_tokens
         return count
 
@@ -56,3 +57,7 @@ class StepBudget:
         self._work_per_second = self._work / max(seconds, 1e-6)
         if self._is_paced and self._num_prompt_tokens <= MIN_PROMPT_TOKENS:
             self._least_seconds = min(self._least_seconds or seconds, seconds)
+
+    def _work_of(self, start: int, num_tokens: int, has_results: bool) -> float:
+        fixed = 1 + self._costs.per_result * has_results
+        return num_tokens * (fixed + (start + num_tokens / 2) * self._costs.per_key)

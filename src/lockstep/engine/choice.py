@@ -64,17 +64,15 @@ class Choice(Job):
 
     def segment(self, sequence: TokenSequence, stop: int) -> Segment:
         picks = stop == len(sequence.tokens) and self.request.max_tokens > 0
-        return Segment(
-            sequence.tokens,
-            sequence.pages,
-            sequence.num_computed,
-            stop,
-            sequence.num_stored,
-            range(len(self._prompt_scores) + 1, min(stop, self._num_wanted_scores) + 1),
-            self._num_alternatives,
-            self.request.sampling if picks else None,
-            follows_draft=self._follows_draft,
+        segment = Segment(
+            sequence.tokens, sequence.pages, sequence.num_computed, stop, sequence.num_stored
         )
+        segment.sampling = self.request.sampling if picks else None
+        segment.follows_draft = self._follows_draft
+        if (num_scores := len(self._prompt_scores)) < self._num_wanted_scores:
+            segment.scored = range(num_scores + 1, min(stop, self._num_wanted_scores) + 1)
+            segment.num_score_alternatives = self._num_alternatives
+        return segment
 
     def can_draft(self, segment: Segment) -> bool:
         """Once the answer streams."""
@@ -99,24 +97,26 @@ class Choice(Job):
         return True
 
     def accept(self, sequence: TokenSequence, results: list[TokenScore]) -> Update | None:
-        request = self.request
-        is_first = len(sequence.tokens) == len(request.prompt)
-        num_scores = min(len(results), self._num_wanted_scores - len(self._prompt_scores))
+        request, tokens = self.request, sequence.tokens
+        is_first = len(tokens) == len(request.prompt)
+        picked = results
         if is_first and self._num_wanted_scores:
-            self._prompt_scores += results[:num_scores]
+            num_missing = self._num_wanted_scores - len(self._prompt_scores)
+            self._prompt_scores += results[:num_missing]
+            picked = results[num_missing:]
             self._cache_scores(sequence)
-        if sequence.num_pending > 0:
+        if sequence.num_computed < len(tokens):
             return None
 
         finish_reason: FinishReason | None = None
-        picked = []
-        for token in results[num_scores:]:
-            picked.append(token)
-            sequence.tokens.append(token.token_id)
-            if self._ends_answer(sequence):
+        for token in picked:
+            pair = tokens[-1], token.token_id
+            tokens.append(token.token_id)
+            if token.token_id in request.sampling.stop_token_ids or pair in request.stop_pairs:
                 finish_reason = "stop"
+                picked = picked[: len(tokens) - sequence.num_computed]
                 break
-        if len(sequence.tokens) - len(request.prompt) == request.max_tokens:
+        if len(tokens) - len(request.prompt) == request.max_tokens:
             finish_reason = finish_reason or "length"
         if self._draft_chances or self._num_expected:
             self._review_drafts(sequence, len(picked) - 1)
@@ -142,10 +142,6 @@ class Choice(Job):
         self._num_expected = _DRAFT_MEMORY * self._num_expected + expected
         self._follows_draft = 0 < num_right == len(self._draft_chances)
         self._draft_chances = []
-
-    def _ends_answer(self, sequence: TokenSequence) -> bool:
-        pair = sequence.tokens[-2], sequence.tokens[-1]
-        return pair[1] in self.request.sampling.stop_token_ids or pair in self.request.stop_pairs
 
     def _scores_of_page(self, index: int) -> slice:
         size = self.pool.page_size

@@ -32,6 +32,17 @@ class Job(ABC):
         return False
 
     @property
+    def is_stream(self) -> bool:
+        """Whether no sequence has more than its last token to compute."""
+        return self.sequences[0].num_pending <= 1
+
+    @property
+    def may_grow(self) -> bool:
+        """False in most steps, which spares the scheduler the counting of pages."""
+        lead = self.sequences[0]
+        return len(lead.tokens) > len(lead.pages) * self.pool.page_size
+
+    @property
     def num_pending(self) -> int:
         return sum(sequence.num_pending for sequence in self.sequences)
 

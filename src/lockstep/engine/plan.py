@@ -2,12 +2,13 @@
 
 from array import array
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from lockstep.engine.request import Sampling, TokenScore
 
 
-class Segment(NamedTuple):
+@dataclass(slots=True)  # not frozen, since that makes it several times as slow to build
+class Segment:
     """One sequence's share of a step."""
 
     tokens: "array[int]"  # every token known so far

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from itertools import islice
 
 from lockstep.engine.beams import BeamSearch
 from lockstep.engine.budget import StepBudget
@@ -58,8 +57,7 @@ class Scheduler:
         streams: list[Job] = []
         prompts: list[Job] = []
         for job in self.running.values():
-            is_stream = all(sequence.num_pending <= 1 for sequence in job.sequences)
-            (streams if is_stream else prompts).append(job)
+            (streams if job.is_stream else prompts).append(job)
         self._budget.begin(is_paced=bool(streams))
         for job in streams:
             self._schedule(job, is_stream=True)
@@ -75,9 +73,11 @@ class Scheduler:
     def apply(self, results: list[TokenScore]) -> list[Update]:
         """Takes the results of the last plan."""
         updates = []
-        unread = iter(results)
+        has_nan = _any_nan(results)
+        end = 0
         for (job, sequence), segment in zip(self.owners, self._plan.segments, strict=True):
-            own = list(islice(unread, segment.num_results))
+            start, end = end, end + segment.num_results
+            own = results[start:end]
             if job.request.id not in self.running:  # another of its beams failed
                 continue
             if segment.num_drafts:
@@ -85,7 +85,7 @@ class Scheduler:
                 self.num_drafted += segment.num_drafts
                 self.num_accepted += len(own) - 1
             update: Update | None
-            if any(math.isnan(result.logprob) for result in own):
+            if has_nan and _any_nan(own):
                 update = Update(job.request.id, error=_NO_DISTRIBUTION)
             else:
                 sequence.advance(segment.stop - segment.num_drafts)
@@ -106,7 +106,8 @@ class Scheduler:
         return [Update(request_id, error=message) for request_id in request_ids]
 
     def _grow_running(self) -> None:
-        for request_id, job in list(self.running.items()):
+        for job in [job for job in self.running.values() if job.may_grow]:
+            request_id = job.request.id
             while request_id in self.running and job.num_pages_to_grow() > self.pool.num_available:
                 self._preempt_youngest()
             if request_id in self.running:
@@ -127,9 +128,11 @@ class Scheduler:
             if self._budget.is_spent:
                 return
             start = sequence.num_computed
-            count = self._budget.take(
-                start, sequence.num_pending, is_stream=is_stream, is_scoring=job.is_scoring
-            )
+            num_wanted = len(sequence.tokens) - start
+            if is_stream:
+                count = self._budget.take_for_stream(start, num_wanted)
+            else:
+                count = self._budget.take_for_prompt(start, num_wanted, job.is_scoring)
             if count > 0:
                 self._plan.segments.append(job.segment(sequence, start + count))
                 self.owners.append((job, sequence))
@@ -141,9 +144,10 @@ class Scheduler:
         upcoming = {key for job in prompts for key in self._upcoming_keys(job)}
         num_pending = sum(job.num_pending for job in prompts)
         longest = max((job.num_pending for job in prompts), default=0)
-        for job in list(self.waiting.candidates(self.running.values())):
+        admitted = []
+        for job in self.waiting.candidates(self.running.values()):
             if num_pending - longest >= self._budget.max_tokens:
-                return
+                break
             keys = job.sequences[0].page_keys()
             hits = self.pool.match(keys)
             index = job.first_page_wanted(hits)
@@ -152,8 +156,8 @@ class Scheduler:
             num_held = sum(self.pool.num_holders(hit.page) > 0 for hit in hits)
             # A spare page for each running job keeps the newcomer from being preempted at once.
             if job.num_pages_to_start() - num_held + len(self.running) > self.pool.num_available:
-                return
-            self.waiting.remove(job.request.id)
+                break
+            admitted.append(job)
             self.running[job.request.id] = job
             job.start(hits)
             self._grow(job)
@@ -161,11 +165,17 @@ class Scheduler:
             upcoming.update(self._upcoming_keys(job))
             num_pending += job.num_pending
             longest = max(longest, job.num_pending)
+        for job in admitted:  # not before, since the candidates come from the lines as they are
+            self.waiting.remove(job.request.id)
 
     def _upcoming_keys(self, job: Job) -> list[bytes]:
         """The keys of the pages that the job's next row fills and scores."""
         lead, size = job.sequences[0], self.pool.page_size
         return lead.page_keys()[lead.num_computed // size : (lead.num_computed + 1) // size + 1]
+
+
+def _any_nan(results: list[TokenScore]) -> bool:
+    return any(math.isnan(result.logprob) for result in results)
 
 
 def _confirmed(picks: list[TokenScore], drafts: Sequence[int]) -> list[TokenScore]:

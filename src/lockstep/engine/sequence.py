@@ -78,11 +78,13 @@ class TokenSequence:
     def advance(self, stop: int) -> None:
         """Notes that the positions below `stop` are computed, and caches the pages that filled."""
         size = self._pool.page_size
-        if self._pool.prefix_cache:
-            for index in range(self.num_stored // size, stop // size):
+        first, end = self.num_stored // size, stop // size
+        if first < end and self._pool.prefix_cache:
+            for index in range(first, end):
                 self._pool.publish(self.pages[index], self.page_keys()[index])
         self.num_computed = stop
-        self.num_stored = max(self.num_stored, stop)
+        if stop > self.num_stored:
+            self.num_stored = stop
 
     def fork(self, token_id: int) -> Self:
         """A sequence that goes on with `token_id`, on the same pages."""

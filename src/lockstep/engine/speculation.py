@@ -7,7 +7,7 @@ answer: these estimates decide only its speed.
 import math
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 from lockstep.engine.choice import Choice
@@ -78,7 +78,8 @@ class Speculation:
             growing = self._take(growing, self._drafter.guess(growing))
         for draft in drafts:
             if draft.token_ids:
-                plan.segments[draft.index] = draft.segment._replace(
+                plan.segments[draft.index] = replace(
+                    draft.segment,
                     tokens=draft.segment.tokens + array("i", draft.token_ids),
                     stop=draft.segment.stop + len(draft.token_ids),
                     num_drafts=len(draft.token_ids),

@@ -2,6 +2,7 @@
 
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from lockstep.engine.job import Job
 
@@ -42,7 +43,9 @@ class WaitingJobs:
         total = served.total()
         if total >= MAX_RUNNING:
             return
-        calls = sorted(self._lines, key=served.__getitem__)[: MAX_RUNNING - total]
+        # Among this many, enough have nothing running to fill every place.
+        foremost = islice(self._lines, MAX_RUNNING - total + len(served))
+        calls = sorted(foremost, key=served.__getitem__)[: MAX_RUNNING - total]
         turns = deque(iter(self._lines[call_id].values()) for call_id in calls)
         while turns:
             line = turns.popleft()

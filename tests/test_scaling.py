@@ -1,0 +1,71 @@
+"""The engine's Python grows no faster than its work. Lines that ran are counted, not seconds."""
+
+import sys
+
+import pytest
+
+from lockstep.engine.engine import Engine
+from lockstep.engine.plan import Costs
+from lockstep.engine.request import Request, Sampling, TokenScore
+
+
+class NoModel:
+    page_size = 16
+    num_pages = 100_000
+    costs = Costs(per_key=0.0, per_result=0.0)
+
+    def run(self, plan):
+        return [TokenScore(1, -1.0)] * sum(segment.num_results for segment in plan.segments)
+
+
+def count_lines(function):
+    count = 0
+
+    def trace(frame, event, argument):
+        nonlocal count
+        count += event == "line"
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        function()
+    finally:
+        sys.settrace(previous)
+    return count
+
+
+def engine_with(num_requests, num_prompt_tokens, max_tokens, *, one_call=False):
+    engine = Engine(NoModel(), 512, True)
+    requests = [
+        Request(id, [id] * num_prompt_tokens, max_tokens, Sampling()) for id in range(num_requests)
+    ]
+    for call in [requests] if one_call else zip(requests):
+        engine.scheduler.add(*call)
+    return engine
+
+
+def finish(engine):
+    while engine.has_work:
+        engine.step()
+
+
+@pytest.mark.parametrize("one_call", [False, True])
+def test_a_step_does_not_look_through_the_queue(one_call):
+    short, long = (engine_with(count, 200, 1, one_call=one_call) for count in (500, 5000))
+    assert count_lines(long.step) == count_lines(short.step)
+
+
+def test_a_decoding_step_does_not_look_through_the_context():
+    def lines(num_prompt_tokens):
+        engine = engine_with(1, num_prompt_tokens, 100)
+        while not engine.step():
+            pass
+        return count_lines(lambda: [engine.step() for _ in range(2 * NoModel.page_size)])
+
+    assert lines(3200) == lines(320)
+
+
+def test_ten_times_the_prompt_takes_ten_times_the_lines():
+    short, long = engine_with(1, 2048, 1), engine_with(1, 20480, 1)
+    assert count_lines(lambda: finish(long)) <= 10.5 * count_lines(lambda: finish(short))
