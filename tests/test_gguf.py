@@ -7,15 +7,17 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from lockstep import LLM, SamplingParams
+from lockstep import LLM, ModelError, SamplingParams
 from lockstep.checkpoint.files import open_model
 from lockstep.checkpoint.gguf import read_gguf
 from lockstep.checkpoint.gguf_header import read_header
+from lockstep.checkpoint.gguf_names import choose_gguf
 from lockstep.checkpoint.tensors import BLOCKS
 from lockstep.disk_cache import DiskCache
 from lockstep.models.gguf import describe_gguf
 from support import tiny, tiny_gguf
 from support.oracle import ROUNDING
+from support.serving import serve
 
 IDS = tiny.token_ids(0, 150)
 
@@ -123,6 +125,59 @@ def test_a_file_drafts_for_a_folder(llm, tiny_model, write):
     params = SamplingParams(max_tokens=20, seed=1)
     with LLM(tiny_model("llama"), speculate=str(write())) as drafted:
         assert drafted.generate("x", params)[0].token_ids == llm.generate("x", params)[0].token_ids
+
+
+def test_a_served_file_answers_as_its_checkpoint_does(server, write):
+    def answers(server):
+        messages = [{"role": "user", "content": "naïve <|start|>"}]
+        chat = server.post("/v1/chat/completions", messages=messages, max_tokens=8, seed=1)
+        tokens = server.post("/tokenize", inputs="naïve<|end|> sea")
+        return chat.json()["choices"], tokens.json(), tokens.status_code
+
+    with serve(write()) as ours:
+        assert answers(ours) == (*answers(server)[:2], 200)
+
+
+NAMES = [
+    "m-Q4_0.gguf",
+    "m-Q4_0_4_4.gguf",
+    "m.q4_k_m.gguf",
+    "m-Q4_K.gguf",
+    "m-BF16.gguf",
+    "m_f16.gguf",
+    "mmproj-m-f16.gguf",
+    "m-imatrix.gguf",
+    "m-Q5_K_M-imatrix.gguf",
+    "m-f16-Q8_0.gguf",
+    "Q6_K/m-00001-of-00002.gguf",
+    "Q6_K/m-00002-of-00002.gguf",
+    "a-Q5_0.gguf",
+    "b-Q5_0.gguf",
+]
+
+
+@pytest.fixture
+def choose(tmp_path):
+    (tmp_path / "Q6_K").mkdir()
+    for name in NAMES:
+        (tmp_path / name).touch()
+    return lambda tag: choose_gguf(open_model(f"{tmp_path}{tag}", None, DiskCache()))
+
+
+def test_a_tag_is_not_taken_for_a_part_of_another(choose):
+    tags = ["q4_0", "Q4_0_4_4", "Q4_K_M", "Q4_K", "bf16", "F16", None, None, "Q5_K_M", "Q8_0"]
+    tags += ["Q6_K", None, "a-Q5_0", "B-q5_0.gguf"]
+    expected = {tag: name for tag, name in zip(tags, NAMES, strict=True) if tag}
+    assert {tag: choose(f":{tag}") for tag in expected} == expected
+    with pytest.raises(ModelError, match=r"2 GGUF files for 'Q5_0'.* a-Q5_0.gguf, b-Q5_0.gguf$"):
+        choose(":Q5_0")
+
+
+def test_each_choice_that_is_offered_gives_its_own_file(choose):
+    with pytest.raises(ModelError, match="has 11 GGUF files") as caught:
+        choose("")
+    offered = str(caught.value).partition("one of ")[2].split(", ")
+    assert len({choose(f":{tag}") for tag in offered}) == 11
 
 
 def test_the_header_is_read_as_the_package_reads_it(tmp_path):

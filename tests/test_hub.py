@@ -7,7 +7,7 @@ import huggingface_hub
 import pytest
 
 from lockstep import LLM, ModelError
-from support import tiny
+from support import tiny, tiny_gguf
 
 COMMIT = "c" * 40
 
@@ -24,15 +24,17 @@ def hub(model_copy, tmp_path, monkeypatch):
 
     def model_info(name, revision, timeout):
         call("list")
-        files = [SimpleNamespace(rfilename=path.name) for path in model_copy.iterdir()]
+        names = [str(path.relative_to(model_copy)) for path in model_copy.rglob("*.*")]
+        files = [SimpleNamespace(rfilename=name) for name in names]
         return SimpleNamespace(sha=COMMIT, siblings=files)
 
     def download(name, filename, revision):
         call(filename)
-        (repository / "snapshots" / revision).mkdir(parents=True, exist_ok=True)
+        target = repository / "snapshots" / revision / filename
+        target.parent.mkdir(parents=True, exist_ok=True)
         (repository / "refs").mkdir(exist_ok=True)
         (repository / "refs" / "main").write_text(revision)
-        return shutil.copy(model_copy / filename, repository / "snapshots" / revision)
+        return shutil.copy(model_copy / filename, target)
 
     monkeypatch.setattr(huggingface_hub, "model_info", model_info)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
@@ -40,8 +42,8 @@ def hub(model_copy, tmp_path, monkeypatch):
     return hub
 
 
-def fingerprint(**options):
-    with LLM("org/tiny", **options) as llm:
+def fingerprint(model="org/tiny", **options):
+    with LLM(model, **options) as llm:
         return llm.fingerprint
 
 
@@ -78,3 +80,54 @@ def test_a_model_that_cannot_run_is_refused_before_its_weights_are_fetched(hub, 
     with pytest.raises(ModelError, match=r"bert|memory"):
         fingerprint()
     assert "model.safetensors" not in hub.calls
+
+
+@pytest.fixture
+def gguf_hub(hub, tiny_model):
+    """With only GGUF files, and among them a split one in a folder of its own."""
+    shutil.rmtree(hub.folder)
+    (hub.folder / "BF16").mkdir(parents=True)
+    tiny_gguf.save(tiny_model("llama"), hub.folder / "BF16/tiny-BF16.gguf", split_max_tensors=12)
+    tiny_gguf.save(tiny_model("llama-wide-heads"), hub.folder / "tiny-f16.gguf")
+    for name in ("mmproj-tiny-f16.gguf", "tiny-IQ4_XS.gguf"):
+        (hub.folder / name).touch()
+    return hub
+
+
+def test_a_tag_downloads_only_its_files_and_only_once(gguf_hub):
+    hub, shards = gguf_hub, [f"BF16/tiny-BF16-0000{n}-of-00002.gguf" for n in (1, 2)]
+    expected = fingerprint(hub.folder / shards[0])
+    assert fingerprint("org/tiny:bf16") == fingerprint("org/tiny:BF16") == expected
+    assert fingerprint("org/tiny:F16") == fingerprint(hub.folder / "tiny-f16.gguf") != expected
+    assert fingerprint("org/tiny:BF16", revision=COMMIT[:7]) == expected
+    assert hub.calls == ["list", *shards, "tiny-f16.gguf", "list"]
+
+
+@pytest.mark.parametrize("revision", [None, COMMIT])
+def test_without_the_hub_an_earlier_gguf_serves(gguf_hub, tmp_path, monkeypatch, revision):
+    expected = fingerprint("org/tiny:BF16")
+    gguf_hub.is_up = False
+    monkeypatch.setenv("LOCKSTEP_CACHE_DIR", str(tmp_path / "empty"))
+    assert fingerprint("org/tiny:BF16", revision=revision) == expected
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("org/tiny", "has 3 GGUF files; give org/tiny:TYPE with one of BF16, IQ4_XS, F16$"),
+        ("org/tiny:Q8_0", "has no GGUF files for 'Q8_0'; .* BF16, IQ4_XS, F16$"),
+        ("org/tiny:iq4_xs", "tiny-IQ4_XS.gguf is stored as IQ4_XS"),
+    ],
+)
+def test_a_choice_that_cannot_be_made_downloads_nothing(gguf_hub, model, message):
+    with pytest.raises(ModelError, match=message):
+        fingerprint(model)
+    assert gguf_hub.calls == ["list"]
+
+
+def test_safetensors_come_before_gguf_and_a_lone_config_does_not(hub, llm, tiny_model):
+    expected = fingerprint(tiny_gguf.save(tiny_model("llama"), hub.folder / "tiny.F16.gguf"))
+    assert fingerprint() == llm.fingerprint != expected
+    assert fingerprint("org/tiny:F16") == expected
+    (hub.folder / "model.safetensors").unlink()
+    assert fingerprint(revision="main") == expected

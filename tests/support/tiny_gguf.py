@@ -40,7 +40,9 @@ def save(folder, path, encode=None, *, metadata=(), edit=None, **writer_options)
     if alignment := values.pop("general.alignment", None):
         writer.add_custom_alignment(alignment)
     for key, value in values.items():
-        if value is not None:
+        if type(value) is int:
+            writer.add_uint32(key, value)
+        elif value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
 
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)

@@ -7,6 +7,7 @@ from lockstep.checkpoint.files import ModelFiles
 from lockstep.checkpoint.gguf_header import read_header
 from lockstep.checkpoint.gguf_names import shards_of
 from lockstep.checkpoint.tensors import Tensors
+from lockstep.checks import shown
 from lockstep.errors import ModelError
 
 
@@ -22,12 +23,11 @@ def read_gguf(files: ModelFiles, filename: str) -> Gguf:
     for index, shard in enumerate(shards):
         paths.append(path := files.require(shard))
         headers.append(header := read_header(path))
-        own = Config(path.name, header[0])
-        number, count = own.values.get("split.no", 0), own.values.get("split.count") or 1
+        number, count = header[0].get("split.no", 0), header[0].get("split.count") or 1
         if (number, count) != (index, len(shards)):
             raise ModelError(
-                f"{path} has split.no {number} and split.count {count}, which its name does not "
-                "match; the files of a split model end in -00001-of-00003.gguf and so on"
+                f"{path} has split.no {shown(number)} and split.count {shown(count)}, "
+                "which its name does not match; split files end in -00001-of-00003.gguf and so on"
             )
     metadata = Config(paths[0].name, headers[0][0])
     metadata.choice("general.type", ["model"], "model")  # not an adapter or a projector

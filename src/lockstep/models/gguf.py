@@ -90,6 +90,8 @@ class _Settings(Config):
 
     def _field(self, key: str, default: object) -> tuple[str, object]:
         self._unread.discard(key)
+        if key not in self and default is None:
+            raise ModelError(f"{self.filename} lacks {self._prefix}{key}")
         name, value = super()._field(key, default)
         return self._prefix + name, value
 

@@ -7,6 +7,7 @@ import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
 from lockstep.checkpoint.config import Config
+from lockstep.checks import shown
 from lockstep.errors import ModelError, one_line
 from lockstep.text.gguf_splits import SPLIT_OF_ARCHITECTURE, SPLITS, Split
 from lockstep.text.gguf_vocabulary import Kind, Vocabulary
@@ -43,7 +44,9 @@ def _byte_level(vocabulary: Vocabulary, digest: str) -> Tokenizer:
     merges = [merge.partition(" ")[::2] for merge in metadata.array("tokenizer.ggml.merges", str)]
     # The library panics on some of these.
     if bad := next((pair for pair in merges if pair[0] + pair[1] not in ids), None):
-        raise ModelError(f"{metadata.filename} merges {bad[0]!r} and {bad[1]!r} into no token")
+        raise ModelError(
+            f"{metadata.filename} merges {shown(bad[0])} and {shown(bad[1])} into no token"
+        )
     try:
         model = tokenizers.models.BPE(ids, merges, ignore_merges=split.prefers_whole_words)
     except Exception as error:  # the library raises nothing narrower
@@ -112,12 +115,9 @@ def _serialize(vocabulary: Vocabulary) -> bytes:
         kinds[token_id] = Kind.CONTROL if token.is_marker else Kind.USER_DEFINED
     # The library wants exactly one. With a token for each byte it is never given.
     kinds[vocabulary.named_ids.get("unk_token", 0) if unknown is None else unknown] = Kind.UNKNOWN
-    scores = vocabulary.column("scores", float, 0.0)
-    if not all(abs(score) < 1e38 for score in scores):
-        raise ModelError(f"a token's score in {vocabulary.metadata.filename} is not finite")
     pieces = (
         _field(1, _field(1, text.encode()) + struct.pack("<BfBB", 2 << 3 | 5, score, 3 << 3, kind))
-        for text, score, kind in zip(vocabulary.texts, scores, kinds, strict=False)
+        for text, score, kind in zip(vocabulary.texts, _scores(vocabulary), kinds, strict=True)
     )
     trims = vocabulary.metadata.flag("tokenizer.ggml.remove_extra_whitespaces", False)
     model_type, bpe, byte_fallback, remove_extra_whitespaces = 3, 2, 35, 4
@@ -125,6 +125,18 @@ def _serialize(vocabulary: Vocabulary) -> bytes:
     return b"".join(
         [*pieces, _field(2, trainer), _field(3, _field(remove_extra_whitespaces, trims))]
     )
+
+
+def _scores(vocabulary: Vocabulary) -> list[float]:
+    """The pair that makes the token with the highest score is merged first."""
+    scores = vocabulary.column("scores", float, 0.0)[: len(vocabulary.texts)]
+    if not all(abs(score) < 1e38 for score in scores):
+        raise ModelError(f"a token's score in {vocabulary.metadata.filename} is not finite")
+    pairs = zip(scores, vocabulary.kinds, strict=True)
+    if len({score for score, kind in pairs if kind == Kind.NORMAL}) > 1:
+        return scores
+    # The converter lost them. The trainer lists tokens best first; Llama merges spaces last.
+    return [-float(id) if text.strip("▁") else -1e9 for id, text in enumerate(vocabulary.texts)]
 
 
 def _field(number: int, value: int | bytes) -> bytes:
