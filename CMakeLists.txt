@@ -27,21 +27,28 @@ target_sources(${target} PRIVATE
   csrc/kernels/dispatch.cpp
   csrc/kernels/reference.cpp
   csrc/model/attention.cpp
+  csrc/model/gguf_blocks.cpp
   csrc/model/kv_cache.cpp
   csrc/model/limits.cpp
   csrc/model/linear.cpp
   csrc/model/matrix.cpp
   csrc/model/program.cpp
+  csrc/model/quantize.cpp
   csrc/sampler/nucleus.cpp
   csrc/sampler/sampler.cpp)
 
 # Only these files may use more than the baseline instructions; dispatch.cpp guards them.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(${target} PRIVATE csrc/kernels/avx2.cpp csrc/kernels/avx512.cpp)
-  set_source_files_properties(csrc/kernels/avx2.cpp PROPERTIES
+  target_sources(${target} PRIVATE
+    csrc/kernels/avx512.cpp csrc/kernels/avx2.cpp csrc/kernels/avx_vnni.cpp)
+  if(LOCKSTEP_DIGESTS)
+    target_sources(digests PRIVATE tests/native/emulated.cpp)
+  endif()
+  set_source_files_properties(
+    csrc/kernels/avx2.cpp csrc/kernels/avx_vnni.cpp tests/native/emulated.cpp PROPERTIES
     COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
   set_source_files_properties(csrc/kernels/avx512.cpp PROPERTIES
-    COMPILE_OPTIONS "-mavx512f;-mavx512vnni;-mfma;-mf16c")
+    COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512vnni;-mfma;-mf16c")
 else()
   target_sources(${target} PRIVATE csrc/kernels/neon.cpp)
   set_source_files_properties(csrc/kernels/neon.cpp PROPERTIES

@@ -1,6 +1,7 @@
 // The Python module `lockstep._native`. src/lockstep/_native.pyi describes it.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>
@@ -10,6 +11,7 @@
 #include <memory>
 
 #include "base/float_mode.h"
+#include "model/gguf_blocks.h"
 #include "model/limits.h"
 #include "model/program.h"
 
@@ -53,7 +55,12 @@ void bind_runtime(nb::module_& m) {
       .def("__enter__", [](StandardFloatMode& self) { self.scope = std::make_unique<FloatMode>(); })
       .def("__exit__", [](StandardFloatMode& self, nb::args) { self.scope.reset(); });
   nb::class_<Runtime>(m, "Runtime")
-      .def(nb::init<std::string_view, int>(), "isa"_a, "num_threads"_a)
+      .def(
+          "__init__",
+          [](Runtime* self, std::string_view isa, int num_threads) {
+            new (self) Runtime(find_kernels(isa), num_threads);
+          },
+          "isa"_a, "num_threads"_a)
       .def("measure_multiply_rate", measure_multiply_rate, "format"_a, Computing())
       .def(
           "measure_bandwidth",
@@ -64,14 +71,46 @@ void bind_runtime(nb::module_& m) {
           "data"_a, "num_streams"_a, Computing());
 }
 
+using FloatRows = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+// One bare product, for checking kernels. Returns the rows of its output end to end.
+std::vector<float> multiply(const Matrix& matrix, Runtime& runtime, const FloatRows& rows) {
+  require(std::cmp_equal(rows.shape(1), matrix.depth()), "wrong input width");
+  Rows input(matrix.depth()), output(matrix.num_columns());
+  input.resize(static_cast<int>(rows.shape(0)));
+  output.resize(input.num_rows());
+  for (int i = 0; i < input.num_rows(); ++i) std::copy_n(&rows(i, 0), input.width(), input.row(i));
+  LinearScratch scratch;
+  apply_linear(runtime, {matrix, {}}, input, 0, nullptr, output, scratch);
+  std::vector<float> sums;
+  for (int i = 0; i < output.num_rows(); ++i) {
+    sums.insert(sums.end(), output.row(i), output.row(i) + output.width());
+  }
+  return sums;
+}
+
 void bind_matrix(nb::module_& m) {
   nb::enum_<Format>(m, "Format")
       .value("f32", Format::f32)
       .value("f16", Format::f16)
       .value("bf16", Format::bf16)
+      .value("bf16x2", Format::bf16x2)
       .value("q8", Format::q8)
-      .value("bf16x2", Format::bf16x2);
+      .value("q6", Format::q6)
+      .value("q4", Format::q4)
+      .value("q8_0", Format::q8_0)
+      .value("q4_0", Format::q4_0)
+      .value("q4_1", Format::q4_1)
+      .value("q5_0", Format::q5_0)
+      .value("q5_1", Format::q5_1)
+      .value("q4_k", Format::q4_k)
+      .value("q5_k", Format::q5_k)
+      .value("q6_k", Format::q6_k)
+      .def_prop_ro("holds_floats", holds_floats)
+      .def_prop_ro("scales_inputs", scales_inputs)
+      .def_prop_ro("is_gguf", is_gguf);
   nb::class_<Matrix>(m, "Matrix")
+      .def_static("gguf_row_bytes", gguf_row_bytes, "format"_a, "depth"_a)
       .def_static("packed_bytes", Matrix::packed_bytes, "format"_a, "num_columns"_a, "depth"_a)
       .def(
           "__init__",
@@ -85,14 +124,29 @@ void bind_matrix(nb::module_& m) {
           [](Matrix& self, Runtime& runtime,
              const nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>& source, Format format,
              const Vector<const int32_t>& columns) {
-            require(source.itemsize() == (format == Format::f32 ? 4 : 2), "wrong element size");
+            const size_t itemsize = is_gguf(format) ? 1 : format == Format::f32 ? 4 : 2;
+            const size_t width =
+                is_gguf(format) ? gguf_row_bytes(format, self.depth()) : self.depth();
+            require(source.itemsize() == itemsize && source.shape(1) == width &&
+                        (!is_gguf(format) || source.stride(1) == 1),
+                    "wrong source rows");
             self.fill(runtime,
                       {static_cast<const std::byte*>(source.data()), format,
-                       static_cast<int>(source.shape(0)), static_cast<int>(source.shape(1)),
-                       source.stride(0), source.stride(1)},
+                       static_cast<int>(source.shape(0)), source.stride(0), source.stride(1)},
                       span_of(columns));
           },
-          "runtime"_a, "source"_a, "format"_a, "columns"_a, Computing());
+          "runtime"_a, "source"_a, "format"_a, "columns"_a, Computing())
+      .def(
+          "read_column",
+          [](const Matrix& self, const Runtime& runtime, int column) {
+            require(0 <= column && column < self.num_columns(), "no such column");
+            std::vector<float> weights(self.padded_depth());
+            self.read_column(runtime.kernels, column, weights.data());
+            weights.resize(self.depth());
+            return weights;
+          },
+          "runtime"_a, "column"_a, Computing())
+      .def("multiply", multiply, "runtime"_a, "rows"_a, Computing());
 }
 
 void bind_sampler(nb::module_& m) {
@@ -151,11 +205,13 @@ using SegmentFields = std::tuple<Vector<const int32_t>, std::vector<int32_t>, in
 nb::list step(Program& program, nb::list segment_fields,
               const std::vector<std::pair<int, int>>& page_copies) {
   std::vector<Segment> segments;
+  std::vector<Vector<const int32_t>> borrowed;  // an array cannot grow while it is held here
   for (nb::handle item : segment_fields) {
     auto [tokens, pages, start, stop, num_stored, score_start, score_stop, num_alternatives,
           num_drafts, sampler] = nb::cast<SegmentFields>(item);
-    segments.push_back({copy_of(tokens), std::move(pages), start, stop, num_stored, score_start,
-                        score_stop, num_alternatives, num_drafts, sampler});
+    segments.push_back({span_of(borrowed.emplace_back(tokens)), std::move(pages), start, stop,
+                        num_stored, score_start, score_stop, num_alternatives, num_drafts,
+                        sampler});
   }
   std::vector<TokenScore> scores;
   {
@@ -206,11 +262,15 @@ void bind_program(nb::module_& m) {
       .def(
           "add_linear",
           [](Program& self, int input, const Matrix& matrix, const Floats& bias,
-             Activation activation, bool gated, std::optional<int> residual, int output) {
-            self.add_linear(input, {matrix, copy_of(bias), activation, gated}, residual, output);
+             Activation activation, bool gated, std::optional<int> residual, int output,
+             bool multiplies_residual, int first_column) {
+            self.add_linear(
+                input,
+                {matrix, copy_of(bias), activation, gated, multiplies_residual, first_column},
+                residual, output);
           },
           "input"_a, "matrix"_a, "bias"_a, "activation"_a, "gated"_a, "residual"_a.none(),
-          "output"_a, nb::keep_alive<1, 3>())
+          "output"_a, "multiplies_residual"_a = false, "first_column"_a = 0, nb::keep_alive<1, 3>())
       .def("add_attention", &Program::add_attention, "qkv"_a, "layer"_a, "scale"_a, "output"_a)
       .def("add_selection", &Program::add_selection, "input"_a, "output"_a)
       .def(
@@ -219,6 +279,7 @@ void bind_program(nb::module_& m) {
             self.set_head(input, {matrix, {}});
           },
           "input"_a, "matrix"_a, nb::keep_alive<1, 3>())
+      .def("calibrate_with", &Program::calibrate_with, "fill"_a)
       .def("step", step, "segments"_a, "page_copies"_a);
 }
 

@@ -7,7 +7,7 @@ import sentencepiece
 from hypothesis import HealthCheck, settings
 
 from lockstep import LLM
-from support import oracle, tiny
+from support import blocks, oracle, tiny
 from support.serving import serve
 
 os.environ["HF_DATASETS_OFFLINE"] = "1"  # lm-eval's tasks are local files
@@ -31,10 +31,14 @@ def private_disk_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """The folder of a model in tiny.VARIANTS. Tests that change files use `model_copy`."""
+    """The folder of a model in tiny.VARIANTS, or mixed.gguf. To change files, use `model_copy`."""
 
     @functools.cache
     def folder_of(variant):
+        if variant == "mixed.gguf":
+            return blocks.save_mixed(
+                folder_of("llama-blocks"), tmp_path_factory.mktemp("gguf") / variant
+            )
         return tiny.save(variant, tmp_path_factory.mktemp(variant))
 
     return folder_of

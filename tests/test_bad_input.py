@@ -96,7 +96,7 @@ def test_a_path_that_is_no_model(model_copy):
     ("options", "cause"),
     [
         ({"threads": 0}, "threads must be an integer from 1 to 1024, not 0"),
-        ({"quantize": "q3"}, "quantize must be one of q8, not 'q3'"),
+        ({"quantize": "q3"}, "quantize must be one of q8, q4, not 'q3'"),
         ({"kv_dtype": "bf16"}, "one of f16, f32"),
         ({"activations": "f16"}, "activations must be one of f32, bf16, not 'f16'"),
         ({"activations": "bf16", "quantize": "q8"}, "leave out activations"),

@@ -23,7 +23,7 @@ PUBLISHED = [oracle.SMOLLM, oracle.GPT2, oracle.PYTHIA]
 
 def with_arithmetics(models):
     """The first has bf16 weights."""
-    return [*itertools.product(models, ["stored", "q8"]), (models[0], "bf16x2")]
+    return [*itertools.product(models, ["stored", "q8"]), (models[0], "bf16x2"), (models[0], "q4")]
 
 
 def digest_of_answers(llm, prompt, max_tokens):
@@ -49,7 +49,9 @@ def test_the_digests_belong_to_this_arithmetic():
 
 
 @pytest.mark.parametrize("isa", ISAS)
-@pytest.mark.parametrize(("variant", "arithmetic"), with_arithmetics(TINY))
+@pytest.mark.parametrize(
+    ("variant", "arithmetic"), [*with_arithmetics(TINY), ("mixed.gguf", "stored")]
+)
 def test_small_models(tiny_model, monkeypatch, tmp_path, variant, arithmetic, isa):
     monkeypatch.setenv("LOCKSTEP_CACHE_DIR", str(tmp_path))  # so that each one quantises
     with LLM(tiny_model(variant), **ARITHMETIC[arithmetic], isa=isa) as llm:

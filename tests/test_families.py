@@ -27,6 +27,7 @@ def test_logprobs_match(tiny_model, variant):
         for variant in ["llama", "llama-tied-biased", "gpt2", "neox"]
         for options, precision in [({"kv_dtype": "f16"}, 2**-11), ({"quantize": "q8"}, 2**-7)]
     ]
+    + [(variant, {"quantize": "q4"}, 2**-4) for variant in ["llama", "gpt2", "neox"]]
     + [(variant, {"activations": "bf16"}, 2**-9) for variant in ["llama", "gpt2-rescaled"]],
 )
 def test_narrower_types_cost_what_their_precision_implies(tiny_model, variant, options, precision):

@@ -31,7 +31,7 @@ def test_shards_give_the_same_bits(tiny_model, tmp_path):
 
 @pytest.mark.parametrize("quantize", [None, "q8"])
 @pytest.mark.parametrize("variant", ["llama", "neox", "gpt2-rescaled"])
-@pytest.mark.parametrize("widened", ["", "k_proj"])
+@pytest.mark.parametrize("widened", ["", "k_proj", "up_proj"])
 def test_weights_widened_to_fp32_give_the_same_bits(
     tiny_model, tmp_path, variant, quantize, widened
 ):
@@ -164,7 +164,13 @@ def test_the_fingerprint_follows_whatever_changes_the_bits(model_copy):
 
     seen = [
         fingerprint_of(model_copy, **o)
-        for o in ({}, {"quantize": "q8"}, {"kv_dtype": "f32"}, {"activations": "bf16"})
+        for o in (
+            {},
+            {"quantize": "q8"},
+            {"quantize": "q4"},
+            {"kv_dtype": "f32"},
+            {"activations": "bf16"},
+        )
     ]
     for change in [
         flip_a_bit,
@@ -192,3 +198,24 @@ def test_quantised_weights_are_cached_and_damage_is_repaired(model_copy, tmp_pat
         path.write_bytes([b"\xff" * len(data), data[:-20], data + b"x", b""][index % 4])
     assert scores_of(model_copy, quantize="q8") == expected
     assert [path.read_bytes() for path in entries] == [data for _, data in entries.values()]
+
+
+def test_q4_is_made_again_whole_if_any_of_it_is_lost(model_copy, monkeypatch, tmp_path):
+    cache = tmp_path / "cache"
+    monkeypatch.setenv("LOCKSTEP_CACHE_DIR", str(cache))
+    expected = scores_of(model_copy, quantize="q4")
+    entries = {path: path.stat().st_ino for path in cache.iterdir()}
+    assert scores_of(model_copy, quantize="q4", kv_dtype="f16", threads=3) == expected
+    assert {path: path.stat().st_ino for path in cache.iterdir()} == entries
+    for path in entries:
+        path.write_bytes(b"\xff" * path.stat().st_size)
+        assert scores_of(model_copy, quantize="q4") == expected
+
+
+def test_q4s_cache_follows_the_config(model_copy, monkeypatch):
+    scores_of(model_copy, quantize="q4")
+    tiny.edit_json(model_copy / "config.json", rms_norm_eps=0.1)
+    after_another = scores_of(model_copy, quantize="q4")
+    monkeypatch.setenv("LOCKSTEP_CACHE_SIZE", "0")
+    monkeypatch.setenv("LOCKSTEP_CACHE_DIR", str(model_copy / "empty"))
+    assert scores_of(model_copy, quantize="q4") == after_another

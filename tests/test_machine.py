@@ -62,11 +62,16 @@ def test_memory_follows_the_cgroups_limit(tmp_path, files):
 
 def test_kernels_that_differ_from_the_reference_are_passed_over(monkeypatch, caplog):
     *others, best = _native.available_isas()
-    assert self_check.best_sound_isa(best) == best
-    assert not re.search("nan|inf", self_check._outcome("scalar"))  # which would hide a difference
+    formats = frozenset(_native.Format)
+    assert self_check.best_sound_isa(best, formats) == best
+    assert not re.search(
+        "nan|inf", self_check._outcome("scalar", formats)
+    )  # which would hide a difference
     outcome = self_check._outcome
-    monkeypatch.setattr(self_check, "_outcome", lambda isa: outcome(isa) + "!" * (isa == best))
-    assert self_check.best_sound_isa(best) == (others or [best])[-1]
+    monkeypatch.setattr(
+        self_check, "_outcome", lambda isa, _: outcome(isa, formats) + "!" * (isa == best)
+    )
+    assert self_check.best_sound_isa(best, formats) == (others or [best])[-1]
     assert (f"the {best} kernels differ" in caplog.text) == bool(others)
 
 

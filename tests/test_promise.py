@@ -27,7 +27,9 @@ PAGE = _native.PAGE_SIZE
 MODELS = [
     ("llama", "stored"),
     ("llama", "q8"),
+    ("llama", "q4"),
     ("llama", "bf16x2"),
+    ("mixed.gguf", "stored"),
     ("gpt2", "stored"),
     ("gpt2-rescaled", "q8"),
     ("neox", "stored"),
@@ -151,7 +153,7 @@ def test_a_request_gives_the_bits_that_it_gives_alone(
     timed = [(step, r) for step, call in arrivals for r in requests_for(builder, *call)]
     num_pages = max(pages_needed(request) for _, request in timed) + spare_pages
     # The same weights in other arithmetic, so that its drafts are mostly right.
-    other = "stored" if arithmetic == "q8" else "q8"
+    other = "stored" if arithmetic == "q8" or variant.endswith(".gguf") else "q8"
     twin = loaded(variant, other)[1] if drafts == "itself" else None
     drafter = drafts and (DraftModel(twin, tiny.CONTEXT, 0.05) if twin else PromptLookup())
     updates = drive(Engine(SmallCache(backend, num_pages), chunk, prefix_cache, drafter), timed)

@@ -1,9 +1,15 @@
 """Published weights against transformers in fp32."""
 
+import copy
+
+import gguf
 import pytest
+import torch
 import transformers
 
 from lockstep import LLM, SamplingParams
+from lockstep.api.model import load
+from lockstep.options import EngineOptions
 from support import oracle
 from support.bits import bits
 from support.tiny import PROSE
@@ -113,3 +119,33 @@ def test_chat_prompts_have_the_same_ids():
     assert "Paris" in answer.text
     assert answer.finish_reason == "stop"
     assert answer.token_ids[-1] == tokenizer.eos_token_id
+
+
+def as_q4_0(model):
+    """A copy with llama.cpp's rounding of the weights alone, and its bytes."""
+    model, num_bytes = copy.deepcopy(model), 0
+    for name, weight in model.named_parameters():
+        if weight.ndim == 2 and "wpe" not in name:
+            # llama.cpp gives the head Q6_K, or else Q8_0. This has the better's error, and the
+            # smaller's size.
+            is_head = weight is model.get_output_embeddings().weight
+            kind = gguf.GGMLQuantizationType["Q8_0" if is_head else "Q4_0"]
+            rows = weight.data.T if ".c_" in name else weight.data
+            rounded = gguf.dequantize(gguf.quantize(rows.contiguous().numpy(), kind), kind)
+            rows.copy_(torch.from_numpy(rounded))
+            num_bytes += weight.numel() * (210 / 256 if is_head else 18 / 32)
+        else:
+            num_bytes += weight.numel() * 4
+    return model, num_bytes
+
+
+def test_q4_is_smaller_and_closer_than_q4_0(name, ours, theirs):
+    ids = ours.tokenize(PROSE)[:501]
+    with LLM(name, quantize="q4") as llm:
+        error = oracle.errors(theirs, ids, llm.score(ids)[0].logprobs[1:]).mean()
+    rounded, their_bytes = as_q4_0(theirs)
+    their_logprobs = oracle.logprobs(rounded, ids)[range(500), ids[1:]].tolist()
+    their_error = oracle.errors(theirs, ids, their_logprobs).mean()
+    print(f"mean error {error:.3f}, and {their_error:.3f} with Q4_0")
+    assert error < their_error
+    assert sum(load(name, EngineOptions(quantize="q4"))[1].weight_bytes.values()) < their_bytes

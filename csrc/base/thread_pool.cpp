@@ -65,12 +65,9 @@ void ThreadPool::run(int num_tasks, const void* context, Call call) {
   context_ = context;
   call_ = call;
   num_unfinished_.store(num_tasks, std::memory_order_relaxed);
-  const int64_t count = num_threads();
-  const auto edge = [&](int64_t share) {
-    return static_cast<int32_t>((num_tasks * share + count - 1) / count);
-  };
-  for (int share = 0; share < count; ++share) {
-    shares_[share].tasks.store({edge(share), edge(share + 1)}, std::memory_order_release);
+  for (int share = 0; share < num_threads(); ++share) {
+    const Range tasks{share_start(num_tasks, share), share_start(num_tasks, share + 1)};
+    shares_[share].tasks.store(tasks, std::memory_order_release);
   }
   ++epoch_;
   epoch_.notify_all();

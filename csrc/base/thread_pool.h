@@ -19,6 +19,11 @@ class ThreadPool {
 
   int num_threads() const { return static_cast<int>(shares_.size()); }
 
+  // The first of the tasks that a thread starts on.
+  int share_start(int num_tasks, int thread) const {
+    return static_cast<int>((int64_t{num_tasks} * thread + num_threads() - 1) / num_threads());
+  }
+
   // Calls body(task, thread) for each task below `num_tasks`. The body must not throw.
   template <class Body>
   void for_each(int num_tasks, const Body& body) {

@@ -1,5 +1,7 @@
-// The vector types on AVX2 with FMA and F16C: 16 lanes are two registers.
-#include "kernels/x86.h"
+// The kernels on plain AVX2, whose 8-bit multiply saturates at 16 bits.
+#include <type_traits>
+
+#include "kernels/avx2_vectors.h"
 
 namespace lockstep {
 namespace {
@@ -7,143 +9,63 @@ namespace {
 constexpr const char* kName = "avx2";
 // A tile keeps this many vectors of sums in registers.
 constexpr int kFloatAccumulators = 6, kIntegerAccumulators = 4;
-constexpr int kFloatTileRows = 6, kQ8TileRows = 4;
+constexpr int kFloatTileRows = 6, kRotatedTileRows = 4, kGgufTileRows = 4;
 constexpr int kMinRowsToFetch = 1;
 
-struct Mask {
-  __m256 lo, hi;
-};
-inline unsigned lane_bits(Mask mask) {
-  return static_cast<unsigned>(_mm256_movemask_ps(mask.lo) | _mm256_movemask_ps(mask.hi) << 8);
-}
-inline Mask first_lanes(int count) {
-  const __m256i lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
-  return {_mm256_castsi256_ps(_mm256_cmpgt_epi32(_mm256_set1_epi32(count), lanes)),
-          _mm256_castsi256_ps(_mm256_cmpgt_epi32(_mm256_set1_epi32(count - 8), lanes))};
-}
-
-struct Vec {
-  Vec() = default;
-  Vec(__m256 low, __m256 high) : lo(low), hi(high) {}
-  Vec(float x) : lo(_mm256_set1_ps(x)), hi(lo) {}
-  __m256 lo, hi;
-};
-
-struct Ints {
-  Ints() = default;
-  Ints(__m256i low, __m256i high) : lo(low), hi(high) {}
-  Ints(uint32_t x) : lo(_mm256_set1_epi32(static_cast<int>(x))), hi(lo) {}
-  __m256i lo, hi;
-};
-
-#define ON_BOTH_HALVES(Type, name, intrinsic) \
-  inline Type name(Type a, Type b) { return {intrinsic(a.lo, b.lo), intrinsic(a.hi, b.hi)}; }
-ON_BOTH_HALVES(Vec, operator+, _mm256_add_ps)
-ON_BOTH_HALVES(Vec, operator-, _mm256_sub_ps)
-ON_BOTH_HALVES(Vec, operator*, _mm256_mul_ps)
-ON_BOTH_HALVES(Vec, operator/, _mm256_div_ps)
-ON_BOTH_HALVES(Vec, larger, _mm256_max_ps)
-ON_BOTH_HALVES(Vec, smaller, _mm256_min_ps)
-ON_BOTH_HALVES(Ints, operator+, _mm256_add_epi32)
-ON_BOTH_HALVES(Ints, operator*, _mm256_mullo_epi32)
-ON_BOTH_HALVES(Ints, operator&, _mm256_and_si256)
-ON_BOTH_HALVES(Ints, operator^, _mm256_xor_si256)
-ON_BOTH_HALVES(Ints, larger, _mm256_max_epu32)
-#undef ON_BOTH_HALVES
-
-inline Mask operator<(Vec a, Vec b) {
-  return {_mm256_cmp_ps(a.lo, b.lo, _CMP_LT_OQ), _mm256_cmp_ps(a.hi, b.hi, _CMP_LT_OQ)};
-}
-inline Vec fused(Vec a, Vec b, Vec c) {
-  return {_mm256_fmadd_ps(a.lo, b.lo, c.lo), _mm256_fmadd_ps(a.hi, b.hi, c.hi)};
-}
-inline Vec select(Mask mask, Vec a, Vec b) {
-  return {_mm256_blendv_ps(b.lo, a.lo, mask.lo), _mm256_blendv_ps(b.hi, a.hi, mask.hi)};
-}
-inline Ints operator<<(Ints a, int count) {
-  return {_mm256_slli_epi32(a.lo, count), _mm256_slli_epi32(a.hi, count)};
-}
-inline Ints operator>>(Ints a, int count) {
-  return {_mm256_srli_epi32(a.lo, count), _mm256_srli_epi32(a.hi, count)};
-}
-
-inline Ints to_bits(Vec x) { return {_mm256_castps_si256(x.lo), _mm256_castps_si256(x.hi)}; }
-inline Vec from_bits(Ints x) { return {_mm256_castsi256_ps(x.lo), _mm256_castsi256_ps(x.hi)}; }
-inline Ints truncated(Vec x) { return {_mm256_cvttps_epi32(x.lo), _mm256_cvttps_epi32(x.hi)}; }
-inline Vec to_floats(Ints x) { return {_mm256_cvtepi32_ps(x.lo), _mm256_cvtepi32_ps(x.hi)}; }
-
-inline __m128i load_128(const void* p, int index) {
-  return _mm_loadu_si128(static_cast<const __m128i*>(p) + index);
-}
-inline Vec load(const float* p) { return {_mm256_loadu_ps(p), _mm256_loadu_ps(p + 8)}; }
-inline Vec load(const float* p, Mask mask) {
-  return {_mm256_maskload_ps(p, _mm256_castps_si256(mask.lo)),
-          _mm256_maskload_ps(p + 8, _mm256_castps_si256(mask.hi))};
-}
-inline Ints load_ints(const void* p) {
-  return {load_256(p), load_256(static_cast<const char*>(p) + 32)};
-}
-inline Ints load_shorts(const void* p) {
-  return {_mm256_cvtepu16_epi32(load_128(p, 0)), _mm256_cvtepu16_epi32(load_128(p, 1))};
-}
-inline Vec load_halves(const void* p) {
-  return {_mm256_cvtph_ps(load_128(p, 0)), _mm256_cvtph_ps(load_128(p, 1))};
-}
-inline void store(float* p, Vec x) {
-  _mm256_storeu_ps(p, x.lo);
-  _mm256_storeu_ps(p + 8, x.hi);
-}
-inline void store(float* p, Vec x, Mask mask) {
-  _mm256_maskstore_ps(p, _mm256_castps_si256(mask.lo), x.lo);
-  _mm256_maskstore_ps(p + 8, _mm256_castps_si256(mask.hi), x.hi);
-}
-inline void store_halves(uint16_t* p, Vec x) {
-  store_256(p, _mm256_set_m128i(_mm256_cvtps_ph(x.hi, _MM_FROUND_TO_NEAREST_INT),
-                                _mm256_cvtps_ph(x.lo, _MM_FROUND_TO_NEAREST_INT)));
-}
-
-// Lane i takes the value of lane i ^ span.
-template <int span>
-inline Vec exchange(Vec x) {
-  if constexpr (span == 1) return {_mm256_permute_ps(x.lo, 0xb1), _mm256_permute_ps(x.hi, 0xb1)};
-  if constexpr (span == 2) return {_mm256_permute_ps(x.lo, 0x4e), _mm256_permute_ps(x.hi, 0x4e)};
-  if constexpr (span == 4) {
-    return {_mm256_permute2f128_ps(x.lo, x.lo, 1), _mm256_permute2f128_ps(x.hi, x.hi, 1)};
-  }
-  return {x.hi, x.lo};
-}
-
-// Keeps a value in registers, and the compiler from reasoning about it.
-inline void pin(Vec& x) { asm volatile("" : "+x"(x.lo), "+x"(x.hi)); }
-inline void pin(Ints& x) { asm volatile("" : "+x"(x.lo), "+x"(x.hi)); }
-
-// AVX2's 8-bit multiply saturates, so both sides are widened to 16 bits. Each four levels are
-// stored in the order 0, 2, 1, 3, to meet the even and the odd bytes of the weights.
-using Level = int16_t;
-inline void store_levels(Level* p, Ints x) {
+// Beside 8-bit weights both sides are widened, and each four levels are stored in the order
+// 0, 2, 1, 3, to meet the even and the odd bytes. Narrower weights cannot saturate.
+template <int bits>
+using Level = std::conditional_t<bits == 8, int16_t, int8_t>;
+inline void store_levels(int16_t* p, Ints x) {
   const __m256i packed =
       _mm256_packs_epi32(_mm256_shuffle_epi32(x.lo, 0xd8), _mm256_shuffle_epi32(x.hi, 0xd8));
   store_256(p, _mm256_permute4x64_epi64(packed, 0xd8));
 }
 
-// Four steps of a q8 panel's 16 columns.
+inline Ints short_dots(Ints a, Ints b) {
+  return {_mm256_madd_epi16(a.lo, b.lo), _mm256_madd_epi16(a.hi, b.hi)};
+}
+inline Ints pair_sums(Ints shorts) { return short_dots(shorts, 0x00010001u); }
+
+template <int bits>
 struct WeightQuad {
-  explicit WeightQuad(const void* p) {
-    const Ints bytes = load_ints(p);
-    even = bytes & Ints(0x00ff00ffu);
-    odd = {_mm256_srli_epi16(bytes.lo, 8), _mm256_srli_epi16(bytes.hi, 8)};
-  }
+  explicit WeightQuad(Ints x) : bytes(x) {}
+  Ints bytes;
+};
+
+template <>
+struct WeightQuad<8> {
+  explicit WeightQuad(Ints bytes)
+      : even(bytes & Ints(0x00ff00ffu)),
+        odd(_mm256_srli_epi16(bytes.lo, 8), _mm256_srli_epi16(bytes.hi, 8)) {}
   Ints even, odd;
 };
 
-// Adds each column's dot product with four activation levels.
-inline void add_dot(Ints& sums, const WeightQuad& weights, const Level* levels) {
-  const auto add = [&sums](Ints a, Ints b) {
-    sums = sums + Ints(_mm256_madd_epi16(a.lo, b.lo), _mm256_madd_epi16(a.hi, b.hi));
+// A run of 32 steps of 4-bit weights fits a pair of 16-bit sums, which are widened only at its end.
+template <int bits>
+inline Ints start_dot(int32_t offset) {
+  return bits == 4 ? 0u : static_cast<uint32_t>(offset);
+}
+template <int bits>
+inline Ints end_dot(Ints sums, int32_t offset) {
+  return bits == 4 ? pair_sums(sums) + static_cast<uint32_t>(offset) : sums;
+}
+
+template <int bits>
+inline void add_dot(Ints& sums, const WeightQuad<bits>& weights, const Level<bits>* levels) {
+  const Ints first = load_32(levels);
+  if constexpr (bits == 8) {
+    sums = sums + short_dots(weights.even, first);
     pin(sums);  // or the compiler regroups the sums, and spills
-  };
-  add(weights.even, load_32(levels));
-  add(weights.odd, load_32(levels + 2));
+    sums = sums + short_dots(weights.odd, load_32(levels + 2));
+  } else {
+    const Ints pairs(_mm256_maddubs_epi16(weights.bytes.lo, first.lo),
+                     _mm256_maddubs_epi16(weights.bytes.hi, first.hi));
+    sums = bits == 4
+               ? Ints(_mm256_add_epi16(sums.lo, pairs.lo), _mm256_add_epi16(sums.hi, pairs.hi))
+               : sums + pair_sums(pairs);
+  }
+  pin(sums);
 }
 
 }  // namespace

@@ -7,9 +7,11 @@ namespace {
 constexpr const char* kName = "avx512";
 // A tile keeps this many vectors of sums in registers.
 constexpr int kFloatAccumulators = 24, kIntegerAccumulators = 24;
-constexpr int kFloatTileRows = 12, kQ8TileRows = 12;
-// On Zen 4, one row is about 8% faster without software prefetch.
-constexpr int kMinRowsToFetch = 2;
+constexpr int kFloatTileRows = 12;
+// Taller ones would fit, but are slower on Zen 4. GGUF's keep their float sums in registers too.
+constexpr int kRotatedTileRows = 8, kGgufTileRows = 6;
+// On Zen 4, fewer rows are 7 to 17% faster on the hardware's prefetcher alone.
+constexpr int kMinRowsToFetch = 5;
 
 struct Mask {
   __mmask16 bits;
@@ -58,11 +60,17 @@ inline Vec load(const float* p) { return _mm512_loadu_ps(p); }
 inline Vec load(const float* p, Mask mask) { return _mm512_maskz_loadu_ps(mask.bits, p); }
 inline Ints load_ints(const void* p) { return _mm512_loadu_si512(p); }
 inline Ints load_shorts(const void* p) { return _mm512_cvtepu16_epi32(load_256(p)); }
+inline Ints load_bytes(const void* p) { return _mm512_cvtepi8_epi32(load_128(p)); }
 inline Vec load_halves(const void* p) { return _mm512_cvtph_ps(load_256(p)); }
 inline void store(float* p, Vec x) { _mm512_storeu_ps(p, x.v); }
 inline void store(float* p, Vec x, Mask mask) { _mm512_mask_storeu_ps(p, mask.bits, x.v); }
 inline void store_halves(uint16_t* p, Vec x) {
   store_256(p, _mm512_cvtps_ph(x.v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+// Each byte, which is below 16, picks one of the table's.
+inline Ints look_up(const uint8_t* table, Ints x) {
+  return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_128(table)), x.v);
 }
 
 // Lane i takes the value of lane i ^ span.
@@ -78,27 +86,24 @@ inline Vec exchange(Vec x) {
 inline void pin(Vec& x) { asm volatile("" : "+v"(x.v)); }
 inline void pin(Ints& x) { asm volatile("" : "+v"(x.v)); }
 
-using Level = int8_t;
-inline void store_levels(Level* p, Ints x) {
+inline void store_levels(int8_t* p, Ints x) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm512_cvtepi32_epi8(x.v));
 }
 
-// Four steps of a q8 panel's 16 columns.
-struct WeightQuad {
-  explicit WeightQuad(const void* p) : v(_mm512_load_si512(p)) {}
-  __m512i v;
-};
-
-// Adds each column's dot product with four activation levels.
-inline void add_dot(Ints& sums, const WeightQuad& weights, const Level* levels) {
+inline void add_byte_dots(Ints& sums, Ints unsigned_bytes, Ints signed_bytes) {
   // GCC copies the accumulator around the intrinsic, and a full tile then spills.
-  asm("vpdpbusd %2, %1, %0" : "+v"(sums.v) : "v"(weights.v), "v"(Ints(load_32(levels)).v));
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums.v) : "v"(unsigned_bytes.v), "v"(signed_bytes.v));
 }
 
 }  // namespace
 }  // namespace lockstep
 
+#include "kernels/vnni.h"
+// These build on it.
+#include "kernels/amx_instructions.h"
+#include "kernels/amx_matmul.h"
 #include "kernels/avx512_bf16.h"
 
 const lockstep::Kernels lockstep::kAvx512Kernels = lockstep::simd_kernels();
 const lockstep::Kernels lockstep::kAvx512Bf16Kernels = lockstep::kernels_with_bf16();
+const lockstep::Kernels lockstep::kAmxKernels = lockstep::with_amx(lockstep::kernels_with_bf16());

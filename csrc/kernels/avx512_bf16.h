@@ -24,14 +24,15 @@ inline void add_pairs_by_steps(Vec& sums, Ints a, Ints b) {
 }
 
 template <int num_rows>
-void pair_pass(const Tile& tile, const Panel& panel, float* output) {
-  Cursor<2> cursor{panel.data, panel.ahead, panel.pace};
+void pair_pass(const Tile& tile, const Panel& panel, auto fetcher, float* output) {
+  const std::byte* data = panel.data;
   Vec sums[num_rows][2];
   UNROLLED for (int r = 0; r < num_rows; ++r) sums[r][0] = sums[r][1] = 0.0f;
   const Bfloat* inputs = reinterpret_cast<const Bfloat*>(tile.data);
-  const size_t stride = tile.stride;
-  for (const Bfloat* end = inputs + tile.depth; inputs < end; inputs += 2, cursor.advance()) {
-    const Ints weights[] = {load_ints(cursor.data), load_ints(cursor.data + 64)};
+  const size_t stride = rounded_stride<Bfloat>(tile);
+  for (const Bfloat* end = inputs + tile.depth; inputs < end;
+       inputs += 2, data += 128, fetcher.follow()) {
+    const Ints weights[] = {load_ints(data), load_ints(data + 64)};
     UNROLLED for (int r = 0; r < num_rows; ++r) {
       const Ints pair = load_32(inputs + r * stride);
       UNROLLED for (int h = 0; h < 2; ++h) {
@@ -45,8 +46,9 @@ void pair_pass(const Tile& tile, const Panel& panel, float* output) {
 }
 
 void multiply_pairs(const Tile& tile, const Panel& panel, float* sums) {
-  with_constant<kFloatTileRows>(tile.num_rows, [&]<int num_rows>(Constant<num_rows>) {
-    pair_pass<num_rows>(tile, panel, sums);
+  static_assert(halves_per_pass(kFloatTileRows, kFloatAccumulators) == 2);
+  for_each_pass<kFloatTileRows, kFloatAccumulators>(tile, panel, [&](auto rows, auto fetcher, int) {
+    pair_pass<rows.value>(tile, panel, fetcher, sums);
   });
 }
 
@@ -67,9 +69,8 @@ uint64_t spin_pairs(int num_rounds) {
 constexpr Kernels kernels_with_bf16() {
   Kernels kernels = simd_kernels();
   kernels.name = "avx512bf16";
-  kernels.rounded_bytes = sizeof(Bfloat);
-  kernels.round_rows = round_rows<Bfloat>;
-  kernels.multiply[static_cast<int>(Format::bf16x2)] = multiply_pairs;
+  kernels.products[index_of(Format::bf16x2)] = {kFloatTileRows, kGroupSize * sizeof(Bfloat),
+                                                round_rows<Bfloat>, multiply_pairs};
   kernels.spin_bfloats = spin_pairs;
   return kernels;
 }

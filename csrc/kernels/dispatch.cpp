@@ -5,24 +5,56 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
 namespace lockstep {
 
+#if defined(__x86_64__)
+namespace {
+
+// For what older compilers' __builtin_cpu_supports does not know.
+struct CpuId {
+  CpuId(unsigned leaf, unsigned subleaf) {
+    __get_cpuid_count(leaf, subleaf, &eax, &ebx, &ecx, &edx);
+  }
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+};
+
+bool has_f16c() { return CpuId(1, 0).ecx >> 29 & 1; }
+bool has_avx_vnni() { return CpuId(7, 0).eax >= 1 && CpuId(7, 1).eax >> 4 & 1; }
+
+// Linux lets a process use the tiles only once it has asked, and refuses if it cannot save them.
+bool may_use_amx() {
+#ifdef __linux__
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  constexpr unsigned kTileAndInt8 = 3u << 24;
+  return (CpuId(7, 0).edx & kTileAndInt8) == kTileAndInt8 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+
+}  // namespace
+#endif
+
 std::vector<const Kernels*> available_kernels() {
   std::vector<const Kernels*> tables{&kScalarKernels};
 #if defined(__x86_64__)
-  // The builtin also checks that the system saves the registers. Older clangs lack it for F16C.
-  unsigned eax, ebx, ecx, edx;
-  const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-  if (!(has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))) return tables;
+  // The builtin also checks that the system saves the registers.
+  if (!(has_f16c() && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")))
+    return tables;
   tables.push_back(&kAvx2Kernels);
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vnni")) {
-    tables.push_back(&kAvx512Kernels);
-    if (__builtin_cpu_supports("avx512bf16")) tables.push_back(&kAvx512Bf16Kernels);
-  }
+  if (has_avx_vnni()) tables.push_back(&kAvxVnniKernels);
+  if (!(__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni"))) return tables;
+  tables.push_back(&kAvx512Kernels);
+  if (!__builtin_cpu_supports("avx512bf16")) return tables;
+  tables.push_back(&kAvx512Bf16Kernels);
+  if (may_use_amx()) tables.push_back(&kAmxKernels);
 #elif defined(__linux__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) tables.push_back(&kNeonKernels);
 #elif defined(__APPLE__)

@@ -72,14 +72,41 @@ inline T nearest_level(T x, T inverse_scale) {
   return larger(smaller(level, T(127.0f)), T(-127.0f));
 }
 
-// How a block of rotated activations is scaled, from the largest of their magnitudes' bits. That
-// maximum is infinite or NaN if any value is, and so the scale carries the fault onward.
+// The value nearest to x / scale among those that a rotated format's levels stand for.
+template <Format format, class T>
+inline T nearest_weight(T x, T inverse_scale) {
+  if constexpr (format == Format::q8) return nearest_level(x, inverse_scale);
+  const T size = magnitude(x * inverse_scale);
+  T nearest = T(kQ4Bytes[8] - 128.0f);
+  if constexpr (format == Format::q6) {
+    const T level =
+        ((size - T(1.0f * kQ6Origin)) * T(1.0f / kQ6Step) + T(kRoundingShift)) - T(kRoundingShift);
+    nearest = smaller(level, T(31.0f)) * T(1.0f * kQ6Step) + T(1.0f * kQ6Origin);
+  } else {
+#pragma GCC unroll 8
+    for (int i = 9; i < 16; ++i) {
+      const float edge = (kQ4Bytes[i - 1] + kQ4Bytes[i] - 256) / 2.0f;
+      nearest = select(T(edge) < size, T(kQ4Bytes[i] - 128.0f), nearest);
+    }
+  }
+  return select(x < T(0.0f), T(0.0f) - nearest, nearest);
+}
+
+// How a block of activations is scaled, from the largest of their magnitudes' bits. That maximum is
+// infinite or NaN if any value is, and so the scale carries the fault onward.
 struct BlockRange {
-  explicit BlockRange(uint32_t largest_bits) {
+  BlockRange(uint32_t largest_bits, Format format) {
     const float largest = from_bits(largest_bits);
-    inverse_scale = largest > 0x1p-100f ? 127.0f / largest : 0.0f;
-    // Rotating both sides made each product 64 times too large.
-    scale = largest / (127.0f * kGroupSize);
+    if (layout_of(format).has_binary_scales) {
+      const uint32_t least_bits = to_bits(larger(largest / 127.0f, 0x1p-100f));
+      scale = largest < 0x1p100f ? from_bits((least_bits + 0x7fffffu) & 0x7f800000u)
+                                 : __builtin_nanf("");
+      inverse_scale = 1.0f / scale;
+    } else {
+      inverse_scale = largest > 0x1p-100f ? 127.0f / largest : 0.0f;
+      // Rotating both sides makes each product 64 times too large.
+      scale = largest / (is_rotated(format) ? 127.0f * kGroupSize : 127.0f);
+    }
   }
   float scale, inverse_scale;
 };

@@ -2,42 +2,33 @@
 // reference.cpp defines the arithmetic; every other table must give its bits.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
+#include "kernels/formats.h"
 
 namespace lockstep {
 
 // Part of every fingerprint. Raise it with any change that moves a bit of any answer.
 constexpr int kArithmeticVersion = 1;
 
-constexpr int kLanes = 16;                 // floats in a vector; partial sums in a reduction
-constexpr int kPanelColumns = 2 * kLanes;  // outputs of a matmul task
-constexpr int kMaxTileRows = 12;           // no kernel multiplies more rows at once
-constexpr int kGroupSize = 64;             // q8 rotates this many values; rows are padded to it
-constexpr int kBlockSize = 128;            // q8 values that share a scale
-constexpr int kPageSize = kLanes;          // tokens in a KV page
-constexpr int kSplitSize = 256;            // keys that attention reduces from an empty state
+constexpr int kMaxTileRows = 16;   // no kernel multiplies more rows at once
+constexpr int kPageSize = kLanes;  // tokens in a KV page
+constexpr int kSplitSize = 256;    // keys that attention reduces from an empty state
 constexpr int kPagesPerSplit = kSplitSize / kPageSize;
 constexpr int kMaxHeadSize = 512;
 
-// A panel holds 32 output columns for the whole depth of the product, and panels follow each other,
-// so a thread reads its share of a matrix as one stream:
-//   f32, f16  [depth][32]
-//   bf16      [depth / 2][32][2], so that a shift and a mask widen two steps
-//   q8        for each block, bf16 scales [32], then levels + 128 as [steps / 4][32][4]
-//   bf16x2    as bf16, and the activations are rounded to bf16 too
-enum class Format { f32, f16, bf16, q8, bf16x2 };
 enum class Activation { identity, relu, silu, gelu, gelu_tanh };
 
 // Some rows of a product's left side, for one call of `multiply`. Floats stay where they are,
-// `stride` elements apart, and for bf16x2 a rounded copy lies likewise. For q8 they are packed:
-// BlockScale [blocks][rows], padded to 64 bytes, then levels as [depth / 64][rows][64]. Copies and
-// levels have whatever type the instruction set multiplies best.
+// `stride` elements apart. Other formats get a prepared copy, whose elements have whatever type the
+// instruction set multiplies best:
+//   bf16x2   rows that lie `rounded_stride` apart
+//   rotated  BlockScale [blocks][rows], padded to 64 bytes, then levels as [depth / 64][rows][64]
+//   GGUF     RowUnit [depth / 32][rows]
 struct Tile {
   std::byte* data;
   int num_rows;
   int depth;
-  size_t stride = 0;
+  size_t stride;
+  const float* input_scales;  // for `prepare` to apply, or null
 };
 
 struct BlockScale {
@@ -45,11 +36,32 @@ struct BlockScale {
   int32_t offset;  // -128 times the sum of the levels: cancels the 128 added to the weights
 };
 
+template <class Level>
+struct RowUnit {
+  Level levels[kUnitSize];
+  float scale;
+  float total;         // the scale times the sum of the levels, for the weights' minimum
+  int32_t offsets[2];  // where each run's integer sum starts: less what the weights' zero will add
+};
+
 struct Panel {
   const std::byte* data;
   // A hint: while reading `data`, fetch from `ahead` on, at `pace` bytes for each 128 read.
   const std::byte* ahead;
   size_t pace;
+};
+
+// How an instruction set multiplies one format.
+struct Product {
+  int tile_rows;
+  size_t group_bytes;  // of 64 prepared activations, with their scales
+  void (*prepare)(const float* rows, size_t stride, const Tile& tile);  // or null
+  void (*multiply)(const Tile& tile, const Panel& panel, float* sums);  // writes [rows][32]
+  // If set, writes the same weights as a q8 panel, which is worth it from `rows_to_expand` on.
+  void (*expand)(const std::byte* panel, int depth, std::byte* expanded) = nullptr;
+  int rows_to_expand = 0;
+  // For a rotated format, the sum of squared errors if `weights` were stored with that scale.
+  float (*rounding_error)(const float* weights, int count, float scale) = nullptr;
 };
 
 // output = activation(sums + bias) + residual. A gated panel yields 16 columns: the activation of
@@ -61,6 +73,7 @@ struct Epilogue {
   size_t stride;
   Activation activation;
   bool gated;
+  bool multiplies_residual;  // in place of adding it
 };
 
 struct Norm {
@@ -84,10 +97,11 @@ struct Split {
   int num_rows;
   int head_size;  // padded to a multiple of 16
   float scale;
-  // Each is keys [head_size][16], then values [16][head_size]. The list goes on, with valid pages,
-  // for twice kPagesPerSplit entries, so that kernels may read and fetch ahead.
+  // Each is keys [head_size][16], then values [16][head_size]. There are kPagesPerSplit valid ones
+  // however few the keys, so that kernels may read past the last.
   const std::byte* const* pages;
-  std::byte* partials;  // one for each row, partial_bytes(head_size) apart
+  const std::byte* const* next_pages;  // as many: a hint of what this thread will read next
+  std::byte* partials;                 // one for each row, partial_bytes(head_size) apart
 };
 
 struct Noise {
@@ -96,20 +110,11 @@ struct Noise {
 
 struct Kernels {
   const char* name;
-  int float_tile_rows, q8_tile_rows;
-  int min_rows_to_fetch;  // with fewer rows, the hardware's own prefetcher does better
-  size_t level_bytes;     // the size of an activation level in a q8 tile
-  size_t rounded_bytes;   // the size of an activation in a bf16x2 tile
 
-  void (*quantize_rows)(const float* rows, size_t stride, const Tile& tile);
-  void (*round_rows)(const float* rows, size_t stride, const Tile& tile);
-  // Indexed by Format. Writes sums as [rows][32].
-  void (*multiply[5])(const Tile& tile, const Panel& panel, float* sums);
+  Product products[kNumFormats];
   void (*finish)(const float* sums, int num_rows, const Epilogue& epilogue);
   // The unscaled Hadamard transform of each 64 values, in place.
   void (*hadamard)(float* values, int count);
-  // The sum of squared errors if `values` were stored as multiples of `scale`.
-  float (*rounding_error)(const float* values, int count, float scale);
 
   void (*normalize)(const float* row, const Norm& norm, float* output);
   // Turns each pair (head[i], head[i + count]) by the angle with cos[i] and sin[i].
@@ -138,35 +143,22 @@ struct Kernels {
   void (*read_streams)(const std::byte* data, size_t stream_bytes, int num_streams);
 };
 
-extern const Kernels kScalarKernels, kAvx2Kernels, kAvx512Kernels, kAvx512Bf16Kernels, kNeonKernels;
+extern const Kernels kScalarKernels, kAvx2Kernels, kAvxVnniKernels, kAvx512Kernels,
+    kAvx512Bf16Kernels, kAmxKernels, kNeonKernels;
 
 // Internal linkage, for the reason given in base/floats.h.
 namespace {
 
-constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
-constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
-constexpr int least(int a, int b) { return a < b ? a : b; }
+constexpr int index_of(Format format) { return static_cast<int>(format); }
 
-constexpr bool holds_bfloats(Format format) {
-  return format == Format::bf16 || format == Format::bf16x2;
+// In elements: an odd number of cache lines, as between rows of floats.
+template <class T>
+constexpr size_t rounded_stride(const Tile& tile) {
+  return tile.depth + 64 / sizeof(T);
 }
 
 constexpr int tile_scale_bytes(const Tile& tile) {
   return round_up(ceil_div(tile.depth, kBlockSize) * tile.num_rows * int{sizeof(BlockScale)}, 64);
-}
-
-constexpr size_t kQ8ScaleBytes = kPanelColumns * sizeof(uint16_t);
-constexpr size_t kQ8BlockBytes = kQ8ScaleBytes + kPanelColumns * kBlockSize;
-
-// Where step k of a column lies among a panel's elements. For q8 those are bytes.
-constexpr size_t panel_index(Format format, int k, int column) {
-  const int run = format == Format::q8 ? 4 : holds_bfloats(format) ? 2 : 1;
-  const size_t index = (static_cast<size_t>(k / run) * kPanelColumns + column) * run + k % run;
-  return format == Format::q8 ? index + (k / kBlockSize + 1) * kQ8ScaleBytes : index;
-}
-// Where the scale for step k of a column lies in a q8 panel, in 16-bit elements.
-constexpr size_t scale_index(int k, int column) {
-  return k / kBlockSize * kQ8BlockBytes / sizeof(uint16_t) + column;
 }
 
 constexpr size_t partial_bytes(int head_size) {

@@ -9,7 +9,7 @@ namespace {
 constexpr const char* kName = "neon";
 // A tile keeps this many vectors of sums in registers. With more, GCC spills some.
 constexpr int kFloatAccumulators = 4, kIntegerAccumulators = 4;
-constexpr int kFloatTileRows = 4, kQ8TileRows = 4;
+constexpr int kFloatTileRows = 4, kRotatedTileRows = 4, kGgufTileRows = 4;
 constexpr int kMinRowsToFetch = 1;
 
 struct Mask {
@@ -79,6 +79,12 @@ inline Ints load_ints(const void* p) {
   EACH_QUARTER(Ints, vreinterpretq_u32_u8(vld1q_u8(static_cast<const uint8_t*>(p) + 16 * i)));
 }
 inline Ints load_shorts(const void* p) { EACH_QUARTER(Ints, vmovl_u16(load_quarter(p, i))); }
+inline Ints load_bytes(const void* p) {
+  const int8x16_t bytes = vld1q_s8(static_cast<const int8_t*>(p));
+  const int16x8_t shorts[] = {vmovl_s8(vget_low_s8(bytes)), vmovl_high_s8(bytes)};
+  EACH_QUARTER(Ints, vreinterpretq_u32_s32(i % 2 ? vmovl_high_s16(shorts[i / 2])
+                                                 : vmovl_s16(vget_low_s16(shorts[i / 2]))));
+}
 inline Vec load_halves(const void* p) {
   EACH_QUARTER(Vec, vcvt_f32_f16(vreinterpret_f16_u16(load_quarter(p, i))));
 }
@@ -101,6 +107,12 @@ inline void store(float* p, Vec x, Mask mask) {
   __builtin_memcpy(p, lanes, sizeof(float) * __builtin_popcount(lane_bits(mask)));
 }
 
+// Each byte, which is below 16, picks one of the table's.
+inline Ints look_up(const uint8_t* table, Ints x) {
+  EACH_QUARTER(Ints,
+               vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_u32(x.q[i]))));
+}
+
 // Lane i takes the value of lane i ^ span.
 template <int span>
 inline Vec exchange(Vec x) {
@@ -117,25 +129,33 @@ inline void pin(Ints& x) {
   asm volatile("" : "+w"(x.q[0]), "+w"(x.q[1]), "+w"(x.q[2]), "+w"(x.q[3]));
 }
 
+template <int bits>
 using Level = int8_t;
-inline void store_levels(Level* p, Ints x) {
+inline void store_levels(int8_t* p, Ints x) {
   const auto narrow = [&x](int i) {
     return vmovn_u16(vcombine_u16(vmovn_u32(x.q[i]), vmovn_u32(x.q[i + 1])));
   };
   vst1q_s8(p, vreinterpretq_s8_u8(vcombine_u8(narrow(0), narrow(2))));
 }
 
-// Both sides of sdot are signed, so the 128 that was added to each weight comes off as it loads.
-constexpr bool kWeightsKeepOffset = false;
-
-// Four steps of a q8 panel's 16 columns.
+// Both sides of sdot are signed, so an 8-bit weight loses its 128 as it loads, and needs no offset.
+template <int bits>
 struct WeightQuad {
-  explicit WeightQuad(const void* p) : bytes(load_ints(p) ^ Ints(0x80808080u)) {}
+  explicit WeightQuad(Ints x) : bytes(bits == 8 ? x ^ Ints(0x80808080u) : x) {}
   Ints bytes;
 };
 
-// Adds each column's dot product with four activation levels.
-inline void add_dot(Ints& sums, const WeightQuad& weights, const Level* levels) {
+template <int bits>
+inline Ints start_dot(int32_t offset) {
+  return bits == 8 ? 0u : static_cast<uint32_t>(offset);
+}
+template <int bits>
+inline Ints end_dot(Ints sums, int32_t) {
+  return sums;
+}
+
+template <int bits>
+inline void add_dot(Ints& sums, const WeightQuad<bits>& weights, const int8_t* levels) {
   int32_t four;
   __builtin_memcpy(&four, levels, sizeof four);
   const int8x16_t repeated = vreinterpretq_s8_s32(vdupq_n_s32(four));

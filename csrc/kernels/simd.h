@@ -2,28 +2,39 @@
 #pragma once
 
 #include "kernels/simd_attention.h"
+#include "kernels/simd_gguf.h"
 #include "kernels/simd_limits.h"
-#include "kernels/simd_matmul.h"
+#include "kernels/simd_quantize.h"
+#include "kernels/simd_rotated.h"
 
 namespace lockstep {
 namespace {
 
+template <Format format>
+constexpr Product product() {
+  if constexpr (holds_floats(format)) {
+    return {kFloatTileRows, kGroupSize * sizeof(float),
+            format == Format::bf16x2 ? round_rows<float> : nullptr, multiply_floats<format>};
+  } else if constexpr (is_rotated(format)) {
+    return {kRotatedTileRows,
+            kGroupSize * sizeof(Level<8>) + sizeof(BlockScale),
+            quantize_rotated,
+            multiply_rotated<format>,
+            format == Format::q8 ? nullptr : expand<format>,
+            8 * kRotatedTileRows,
+            rounding_error<format>};
+  } else {
+    return {kGgufTileRows, 2 * sizeof(RowUnit<Level<layout_of(format).bits>>),
+            quantize_units<format>, multiply_gguf<format>};
+  }
+}
+
 constexpr Kernels simd_kernels() {
-  static_assert(kFloatTileRows <= kMaxTileRows && kQ8TileRows <= kMaxTileRows);
-  return {
+  Kernels kernels = {
       .name = kName,
-      .float_tile_rows = kFloatTileRows,
-      .q8_tile_rows = kQ8TileRows,
-      .min_rows_to_fetch = kMinRowsToFetch,
-      .level_bytes = sizeof(Level),
-      .rounded_bytes = sizeof(float),
-      .quantize_rows = quantize_rows,
-      .round_rows = round_rows<float>,
-      .multiply = {multiply<Format::f32>, multiply<Format::f16>, multiply<Format::bf16>,
-                   multiply_q8, multiply<Format::bf16x2>},
+      .products = {},
       .finish = finish,
       .hadamard = hadamard,
-      .rounding_error = rounding_error,
       .normalize = normalize,
       .rotate = rotate,
       .to_halves = to_halves,
@@ -39,6 +50,11 @@ constexpr Kernels simd_kernels() {
       .spin_bfloats = spin_floats,
       .read_streams = read_streams,
   };
+  for_each_format([&]<Format format>(FormatTag<format>) {
+    static_assert(product<format>().tile_rows <= kMaxTileRows);
+    kernels.products[index_of(format)] = product<format>();
+  });
+  return kernels;
 }
 
 }  // namespace

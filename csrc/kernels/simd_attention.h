@@ -15,12 +15,15 @@ constexpr int vecs_per_row(int num_rows) {
   return 4 * num_rows <= kFloatAccumulators ? 4 : 2 * num_rows <= kFloatAccumulators ? 2 : 1;
 }
 
-// With `fetch`, also asks for these pages' values and the next pages' keys.
+// The first rows to pass over a split `fetch` in two stages. A half of the split ahead comes into
+// L2, values while keys are scored and the next split's keys while values are added, so that memory
+// is never idle. A few pages ahead come on into L1.
 template <Format format, int num_rows, bool fetch>
 void score_keys(const Split& split, int first_row, float* scores) {
   constexpr int kPages = vecs_per_row(num_rows);
   const int size = split.head_size;
   const float* queries = split.queries + first_row * size;
+  const size_t keys_bytes = size * kVecBytes<format>;
   const Vec scale = split.scale;
   const int num_pages = ceil_div(split.num_keys[first_row + num_rows - 1], kPageSize);
   for (int page = 0; page < num_pages; page += kPages) {
@@ -29,18 +32,23 @@ void score_keys(const Split& split, int first_row, float* scores) {
     UNROLLED for (int r = 0; r < num_rows; ++r) {
       UNROLLED for (int p = 0; p < kPages; ++p) dots[r][p] = 0.0f;
     }
-    for (int d = 0; d < size; ++d) {
-      Vec keys[kPages];
-      UNROLLED for (int p = 0; p < kPages; ++p) keys[p] = load_vec<format>(pages[p], d);
-      if (fetch && d * kVecBytes<format> % 64 == 0) {
-        UNROLLED for (int p = 0; p < kPages; ++p) {
-          fetch_to_l2(pages[p] + (size + d) * kVecBytes<format>);
-          fetch_to_l2(pages[p + 4] + d * kVecBytes<format>);
-        }
+    const std::byte* soon[kPages];
+    UNROLLED for (int p = 0; p < kPages; ++p) {
+      const int later = page + kPages + p;
+      soon[p] = split.pages[later % kPagesPerSplit] + later / kPagesPerSplit * keys_bytes;
+    }
+    for (size_t line = 0; line < keys_bytes; line += 64) {
+      UNROLLED for (int p = 0; p < (fetch ? kPages : 0); ++p) {
+        fetch_to_l2(pages[p] + keys_bytes + line);
+        fetch_to_l1(soon[p] + line);
       }
-      UNROLLED for (int r = 0; r < num_rows; ++r) {
-        const Vec query = queries[r * size + d];
-        UNROLLED for (int p = 0; p < kPages; ++p) dots[r][p] = fused(query, keys[p], dots[r][p]);
+      UNROLLED for (size_t step = 0; step < 64 / kVecBytes<format>; ++step) {
+        Vec keys[kPages];
+        UNROLLED for (int p = 0; p < kPages; ++p) keys[p] = load_vec<format>(pages[p] + line, step);
+        UNROLLED for (int r = 0; r < num_rows; ++r) {
+          const Vec query = queries[r * size + line / kVecBytes<format> + step];
+          UNROLLED for (int p = 0; p < kPages; ++p) dots[r][p] = fused(query, keys[p], dots[r][p]);
+        }
       }
     }
     UNROLLED for (int r = 0; r < num_rows; ++r) {
@@ -52,7 +60,7 @@ void score_keys(const Split& split, int first_row, float* scores) {
 }
 
 // Adds the values of keys `begin` to `end` into some dimensions of the rows' partials.
-template <Format format, int num_rows, int num_vecs>
+template <Format format, int num_rows, int num_vecs, bool fetch>
 void add_value_vecs(const Split& split, int first_row, const float* weights, int begin, int end,
                     int first_vec) {
   const int size = split.head_size, vecs_per_key = size / kLanes;
@@ -64,10 +72,19 @@ void add_value_vecs(const Split& split, int first_row, const float* weights, int
     UNROLLED for (int v = 0; v < num_vecs; ++v) sums[r][v] = begin ? load(output(r, v)) : 0.0f;
   }
   for (int key = begin; key < end;) {
-    const std::byte* data = split.pages[key / kPageSize] +
-                            (size + key % kPageSize * vecs_per_key + first_vec) * kVecBytes<format>;
+    const size_t offset = (key % kPageSize * vecs_per_key + first_vec) * kVecBytes<format>;
+    const std::byte* data = split.pages[key / kPageSize] + size * kVecBytes<format> + offset;
+    const std::byte* ahead = split.next_pages[key / kPageSize] + offset;
+    const std::byte* soon = split.pages[least(key / kPageSize + 1, kPagesPerSplit - 1)] +
+                            size * kVecBytes<format> + offset;
     const int stop = least(end, round_up(key + 1, kPageSize));
     do {
+      UNROLLED for (size_t i = 0; fetch && i < num_vecs * kVecBytes<format>; i += 64) {
+        fetch_to_l2(ahead + i);
+        fetch_to_l1(soon + i);
+      }
+      soon += vecs_per_key * kVecBytes<format>;
+      ahead += vecs_per_key * kVecBytes<format>;
       Vec values[num_vecs];
       UNROLLED for (int v = 0; v < num_vecs; ++v) values[v] = load_vec<format>(data, v);
       UNROLLED for (int r = 0; r < num_rows; ++r) {
@@ -83,13 +100,13 @@ void add_value_vecs(const Split& split, int first_row, const float* weights, int
   }
 }
 
-template <Format format, int num_rows>
+template <Format format, int num_rows, bool fetch = false>
 void add_values(const Split& split, int first_row, const float* weights, int begin, int end) {
   constexpr int kVecs = vecs_per_row(num_rows);
   const int total = split.head_size / kLanes;
   for (int vec = 0; vec < total; vec += kVecs) {
     with_constant<kVecs>(least(kVecs, total - vec), [&]<int num_vecs>(Constant<num_vecs>) {
-      add_value_vecs<format, num_rows, num_vecs>(split, first_row, weights, begin, end, vec);
+      add_value_vecs<format, num_rows, num_vecs, fetch>(split, first_row, weights, begin, end, vec);
     });
   }
 }
@@ -112,7 +129,11 @@ void attend_rows(const Split& split, int first_row) {
         maxima[r], sum_exponentials(row, num_keys[r], row, [=](Vec x) { return x - largest; })};
   }
   // Rows share the keys that all of them see. A masked value is never read: it might be a NaN.
-  add_values<format, num_rows>(split, first_row, scores, 0, num_keys[0]);
+  if (first_row == 0) {
+    add_values<format, num_rows, true>(split, first_row, scores, 0, num_keys[0]);
+  } else {
+    add_values<format, num_rows>(split, first_row, scores, 0, num_keys[0]);
+  }
   for (int r = 1; r < num_rows; ++r) {
     if (num_keys[r] == num_keys[0]) continue;
     add_values<format, 1>(split, first_row + r, scores + r * kScoreStride, num_keys[0],

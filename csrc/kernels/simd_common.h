@@ -75,6 +75,7 @@ inline Vec load_vec(const std::byte* data, size_t index) {
   return format == Format::f32 ? load(reinterpret_cast<const float*>(p)) : load_halves(p);
 }
 
+inline void fetch_to_l1(const std::byte* p) { __builtin_prefetch(p, 0, 3); }
 inline void fetch_to_l2(const std::byte* p) { __builtin_prefetch(p, 0, 2); }
 
 }  // namespace

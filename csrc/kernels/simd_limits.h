@@ -21,10 +21,10 @@ uint64_t spin_floats(int num_rounds) {
 }
 
 uint64_t spin_integers(int num_rounds) {
-  alignas(64) Level data[kIntegerAccumulators * kGroupSize] = {};
-  const Level* levels = data;
+  alignas(64) Level<8> data[kIntegerAccumulators * kGroupSize] = {};
+  const Level<8>* levels = data;
   asm volatile("" : "+r"(levels) : : "memory");
-  const WeightQuad weights(levels);
+  const WeightQuad<8> weights(load_ints(levels));
   Ints sums[kIntegerAccumulators];
   UNROLLED for (Ints& sum : sums) {
     sum = 0u;

@@ -15,9 +15,9 @@
 namespace lockstep {
 namespace {
 
-// The integer products take the weights as unsigned, with the 128 that was added to each.
-constexpr bool kWeightsKeepOffset = true;
-
+inline __m128i load_128(const void* p, int index = 0) {
+  return _mm_loadu_si128(static_cast<const __m128i*>(p) + index);
+}
 inline __m256i load_256(const void* p) {
   return _mm256_loadu_si256(static_cast<const __m256i*>(p));
 }

@@ -78,17 +78,23 @@ void Attention::plan_tasks() {
   tasks_.clear();
   merges_.clear();
   std::byte* partials = shared_partials_.data();
+  for (const Block& block : blocks_) {
+    if (!is_shared_out(block)) continue;
+    // A page's heads lie side by side, so a split's follow each other.
+    const size_t bytes_per_head = block.num_splits() * bytes_per_split(block);
+    for (int split = 0; split < block.num_splits(); ++split) {
+      for (int kv_head = 0; kv_head < shape_.num_kv_heads; ++kv_head) {
+        std::byte* own = partials + kv_head * bytes_per_head + split * bytes_per_split(block);
+        tasks_.push_back({&block, kv_head, split, own});
+        if (split == 0) merges_.push_back(tasks_.back());
+      }
+    }
+    partials += shape_.num_kv_heads * bytes_per_head;
+  }
+  // A prompt's blocks follow each other, since they read the same keys.
   for (int kv_head = 0; kv_head < shape_.num_kv_heads; ++kv_head) {
     for (const Block& block : blocks_) {
-      if (!is_shared_out(block)) {
-        tasks_.push_back({&block, kv_head, 0, nullptr});
-        continue;
-      }
-      merges_.push_back({&block, kv_head, 0, partials});
-      for (int split = 0; split < block.num_splits(); ++split) {
-        tasks_.push_back({&block, kv_head, split, partials});
-        partials += bytes_per_split(block);
-      }
+      if (!is_shared_out(block)) tasks_.push_back({&block, kv_head, 0, nullptr});
     }
   }
 }
@@ -99,9 +105,8 @@ void Attention::apply(int layer, float scale, Rows& qkv, Rows& output) {
   pool.for_each(num_blocks * shape_.num_kv_heads, [&](int task, int) {
     store_block(layer, blocks_[task % num_blocks], task / num_blocks, qkv);
   });
-  pool.for_each(static_cast<int>(tasks_.size()), [&](int task, int thread) {
-    run_task(layer, scale, tasks_[task], qkv, output, thread);
-  });
+  pool.for_each(static_cast<int>(tasks_.size()),
+                [&](int task, int thread) { run_task(layer, scale, task, qkv, output, thread); });
   pool.for_each(static_cast<int>(merges_.size()), [&](int index, int) {
     const Task& task = merges_[index];
     const Block& block = *task.block;
@@ -130,8 +135,17 @@ void Attention::store_block(int layer, const Block& block, int kv_head, Rows& qk
   }
 }
 
-void Attention::run_task(int layer, float scale, const Task& task, const Rows& qkv, Rows& output,
+void Attention::list_pages(int layer, const Task& task, int split, const std::byte** pages) const {
+  const int last_page = (task.block->stop - 1) / kPageSize;
+  for (int i = 0; i < kPagesPerSplit; ++i) {
+    const int page = task.block->segment->pages[least(split * kPagesPerSplit + i, last_page)];
+    pages[i] = cache_.head(page, layer, task.kv_head);
+  }
+}
+
+void Attention::run_task(int layer, float scale, int index, const Rows& qkv, Rows& output,
                          int thread) {
+  const Task &task = tasks_[index], &next_task = tasks_[(index + 1) % tasks_.size()];
   const Block& block = *task.block;
   Scratch& scratch = scratch_[thread];
   const int size = shape_.head_size, padded = shape_.padded_head_size();
@@ -143,18 +157,19 @@ void Attention::run_task(int layer, float scale, const Task& task, const Rows& q
   }
 
   const auto attend = [&](int split, std::byte* partials) {
-    const int last_page = (block.stop - 1) / kPageSize;
-    const std::byte* pages[2 * kPagesPerSplit];
-    for (int i = 0; i < 2 * kPagesPerSplit; ++i) {
-      const int page = block.segment->pages[least(split * kPagesPerSplit + i, last_page)];
-      pages[i] = cache_.head(page, layer, task.kv_head);
+    const std::byte *pages[kPagesPerSplit], *next_pages[kPagesPerSplit];
+    list_pages(layer, task, split, pages);
+    if (task.partials || split + 1 == block.num_splits()) {
+      list_pages(layer, next_task, next_task.split, next_pages);
+    } else {
+      list_pages(layer, task, split + 1, next_pages);
     }
     for (int row = 0; row < num_rows; ++row) {
       scratch.num_keys[row] = least(kSplitSize, block.start + row / group + 1 - split * kSplitSize);
     }
-    runtime_.kernels.attend[static_cast<int>(cache_.format())]({scratch.queries.data(),
-                                                                scratch.num_keys.data(), num_rows,
-                                                                padded, scale, pages, partials});
+    runtime_.kernels.attend[static_cast<int>(cache_.format())](
+        {scratch.queries.data(), scratch.num_keys.data(), num_rows, padded, scale, pages,
+         next_pages, partials});
   };
 
   if (task.partials) return attend(task.split, task.partials);

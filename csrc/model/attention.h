@@ -48,8 +48,8 @@ class Attention {
 
   void plan_tasks();
   void store_block(int layer, const Block& block, int kv_head, Rows& qkv) const;
-  void run_task(int layer, float scale, const Task& task, const Rows& qkv, Rows& output,
-                int thread);
+  void list_pages(int layer, const Task& task, int split, const std::byte** pages) const;
+  void run_task(int layer, float scale, int index, const Rows& qkv, Rows& output, int thread);
   void merge_rows(const Block& block, std::byte* state, std::byte* next) const;
   void write_rows(const Block& block, int kv_head, std::byte* state, Rows& output) const;
   int num_query_rows(const Block& block) const {

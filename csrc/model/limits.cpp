@@ -19,7 +19,7 @@ double rate_of(Runtime& runtime, int num_tasks, const Task& task) {
 
 std::optional<double> measure_multiply_rate(Runtime& runtime, Format format) {
   const Kernels& kernels = runtime.kernels;
-  const auto spin = format == Format::q8       ? kernels.spin_integers
+  const auto spin = !holds_floats(format)      ? kernels.spin_integers
                     : format == Format::bf16x2 ? kernels.spin_bfloats
                                                : kernels.spin_floats;
   if (!spin) return std::nullopt;

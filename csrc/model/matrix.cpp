@@ -5,22 +5,14 @@
 #include <vector>
 
 #include "kernels/elementary.h"
+#include "kernels/levels.h"
+#include "model/gguf_blocks.h"
+#include "model/quantize.h"
 
 namespace lockstep {
 namespace {
 
-// The rounding error of a block varies by about 8% from one scale to the next, so trying a few
-// neighbours of the obvious scale lowers it at no cost in size or speed.
-constexpr int kNumScalesTried = 8;
-
 size_t element_bytes(Format format) { return format == Format::f32 ? 4 : 2; }
-
-size_t bytes_per_panel(Format format, int depth) {
-  const int padded = round_up(depth, kGroupSize);
-  const size_t num_elements = static_cast<size_t>(padded) * kPanelColumns;
-  return format == Format::q8 ? ceil_div(padded, kBlockSize) * kQ8ScaleBytes + num_elements
-                              : num_elements * element_bytes(format);
-}
 
 // A checkpoint need not align its tensors.
 template <class T>
@@ -42,6 +34,11 @@ void widen(Format format, const std::byte* data, int count, Index index, float* 
   }
 }
 
+template <class T>
+void gather(const std::byte* row, int count, int64_t stride, std::byte* output) {
+  for (int k = 0; k < count; ++k) write_field(output, k, read_unaligned<T>(row, k * stride));
+}
+
 // Copies a row into one column of a panel, a T at a time.
 template <class T>
 void scatter(const std::byte* row, size_t num_bytes, std::byte* panel, int lane) {
@@ -61,123 +58,124 @@ void write_operands(const std::byte* row, int count, std::byte* output) {
   }
 }
 
-// As bf16 bits. A block with an infinity or a NaN gets a NaN, so that the fault shows.
-uint16_t choose_scale(const Kernels& kernels, const float* block, int count) {
-  int32_t largest_bits = 0;
-  for (int i = 0; i < count; ++i) {
-    largest_bits = std::max(largest_bits, static_cast<int32_t>(to_bits(magnitude(block[i]))));
-  }
-  const float largest = from_bits(static_cast<uint32_t>(largest_bits));
-  if (!(largest < kInfinity)) return 0x7fc0;
-  const uint16_t first = static_cast<uint16_t>(to_bits(larger(largest / 127.0f, 0x1p-100f)) >> 16);
-  uint16_t best = first;
-  float least_error = kInfinity;
-  for (uint16_t scale = first; scale < first + kNumScalesTried; ++scale) {
-    const float error = kernels.rounding_error(block, count, from_bfloat(scale));
-    if (error < least_error) {
-      least_error = error;
-      best = scale;
+template <Format format>
+void dequantize(const Kernels& kernels, const std::byte* panel, int column, int depth,
+                float* output) {
+  constexpr Layout layout = layout_of(format);
+  constexpr int kPiece = least(layout.run, kUnitSize);
+  for (int k = 0; k < depth; k += kPiece) {
+    const Levels levels = read_unit<format>(panel, k, column);
+    // The rotation is its own inverse, but for a factor of 64.
+    const float scale =
+        read_scale<format>(panel, k, column) / (is_rotated(format) ? kGroupSize : 1);
+    const float minimum = read_scale<format>(panel, k, column, layout.has_minimum);
+    for (int i = k; i < k + kPiece; ++i) {
+      output[i] = static_cast<float>(levels[i % kUnitSize] - layout.zero) * scale;
+      if (layout.has_minimum) output[i] += minimum;
     }
   }
-  return best;
+  if (is_rotated(format)) kernels.hadamard(output, depth);
 }
 
 }  // namespace
 
 size_t Matrix::packed_bytes(Format format, int num_columns, int depth) {
   require(num_columns > 0 && depth > 0, "a matrix cannot be empty");
-  return bytes_per_panel(format, depth) * ceil_div(num_columns, kPanelColumns);
+  require(!is_gguf(format) || depth % layout_of(format).block == 0, "rows must be whole blocks");
+  const int padded = round_up(depth, kGroupSize);
+  return panel_bytes_of(format, padded) * ceil_div(num_columns, kPanelColumns) +
+         scales_inputs(format) * padded * sizeof(float);
 }
 
 Matrix::Matrix(Format format, int num_columns, int depth, std::span<std::byte> storage)
     : format_(format),
       num_columns_(num_columns),
       depth_(depth),
-      panel_bytes_(bytes_per_panel(format, depth)),
+      panel_bytes_(panel_bytes_of(format, padded_depth())),
       data_(storage.data()) {
   require(storage.size() == packed_bytes(format, num_columns, depth), "wrong size of storage");
   require(reinterpret_cast<uintptr_t>(data_) % 64 == 0, "storage must start on a cache line");
+  if (input_scales()) std::fill_n(input_scales(), padded_depth(), 1.0f);
 }
 
-void Matrix::copy_column(const std::byte* row, int column) {
-  const size_t num_bytes = depth_ * element_bytes(format_);
-  if (format_ == Format::f16) {
-    scatter<uint16_t>(row, num_bytes, panel(column / kPanelColumns), column % kPanelColumns);
-  } else {
-    scatter<uint32_t>(row, num_bytes, panel(column / kPanelColumns), column % kPanelColumns);
+// After the rotation, every weight of a block is off by about as much. An output's squared error is
+// then in proportion to sum((x * s)^2) * sum((w / s)^2), which is least at s = 1 / sqrt(|x|).
+// Adding the median keeps an input that the sample leaves idle from losing its weights.
+void Matrix::balance(const Rows& sample) {
+  require(input_scales() && sample.width() == depth_, "this matrix cannot be balanced so");
+  std::vector<float> squares(depth_);
+  for (int row = 0; row < sample.num_rows(); ++row) {
+    for (int k = 0; k < depth_; ++k) squares[k] += sample.row(row)[k] * sample.row(row)[k];
   }
-}
-
-void Matrix::quantize_column(const Kernels& kernels, float* row, int column) {
-  const int depth = padded_depth(), lane = column % kPanelColumns;
-  std::fill(row + depth_, row + depth, 0.0f);
-  kernels.hadamard(row, depth);
-  std::byte* data = panel(column / kPanelColumns);
-  for (int begin = 0; begin < depth; begin += kBlockSize) {
-    const int count = least(kBlockSize, depth - begin);
-    const uint16_t scale = choose_scale(kernels, row + begin, count);
-    reinterpret_cast<uint16_t*>(data)[scale_index(begin, lane)] = scale;
-    const float inverse_scale = 1.0f / from_bfloat(scale);
-    std::byte levels[kBlockSize];
-    for (int i = 0; i < count; ++i) {
-      levels[i] = std::byte(static_cast<int>(nearest_level(row[begin + i], inverse_scale)) + 128);
-    }
-    scatter<uint32_t>(levels, count, data + panel_index(Format::q8, begin, 0), lane);
+  if (!std::ranges::all_of(squares, [](float x) { return x < kInfinity; })) return;
+  std::vector<float> sorted = squares;
+  std::ranges::sort(sorted);
+  const float floor = larger(sorted[depth_ / 2], sorted.back() * 0x1p-32f);
+  for (int k = 0; floor > 0 && k < depth_; ++k) {
+    input_scales()[k] = 1.0f / __builtin_sqrtf(__builtin_sqrtf(squares[k] / floor + 1.0f));
   }
 }
 
 void Matrix::fill(Runtime& runtime, const StoredMatrix& source, std::span<const int32_t> columns) {
-  require(source.depth == depth_ && std::ssize(columns) == source.num_rows, "wrong source shape");
-  require(source.format != Format::q8, "the source must hold floats");
+  require(std::ssize(columns) == source.num_rows, "wrong source shape");
   const bool is_copy = source.format == (format_ == Format::bf16x2 ? Format::bf16 : format_);
-  require(is_copy || format_ == Format::f32 || format_ == Format::q8,
-          "packing must not round floats");
+  require(source.format <= Format::bf16 || (is_gguf(source.format) && is_copy),
+          "wrong source format");
+  require(is_copy || is_rotated(format_), "packing must not round floats");
   for (const int column : columns) require(0 <= column && column < num_columns_, "no such column");
 
-  std::vector<float> scratch(static_cast<size_t>(runtime.pool.num_threads()) * padded_depth());
-  const int64_t size = static_cast<int64_t>(element_bytes(source.format));
+  const size_t depth = padded_depth();
+  std::vector<float> scratch(runtime.pool.num_threads() * depth);
   runtime.pool.for_each(ceil_div(source.num_rows, kPanelColumns), [&](int task, int thread) {
-    float* floats = scratch.data() + static_cast<size_t>(thread) * padded_depth();
-    std::byte* bytes = reinterpret_cast<std::byte*>(floats);
-    for (int i = task * kPanelColumns; i < least(source.num_rows, (task + 1) * kPanelColumns);
-         ++i) {
-      const std::byte* row = source.data + i * source.row_stride * size;
-      const int64_t stride = source.step_stride;
-      if (!is_copy || (format_ == Format::f32 && stride != 1)) {
-        widen(source.format, row, depth_, [stride](int k) { return k * stride; }, floats);
-        row = bytes;
-      } else if (stride != 1) {
-        for (int k = 0; k < depth_; ++k) std::memcpy(bytes + 2 * k, row + 2 * k * stride, 2);
-        row = bytes;
-      }
-      if (format_ == Format::bf16x2) {
-        write_operands(row, depth_, bytes);
-        row = bytes;
-      }
-      if (format_ == Format::q8) {
-        quantize_column(runtime.kernels, floats, columns[i]);
-      } else {
-        copy_column(row, columns[i]);
-      }
+    const int end = least(source.num_rows, (task + 1) * kPanelColumns);
+    for (int i = task * kPanelColumns; i < end; ++i) {
+      fill_column(runtime.kernels, source, i, columns[i], &scratch[thread * depth]);
     }
   });
+}
+
+void Matrix::fill_column(const Kernels& kernels, const StoredMatrix& source, int row_index,
+                         int column, float* scratch) {
+  const int64_t size = is_gguf(source.format) ? 1 : element_bytes(source.format);
+  const std::byte* row = source.data + row_index * source.row_stride * size;
+  const int64_t stride = source.step_stride;
+  std::byte* target = panel(column / kPanelColumns);
+  const int lane = column % kPanelColumns;
+  if (is_gguf(format_)) return repack_gguf_row(format_, row, depth_, target, lane);
+  if (is_rotated(format_)) {
+    widen(source.format, row, depth_, [stride](int k) { return k * stride; }, scratch);
+    std::fill(scratch + depth_, scratch + padded_depth(), 0.0f);
+    if (const float* scales = input_scales()) {
+      for (int k = 0; k < depth_; ++k) scratch[k] /= scales[k];
+    }
+    return quantize_row(kernels, format_, scratch, padded_depth(), target, lane);
+  }
+  std::byte* copy = reinterpret_cast<std::byte*>(scratch);
+  if (stride != 1) {
+    (size == 4 ? gather<uint32_t> : gather<uint16_t>)(row, depth_, stride, copy);
+    row = copy;
+  }
+  if (format_ == Format::bf16x2) {
+    write_operands(row, depth_, copy);
+    row = copy;
+  }
+  (format_ == Format::f16 ? scatter<uint16_t> : scatter<uint32_t>)(row, depth_ * size, target,
+                                                                   lane);
 }
 
 void Matrix::read_column(const Kernels& kernels, int column, float* output) const {
   const int depth = padded_depth(), lane = column % kPanelColumns;
   const std::byte* data = panel(column / kPanelColumns);
-  if (format_ != Format::q8) {
-    return widen(
-        format_, data, depth, [&](int k) { return panel_index(format_, k, lane); }, output);
+  with_format(format_, [&]<Format format>(FormatTag<format>) {
+    if constexpr (holds_floats(format)) {
+      widen(format, data, depth, [&](int k) { return panel_index(format, k, lane); }, output);
+    } else {
+      dequantize<format>(kernels, data, lane, depth, output);
+    }
+  });
+  if (const float* scales = input_scales()) {
+    for (int k = 0; k < depth_; ++k) output[k] *= scales[k];
   }
-  const uint16_t* scales = reinterpret_cast<const uint16_t*>(data);
-  const uint8_t* levels = reinterpret_cast<const uint8_t*>(data);
-  for (int k = 0; k < depth; ++k) {
-    // The transform is its own inverse, but for a factor of 64.
-    const float scale = from_bfloat(scales[scale_index(k, lane)]) / kGroupSize;
-    output[k] = static_cast<float>(levels[panel_index(Format::q8, k, lane)] - 128) * scale;
-  }
-  kernels.hadamard(output, depth);
   std::fill(output + depth_, output + depth, 0.0f);
 }
 

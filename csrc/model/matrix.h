@@ -1,18 +1,20 @@
-// A weight matrix packed into panels, as stored or quantised to q8. kernels.h gives the layouts.
+// A weight matrix packed into panels, as stored or quantised. kernels/formats.h gives the layouts.
 #pragma once
 
 #include <span>
 
 #include "base/memory.h"
+#include "model/rows.h"
 #include "model/runtime.h"
 
 namespace lockstep {
 
-// A matrix as a checkpoint holds it: a row for each output. Strides count elements.
+// A matrix as a checkpoint holds it: a row for each output. Strides count elements, or bytes
+// for GGUF's formats.
 struct StoredMatrix {
   const std::byte* data;
   Format format;
-  int num_rows, depth;
+  int num_rows;
   int64_t row_stride, step_stride;
 };
 
@@ -23,21 +25,29 @@ class Matrix {
   // A view of `packed_bytes` of zeroed memory, which starts on a cache line.
   Matrix(Format format, int num_columns, int depth, std::span<std::byte> storage);
 
-  // Row i of `source` becomes column columns[i]. Floats are copied or widened, never narrowed.
+  // For a format that scales its inputs, before `fill`: gives the weights of inputs that are large
+  // in `sample` finer steps, at the cost of the others.
+  void balance(const Rows& sample);
+  // Row i of `source` becomes column columns[i]. It is copied, unless the format is rotated.
   void fill(Runtime& runtime, const StoredMatrix& source, std::span<const int32_t> columns);
   // Writes padded_depth() floats: an embedding lookup.
   void read_column(const Kernels& kernels, int column, float* output) const;
 
   Format format() const { return format_; }
   int num_columns() const { return num_columns_; }
+  int depth() const { return depth_; }
   int padded_depth() const { return round_up(depth_, kGroupSize); }
   int num_panels() const { return ceil_div(num_columns_, kPanelColumns); }
   size_t panel_bytes() const { return panel_bytes_; }
   std::byte* panel(int index) const { return data_ + index * panel_bytes_; }
+  // Null unless the format scales its inputs. They follow the panels.
+  float* input_scales() const {
+    return scales_inputs(format_) ? reinterpret_cast<float*>(panel(num_panels())) : nullptr;
+  }
 
  private:
-  void copy_column(const std::byte* row, int column);
-  void quantize_column(const Kernels& kernels, float* row, int column);
+  void fill_column(const Kernels& kernels, const StoredMatrix& source, int row_index, int column,
+                   float* scratch);
 
   Format format_;
   int num_columns_, depth_;

@@ -70,18 +70,34 @@ void Program::check_linear(Linear& linear, const Rows& input) const {
   if (!linear.bias.empty()) linear.bias.resize(linear.matrix.num_panels() * kPanelColumns);
 }
 
+int Program::append(Linear linear) {
+  const int index = static_cast<int>(linears_.size());
+  linears_.push_back(std::move(linear));
+  if (index > 0) linears_[index - 1].next = &linears_[index].matrix;
+  return index;
+}
+
+void Program::calibrate(int index, const Rows& input) {
+  if (!fill_) return;
+  linears_[index].matrix.balance(input);
+  fill_(index);
+}
+
 void Program::add_linear(int input, Linear linear, std::optional<int> residual, int output) {
   Rows &in = buffers_.at(input), &out = buffers_.at(output);
   const Rows* addend = residual ? &buffers_.at(*residual) : nullptr;
   check_linear(linear, in);
-  require(
-      linear.matrix.num_panels() == ceil_div(out.width(), linear.gated ? kLanes : kPanelColumns),
-      "wrong output width");
+  const int room = out.width() - linear.first_column;
+  require(linear.first_column >= 0 && room > 0 &&
+              linear.matrix.num_panels() <= ceil_div(room, linear.gated ? kLanes : kPanelColumns),
+          "wrong output width");
   require(!addend || addend->width() == out.width(), "wrong residual width");
-  ops_.push_back([this, linear = std::move(linear), addend, &in, &out] {
+  const int index = append(std::move(linear));
+  ops_.push_back([this, index, addend, &in, &out] {
     require(!addend || addend->num_rows() == in.num_rows(), "wrong residual height");
     out.resize(in.num_rows());
-    apply_linear(runtime_, linear, in, 0, addend, out, tiles_);
+    calibrate(index, in);
+    apply_linear(runtime_, linears_[index], in, 0, addend, out, scratch_);
   });
 }
 
@@ -116,7 +132,7 @@ void Program::set_head(int input, Linear head) {
   check_linear(head, *head_input_);
   const int vocab_size = head.matrix.num_columns();
   require(vocab_size == num_embedded_tokens_, "the head and the embedding differ in size");
-  head_ = std::move(head);
+  head_ = append(std::move(head));
   logits_ = Rows(vocab_size);
   samplers_.clear();
   for (int thread = 0; thread < runtime_.pool.num_threads(); ++thread) {
@@ -184,11 +200,12 @@ std::vector<TokenScore> Program::read_logits() {
     scores[i].alternatives.resize(std::clamp(wanted, 0, logits_.width()));
   }
 
+  calibrate(*head_, *head_input_);
   const int slice_rows =
       std::max(kMinLogitRows, static_cast<int>(kLogitBytes / (logits_.stride() * sizeof(float))));
   for (int first = 0; first < count; first += slice_rows) {
     logits_.resize(least(slice_rows, count - first));
-    apply_linear(runtime_, *head_, *head_input_, first, nullptr, logits_, tiles_);
+    apply_linear(runtime_, linears_[*head_], *head_input_, first, nullptr, logits_, scratch_);
     runtime_.pool.for_each(logits_.num_rows(), [&](int row, int thread) {
       const Reading& reading = readings_[first + row];
       const Segment& segment = *reading.segment;

@@ -28,6 +28,10 @@ class Program {
   void add_selection(int input, int output);
   void set_head(int input, Linear head);
 
+  // From now on a step balances each matrix on its input, and calls `fill` before it multiplies.
+  // That gets the product's number, counted in the order of adding.
+  void calibrate_with(std::function<void(int)> fill) { fill_ = std::move(fill); }
+
   // Copies pages as (source, target), then computes the segments. Returns, segment by segment, the
   // scores that were asked for and then the sampled tokens.
   std::vector<TokenScore> step(std::span<const Segment> segments,
@@ -43,6 +47,8 @@ class Program {
   void check(const Segment& segment) const;
   void check_page(int page) const;
   void check_linear(Linear& linear, const Rows& input) const;
+  int append(Linear linear);
+  void calibrate(int index, const Rows& input);
   template <class Body>
   void for_each_row(int num_rows, const Body& body);
   std::vector<TokenScore> read_logits();
@@ -51,11 +57,13 @@ class Program {
   Attention attention_;
   std::deque<Rows> buffers_;  // a deque, since ops hold references
   std::vector<std::function<void()>> ops_;
-  std::optional<Linear> head_;
+  std::deque<Linear> linears_;  // likewise
+  std::function<void(int)> fill_;
+  std::optional<int> head_;  // among the linears
   const Rows* head_input_ = nullptr;
   int num_embedded_tokens_ = 0, max_position_ = 1 << 24;
   Rows logits_{0};
-  Memory tiles_;
+  LinearScratch scratch_;
   std::vector<Sampler> samplers_;  // one for each thread
 
   // The current step.

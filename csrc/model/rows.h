@@ -12,7 +12,7 @@ class Rows {
  public:
   explicit Rows(int width) : width_(width) {}
 
-  // The old contents are lost.
+  // The old contents are lost, unless the number stays.
   void resize(int num_rows) {
     memory_.reserve(num_rows * stride() * sizeof(float));
     num_rows_ = num_rows;
@@ -25,8 +25,9 @@ class Rows {
   int num_rows() const { return num_rows_; }
   int width() const { return width_; }
   int padded_width() const { return round_up(width_, kGroupSize); }
-  // An odd number of cache lines, so that a column of rows spreads over the cache's sets.
-  size_t stride() const { return padded_width() + kLanes; }
+  // An odd number of cache lines, so that a column of rows spreads over the cache's sets. It has
+  // room for a panel that starts at the last column.
+  size_t stride() const { return padded_width() + kPanelColumns + kLanes; }
 
  private:
   int width_, num_rows_ = 0;

@@ -10,7 +10,7 @@ namespace lockstep {
 
 // One thread at a time may use a runtime.
 struct Runtime {
-  Runtime(std::string_view isa, int num_threads) : kernels(find_kernels(isa)), pool(num_threads) {}
+  Runtime(const Kernels& table, int num_threads) : kernels(table), pool(num_threads) {}
   const Kernels& kernels;
   ThreadPool pool;
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 namespace lockstep {
@@ -9,7 +10,7 @@ namespace lockstep {
 struct SamplerOptions;
 
 struct Segment {
-  std::vector<int32_t> tokens;  // every token known so far
+  std::span<const int32_t> tokens;  // every token known so far
   std::vector<int32_t> pages;
   int start, stop;  // the positions to compute
   int num_stored;   // keys and values below this position are in the pages already

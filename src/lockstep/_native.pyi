@@ -2,7 +2,7 @@
 
 import enum
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -35,10 +35,28 @@ class Format(enum.Enum):
     f32 = 0
     f16 = 1
     bf16 = 2
-    q8 = 3
-    bf16x2 = 4
+    bf16x2 = 3
+    q8 = 4
+    q6 = 5
+    q4 = 6
+    q8_0 = 7
+    q4_0 = 8
+    q4_1 = 9
+    q5_0 = 10
+    q5_1 = 11
+    q4_k = 12
+    q5_k = 13
+    q6_k = 14
+    @property
+    def holds_floats(self) -> bool: ...
+    @property
+    def is_gguf(self) -> bool: ...
+    @property
+    def scales_inputs(self) -> bool: ...
 
 class Matrix:
+    @staticmethod
+    def gguf_row_bytes(format: Format, depth: int) -> int: ...
     @staticmethod
     def packed_bytes(format: Format, num_columns: int, depth: int) -> int: ...
     def __init__(
@@ -47,6 +65,8 @@ class Matrix:
     def fill(
         self, runtime: Runtime, source: NDArray[Any], format: Format, columns: _Ids
     ) -> None: ...
+    def read_column(self, runtime: Runtime, column: int) -> list[float]: ...
+    def multiply(self, runtime: Runtime, rows: _Floats) -> list[float]: ...
 
 class SamplerOptions:
     barred_pairs: Sequence[tuple[int, int]]
@@ -120,10 +140,13 @@ class Program:
         gated: bool,
         residual: int | None,
         output: int,
+        multiplies_residual: bool = False,
+        first_column: int = 0,
     ) -> None: ...
     def add_attention(self, qkv: int, layer: int, scale: float, output: int) -> None: ...
     def add_selection(self, input: int, output: int) -> None: ...
     def set_head(self, input: int, matrix: Matrix) -> None: ...
+    def calibrate_with(self, fill: Callable[[int], None]) -> None: ...
     def step(
         self, segments: list[_Segment], page_copies: Sequence[tuple[int, int]]
     ) -> list[tuple[int, float, tuple[tuple[int, float], ...]]]: ...

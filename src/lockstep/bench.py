@@ -4,6 +4,7 @@ import os
 import random
 import statistics
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from lockstep import _native
@@ -103,9 +104,24 @@ class Bench:
                 f"{num_requests} prompts of {DECODE_PROMPT_TOKENS} tokens do not fit one step; "
                 "lower the batch, or raise max_batch_tokens or kv_cache_size"
             )
+        return self._time_decode(engine, num_requests, DECODE_PROMPT_TOKENS, num_tokens)
+
+    def decoder_at_depth(self, depth: int, num_tokens: int) -> Callable[[], Run]:
+        """Decodes after one long prompt, which stays cached so long as nothing else is run."""
+        engine, prompt = self._new_engine(), self._new_prompt(depth)
+
+        def decode() -> Run:
+            self._submit(engine, prompt, num_tokens + 1)
+            while engine.has_work and not engine.step():
+                pass
+            return self._time_decode(engine, 1, depth, num_tokens)
+
+        return decode
+
+    def _time_decode(self, engine: Engine, num_requests: int, depth: int, num_tokens: int) -> Run:
         seconds, num_steps = _time_to_end(engine)
         total = num_requests * num_tokens
-        num_keys = num_requests * sum(DECODE_PROMPT_TOKENS + 1 + i for i in range(num_tokens))
+        num_keys = num_requests * sum(depth + 1 + i for i in range(num_tokens))
         kv_bytes = num_keys * self.backend.page_bytes // self.backend.page_size
         return Run(
             total,
@@ -121,9 +137,9 @@ class Bench:
         run = sorted(runs, key=lambda run: run.seconds)[len(runs) // 2]
         bandwidth, float_rate = limits.bytes_per_second, limits.float_multiplies_per_second
         weight_rate = float_rate
-        if self._options.quantize:
+        if not self.backend.weight_format.holds_floats:
             weight_rate = limits.integer_multiplies_per_second
-        elif self._options.activations == "bf16":
+        elif self.backend.weight_format is _native.Format.bf16x2:
             weight_rate = limits.bfloat_multiplies_per_second
         if not (bandwidth and float_rate and weight_rate):
             return Result(run.tokens_per_second, None, None)
@@ -135,13 +151,20 @@ class Bench:
         )
 
     def _start(self, num_requests: int, num_prompt_tokens: int, max_tokens: int) -> Engine:
-        engine = Engine(self.backend, self._options.max_batch_tokens, self._options.prefix_cache)
-        params = SamplingParams(max_tokens=max_tokens, ignore_eos=True)
-        vocabulary = range(self.model.spec.vocab_size)
+        engine = self._new_engine()
         for _ in range(num_requests):
-            prompt = self._builder.prompt_ids(self._random.choices(vocabulary, k=num_prompt_tokens))
-            engine.scheduler.add(*self._builder.choices(prompt, params))
+            self._submit(engine, self._new_prompt(num_prompt_tokens), max_tokens)
         return engine
+
+    def _new_engine(self) -> Engine:
+        return Engine(self.backend, self._options.max_batch_tokens, self._options.prefix_cache)
+
+    def _new_prompt(self, num_tokens: int) -> list[int]:
+        return self._random.choices(range(self.model.spec.vocab_size), k=num_tokens)
+
+    def _submit(self, engine: Engine, prompt: list[int], max_tokens: int) -> None:
+        params = SamplingParams(max_tokens=max_tokens, ignore_eos=True)
+        engine.scheduler.add(*self._builder.choices(self._builder.prompt_ids(prompt), params))
 
 
 def median_limits(samples: list[Limits]) -> Limits:

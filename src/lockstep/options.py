@@ -67,7 +67,7 @@ def _parse(name: str, value: object) -> object:
         case "threads":
             return _check.integer(name, value, 1, MAX_THREADS)
         case "quantize":
-            return _check.choice(name, value, ["q8"])
+            return _check.choice(name, value, ["q8", "q4"])
         case "activations":
             return _check.choice(name, value, ["f32", "bf16"])
         case "kv_dtype":

@@ -1,14 +1,18 @@
-// Prints a digest of many small models' answers for each instruction set that this CPU has. It
-// needs no Python, so that a cross-compiled copy can run in an emulator; see scripts/test-arm.
+// Prints a digest of many small models' answers for each instruction set that this CPU has or
+// emulated.cpp supplies. It needs no Python, so that a cross-compiled copy can run under qemu; see
+// scripts/test-kernels.
 #include <cmath>
 #include <cstdio>
 #include <numeric>
 
 #include "base/float_mode.h"
 #include "base/floats.h"
+#include "model/gguf_blocks.h"
 #include "model/program.h"
 
 using namespace lockstep;
+
+extern const Kernels kEmulatedKernels[2];
 
 namespace {
 
@@ -16,10 +20,77 @@ namespace {
 constexpr int kWidth = 168, kInner = 203, kVocab = 2101, kNumTokens = 300;
 constexpr AttentionShape kShape{1, 6, 2, 28};
 
+uint64_t state;
+uint32_t next() { return static_cast<uint32_t>((state = state * 6364136223846793005 + 1) >> 33); }
+
+// Some are denormal, which Arm and x86 can both be set to flush.
+std::vector<float> floats(int count, float range) {
+  std::vector<float> values(count);
+  for (float& x : values) {
+    x = static_cast<float>(static_cast<int>(next() % 20001) - 10000) * range * 1e-4f;
+    if (next() % 97 == 0) x *= 1e-38f;
+  }
+  return values;
+}
+
+Matrix random_matrix(Runtime& runtime, Format format, int num_columns, int depth, Memory& storage) {
+  storage = Memory(Matrix::packed_bytes(format, num_columns, depth));
+  Matrix packed(format, num_columns, depth, {storage.data(), storage.num_bytes()});
+  const Format stored = is_rotated(format)      ? Format::f32
+                        : holds_bfloats(format) ? Format::bf16
+                                                : format;
+  const int64_t stride = is_gguf(format) ? gguf_row_bytes(format, depth) : depth;
+  const std::vector<float> values = floats(num_columns * depth, 0.2f);
+  std::vector<uint16_t> narrow;
+  for (const float x : values) {
+    // Any bytes make GGUF's blocks, so long as no scale has the top bit of its exponent.
+    const uint32_t bits = is_gguf(format)         ? next() & 0xbfff
+                          : format == Format::f16 ? to_half(x)
+                                                  : to_bits(x) >> 16;
+    narrow.push_back(static_cast<uint16_t>(bits));
+  }
+  const auto bytes =
+      stored == Format::f32 ? std::as_bytes(std::span(values)) : std::as_bytes(std::span(narrow));
+  std::vector<int32_t> columns(num_columns);
+  std::iota(columns.begin(), columns.end(), 0);
+  if (scales_inputs(format)) {
+    Rows sample(depth);
+    sample.resize(1);
+    std::ranges::copy(floats(depth, 3), sample.row(0));
+    packed.balance(sample);
+  }
+  packed.fill(runtime, {bytes.data(), stored, num_columns, stride, 1}, columns);
+  return packed;
+}
+
+// Bare products of every tile height and of many tiles, at depths that end on each kind of edge.
+uint64_t digest_products(const Kernels& kernels, Format format, uint64_t hash) {
+  Runtime runtime(kernels, 2);
+  for (const int edge : {32, 128, 192, 256, 320, 512}) {
+    const int depth = is_gguf(format) ? round_up(edge, layout_of(format).block) : edge;
+    Memory storage;
+    const Linear linear{random_matrix(runtime, format, 40, depth, storage), {}};
+    Rows input(depth), output(40);
+    LinearScratch scratch;
+    for (int height = 1; height < 80; height += height <= kMaxTileRows ? 1 : 50) {
+      input.resize(height);
+      output.resize(height);
+      for (int row = 0; row < height; ++row) std::ranges::copy(floats(depth, 3), input.row(row));
+      apply_linear(runtime, linear, input, 0, nullptr, output, scratch);
+      for (int i = 0; i < height * 40; ++i) {
+        const float sum = output.row(i / 40)[i % 40];
+        require(std::isfinite(sum), "a NaN would hide a difference");
+        hash = (hash ^ to_bits(sum)) * 0x100000001b3;
+      }
+    }
+  }
+  return hash;
+}
+
 class Model {
  public:
-  Model(std::string_view isa, Format format, Activation activation, Format kv_format)
-      : runtime_(isa, 2),
+  Model(const Kernels& kernels, Format format, Activation activation, Format kv_format)
+      : runtime_(kernels, 2),
         format_(format),
         program_(runtime_, kShape, {{1.0f, 0.3f, 0.01f}, 1.1f}, kv_format, 20) {
     const auto buffer = [this](int width) { return program_.add_buffer(width); };
@@ -76,56 +147,33 @@ class Model {
   }
 
  private:
-  uint32_t next() {
-    return static_cast<uint32_t>((state_ = state_ * 6364136223846793005 + 1) >> 33);
-  }
-
-  // Some are denormal, which Arm and x86 can both be set to flush.
-  std::vector<float> floats(int count, float range) {
-    std::vector<float> values(count);
-    for (float& x : values) {
-      x = static_cast<float>(static_cast<int>(next() % 20001) - 10000) * range * 1e-4f;
-      if (next() % 97 == 0) x *= 1e-38f;
-    }
-    return values;
-  }
-
   Matrix matrix(int num_columns, int depth) {
-    const size_t size = Matrix::packed_bytes(format_, num_columns, depth);
-    Matrix packed(format_, num_columns, depth, {storage_.emplace_back(size).data(), size});
-    const std::vector<float> values = floats(num_columns * depth, 0.2f);
-    const Format stored = format_ == Format::f16   ? format_
-                          : holds_bfloats(format_) ? Format::bf16
-                                                   : Format::f32;
-    std::vector<uint16_t> narrow;
-    for (const float x : values) {
-      narrow.push_back(stored == Format::f16 ? to_half(x)
-                                             : static_cast<uint16_t>(to_bits(x) >> 16));
-    }
-    const auto bytes =
-        stored == Format::f32 ? std::as_bytes(std::span(values)) : std::as_bytes(std::span(narrow));
-    std::vector<int32_t> columns(num_columns);
-    std::iota(columns.begin(), columns.end(), 0);
-    packed.fill(runtime_, {bytes.data(), stored, num_columns, depth, depth, 1}, columns);
-    return packed;
+    return random_matrix(runtime_, format_, num_columns, depth, storage_.emplace_back());
   }
 
   Runtime runtime_;
   Format format_;
   Program program_;
   std::deque<Memory> storage_;
-  uint64_t state_ = 1;
 };
+
+void print_digest(const Kernels& kernels, const char* remark) {
+  state = 1;
+  uint64_t hash = 0;
+  for (int i = 0; i < 5; ++i) {
+    hash = Model(kernels, Format(i), Activation(i), Format(i % 2)).digest(hash);
+  }
+  for (int i = 0; i < kNumFormats; ++i) hash = digest_products(kernels, Format(i), hash);
+  std::printf("%016llx %s%s\n", static_cast<unsigned long long>(hash), kernels.name, remark);
+}
 
 }  // namespace
 
 int main() {
   const FloatMode mode;
-  for (const Kernels* kernels : available_kernels()) {
-    uint64_t hash = 0;
-    for (int i = 0; i < 5; ++i) {
-      hash = Model(kernels->name, Format(i), Activation(i), Format(i % 2)).digest(hash);
-    }
-    std::printf("%016llx %s\n", static_cast<unsigned long long>(hash), kernels->name);
-  }
+  for (const Kernels* kernels : available_kernels()) print_digest(*kernels, "");
+#if defined(__x86_64__)
+  if (available_kernels().size() == 1) return 0;
+  for (const Kernels& kernels : kEmulatedKernels) print_digest(kernels, ", emulated");
+#endif
 }

@@ -5,7 +5,12 @@ import hashlib
 import json
 
 # The engine options of each way to multiply.
-ARITHMETIC = {"stored": {}, "q8": {"quantize": "q8"}, "bf16x2": {"activations": "bf16"}}
+ARITHMETIC = {
+    "stored": {},
+    "q8": {"quantize": "q8"},
+    "q4": {"quantize": "q4"},
+    "bf16x2": {"activations": "bf16"},
+}
 
 
 def bits(value):

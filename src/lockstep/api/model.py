@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lockstep import _native
@@ -62,18 +62,22 @@ def load(
 def _load(
     model: str | os.PathLike[str], options: EngineOptions, beside: CpuBackend | None
 ) -> tuple[Model, CpuBackend]:
-    def check(spec: ModelSpec) -> None:
+    def check(spec: ModelSpec, is_quantized: bool) -> None:
         limit = max(spec.max_context, spec.rope.stretched_context if spec.rope else 0)
         if (options.max_context or 0) > limit:
             raise OptionError(
                 f"max_context is {options.max_context}, but the model's limit is {limit}"
             )
-        check_supported(spec, options)
+        check_supported(spec, options, is_quantized)
 
     cache = DiskCache()
     files = open_model(model, options.revision, cache)
     source = read_source(files, options.chat_template, check)
     spec, tokenizer = source.spec, source.tokenizer
+    if options.quantize and source.tensors.are_quantized:
+        if beside is None:
+            raise OptionError(f"{model} is quantised already, so leave out quantize")
+        options = replace(options, quantize=None)
     backend = CpuBackend(spec, source.tensors, options, cache, beside)
     source.check_all_used()
 

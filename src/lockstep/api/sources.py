@@ -31,6 +31,9 @@ _GGUF_SAMPLING = {
     "penalty_repeat": "repetition_penalty",
 }
 
+# Sees the spec, and whether the weights are quantised, as soon as both are known.
+Check = Callable[[ModelSpec, bool], None]
+
 _log = logging.getLogger("lockstep")
 
 
@@ -56,22 +59,18 @@ class Source:
             )
 
 
-def read_source(
-    files: ModelFiles, template_path: str | None, check: Callable[[ModelSpec], None]
-) -> Source:
-    """`check` sees the spec as soon as it is known, which may spare a download."""
+def read_source(files: ModelFiles, template_path: str | None, check: Check) -> Source:
+    """A refusal by `check` may spare a download."""
     filename = choose_gguf(files)
     if filename is None:
         return _from_safetensors(files, template_path, check)
     return _from_gguf(files, filename, template_path, check)
 
 
-def _from_safetensors(
-    files: ModelFiles, template_path: str | None, check: Callable[[ModelSpec], None]
-) -> Source:
+def _from_safetensors(files: ModelFiles, template_path: str | None, check: Check) -> Source:
     files.require("config.json")
     config, generation_config = files.config("config.json"), files.config("generation_config.json")
-    check(spec := models.describe(config))
+    check(spec := models.describe(config), False)
     tokenizer = load_tokenizer(files)
     template = find_chat_template(files, tokenizer.settings, template_path)
     eos_token_ids = find_eos_ids([config, generation_config], tokenizer, spec.vocab_size)
@@ -83,15 +82,13 @@ def _from_safetensors(
     )
 
 
-def _from_gguf(
-    files: ModelFiles, filename: str, template_path: str | None, check: Callable[[ModelSpec], None]
-) -> Source:
+def _from_gguf(files: ModelFiles, filename: str, template_path: str | None, check: Check) -> Source:
     from lockstep.text.gguf_tokenizer import build_tokenizer
     from lockstep.text.gguf_vocabulary import Vocabulary
 
     gguf = read_gguf(files, filename)
     metadata = gguf.metadata
-    check(spec := describe_gguf(gguf))
+    check(spec := describe_gguf(gguf), gguf.tensors.are_quantized)
     vocabulary = Vocabulary(metadata)
     tokenizer = build_tokenizer(vocabulary, gguf.tensors.digest)
     if template_path is None:

@@ -83,6 +83,10 @@ class Tensors:
         """On first use, so that a refusal does not wait for gigabytes to be hashed."""
         return hashlib.sha256(" ".join(map(self._files.digest, self._paths)).encode()).hexdigest()
 
+    @property
+    def are_quantized(self) -> bool:
+        return any(entry.dtype in BLOCKS for entry in self._entries.values())
+
     def __contains__(self, name: str) -> bool:
         return self._find(name) is not None
 

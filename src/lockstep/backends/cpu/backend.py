@@ -1,10 +1,12 @@
 """Sets a model up within the machine's memory, and runs each plan as one native call."""
 
+from functools import partial
 from weakref import WeakKeyDictionary
 
 from lockstep import _native
 from lockstep.backends.cpu import machine
-from lockstep.backends.cpu.recorder import record
+from lockstep.backends.cpu.calibration import calibrate
+from lockstep.backends.cpu.recorder import attention_shape, record
 from lockstep.backends.cpu.sampler import native_options
 from lockstep.backends.cpu.self_check import best_sound_isa
 from lockstep.backends.cpu.weights import PackedWeights, matrices_of
@@ -22,17 +24,18 @@ DEFAULT_KV_BYTES = 4 << 30
 
 # Logits and the interpreter.
 _WORKING_BYTES = 256 << 20
-# Roughly how much faster q8's integer products are than attention's float ones.
-_Q8_SPEEDUP = 3
+# Roughly how much faster integer products are than attention's float ones.
+_INTEGER_SPEEDUP = 3
 
 
-def check_supported(spec: ModelSpec, options: EngineOptions) -> None:
+def check_supported(spec: ModelSpec, options: EngineOptions, is_quantized: bool) -> None:
     """Refuses what the config alone rules out, before any weights are downloaded."""
     machine.choose_isa(options.isa)
     if spec.head_size > _native.MAX_HEAD_SIZE:
         raise ModelError(f"the head size is {spec.head_size}; the limit is {_native.MAX_HEAD_SIZE}")
     num_weights = sum(matrix.num_weights for matrix in matrices_of(spec))
-    _memory_left_after(num_weights * (1 if options.quantize else 2), spec, options)
+    least_bits = 4 if is_quantized or options.quantize == "q4" else 8 if options.quantize else 16
+    _memory_left_after(num_weights * least_bits // 8, spec, options, least_bits == 16)
 
 
 class CpuBackend:
@@ -44,7 +47,6 @@ class CpuBackend:
         cache: DiskCache,
         beside: "CpuBackend | None" = None,
     ) -> None:
-        self.isa: str = beside.isa if beside else best_sound_isa(machine.choose_isa(options.isa))
         self.num_threads = options.threads or machine.default_num_threads()
         kv_dtype = options.kv_dtype or spec.kv_dtype
         # Everything of the back end's that changes the bits.
@@ -56,18 +58,23 @@ class CpuBackend:
         }
         if options.activations == "bf16":
             self.arithmetic["activations"] = "bf16"
+        weights = PackedWeights(spec, tensors, options)
+        self.isa: str = (
+            beside.isa
+            if beside
+            else best_sound_isa(machine.choose_isa(options.isa), weights.formats)
+        )
+        self.weight_bytes = weights.sizes
+        self.weight_format = weights.main_format
         work = Work.of(spec)
-        key_cost = work.per_key * (_Q8_SPEEDUP if options.quantize else 1)
+        key_cost = work.per_key * (1 if self.weight_format.holds_floats else _INTEGER_SPEEDUP)
         self.costs = Costs(key_cost / work.per_token, work.per_reading / work.per_token)
 
-        weights = PackedWeights(spec, tensors, options)
-        self.weight_bytes = weights.sizes
-        shape = _native.AttentionShape(
-            len(spec.layers), spec.num_heads, spec.num_kv_heads, spec.head_size
-        )
         self.page_size = _native.PAGE_SIZE
-        self.page_bytes = shape.page_bytes(_native.Format[kv_dtype])
-        memory_left = _memory_left_after(weights.num_bytes, spec, options)
+        self.page_bytes = attention_shape(spec).page_bytes(_native.Format[kv_dtype])
+        memory_left = _memory_left_after(
+            weights.num_bytes, spec, options, self.weight_format.holds_floats
+        )
         self.num_pages: int = (
             beside.num_pages if beside else self._count_pages(spec, options, memory_left)
         )
@@ -82,14 +89,8 @@ class CpuBackend:
 
         runtime = self._start_threads() if beside is None else beside._runtime
         self._runtime: _native.Runtime = runtime
-        weights.pack(runtime, cache)
-        frequencies, amplitude = (
-            (spec.rope.frequencies, spec.rope.amplitude) if spec.rope else ((), 1)
-        )
-        self._program = _native.Program(
-            runtime, shape, frequencies, amplitude, _native.Format[kv_dtype], self.num_pages
-        )
-        record(spec, weights, self._program)
+        weights.pack(runtime, cache, partial(calibrate, spec, weights, runtime))
+        self._program, _ = record(spec, weights, runtime, _native.Format[kv_dtype], self.num_pages)
         self._options: WeakKeyDictionary[Sampling, _native.SamplerOptions] = WeakKeyDictionary()
 
     def run(self, plan: Plan) -> list[TokenScore]:
@@ -146,11 +147,13 @@ class CpuBackend:
         return num_bytes // self.page_bytes
 
 
-def _memory_left_after(weight_bytes: int, spec: ModelSpec, options: EngineOptions) -> int:
+def _memory_left_after(
+    weight_bytes: int, spec: ModelSpec, options: EngineOptions, as_floats: bool
+) -> int:
     available = machine.available_memory()
     needed = weight_bytes + _WORKING_BYTES
     if needed > available:
-        advice = "" if options.quantize else "; quantize q8 needs half of what 16-bit weights do"
+        advice = "; quantize q8 needs half of what 16-bit weights do" if as_floats else ""
         raise ModelError(
             f"the model needs at least {format_size(needed)} of memory, "
             f"and {format_size(available)} is available{advice}"

@@ -12,10 +12,28 @@ from lockstep.models.forward import forward
 from lockstep.models.spec import Matrix, ModelSpec, Norm
 
 
-def record(spec: ModelSpec, weights: PackedWeights, program: _native.Program) -> None:
+def attention_shape(spec: ModelSpec) -> _native.AttentionShape:
+    return _native.AttentionShape(
+        len(spec.layers), spec.num_heads, spec.num_kv_heads, spec.head_size
+    )
+
+
+def record(
+    spec: ModelSpec,
+    weights: PackedWeights,
+    runtime: _native.Runtime,
+    kv_format: _native.Format,
+    num_pages: int,
+) -> tuple[_native.Program, list[Matrix]]:
+    """The program, and the matrices that it multiplies, in order."""
+    frequencies, amplitude = (spec.rope.frequencies, spec.rope.amplitude) if spec.rope else ((), 1)
+    program = _native.Program(
+        runtime, attention_shape(spec), frequencies, amplitude, kv_format, num_pages
+    )
     recorder = _Recorder(spec, weights, program)
     forward(spec, recorder)
     recorder.emit()
+    return program, recorder.products
 
 
 @dataclass(eq=False)
@@ -32,6 +50,7 @@ class _Recorder:
         self._program = program
         self._ops: list[tuple[_Value, list[_Value], Callable[[int], None]]] = []
         self._head: tuple[_Value, Matrix]
+        self.products: list[Matrix] = []
 
     def embed(self, tokens: Matrix, positions: Matrix | None) -> _Value:
         tables = self._weights[tokens], None if positions is None else self._weights[positions]
@@ -54,19 +73,12 @@ class _Recorder:
         activation: str = "identity",
         residual: _Value | None = None,
     ) -> _Value:
-        def emit(output: int) -> None:
-            self._program.add_linear(
-                x.buffer,
-                self._weights[matrix],
-                self._weights.bias(matrix),
-                _native.Activation[activation],
-                matrix.gated,
-                None if residual is None else residual.buffer,
-                output,
-            )
-
-        width = matrix.num_outputs // 2 if matrix.gated else matrix.num_outputs
-        return self._add(width, [x] if residual is None else [x, residual], emit)
+        pieces = self._weights.pieces(matrix)
+        if matrix.gated and len(pieces) == 2:
+            assert residual is None
+            gates = self._multiply(x, pieces[:1], activation, None)
+            return self._multiply(x, pieces[1:], "identity", gates, multiplies_residual=True)
+        return self._multiply(x, pieces, activation, residual)
 
     def attend(self, qkv: _Value, layer: int, scale: float) -> _Value:
         width = self._spec.num_heads * self._spec.head_size
@@ -80,6 +92,7 @@ class _Recorder:
     def head(self, x: _Value, matrix: Matrix) -> None:
         x.last_use = len(self._ops)
         self._head = x, matrix
+        self.products.append(matrix)
 
     def emit(self) -> None:
         spare: defaultdict[int, list[int]] = defaultdict(list)
@@ -93,6 +106,33 @@ class _Recorder:
         self._ops.clear()  # they refer to the recorder, a cycle that would keep the weights alive
         x, matrix = self._head
         self._program.set_head(x.buffer, self._weights[matrix])
+
+    def _multiply(
+        self,
+        x: _Value,
+        pieces: list[Matrix],
+        activation: str,
+        residual: _Value | None,
+        multiplies_residual: bool = False,
+    ) -> _Value:
+        self.products += pieces
+        widths = [piece.num_outputs // (2 if piece.gated else 1) for piece in pieces]
+
+        def emit(output: int) -> None:
+            for index, piece in enumerate(pieces):
+                self._program.add_linear(
+                    x.buffer,
+                    self._weights[piece],
+                    self._weights.bias(piece),
+                    _native.Activation[activation],
+                    piece.gated,
+                    None if residual is None else residual.buffer,
+                    output,
+                    multiplies_residual,
+                    first_column=sum(widths[:index]),
+                )
+
+        return self._add(sum(widths), [x] if residual is None else [x, residual], emit)
 
     def _add(self, width: int, inputs: list[_Value], emit: Callable[[int], None]) -> _Value:
         for value in inputs:

@@ -15,45 +15,76 @@ from lockstep.backends.cpu.sampler import native_options
 from lockstep.engine.request import Sampling
 
 _WIDTH = 64
-_NUM_TOKENS = 13  # more than the tallest tile
+_BLOCKS_DEPTH = 256
+_NUM_LEVEL_COLUMNS = 18  # both halves of a panel
+_NUM_TOKENS = 15
 
 _log = logging.getLogger("lockstep")
 
 
-def best_sound_isa(wanted: str) -> str:
-    """That one, or else the best before it that gives the reference's bits."""
+def best_sound_isa(wanted: str, formats: frozenset[_native.Format]) -> str:
+    """That one, or else the best before it that gives the reference's bits with those weights."""
     available = _native.available_isas()
     for isa in available[available.index(wanted) : 0 : -1]:
-        if _outcome(isa) == _outcome("scalar"):
+        if _outcome(isa, formats) == _outcome("scalar", formats):
             return isa
         _log.warning("the %s kernels differ from the reference here, so they are not used", isa)
     return "scalar"
 
 
-def _weights(num_rows: int, stored: str) -> NDArray[np.generic]:
-    """Scattered values from integers alone, so that they are the same everywhere."""
-    steps = np.arange(num_rows * _WIDTH).reshape(num_rows, _WIDTH)
-    floats: NDArray[np.float32] = (steps * steps * 7919 % 2003 - 1001).astype(
-        np.float32
-    ) / np.float32(4096)
-    if stored == "bf16":
-        return np.asarray(floats.view(np.uint32) >> 16, np.uint16)
-    return floats.astype(np.float16) if stored == "f16" else floats
+def _scattered(num_rows: int, width: int) -> NDArray[np.int64]:
+    """From integers alone, so that they are the same everywhere."""
+    steps = np.arange(num_rows * width).reshape(num_rows, width)
+    return steps * steps * 7919 % 65521
+
+
+def _floats(num_rows: int, width: int) -> NDArray[np.float32]:
+    return (_scattered(num_rows, width) - 32760).astype(np.float32) / np.float32(2**17)
+
+
+def _matrix(runtime: _native.Runtime, name: str, num_columns: int, depth: int) -> _native.Matrix:
+    format, stored = _native.Format[name], _native.Format.f32
+    rows: NDArray[np.generic]
+    if format.is_gguf:
+        # Any bytes make blocks, so long as no scale has the top bit of its exponent.
+        halves = _scattered(num_columns, _native.Matrix.gguf_row_bytes(format, depth) // 2)
+        rows, stored = (halves & 0xBFFF).astype("<u2").view(np.uint8), format
+    elif name.startswith("bf16"):
+        bits = _floats(num_columns, depth).view(np.uint32) >> 16
+        rows, stored = np.asarray(bits, np.uint16), _native.Format.bf16
+    elif name == "f16":
+        rows, stored = _floats(num_columns, depth).astype(np.float16), format
+    else:
+        rows = _floats(num_columns, depth)
+    size = _native.Matrix.packed_bytes(format, num_columns, depth)
+    packed = _native.Matrix(format, num_columns, depth, _native.allocate(size))
+    packed.fill(runtime, rows, stored, np.arange(num_columns, dtype=np.int32))
+    return packed
 
 
 @functools.cache
-def _outcome(isa: str) -> str:
-    """Every weight format, a norm, attention and the sampler, on tall tiles and single rows."""
+def _outcome(isa: str, formats: frozenset[_native.Format]) -> str:
     runtime = _native.Runtime(isa, 1)
+    return repr((_run_model(runtime), _multiply_levels(runtime, formats)))
+
+
+def _multiply_levels(runtime: _native.Runtime, formats: frozenset[_native.Format]) -> list[float]:
+    """The quantised ones, on tall tiles and on a single row."""
+    rows = _floats(_NUM_TOKENS, _BLOCKS_DEPTH)
+    sums = []
+    for format in _native.Format:
+        if format in formats and not format.holds_floats:
+            matrix = _matrix(runtime, format.name, _NUM_LEVEL_COLUMNS, _BLOCKS_DEPTH)
+            sums += matrix.multiply(runtime, rows) + matrix.multiply(runtime, rows[:1])
+    return sums
+
+
+def _run_model(runtime: _native.Runtime) -> object:
+    """The float formats, a norm, attention and the sampler, on tall tiles and single rows."""
     formats, activations = _native.Format, _native.Activation
 
     def matrix(name: str, num_columns: int) -> _native.Matrix:
-        stored = {"q8": "f32", "bf16x2": "bf16"}.get(name, name)
-        size = _native.Matrix.packed_bytes(formats[name], num_columns, _WIDTH)
-        packed = _native.Matrix(formats[name], num_columns, _WIDTH, _native.allocate(size))
-        columns = np.arange(num_columns, dtype=np.int32)
-        packed.fill(runtime, _weights(num_columns, stored), formats[stored], columns)
-        return packed
+        return _matrix(runtime, name, num_columns, _WIDTH)
 
     shape = _native.AttentionShape(num_layers=1, num_heads=4, num_kv_heads=1, head_size=16)
     program = _native.Program(runtime, shape, [1.0, 0.1], 1.0, formats.f16, num_pages=1)
@@ -76,4 +107,4 @@ def _outcome(isa: str) -> str:
     sampler = native_options(Sampling(temperature=1, top_p=0.9))
     prompt = tokens, [0], 0, _NUM_TOKENS, 0, 1, _NUM_TOKENS + 1, 2, 0, None
     answer = tokens, [0], _NUM_TOKENS, _NUM_TOKENS + 1, _NUM_TOKENS, 0, 0, 0, 0, sampler
-    return repr(program.step([prompt], []) + program.step([answer], []))
+    return program.step([prompt], []) + program.step([answer], [])

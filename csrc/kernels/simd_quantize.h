@@ -1,0 +1,115 @@
+// Vector kernels that rotate values and round them to levels.
+#pragma once
+
+#include "kernels/simd_common.h"
+
+namespace lockstep {
+namespace {
+
+// The lower lane of each pair gets low + high; the upper gets low + -high.
+template <int span>
+inline Vec butterfly(Vec x) {
+  const Ints upper_sign = (lane_numbers() & Ints(uint32_t{span})) << (31 - __builtin_ctz(span));
+  return exchange<span>(x) + from_bits(to_bits(x) ^ upper_sign);
+}
+
+inline void hadamard_group(auto input_at, float* output) {
+  Vec x[4];
+  UNROLLED for (int i = 0; i < 4; ++i) {
+    x[i] = butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(input_at(i * kLanes)))));
+  }
+  const Vec a = x[0] + x[1], b = x[0] - x[1], c = x[2] + x[3], d = x[2] - x[3];
+  store(output, a + c);
+  store(output + kLanes, b + d);
+  store(output + 2 * kLanes, a - c);
+  store(output + 3 * kLanes, b - d);
+}
+
+void hadamard(float* values, int count) {
+  for (int i = 0; i < count; i += kGroupSize) {
+    hadamard_group([=](int j) { return load(values + i + j); }, values + i);
+  }
+}
+
+template <Format format>
+float rounding_error(const float* values, int count, float scale) {
+  Vec squares = 0.0f;
+  for (int i = 0; i < count; i += kLanes) {
+    const Vec x = load(values + i);
+    const Vec error = fused(nearest_weight<format>(x, Vec(1.0f / scale)), -scale, x);
+    squares = fused(error, error, squares);
+  }
+  return sum_lanes(squares);
+}
+
+inline BlockRange range_of(const float* values, int count, Format format) {
+  Ints largest = 0u;
+  for (int i = 0; i < count; i += kLanes) {
+    largest = larger(largest, to_bits(magnitude(load(values + i))));
+  }
+  return {largest_lane(largest), format};
+}
+
+inline Ints levels_of(const float* values, const BlockRange& range) {
+  return truncated(nearest_level(load(values), Vec(range.inverse_scale)));
+}
+
+void quantize_rotated(const float* rows, size_t stride, const Tile& tile) {
+  const float* input_scales = tile.input_scales;
+  BlockScale* scales = reinterpret_cast<BlockScale*>(tile.data);
+  Level<8>* levels = reinterpret_cast<Level<8>*>(tile.data + tile_scale_bytes(tile));
+  for (int row = 0; row < tile.num_rows; ++row) {
+    for (int begin = 0; begin < tile.depth; begin += kBlockSize) {
+      const int count = least(kBlockSize, tile.depth - begin);
+      alignas(64) float block[kBlockSize];
+      for (int i = 0; i < count; i += kGroupSize) {
+        const auto input_at = [&](int j) {
+          const Vec x = load(rows + row * stride + begin + i + j);
+          return input_scales ? x * load(input_scales + begin + i + j) : x;
+        };
+        hadamard_group(input_at, block + i);
+      }
+      const BlockRange range = range_of(block, count, Format::q8);
+      Ints sum = 0u;
+      for (int i = 0; i < count; i += kLanes) {
+        const Ints rounded = levels_of(block + i, range);
+        const int group = (begin + i) / kGroupSize;
+        store_levels(levels + (group * tile.num_rows + row) * kGroupSize + i % kGroupSize, rounded);
+        sum = sum + rounded;
+      }
+      scales[begin / kBlockSize * tile.num_rows + row] = {
+          range.scale, -128 * static_cast<int32_t>(sum_lanes(sum))};
+    }
+  }
+}
+
+template <Format format>
+void quantize_units(const float* rows, size_t stride, const Tile& tile) {
+  constexpr Layout layout = layout_of(format);
+  auto* units = reinterpret_cast<RowUnit<Level<layout.bits>>*>(tile.data);
+  for (int row = 0; row < tile.num_rows; ++row) {
+    for (int begin = 0; begin < tile.depth; begin += kUnitSize) {
+      const float* values = rows + row * stride + begin;
+      auto& unit = units[begin / kUnitSize * tile.num_rows + row];
+      const BlockRange range = range_of(values, kUnitSize, format);
+      const Ints first = levels_of(values, range), second = levels_of(values + kLanes, range);
+      store_levels(unit.levels, first);
+      store_levels(unit.levels + kLanes, second);
+      const auto sum = [](Ints levels) { return static_cast<int32_t>(sum_lanes(levels)); };
+      // See RunScales::add.
+      unit.scale = layout.has_binary_scales ? range.scale * kRoundingShift : range.scale;
+      const uint32_t start = layout.has_binary_scales ? to_bits(unit.scale) : 0;
+      if constexpr (layout.run == kUnitSize) {
+        const int32_t both = sum(first + second);
+        unit.offsets[0] = static_cast<int32_t>(start - layout.zero * both);
+        if (layout.has_minimum) unit.total = range.scale * static_cast<float>(both);
+      } else {
+        unit.offsets[0] = static_cast<int32_t>(start - layout.zero * sum(first));
+        unit.offsets[1] = static_cast<int32_t>(start - layout.zero * sum(second));
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace lockstep

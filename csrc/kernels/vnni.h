@@ -1,0 +1,33 @@
+// Integer dot products on VNNI, over an `add_byte_dots` that must be defined before this.
+#pragma once
+
+#include "kernels/x86.h"
+
+namespace lockstep {
+namespace {
+
+template <int bits>
+using Level = int8_t;
+
+template <int bits>
+struct WeightQuad {
+  explicit WeightQuad(Ints x) : bytes(x) {}
+  Ints bytes;
+};
+
+template <int bits>
+inline Ints start_dot(int32_t offset) {
+  return static_cast<uint32_t>(offset);
+}
+template <int bits>
+inline Ints end_dot(Ints sums, int32_t) {
+  return sums;
+}
+
+template <int bits>
+inline void add_dot(Ints& sums, const WeightQuad<bits>& weights, const int8_t* levels) {
+  add_byte_dots(sums, weights.bytes, load_32(levels));
+}
+
+}  // namespace
+}  // namespace lockstep

@@ -1,0 +1,74 @@
+"""Rows of GGUF's quantised types, from random bytes, since its package cannot write them all."""
+
+import zlib
+
+import gguf
+import numpy as np
+
+from support import tiny_gguf
+
+GGUF_TYPES = {
+    name: gguf.GGMLQuantizationType[name.upper()]
+    for name in ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k"]
+}
+# Where a block's 16-bit floats lie, and about what each is multiplied by.
+_SCALES = {
+    "q8_0": {0: 128},
+    "q4_0": {0: 8},
+    "q4_1": {0: 16, 2: -2},
+    "q5_0": {0: 16},
+    "q5_1": {0: 32, 2: -2},
+    "q4_k": {0: 16 * 32, 2: 64},
+    "q5_k": {0: 32 * 32, 2: 64},
+    "q6_k": {208: 32 * 128},
+}
+
+
+def random_blocks(name, num_rows, depth, seed, fill=None):
+    """Weights of about 0.1. With `fill`, every byte but the scales has that value."""
+    block_size, block_bytes = gguf.GGML_QUANT_SIZES[GGUF_TYPES[name]]
+    random = np.random.RandomState(seed)
+    shape = (num_rows, depth // block_size)
+    blocks = random.randint(0, 256, (*shape, block_bytes), np.uint8)
+    if fill is not None:
+        blocks[:] = fill
+    signs = random.choice([-1, 1], shape)
+    for offset, factor in _SCALES[name].items():
+        scales = (signs * random.randint(100, 200, shape) / (1024 * factor)).astype("<f2")
+        blocks[..., offset : offset + 2] = scales[..., None].view(np.uint8)
+    return blocks.reshape(num_rows, -1)
+
+
+# Every type, with fused matrices of one type, of two, and of floats beside blocks.
+_MIXED = {
+    "token_embd": "q4_k",
+    "blk.0.attn_q": "q4_k",
+    "blk.0.attn_k": "q4_k",
+    "blk.0.attn_v": "q6_k",
+    "blk.0.attn_output": "q4_0",
+    "blk.0.ffn_gate": "q5_0",
+    "blk.0.ffn_up": "q5_0",
+    "blk.0.ffn_down": "q5_k",
+    "blk.1.attn_q": "q8_0",
+    "blk.1.attn_v": "q4_1",
+    "blk.1.attn_output": "q5_1",
+    "blk.1.ffn_gate": "q4_k",
+    "blk.1.ffn_up": "q8_0",
+    "blk.1.ffn_down": "q6_k",
+    "output": "q6_k",
+}
+
+
+def save_mixed(folder, path, expanded=False):
+    """With `expanded`, the same weights as F32, by the gguf package's reckoning."""
+
+    def encode(name, floats):
+        kind = _MIXED.get(name.removesuffix(".weight"))
+        if kind is None:
+            return None
+        rows = random_blocks(kind, *floats.shape, seed=zlib.crc32(name.encode()))
+        if expanded:
+            return gguf.GGMLQuantizationType.F32, gguf.dequantize(rows, GGUF_TYPES[kind])
+        return GGUF_TYPES[kind], rows
+
+    return tiny_gguf.save(folder, path, encode)
