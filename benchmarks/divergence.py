@@ -3,21 +3,23 @@
 import argparse
 from pathlib import Path
 
+import gguf
 import torch
 import transformers
 from llama_cpp import LlamaCpp
+from speed import MODES
 
 from lockstep import LLM, SamplingParams
+from lockstep.api.model import load
 from lockstep.backends.cpu.machine import default_num_threads
-from lockstep.options import EngineArguments
+from lockstep.options import EngineArguments, EngineOptions
 
 PROSE = Path(__file__).parents[1] / "tests" / "data" / "prose.txt"
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "1.7B")]
-MODES: dict[str, EngineArguments] = {"q8": {"quantize": "q8"}, "bf16": {"activations": "bf16"}}
 
 
 def lockstep_logprobs(
-    model: str, options: EngineArguments, ids: list[int], vocab_size: int
+    model: str | Path, options: EngineArguments, ids: list[int], vocab_size: int
 ) -> torch.Tensor:
     """Row i is the whole distribution of token i + 1. The prefix cache spares most of the work."""
     rows = torch.empty(len(ids), vocab_size, dtype=torch.float64)
@@ -31,15 +33,20 @@ def lockstep_logprobs(
     return rows
 
 
+def divergence(exact: torch.Tensor, logprobs: torch.Tensor) -> float:
+    return float((exact.exp() * (exact - logprobs)).sum(-1).mean())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_cpp", type=Path, help="llama.cpp's source, built in build/")
     parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--files", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--tokens", type=int, default=768)
     arguments = parser.parse_args()
 
-    print("| Model | Arithmetic | Lockstep | llama.cpp |")
-    print("|---|---|--:|--:|")
+    print("| Model | Weights | Lockstep | llama.cpp | Lockstep's MB | llama.cpp's MB |")
+    print("|---|---|--:|--:|--:|--:|")
     for model in arguments.models:
         tokenizer = transformers.AutoTokenizer.from_pretrained(model)
         ids = tokenizer.encode(PROSE.read_text())[: arguments.tokens]
@@ -47,16 +54,19 @@ def main() -> None:
             fp32 = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
             exact = fp32(torch.tensor([ids])).logits[0].double().log_softmax(-1)
         del fp32
-        for mode, options in MODES.items():
-            peer = LlamaCpp(
-                arguments.llama_cpp, model, options.get("quantize"), default_num_threads()
-            )
-            theirs = torch.from_numpy(peer.logits(ids)).double().log_softmax(-1)
-            ours = lockstep_logprobs(model, options, ids, exact.shape[1])
-            figures = [(exact.exp() * (exact - rows)).sum(-1).mean() for rows in (ours, theirs)]
-            print(
-                f"| {Path(model).name} | {mode} | {figures[0]:.5f} | {figures[1]:.5f} |", flush=True
-            )
+        for kind in arguments.files:
+            peer = LlamaCpp(arguments.llama_cpp, model, kind, default_num_threads())
+            theirs = divergence(exact, torch.from_numpy(peer.logits(ids)).double().log_softmax(-1))
+            their_bytes = sum(tensor.n_bytes for tensor in gguf.GGUFReader(peer.file).tensors)
+            for mode, options in MODES[kind].items():
+                source, options = (peer.file, {}) if options is None else (model, options)
+                ours = divergence(exact, lockstep_logprobs(source, options, ids, exact.shape[1]))
+                our_bytes = sum(load(source, EngineOptions.parse(options))[1].weight_bytes.values())
+                print(
+                    f"| {Path(model).name} | {mode} | {ours:.5f} | {theirs:.5f} "
+                    f"| {our_bytes / 1e6:.0f} | {their_bytes / 1e6:.0f} |",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

@@ -1,8 +1,11 @@
 """llama.cpp as a peer: makes its GGUF files, and runs its own benchmark programs."""
 
 import json
+import signal
 import subprocess
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +18,7 @@ from lockstep.disk_cache import DiskCache
 # Tried for each row; the fastest is the one that Lockstep is compared with.
 SETTINGS = [("-fa", "on"), ("-fa", "off")]
 BATCH_SETTINGS = [*SETTINGS, ("-fa", "on", "-kvu"), ("-fa", "off", "-kvu")]
+_MAX_TESTS = 100
 
 
 def run(*command: object) -> str:
@@ -25,21 +29,22 @@ def run(*command: object) -> str:
 
 
 class LlamaCpp:
-    def __init__(self, tree: Path, model: str, quantize: str | None, num_threads: int) -> None:
+    def __init__(self, tree: Path, model: str, kind: str, num_threads: int) -> None:
         """`tree` is llama.cpp's source, built in build/. The GGUF files go there too."""
         self._tree = tree.resolve()
         self._programs = self._tree / "build" / "bin"
         self._num_threads = num_threads
-        self._file = self._tree / "build" / f"{Path(model).name}-bf16.gguf"
-        if not self._file.exists():
+        self.file = self._tree / "build" / f"{Path(model).name}-bf16.gguf"
+        if not self.file.exists():
             folder = open_model(model, None, DiskCache()).require("config.json").parent
-            converter, draft = tree / "convert_hf_to_gguf.py", self._file.with_suffix(".part")
+            converter, draft = tree / "convert_hf_to_gguf.py", self.file.with_suffix(".part")
             run(sys.executable, converter, folder, "--outtype", "bf16", "--outfile", draft)
-            draft.rename(self._file)
-        if quantize:
-            source, self._file = self._file, self._file.with_name(f"{Path(model).name}-Q8_0.gguf")
-            if not self._file.exists():
-                run(self._programs / "llama-quantize", source, self._file, "Q8_0")
+            draft.rename(self.file)
+        source, self.file = self.file, self.file.with_name(f"{Path(model).name}-{kind}.gguf")
+        if not self.file.exists():
+            draft = self.file.with_suffix(".part")
+            run(self._programs / "llama-quantize", source, draft, kind)
+            draft.rename(self.file)
 
     def prefill(self, num_tokens: int, settings: tuple[str, ...]) -> float:
         return self._llama_bench("-p", num_tokens, "-n", 0, *settings)
@@ -49,15 +54,37 @@ class LlamaCpp:
             return self._llama_bench("-p", 0, "-n", num_tokens, *settings)
         output = run(
             self._programs / "llama-batched-bench",
-            *("-m", self._file, "-t", self._num_threads, "-tb", self._num_threads),
+            *("-m", self.file, "-t", self._num_threads, "-tb", self._num_threads),
             *("-c", 256 * num_requests, "-npp", DECODE_PROMPT_TOKENS, "-ntg", num_tokens),
             *("-npl", num_requests, "--output-format", "jsonl", *settings),
         )
         return float(json.loads(output[output.index("{") : output.rindex("}") + 1])["speed_tg"])
 
+    @contextmanager
+    def decoder_at_depth(
+        self, depth: int, num_tokens: int, settings: tuple[str, ...]
+    ) -> Iterator[Callable[[], float]]:
+        """One llama-bench fills its cache once, and is held in its pause between two tests."""
+        tests = ",".join([str(num_tokens)] * _MAX_TESTS)
+        command = self._bench_command("-p", 0, "-n", tests, "-d", depth, "--delay", 1, *settings)
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as bench:
+
+            def decode() -> float:
+                assert bench.stdout is not None
+                bench.send_signal(signal.SIGCONT)
+                line = bench.stdout.readline()
+                bench.send_signal(signal.SIGSTOP)
+                return float(json.loads(line)["avg_ts"])
+
+            try:
+                decode()
+                yield decode
+            finally:
+                bench.kill()
+
     def server_command(self, num_slots: int, settings: tuple[str, ...]) -> list[object]:
         return [
-            *(self._programs / "llama-server", "-m", self._file, "-t", self._num_threads),
+            *(self._programs / "llama-server", "-m", self.file, "-t", self._num_threads),
             *("-np", num_slots, "-c", 256 * num_slots, *settings),
         ]
 
@@ -69,12 +96,14 @@ class LlamaCpp:
             *("-I", self._tree / "include", "-I", self._tree / "ggml" / "include"),
             *("-L", self._programs, f"-Wl,-rpath,{self._programs}", "-lllama", "-o", program),
         )
-        run(program, self._file, self._num_threads, output, *token_ids)
+        run(program, self.file, self._num_threads, output, *token_ids)
         logits = np.fromfile(output, np.float32).reshape(len(token_ids), -1)
         output.unlink()
         return logits
 
+    def _bench_command(self, *arguments: object) -> list[str]:
+        common = ("-m", self.file, "-t", self._num_threads, "-r", 1, "-o", "jsonl")
+        return list(map(str, (self._programs / "llama-bench", *common, *arguments)))
+
     def _llama_bench(self, *arguments: object) -> float:
-        common = ("-m", self._file, "-t", self._num_threads, "-r", 1, "-o", "json")
-        (result,) = json.loads(run(self._programs / "llama-bench", *common, *arguments))
-        return float(result["avg_ts"])
+        return float(json.loads(run(*self._bench_command(*arguments)))["avg_ts"])

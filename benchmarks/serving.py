@@ -84,7 +84,7 @@ async def rate(complete: Complete, num_clients: int, seed: int) -> float:
 
 async def compare(arguments: argparse.Namespace) -> None:
     num_clients, num_tokens = arguments.clients, arguments.tokens
-    peer = LlamaCpp(arguments.llama_cpp, arguments.model, "q8", default_num_threads())
+    peer = LlamaCpp(arguments.llama_cpp, arguments.model, "Q8_0", default_num_threads())
     async with contextlib.AsyncExitStack() as stack:
         timeout = aiohttp.ClientTimeout(total=None)
         session = await stack.enter_async_context(aiohttp.ClientSession(timeout=timeout))
