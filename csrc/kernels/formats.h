@@ -46,7 +46,8 @@ constexpr int least(int a, int b) { return a < b ? a : b; }
 
 constexpr bool holds_floats(Format format) { return format < Format::q8; }
 constexpr bool is_rotated(Format format) { return Format::q8 <= format && format <= Format::q4; }
-// Each input has a factor of its own, by which its weights were divided before they were rounded.
+// What is done to each input before it is rotated; see Matrix::balance. q6 is for heads.
+constexpr bool centres_inputs(Format format) { return format == Format::q6; }
 constexpr bool scales_inputs(Format format) { return format == Format::q6 || format == Format::q4; }
 constexpr bool is_gguf(Format format) { return format > Format::q4; }
 constexpr bool holds_bfloats(Format format) {

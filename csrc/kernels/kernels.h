@@ -28,7 +28,8 @@ struct Tile {
   int num_rows;
   int depth;
   size_t stride;
-  const float* input_scales;  // for `prepare` to apply, or null
+  // `prepare` takes (x - centre) * scale for each input x. Either may be null.
+  const float *input_centres, *input_scales;
 };
 
 struct BlockScale {

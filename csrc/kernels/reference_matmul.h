@@ -112,8 +112,10 @@ void quantize_rows(const float* rows, size_t stride, const Tile& tile) {
       float values[kCount];
       int8_t levels[kCount];
       std::copy_n(rows + row * stride + begin, count, values);
-      for (int i = 0; tile.input_scales && i < count; ++i)
-        values[i] *= tile.input_scales[begin + i];
+      for (int i = 0; i < count; ++i) {
+        if (tile.input_centres) values[i] -= tile.input_centres[begin + i];
+        if (tile.input_scales) values[i] *= tile.input_scales[begin + i];
+      }
       if (is_rotated(format)) hadamard(values, count);
       const float scale = quantize(values, count, format, levels);
       for (int i = 0; i < count; i += kUnitSize) {

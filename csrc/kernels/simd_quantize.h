@@ -55,7 +55,7 @@ inline Ints levels_of(const float* values, const BlockRange& range) {
 }
 
 void quantize_rotated(const float* rows, size_t stride, const Tile& tile) {
-  const float* input_scales = tile.input_scales;
+  const float *centres = tile.input_centres, *factors = tile.input_scales;
   BlockScale* scales = reinterpret_cast<BlockScale*>(tile.data);
   Level<8>* levels = reinterpret_cast<Level<8>*>(tile.data + tile_scale_bytes(tile));
   for (int row = 0; row < tile.num_rows; ++row) {
@@ -64,8 +64,10 @@ void quantize_rotated(const float* rows, size_t stride, const Tile& tile) {
       alignas(64) float block[kBlockSize];
       for (int i = 0; i < count; i += kGroupSize) {
         const auto input_at = [&](int j) {
-          const Vec x = load(rows + row * stride + begin + i + j);
-          return input_scales ? x * load(input_scales + begin + i + j) : x;
+          const int k = begin + i + j;
+          Vec x = load(rows + row * stride + k);
+          if (centres) x = x - load(centres + k);
+          return factors ? x * load(factors + k) : x;
         };
         hadamard_group(input_at, block + i);
       }

@@ -1,6 +1,7 @@
 #include "model/linear.h"
 
 #include <algorithm>
+#include <array>
 
 namespace lockstep {
 namespace {
@@ -9,8 +10,6 @@ namespace {
 constexpr size_t kBandBytes = 512 << 10;
 // Fewer rows would make the repeated reading of the weights the limit.
 constexpr int kMinBandRows = 96;
-
-constexpr float kNoBias[kPanelColumns] = {};
 
 // Where part `index` starts, when `count` things are cut into `num_parts` even parts.
 int part_start(int count, int num_parts, int index) {
@@ -27,8 +26,12 @@ class Tiles {
         row_bytes_(matrix.padded_depth() / kGroupSize * product.group_bytes),
         // Two more cache lines for each row cover every kind of padding.
         tile_bytes_(product.prepare ? product.tile_rows * (row_bytes_ / 64 + 2) * 64 : 0),
-        whole_{reinterpret_cast<std::byte*>(input.row(first_row)), num_rows, matrix.padded_depth(),
-               input.stride(), matrix.input_scales()} {
+        whole_{reinterpret_cast<std::byte*>(input.row(first_row)),
+               num_rows,
+               matrix.padded_depth(),
+               input.stride(),
+               matrix.input_centres(),
+               matrix.input_scales()} {
     // A NaN that an earlier request left in the padding would survive its zero weights.
     for (int row = 0; row < num_rows; ++row) input.clear_padding(first_row + row);
     if (!product.prepare) return;
@@ -57,6 +60,18 @@ class Tiles {
   size_t row_bytes_, tile_bytes_;
   Tile whole_;
 };
+
+using Bias = std::array<float, kPanelColumns>;
+
+Bias bias_of(const Linear& linear, int panel) {
+  Bias bias{};
+  if (!linear.bias.empty())
+    std::copy_n(&linear.bias[panel * kPanelColumns], kPanelColumns, bias.data());
+  if (const float* offsets = linear.matrix.output_offsets()) {
+    for (int i = 0; i < kPanelColumns; ++i) bias[i] += offsets[panel * kPanelColumns + i];
+  }
+  return bias;
+}
 
 // The panel that a thread will most likely read after this task's.
 const std::byte* panel_after(const ThreadPool& pool, const Linear& linear, int task, int num_tasks,
@@ -110,12 +125,12 @@ void apply_linear(Runtime& runtime, const Linear& linear, const Rows& input, int
       panel.data = expanded;
     }
     const int column = linear.first_column + index * (linear.gated ? kLanes : kPanelColumns);
-    const float* bias = linear.bias.empty() ? kNoBias : &linear.bias[index * kPanelColumns];
+    const Bias bias = bias_of(linear, index);
     for (int i = first_tile; i < end_tile; ++i) {
       alignas(64) float sums[kMaxTileRows * kPanelColumns];
       const Tile tile = tiles[i];
       const int row = tiles.start(i);
-      const Epilogue epilogue{bias,
+      const Epilogue epilogue{bias.data(),
                               residual ? residual->row(row) + column : nullptr,
                               output.row(row) + column,
                               output.stride(),

@@ -58,6 +58,13 @@ void write_operands(const std::byte* row, int count, std::byte* output) {
   }
 }
 
+// Adding zero makes the sign of a zero independent of the library's way to sort.
+float median(std::vector<float> values) {
+  const auto middle = values.begin() + std::ssize(values) / 2;
+  std::ranges::nth_element(values, middle);
+  return *middle + 0.0f;
+}
+
 template <Format format>
 void dequantize(const Kernels& kernels, const std::byte* panel, int column, int depth,
                 float* output) {
@@ -83,8 +90,11 @@ size_t Matrix::packed_bytes(Format format, int num_columns, int depth) {
   require(num_columns > 0 && depth > 0, "a matrix cannot be empty");
   require(!is_gguf(format) || depth % layout_of(format).block == 0, "rows must be whole blocks");
   const int padded = round_up(depth, kGroupSize);
+  const size_t num_floats =
+      scales_inputs(format) * padded +
+      centres_inputs(format) * (padded + round_up(num_columns, kPanelColumns));
   return panel_bytes_of(format, padded) * ceil_div(num_columns, kPanelColumns) +
-         scales_inputs(format) * padded * sizeof(float);
+         num_floats * sizeof(float);
 }
 
 Matrix::Matrix(Format format, int num_columns, int depth, std::span<std::byte> storage)
@@ -99,18 +109,24 @@ Matrix::Matrix(Format format, int num_columns, int depth, std::span<std::byte> s
 }
 
 // After the rotation, every weight of a block is off by about as much. An output's squared error is
-// then in proportion to sum((x * s)^2) * sum((w / s)^2), which is least at s = 1 / sqrt(|x|).
-// Adding the median keeps an input that the sample leaves idle from losing its weights.
+// then in proportion to sum((x * s)^2) * sum((w / s)^2), which is least at s = 1 / sqrt(|x|). A
+// floor under |x| keeps an input that the sample leaves idle from losing its weights.
+//
+// A head's inputs can be mostly constant, as Pythia's are, so their medians are taken out and
+// multiplied exactly. Inside the layers the sample's medians are too unlike a text's to help.
 void Matrix::balance(const Rows& sample) {
-  require(input_scales() && sample.width() == depth_, "this matrix cannot be balanced so");
-  std::vector<float> squares(depth_);
+  require(input_scales() && sample.width() == depth_ && sample.num_rows() > 0,
+          "this matrix cannot be balanced so");
+  std::vector<float> squares(depth_), values(sample.num_rows());
   for (int row = 0; row < sample.num_rows(); ++row) {
     for (int k = 0; k < depth_; ++k) squares[k] += sample.row(row)[k] * sample.row(row)[k];
   }
   if (!std::ranges::all_of(squares, [](float x) { return x < kInfinity; })) return;
-  std::vector<float> sorted = squares;
-  std::ranges::sort(sorted);
-  const float floor = larger(sorted[depth_ / 2], sorted.back() * 0x1p-32f);
+  for (int k = 0; input_centres() && k < depth_; ++k) {
+    for (int row = 0; row < sample.num_rows(); ++row) values[row] = sample.row(row)[k];
+    input_centres()[k] = median(values);
+  }
+  const float floor = larger(median(squares), std::ranges::max(squares) * 0x1p-32f);
   for (int k = 0; floor > 0 && k < depth_; ++k) {
     input_scales()[k] = 1.0f / __builtin_sqrtf(__builtin_sqrtf(squares[k] / floor + 1.0f));
   }
@@ -145,6 +161,11 @@ void Matrix::fill_column(const Kernels& kernels, const StoredMatrix& source, int
   if (is_rotated(format_)) {
     widen(source.format, row, depth_, [stride](int k) { return k * stride; }, scratch);
     std::fill(scratch + depth_, scratch + padded_depth(), 0.0f);
+    if (const float* centres = input_centres()) {
+      double offset = 0;
+      for (int k = 0; k < depth_; ++k) offset += double{scratch[k]} * centres[k];
+      output_offsets()[column] = static_cast<float>(offset);
+    }
     if (const float* scales = input_scales()) {
       for (int k = 0; k < depth_; ++k) scratch[k] /= scales[k];
     }

@@ -25,8 +25,7 @@ class Matrix {
   // A view of `packed_bytes` of zeroed memory, which starts on a cache line.
   Matrix(Format format, int num_columns, int depth, std::span<std::byte> storage);
 
-  // For a format that scales its inputs, before `fill`: gives the weights of inputs that are large
-  // in `sample` finer steps, at the cost of the others.
+  // For a format that scales its inputs, before `fill`: fits it to inputs like those of `sample`.
   void balance(const Rows& sample);
   // Row i of `source` becomes column columns[i]. It is copied, unless the format is rotated.
   void fill(Runtime& runtime, const StoredMatrix& source, std::span<const int32_t> columns);
@@ -40,12 +39,18 @@ class Matrix {
   int num_panels() const { return ceil_div(num_columns_, kPanelColumns); }
   size_t panel_bytes() const { return panel_bytes_; }
   std::byte* panel(int index) const { return data_ + index * panel_bytes_; }
-  // Null unless the format scales its inputs. They follow the panels.
-  float* input_scales() const {
-    return scales_inputs(format_) ? reinterpret_cast<float*>(panel(num_panels())) : nullptr;
+  // These follow the panels, and are null for formats without them. An offset is what a column's
+  // exact weights make of the centres.
+  float* input_scales() const { return scales_inputs(format_) ? tail() : nullptr; }
+  float* input_centres() const {
+    return centres_inputs(format_) ? tail() + padded_depth() : nullptr;
+  }
+  float* output_offsets() const {
+    return centres_inputs(format_) ? tail() + 2 * padded_depth() : nullptr;
   }
 
  private:
+  float* tail() const { return reinterpret_cast<float*>(panel(num_panels())); }
   void fill_column(const Kernels& kernels, const StoredMatrix& source, int row_index, int column,
                    float* scratch);
 

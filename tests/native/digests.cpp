@@ -55,8 +55,8 @@ Matrix random_matrix(Runtime& runtime, Format format, int num_columns, int depth
   std::iota(columns.begin(), columns.end(), 0);
   if (scales_inputs(format)) {
     Rows sample(depth);
-    sample.resize(1);
-    std::ranges::copy(floats(depth, 3), sample.row(0));
+    sample.resize(3);
+    for (int row = 0; row < 3; ++row) std::ranges::copy(floats(depth, 3), sample.row(row));
     packed.balance(sample);
   }
   packed.fill(runtime, {bytes.data(), stored, num_columns, stride, 1}, columns);
