@@ -101,7 +101,8 @@ class Peer:
     def decode(self, num_requests: int, num_tokens: int) -> float:
         """Like Lockstep's, the time leaves out the prompts and their first tokens."""
         whole = self._seconds(num_requests, DECODE_PROMPT_TOKENS, num_tokens + 1)
-        start = self._seconds(num_requests, DECODE_PROMPT_TOKENS, 1)
+        # The lesser of two, since load on this short run would raise the rate.
+        start = min(self._seconds(num_requests, DECODE_PROMPT_TOKENS, 1) for _ in range(2))
         return num_requests * num_tokens / (whole - start)
 
     def close(self) -> None:

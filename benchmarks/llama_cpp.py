@@ -72,7 +72,7 @@ class LlamaCpp:
             def decode() -> float:
                 assert bench.stdout is not None
                 bench.send_signal(signal.SIGCONT)
-                line = bench.stdout.readline()
+                line = bench.stdout.readline() or sys.exit(f"this failed, or ran out: {command}")
                 bench.send_signal(signal.SIGSTOP)
                 return float(json.loads(line)["avg_ts"])
 

@@ -7,6 +7,7 @@ of its arguments, and what other threads do: HTTP, JSON and tokenising.
 
 import argparse
 import random
+import sys
 import time
 from collections.abc import Sequence
 from statistics import median
@@ -76,7 +77,8 @@ class Scaling:
         requests = [self._request(start + self._tokens(1), params) for _ in range(MAX_RUNNING)]
         engine, api = self._engine(requests), Api(self._bench, requests, params)
         while len(engine.step()) < MAX_RUNNING:
-            pass
+            if not engine.has_work:
+                sys.exit(f"the KV cache does not hold {MAX_RUNNING} requests")
 
         in_engine, in_api = [], []
         for _ in range(num_rounds):
@@ -128,7 +130,8 @@ class Scaling:
         started, python_started = time.perf_counter(), self._program.python_time()
         engine = self._engine(requests)
         while engine.has_work:
-            assert not any(update.error for update in engine.step())
+            updates = engine.step()
+            assert not any(update.error for update in updates)
         return time.perf_counter() - started, self._program.python_time() - python_started
 
     def _tokens(self, count: int) -> list[int]:

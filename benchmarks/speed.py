@@ -83,10 +83,11 @@ def report(mode: str, work: str, results: list[Result], peer_speeds: list[float]
         "multiply rate": median(result.share_of_multiply_rate or 0 for result in results),
     }
     limit = max(shares, key=shares.__getitem__)
+    share = f"{shares[limit]:.0%} of {limit}" if shares[limit] else "not measured"
     print(
         f"| {work} | {mode} | {median(speeds):.1f} | {median(peer_speeds):.1f} "
         f"| {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) "
-        f"| {shares[limit]:.0%} of {limit} |",
+        f"| {share} |",
         flush=True,
     )
 
@@ -99,7 +100,7 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--trials", type=int, default=2, help="of each of llama.cpp's settings")
-    parser.add_argument("--isa")
+    parser.add_argument("--isa", help="limits Lockstep alone, so build llama.cpp to match")
     arguments = parser.parse_args()
 
     print("| Work | Weights | Lockstep | llama.cpp | Ratio | Lockstep's share of the limit |")

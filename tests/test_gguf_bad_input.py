@@ -48,7 +48,7 @@ def write(tiny_model, tmp_path):
 
 HEADERS = [
     (b"", "not a GGUF file"),
-    (b"version https://git-lfs", "not a GGUF file"),
+    (b"version https://git-lfs", "git lfs pull"),
     (b"GGUF\1\0\0\0", "GGUF version 1"),
     (b"GGUF\0\0\0\3", "big-endian"),
     (b"GGUF\3\0\0\0\0", "header reaches past byte 9"),
@@ -183,3 +183,9 @@ def test_bad_ways_to_name_a_file(write, tiny_model):
     assert "is one file" in refusal(f"{path}:Q4_0")
     assert "has no GGUF files" in refusal(f"{tiny_model('llama')}:Q4_0")
     assert "revision applies to hub models" in refusal(path, OptionError, revision="main")
+
+
+def test_a_missing_file_is_named_as_such(tmp_path):
+    (tmp_path / "link.gguf").symlink_to(tmp_path / "gone.gguf")
+    assert "a link to nothing" in refusal(tmp_path / "link.gguf")
+    assert "there is no file" in refusal(f"{tmp_path}/gone.gguf:Q4_0")

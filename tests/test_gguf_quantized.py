@@ -1,5 +1,7 @@
 """Whole models in GGUF's quantised types. test_formats.py has each type by itself."""
 
+import shutil
+
 import gguf
 import numpy as np
 import pytest
@@ -33,7 +35,7 @@ def test_the_weights_stay_packed(tiny_model):
 def test_a_quantised_file_is_not_rounded_again(tiny_model):
     with pytest.raises(OptionError, match=r"mixed\.gguf is quantised already"):
         LLM(tiny_model("mixed.gguf"), quantize="q4")
-    with pytest.raises(OptionError, match="needs bf16 weights"):
+    with pytest.raises(OptionError, match="quantised already, so leave out activations"):
         LLM(tiny_model("mixed.gguf"), activations="bf16")
 
 
@@ -55,3 +57,9 @@ def test_a_quantised_file_can_draft(tiny_model, tmp_path):
         with LLM(folder, speculate=draft) as llm:
             answers.append(llm.generate([5, 6, 7], params)[0])
     assert bits(answers[0].logprobs) == bits(answers[1].logprobs)
+
+
+def test_a_folder_from_a_mac_loads_and_says_what_it_multiplies(tiny_model, tmp_path):
+    shutil.copy(tiny_model("mixed.gguf"), tmp_path / "M-Q5_0.GGUF")
+    (tmp_path / "._M-Q5_0.gguf").write_bytes(bytes(4096))
+    assert load(tmp_path, EngineOptions())[1].multiplies == "q5_0 weights by 8-bit activations"

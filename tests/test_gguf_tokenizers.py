@@ -174,7 +174,12 @@ def test_a_markers_text_in_a_message_stays_text_and_a_words_does_not(metadata):
 
 def test_the_ends_of_a_turn_are_known_by_their_text(byte_level):
     kinds = {"<|eot_id|>": TokenType.CONTROL, "</s>": TokenType.NORMAL, "<m>": TokenType.CONTROL}
-    assert vocabulary(with_tokens(byte_level, kinds), eom_token_id=402).end_ids == {0, 400, 402}
+    assert vocabulary(with_tokens(byte_level, kinds), eom_token_id=402).end_ids == {
+        0,
+        tiny.END,
+        400,
+        402,
+    }
 
 
 def test_padding_has_no_text_and_an_ordinary_pad_token_stays_ordinary(metadata):

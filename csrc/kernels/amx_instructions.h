@@ -10,6 +10,8 @@ namespace {
 inline void configure_tiles(const void* config) {
   asm volatile("ldtilecfg (%0)" : : "r"(config) : "memory");
 }
+// Or the system would save 8 KB more at each switch of threads.
+inline void release_tiles() { asm volatile("tilerelease"); }
 template <int tile>
 inline void zero_tile() {
   asm volatile("tilezero %%tmm%c0" : : "i"(tile));

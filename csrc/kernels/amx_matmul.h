@@ -2,6 +2,8 @@
 // GGUF's formats stay on VNNI: with a scale for each 32 steps, scaling would outweigh multiplying.
 #pragma once
 
+#include <initializer_list>
+
 #include "kernels/simd.h"
 
 namespace lockstep {
@@ -80,6 +82,7 @@ void multiply_on_tiles(const Tile& tile, const Panel& panel, float* sums) {
     if (third < tile.depth) start_block<0>(tile, panel, third, fetcher);
     if (second < tile.depth) end_block<1>(tile, panel, second, sums);
   }
+  release_tiles();
 }
 
 uint64_t spin_tiles(int num_rounds) {
@@ -90,6 +93,7 @@ uint64_t spin_tiles(int num_rounds) {
     multiply_tiles<2, kRowsTile + 1, kColumnsTile>();
     multiply_tiles<3, kRowsTile + 1, kColumnsTile + 1>();
   }
+  release_tiles();
   return uint64_t{kAmxTileRows} * kLanes * kGroupSize * round_up(num_rounds, 4);
 }
 
@@ -98,8 +102,10 @@ constexpr Kernels with_amx(Kernels kernels) {
   kernels.name = "amx";
   kernels.products[index_of(Format::q8)].tile_rows = kAmxTileRows;
   kernels.products[index_of(Format::q8)].multiply = multiply_on_tiles;
-  for (Product& product : kernels.products) product.rows_to_expand = kRotatedTileRows + 1;
-  kernels.spin_integers = spin_tiles;
+  for (const Format format : {Format::q8, Format::q6, Format::q4}) {
+    kernels.products[index_of(format)].rows_to_expand = kRotatedTileRows + 1;
+    kernels.products[index_of(format)].spin = spin_tiles;
+  }
   return kernels;
 }
 

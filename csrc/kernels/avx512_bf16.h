@@ -70,8 +70,7 @@ constexpr Kernels kernels_with_bf16() {
   Kernels kernels = simd_kernels();
   kernels.name = "avx512bf16";
   kernels.products[index_of(Format::bf16x2)] = {kFloatTileRows, kGroupSize * sizeof(Bfloat),
-                                                round_rows<Bfloat>, multiply_pairs};
-  kernels.spin_bfloats = spin_pairs;
+                                                round_rows<Bfloat>, multiply_pairs, spin_pairs};
   return kernels;
 }
 

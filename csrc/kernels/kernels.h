@@ -58,6 +58,8 @@ struct Product {
   size_t group_bytes;  // of 64 prepared activations, with their scales
   void (*prepare)(const float* rows, size_t stride, const Tile& tile);  // or null
   void (*multiply)(const Tile& tile, const Panel& panel, float* sums);  // writes [rows][32]
+  // For measuring the machine: does nothing but multiply so, and returns how many times. Or null.
+  uint64_t (*spin)(int num_rounds) = nullptr;
   // If set, writes the same weights as a q8 panel, which is worth it from `rows_to_expand` on.
   void (*expand)(const std::byte* panel, int depth, std::byte* expanded) = nullptr;
   int rows_to_expand = 0;
@@ -137,10 +139,7 @@ struct Kernels {
   // The same, with floor * coarse_uniform(noise, index) as each index's floor.
   int (*find_above_noise)(const float* weights, int begin, int count, float floor, Noise noise);
 
-  // For measuring the machine. The first three return how many multiplications they did.
-  uint64_t (*spin_floats)(int num_rounds);
-  uint64_t (*spin_integers)(int num_rounds);
-  uint64_t (*spin_bfloats)(int num_rounds);
+  // For measuring the machine.
   void (*read_streams)(const std::byte* data, size_t stream_bytes, int num_streams);
 };
 

@@ -138,9 +138,6 @@ constexpr Kernels scalar_kernels() {
       .total_mass = total_mass,
       .find_above = find_above,
       .find_above_noise = find_above_noise,
-      .spin_floats = nullptr,
-      .spin_integers = nullptr,
-      .spin_bfloats = nullptr,
       .read_streams = nullptr,
   };
   for_each_format([&]<Format format>(FormatTag<format>) {

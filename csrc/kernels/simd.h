@@ -14,18 +14,16 @@ template <Format format>
 constexpr Product product() {
   if constexpr (holds_floats(format)) {
     return {kFloatTileRows, kGroupSize * sizeof(float),
-            format == Format::bf16x2 ? round_rows<float> : nullptr, multiply_floats<format>};
+            format == Format::bf16x2 ? round_rows<float> : nullptr, multiply_floats<format>,
+            spin_floats};
   } else if constexpr (is_rotated(format)) {
-    return {kRotatedTileRows,
-            kGroupSize * sizeof(Level<8>) + sizeof(BlockScale),
-            quantize_rotated,
-            multiply_rotated<format>,
-            format == Format::q8 ? nullptr : expand<format>,
-            8 * kRotatedTileRows,
-            rounding_error<format>};
+    return {kRotatedTileRows,     kGroupSize * sizeof(Level<8>) + sizeof(BlockScale),
+            quantize_rotated,     multiply_rotated<format>,
+            spin_integers<8>,     format == Format::q8 ? nullptr : expand<format>,
+            8 * kRotatedTileRows, rounding_error<format>};
   } else {
     return {kGgufTileRows, 2 * sizeof(RowUnit<Level<layout_of(format).bits>>),
-            quantize_units<format>, multiply_gguf<format>};
+            quantize_units<format>, multiply_gguf<format>, spin_integers<layout_of(format).bits>};
   }
 }
 
@@ -45,9 +43,6 @@ constexpr Kernels simd_kernels() {
       .total_mass = total_mass,
       .find_above = find_above,
       .find_above_noise = find_above_noise,
-      .spin_floats = spin_floats,
-      .spin_integers = spin_integers,
-      .spin_bfloats = spin_floats,
       .read_streams = read_streams,
   };
   for_each_format([&]<Format format>(FormatTag<format>) {

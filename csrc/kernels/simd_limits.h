@@ -20,11 +20,12 @@ uint64_t spin_floats(int num_rounds) {
   return uint64_t{kFloatAccumulators} * kLanes * num_rounds;
 }
 
+template <int bits>
 uint64_t spin_integers(int num_rounds) {
-  alignas(64) Level<8> data[kIntegerAccumulators * kGroupSize] = {};
-  const Level<8>* levels = data;
+  alignas(64) Level<bits> data[kIntegerAccumulators * kGroupSize] = {};
+  const Level<bits>* levels = data;
   asm volatile("" : "+r"(levels) : : "memory");
-  const WeightQuad<8> weights(load_ints(levels));
+  const WeightQuad<bits> weights(load_ints(levels));
   Ints sums[kIntegerAccumulators];
   UNROLLED for (Ints& sum : sums) {
     sum = 0u;

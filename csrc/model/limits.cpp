@@ -18,10 +18,7 @@ double rate_of(Runtime& runtime, int num_tasks, const Task& task) {
 }  // namespace
 
 std::optional<double> measure_multiply_rate(Runtime& runtime, Format format) {
-  const Kernels& kernels = runtime.kernels;
-  const auto spin = !holds_floats(format)      ? kernels.spin_integers
-                    : format == Format::bf16x2 ? kernels.spin_bfloats
-                                               : kernels.spin_floats;
+  const auto spin = runtime.kernels.products[index_of(format)].spin;
   if (!spin) return std::nullopt;
   return rate_of(runtime, 128 * runtime.pool.num_threads(), [&](int) { return spin(100'000); });
 }

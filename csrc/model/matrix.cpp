@@ -113,7 +113,8 @@ Matrix::Matrix(Format format, int num_columns, int depth, std::span<std::byte> s
 // floor under |x| keeps an input that the sample leaves idle from losing its weights.
 //
 // A head's inputs can be mostly constant, as Pythia's are, so their medians are taken out and
-// multiplied exactly. Inside the layers the sample's medians are too unlike a text's to help.
+// multiplied exactly. A text's medians differ from the sample's, too much for this to help inside
+// the layers, and enough that |x| is best measured from zero.
 void Matrix::balance(const Rows& sample) {
   require(input_scales() && sample.width() == depth_ && sample.num_rows() > 0,
           "this matrix cannot be balanced so");

@@ -77,11 +77,14 @@ class Bench:
         self._weight_bytes = sum(n for m, n in self.backend.weight_bytes.items() if m not in tables)
 
     def measure_limits(self) -> Limits:
+        weights = self.backend.weight_format
         return Limits(
             self._runtime.measure_bandwidth(self._probe, self._num_streams),
             self._runtime.measure_multiply_rate(_native.Format.f32),
             self._runtime.measure_multiply_rate(_native.Format.bf16x2),
-            self._runtime.measure_multiply_rate(_native.Format.q8),
+            self._runtime.measure_multiply_rate(
+                _native.Format.q8 if weights.holds_floats else weights
+            ),
         )
 
     def prefill(self, num_tokens: int) -> Run:

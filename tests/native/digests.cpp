@@ -104,7 +104,9 @@ class Model {
     program_.add_linear(normed, {matrix(280, kWidth), floats(280, 1)}, std::nullopt, qkv);
     program_.add_attention(qkv, 0, 0.2f, mixed);
     program_.add_linear(mixed, {matrix(416, kWidth), {}, activation, true}, std::nullopt, inner);
-    program_.add_linear(inner, {matrix(kWidth, kInner), {}}, embedded, summed);
+    program_.add_linear(inner, {matrix(101, kInner), {}}, embedded, summed);
+    program_.add_linear(inner, {matrix(kWidth - 101, kInner), {}, activation, false, true, 101},
+                        embedded, summed);
     program_.add_selection(summed, picked);
     program_.set_head(picked, {embedding, {}});
   }

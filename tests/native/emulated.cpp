@@ -43,6 +43,10 @@ void configure_tiles(const void* config) {
   }
 }
 
+void release_tiles() {
+  for (TileRegister& each : tiles) each.num_rows = 0;
+}
+
 template <int t>
 TileRegister& tile() {
   insist(tiles[t].num_rows > 0 && tiles[t].row_bytes > 0);

@@ -74,9 +74,10 @@ def _load(
     files = open_model(model, options.revision, cache)
     source = read_source(files, options.chat_template, check)
     spec, tokenizer = source.spec, source.tokenizer
-    if options.quantize and source.tensors.are_quantized:
+    if source.tensors.are_quantized and (options.quantize or options.activations == "bf16"):
         if beside is None:
-            raise OptionError(f"{model} is quantised already, so leave out quantize")
+            option = "quantize" if options.quantize else "activations"
+            raise OptionError(f"{model} is quantised already, so leave out {option}")
         options = replace(options, quantize=None)
     backend = CpuBackend(spec, source.tensors, options, cache, beside)
     source.check_all_used()

@@ -85,7 +85,7 @@ class FolderFiles(ModelFiles):
     def gguf_filenames(self) -> list[str]:
         # One level down is where split files are kept. A deeper search could take minutes.
         folder = Path(self.name)
-        paths = [*folder.glob("*.gguf"), *folder.glob("*/*.gguf")]
+        paths = [*folder.glob("*.[gG][gG][uU][fF]"), *folder.glob("*/*.[gG][gG][uU][fF]")]
         return [path.relative_to(folder).as_posix() for path in paths]
 
 
@@ -102,7 +102,9 @@ def open_model(model: str | os.PathLike[str], revision: str | None, cache: DiskC
         files = _open_local(name, revision, cache)
         if files.filename and tag:
             raise ModelError(f"{name} is one file, so there is no {tag!r} to choose")
-    elif name.endswith(".gguf") and tag is None:
+    elif os.path.islink(name):  # noqa: PTH114
+        raise ModelError(f"{name} is a link to nothing")
+    elif name.endswith(".gguf") and (tag is None or not _HUB_ID.fullmatch(name)):
         raise ModelError(f"there is no file {name!r}; one on the hub is given as owner/repo:FILE")
     elif isinstance(model, os.PathLike) or not _HUB_ID.fullmatch(name):
         raise ModelError(f"there is no folder {name!r}, and that is not a hub id")

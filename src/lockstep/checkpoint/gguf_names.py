@@ -61,9 +61,10 @@ def _type_in(name: str) -> str | None:
 
 
 def _is_model(name: str) -> bool:
-    """Vision projectors and importance matrices come as GGUF too."""
+    """Vision projectors and importance matrices come as GGUF too, and macOS adds ._ files."""
     base = PurePosixPath(name).name.lower()
-    return "mmproj" not in base and not ("imatrix" in base and _type_in(base) is None)
+    is_matrix = "imatrix" in base and _type_in(base) is None
+    return not (base.startswith(".") or "mmproj" in base or is_matrix)
 
 
 def _matching(names: Sequence[str], tag: str) -> list[str]:

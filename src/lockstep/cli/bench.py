@@ -47,6 +47,7 @@ def bench(
         "fingerprint": subject.model.fingerprint,
         "isa": subject.backend.isa,
         "threads": subject.backend.num_threads,
+        "multiplies": subject.backend.multiplies,
         "quantize": engine.get("quantize"),
         "activations": engine.get("activations"),
         "prompt_tokens": prompt_tokens,
@@ -63,13 +64,12 @@ def _format(report: dict[str, Any]) -> str:
         return "-" if value is None else f"{value * scale:.0f}{unit}"
 
     limits = report["limits"]
-    arithmetic = report["quantize"] or f"{report['activations'] or 'f32'} activations"
     lines = [
-        f"{report['model']}: {arithmetic}, {report['isa']}, {report['threads']} threads",
+        f"{report['model']}: {report['multiplies']}, {report['isa']}, {report['threads']} threads",
         f"This machine reads {figure(limits['bytes_per_second'], 1e-9, ' GB/s')} and multiplies at "
         f"{figure(limits['float_multiplies_per_second'], 2e-9, ' GFLOP/s')} in fp32, "
         f"{figure(limits['bfloat_multiplies_per_second'], 2e-9, ' GFLOP/s')} in bf16, "
-        f"{figure(limits['integer_multiplies_per_second'], 2e-9, ' GOP/s')} in q8.",
+        f"{figure(limits['integer_multiplies_per_second'], 2e-9, ' GOP/s')} in integers.",
         "",
         f"{'':24}{'tokens/s':>10}{'of bandwidth':>15}{'of multiply rate':>19}",
     ]

@@ -28,7 +28,7 @@ class Flag(NamedTuple):
 ENGINE_FLAGS = {
     "revision": Flag(str, "NAME", "A branch, tag or commit on the hub."),
     "threads": Flag(int, "N", "Default: the cores that this process may use."),
-    "quantize": Flag(str, "q8|q4", "Round the weights to 8 or 4 bits."),
+    "quantize": Flag(str, "q8|q4", "Multiply 8- or 4-bit weights by 8-bit activations."),
     "activations": Flag(str, "f32|bf16", "bf16 is faster with AVX512-BF16. Default: f32."),
     "kv_dtype": Flag(str, "f16|f32", "Default: f16, and f32 for GPT-NeoX."),
     "kv_cache_size": Flag(str, "SIZE", "The most that the KV cache takes, such as 2GiB."),
@@ -43,7 +43,9 @@ ENGINE_FLAGS = {
     "speculate": Flag(
         str, "ngram|MODEL", "Guess tokens from the text so far, or with a smaller model."
     ),
-    "isa": Flag(str, "NAME", "scalar, avx2, avxvnni, avx512, avx512bf16, amx or neon."),
+    "isa": Flag(
+        str, "NAME", "scalar, avx2, avxvnni, avx512, avx512bf16, amx or neon. Default: the best."
+    ),
     "chat_template": Flag(str, "FILE", "A Jinja template in place of the model's."),
     "date": Flag(str, "YYYY-MM-DD", "The date that a chat template sees. Default: today."),
 }

@@ -97,7 +97,7 @@ def serve(
         sys.setswitchinterval(_SWITCH_SECONDS)
         gc.freeze()  # or each full collection walks the tokenizer and every imported module
         listen(sock)
-        print(_banner(service, backend, options, url_of(sock)), file=sys.stderr, flush=True)
+        print(_banner(service, backend, url_of(sock)), file=sys.stderr, flush=True)
         listener.run([sock])
 
 
@@ -110,16 +110,15 @@ def _log_to_stderr() -> None:
     log.propagate = False
 
 
-def _banner(service: "Service", backend: "CpuBackend", options: EngineOptions, url: str) -> str:
+def _banner(service: "Service", backend: "CpuBackend", url: str) -> str:
     model, settings = service.model, service.settings
-    arithmetic = options.quantize or f"{options.activations or 'f32'} activations"
     weights = format_size(sum(backend.weight_bytes.values()))
     cache = format_size(backend.num_pages * backend.page_bytes)
     is_private = url.startswith(("http://127.", "http://[::1]"))
     access = "to whoever reaches it, with no API key" if not is_private else "to this machine"
     facts = {
         "model": settings.served_model_name + (f" at {model.commit}" if model.commit else ""),
-        "kernels": f"{backend.isa}, {arithmetic}, {backend.num_threads} threads",
+        "kernels": f"{backend.isa}, {backend.multiplies}, {backend.num_threads} threads",
         "memory": f"{weights} of weights, and up to {cache} of KV cache "
         f"for {backend.num_pages * backend.page_size} tokens",
         "context": f"{model.max_context} tokens",

@@ -17,11 +17,14 @@ _END_TEXTS = {
     "</s>",
     "<EOT>",
     "<end_of_turn>",
+    "<eos>",
+    "<|end|>",
     "<|end_of_text|>",
     "<|endoftext|>",
     "<|eom_id|>",
     "<|eot_id|>",
     "<|im_end|>",
+    "<｜end▁of▁sentence｜>",
 }
 
 

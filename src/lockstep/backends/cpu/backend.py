@@ -93,6 +93,14 @@ class CpuBackend:
         self._program, _ = record(spec, weights, runtime, _native.Format[kv_dtype], self.num_pages)
         self._options: WeakKeyDictionary[Sampling, _native.SamplerOptions] = WeakKeyDictionary()
 
+    @property
+    def multiplies(self) -> str:
+        """For people to read."""
+        if not self.weight_format.holds_floats:
+            return f"{self.weight_format.name} weights by 8-bit activations"
+        activations = "bf16" if self.weight_format is _native.Format.bf16x2 else "f32"
+        return f"{self.weight_format.name.removesuffix('x2')} weights by {activations} activations"
+
     def run(self, plan: Plan) -> list[TokenScore]:
         segments = [
             (

@@ -15,7 +15,8 @@ from lockstep.backends.cpu.sampler import native_options
 from lockstep.engine.request import Sampling
 
 _WIDTH = 64
-_BLOCKS_DEPTH = 256
+_BLOCKS_DEPTH = 512  # AMX uses its tiles a second time
+_NUM_LEVEL_ROWS = 64  # q4 is expanded
 _NUM_LEVEL_COLUMNS = 18  # both halves of a panel
 _NUM_TOKENS = 15
 
@@ -65,17 +66,19 @@ def _matrix(runtime: _native.Runtime, name: str, num_columns: int, depth: int) -
 @functools.cache
 def _outcome(isa: str, formats: frozenset[_native.Format]) -> str:
     runtime = _native.Runtime(isa, 1)
-    return repr((_run_model(runtime), _multiply_levels(runtime, formats)))
+    sums = array("f", _multiply_levels(runtime, formats))
+    return repr(_run_model(runtime)) + sums.tobytes().hex()
 
 
 def _multiply_levels(runtime: _native.Runtime, formats: frozenset[_native.Format]) -> list[float]:
-    """The quantised ones, on tall tiles and on a single row."""
-    rows = _floats(_NUM_TOKENS, _BLOCKS_DEPTH)
+    """The quantised ones, on many tiles, on one, and on a single row."""
+    rows = _floats(_NUM_LEVEL_ROWS, _BLOCKS_DEPTH)
     sums = []
     for format in _native.Format:
         if format in formats and not format.holds_floats:
             matrix = _matrix(runtime, format.name, _NUM_LEVEL_COLUMNS, _BLOCKS_DEPTH)
-            sums += matrix.multiply(runtime, rows) + matrix.multiply(runtime, rows[:1])
+            for height in (_NUM_LEVEL_ROWS, 5, 1):
+                sums += matrix.multiply(runtime, rows[:height])
     return sums
 
 

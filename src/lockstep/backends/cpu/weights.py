@@ -97,7 +97,8 @@ class PackedWeights:
             # Each of these depends on those before it, so one miss makes them all again.
             must_calibrate = not all(map(is_cached, calibrated))
             for matrix in self.sizes:
-                if not must_calibrate if matrix in calibrated else is_cached(matrix):
+                is_ready = not must_calibrate if matrix in calibrated else is_cached(matrix)
+                if is_ready:
                     advance(self.sizes[matrix])
                     continue
                 clear(matrix)
