@@ -10,7 +10,6 @@ namespace {
 template <Format format, int num_halves>
 class RunScales {
  public:
-  RunScales() = default;
   RunScales(const std::byte* header, int run, int first_half) {
     UNROLLED for (int h = 0; h < num_halves; ++h) {
       scales_[h] = read(header, run, first_half + h, false);
