@@ -10,7 +10,7 @@ from lockstep.checkpoint.tensors import Tensors
 from lockstep.checks import shown
 from lockstep.errors import ModelError
 from lockstep.models.rope import Rope, make_rope
-from lockstep.models.spec import MAX_LAYERS, Layer, Matrix, ModelSpec, Norm, Part, divide
+from lockstep.models.spec import MAX_LAYERS, Layer, Matrix, ModelSpec, Norm, Part, read_heads
 
 
 @dataclass(frozen=True)
@@ -100,13 +100,13 @@ def describe_gguf(gguf: Gguf) -> ModelSpec:
     name = gguf.metadata.choice("general.architecture", _ARCHITECTURES)
     kind, settings, tensors = _ARCHITECTURES[name], _Settings(gguf.metadata, name), gguf.tensors
     width, mlp_width = settings.size("embedding_length"), settings.size("feed_forward_length")
-    num_heads = num_kv_heads = settings.size("attention.head_count")
-    if "attention.head_count_kv" in settings:
-        num_kv_heads //= divide(settings, "attention.head_count", "attention.head_count_kv")
-    if "attention.key_length" in settings:
-        head_size = settings.size("attention.key_length")
-    else:
-        head_size = divide(settings, "embedding_length", "attention.head_count")
+    num_heads, num_kv_heads, head_size = read_heads(
+        settings,
+        "embedding_length",
+        "attention.head_count",
+        "attention.head_count_kv",
+        "attention.key_length",
+    )
     settings.require("attention.value_length", head_size)
     query_width, kv_width = num_heads * head_size, num_kv_heads * head_size
     epsilon = settings.positive(

@@ -11,21 +11,17 @@ from lockstep.models.spec import (
     ModelSpec,
     Norm,
     Part,
-    divide,
     read_activation,
+    read_heads,
     single,
 )
 
 
 def describe(config: Config) -> ModelSpec:
     width, mlp_width = config.size("hidden_size"), config.size("intermediate_size")
-    num_heads = num_kv_heads = config.size("num_attention_heads")
-    if "num_key_value_heads" in config:
-        num_kv_heads //= divide(config, "num_attention_heads", "num_key_value_heads")
-    if "head_dim" in config:
-        head_size = config.size("head_dim")
-    else:
-        head_size = divide(config, "hidden_size", "num_attention_heads")
+    num_heads, num_kv_heads, head_size = read_heads(
+        config, "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim"
+    )
     query_width, kv_width = num_heads * head_size, num_kv_heads * head_size
     epsilon = config.positive("rms_norm_eps", 1e-6)
     attention_bias, mlp_bias = config.flag("attention_bias", False), config.flag("mlp_bias", False)

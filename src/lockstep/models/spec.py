@@ -115,6 +115,17 @@ def read_activation(config: Config, key: str, default: str) -> str:
     return _ACTIVATIONS[config.choice(key, _ACTIVATIONS, default)]
 
 
+def read_heads(
+    config: Config, width_key: str, count_key: str, kv_count_key: str, size_key: str
+) -> tuple[int, int, int]:
+    """The numbers of query heads and of KV heads, and their size. The last two may be unsaid."""
+    num_heads = num_kv_heads = config.size(count_key)
+    if kv_count_key in config:
+        num_kv_heads //= divide(config, count_key, kv_count_key)
+    size = config.size(size_key) if size_key in config else divide(config, width_key, count_key)
+    return num_heads, num_kv_heads, size
+
+
 def divide(config: Config, total_key: str, parts_key: str) -> int:
     total, num_parts = config.size(total_key), config.size(parts_key)
     if total % num_parts:

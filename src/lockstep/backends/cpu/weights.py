@@ -4,6 +4,7 @@ import hashlib
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,7 +36,6 @@ class PackedWeights:
     def __init__(self, spec: ModelSpec, tensors: Tensors, options: EngineOptions) -> None:
         self._tensors = tensors
         self._spec = spec
-        self._spec_digest = hashlib.sha256(repr(spec).encode()).hexdigest()
         self._formats: dict[Matrix, _native.Format] = {}
         self._packed: dict[Matrix, _native.Matrix] = {}
         self.sizes: dict[Matrix, int] = {}  # in bytes
@@ -126,6 +126,10 @@ class PackedWeights:
     def _start(self, matrix: Matrix, storage: NDArray[np.uint8]) -> None:
         num_columns, format = _count_columns(matrix), self._formats[matrix]
         self._packed[matrix] = _native.Matrix(format, num_columns, matrix.num_inputs, storage)
+
+    @cached_property
+    def _spec_digest(self) -> str:
+        return hashlib.sha256(repr(self._spec).encode()).hexdigest()
 
     def _cache_key(self, matrix: Matrix) -> str | None:
         """None for what is only repacked, which is as fast as reading it back."""
