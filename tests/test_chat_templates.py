@@ -6,9 +6,9 @@ import transformers
 from lockstep import LLM, ModelError, RequestError
 from lockstep.checkpoint.files import open_model
 from lockstep.disk_cache import DiskCache
-from lockstep.text.chat import ChatTemplate
 from lockstep.text.conversation import Conversation
-from lockstep.text.tokenizer import load_tokenizer
+from lockstep.text.prompts.chat import ChatTemplate
+from lockstep.text.tokenizers.base import load_tokenizer
 from support import tiny
 from support.formats import FORMATS, TIME
 

@@ -13,10 +13,10 @@ from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.files import open_model
 from lockstep.checkpoint.gguf_header import read_header
 from lockstep.disk_cache import DiskCache
-from lockstep.text.chat import ChatTemplate
-from lockstep.text.gguf_tokenizer import build_tokenizer
-from lockstep.text.gguf_vocabulary import Vocabulary
-from lockstep.text.tokenizer import load_tokenizer
+from lockstep.text.prompts.chat import ChatTemplate
+from lockstep.text.tokenizers.base import load_tokenizer
+from lockstep.text.tokenizers.from_gguf import build_tokenizer
+from lockstep.text.tokenizers.gguf_vocabulary import Vocabulary
 from support import o200k, oracle, tiny, tiny_gguf
 
 AWKWARD = [

@@ -19,8 +19,8 @@ from lockstep.engine.drafters import DraftModel, PromptLookup
 from lockstep.engine.engine import Engine
 from lockstep.engine.speculation import Guess
 from lockstep.options import EngineOptions
-from lockstep.text import grammar_matcher
-from lockstep.text.grammar import Grammar
+from lockstep.text.grammars import matcher as grammar_matcher
+from lockstep.text.grammars.grammar import Grammar
 from support import tiny
 from support.bits import bits
 from support.drive import drive, outcome

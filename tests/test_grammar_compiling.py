@@ -22,13 +22,15 @@ from lockstep import GenerationError, LockstepError, RequestError
 from lockstep.checkpoint.files import open_model
 from lockstep.disk_cache import DiskCache
 from lockstep.engine.constraint import allows
-from lockstep.text import grammar_compiler, grammar_library, grammar_trial
-from lockstep.text.grammar import MAX_GIVEN_CHARS, MAX_GRAMMAR_CHARS, Grammar
-from lockstep.text.grammar_compiler import GrammarCompiler
-from lockstep.text.grammar_library import compile_source
-from lockstep.text.grammar_rewrites import SAME_PATTERNS, without_look_ahead
-from lockstep.text.grammar_source import serialize
-from lockstep.text.tokenizer import load_tokenizer
+from lockstep.text.grammars import compiler as grammar_compiler
+from lockstep.text.grammars import library as grammar_library
+from lockstep.text.grammars import trial as grammar_trial
+from lockstep.text.grammars.compiler import GrammarCompiler
+from lockstep.text.grammars.grammar import MAX_GIVEN_CHARS, MAX_GRAMMAR_CHARS, Grammar
+from lockstep.text.grammars.library import compile_source
+from lockstep.text.grammars.rewrites import SAME_PATTERNS, without_look_ahead
+from lockstep.text.grammars.source import serialize
+from lockstep.text.tokenizers.base import load_tokenizer
 from support import tiny
 from support.tiny import END, EOS, START
 

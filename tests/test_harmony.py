@@ -14,8 +14,8 @@ from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.files import open_model
 from lockstep.disk_cache import DiskCache
 from lockstep.text.conversation import Tool
-from lockstep.text.grammar import Grammar
-from lockstep.text.tokenizer import load_tokenizer
+from lockstep.text.grammars.grammar import Grammar
+from lockstep.text.tokenizers.base import load_tokenizer
 from support import o200k
 from support.formats import CITY, DATE, FORMATS, HELLO, NOTE, TIME, WEATHER, Chat, call, chat_in
 

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from lockstep import LLM, SamplingParams
 from lockstep.checkpoint.files import open_model
 from lockstep.disk_cache import DiskCache
-from lockstep.text.chat import ChatTemplate
 from lockstep.text.detokenizer import Detokenizer
-from lockstep.text.spans import byte_spans, character_offsets
-from lockstep.text.tokenizer import load_tokenizer
+from lockstep.text.prompts.chat import ChatTemplate
+from lockstep.text.tokenizers.base import load_tokenizer
+from lockstep.text.tokenizers.spans import byte_spans, character_offsets
 from support import tiny
 
 TEXTS = [

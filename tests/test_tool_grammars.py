@@ -9,10 +9,10 @@ import pytest
 
 from lockstep import RequestError
 from lockstep.engine.constraint import allows
-from lockstep.text import tool_schemas
+from lockstep.text.answers import tool_schemas
 from lockstep.text.conversation import Tool
-from lockstep.text.grammar import Grammar
-from lockstep.text.messages import MAX_TOOLS
+from lockstep.text.grammars.grammar import Grammar
+from lockstep.text.prompts.messages import MAX_TOOLS
 from support.formats import CITY, FORMATS, NOTE, TIME, WEATHER, chat_in, says
 
 EVERY_FORMAT = pytest.mark.parametrize("name", [name for name in FORMATS if name != "alternating"])

@@ -13,8 +13,8 @@ from lockstep import RequestError
 from lockstep.checkpoint.files import open_model
 from lockstep.disk_cache import DiskCache
 from lockstep.text.conversation import Tool
-from lockstep.text.grammar import Grammar
-from lockstep.text.tokenizer import load_tokenizer
+from lockstep.text.grammars.grammar import Grammar
+from lockstep.text.tokenizers.base import load_tokenizer
 from support import tiny
 from support.formats import (
     CITY,

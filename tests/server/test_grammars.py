@@ -14,7 +14,7 @@ from text_generation.types import Grammar as TgiGrammar
 from lockstep import RequestError
 from lockstep.server.errors import ApiError
 from lockstep.server.openai.formats import read_text_format, read_tool_grammar
-from lockstep.text.grammar import Grammar
+from lockstep.text.grammars.grammar import Grammar
 from support.serving import frames
 
 SCHEMA = {

@@ -15,10 +15,10 @@ from lockstep.api.turns import Turn
 from lockstep.checkpoint.config import Config
 from lockstep.engine.constraint import allows
 from lockstep.engine.request import TokenScore, Update
-from lockstep.text.chat import ChatTemplate
 from lockstep.text.conversation import Conversation, Tool
-from lockstep.text.json_tokenizer import JsonTokenizer
-from lockstep.text.settings import TokenizerSettings
+from lockstep.text.prompts.chat import ChatTemplate
+from lockstep.text.tokenizers.from_json import JsonTokenizer
+from lockstep.text.tokenizers.settings import TokenizerSettings
 
 DATE = datetime.date(2025, 6, 28)
 HELLO = [{"role": "user", "content": "Hi"}]

@@ -6,8 +6,8 @@ from typing import Any
 from lockstep.api.params import SamplingParams
 from lockstep.checkpoint.config import Config
 from lockstep.errors import ModelError, RequestError
-from lockstep.text.harmony import CALL, END, RETURN, is_harmony
-from lockstep.text.tokenizer import Tokenizer
+from lockstep.text.prompts.harmony import CALL, END, RETURN, is_harmony
+from lockstep.text.tokenizers.base import Tokenizer
 
 # What a request gets where neither it nor the model says otherwise.
 _NEUTRAL = {

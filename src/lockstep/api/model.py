@@ -16,9 +16,9 @@ from lockstep.media.finding import identity_of
 from lockstep.media.modalities import Modalities
 from lockstep.options import EngineOptions
 from lockstep.sizes import format_size
-from lockstep.text.chat import ChatTemplate
-from lockstep.text.harmony import is_harmony
-from lockstep.text.tokenizer import Tokenizer
+from lockstep.text.prompts.chat import ChatTemplate
+from lockstep.text.prompts.harmony import is_harmony
+from lockstep.text.tokenizers.base import Tokenizer
 
 
 @dataclass(frozen=True)

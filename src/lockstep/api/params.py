@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 from lockstep.checks import Checker
 from lockstep.errors import RequestError
-from lockstep.text.grammar import Grammar, Kind, read_schema
+from lockstep.text.grammars.grammar import Grammar, Kind, read_schema
 
 MAX_CHOICES = 4096
 MAX_STOP_STRINGS = 256

@@ -12,8 +12,8 @@ from lockstep.engine.beams import count_beam_pages
 from lockstep.engine.constraint import Constraint
 from lockstep.engine.request import BeamSettings, Request, Sampling
 from lockstep.errors import ContextError, RequestError
-from lockstep.text.grammar import Grammar
-from lockstep.text.grammar_compiler import GrammarCompiler
+from lockstep.text.grammars.compiler import GrammarCompiler
+from lockstep.text.grammars.grammar import Grammar
 
 MAX_BEAM_WIDTH = 256
 MAX_LENGTH_PENALTY = 20

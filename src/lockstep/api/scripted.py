@@ -20,9 +20,9 @@ from lockstep.media import layouts
 from lockstep.media.finding import find_modalities, identity_of
 from lockstep.media.tokenizers import text_only
 from lockstep.options import EngineOptions
-from lockstep.text.chat import ChatTemplate, find_chat_template, find_tool_template
-from lockstep.text.harmony import RETURN, is_harmony
-from lockstep.text.tokenizer import load_tokenizer
+from lockstep.text.prompts.chat import ChatTemplate, find_chat_template, find_tool_template
+from lockstep.text.prompts.harmony import RETURN, is_harmony
+from lockstep.text.tokenizers.base import load_tokenizer
 
 DEFAULT_CONTEXT = 131072
 # How many tokens' pages a script's prefix cache remembers, at some 20 bytes a token.

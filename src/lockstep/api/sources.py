@@ -23,8 +23,8 @@ from lockstep.media.tokenizers import NoTokenizer, text_only
 from lockstep.models.gguf import describe_gguf
 from lockstep.models.qwen import stack_if_stored_so
 from lockstep.models.spec import ModelSpec
-from lockstep.text.chat import find_chat_template, find_tool_template
-from lockstep.text.tokenizer import Tokenizer, load_tokenizer
+from lockstep.text.prompts.chat import find_chat_template, find_tool_template
+from lockstep.text.tokenizers.base import Tokenizer, load_tokenizer
 
 # Masks and tables that older versions of transformers saved, and the parts that read images.
 _NOT_NEEDED = re.compile(
@@ -114,8 +114,8 @@ def _from_safetensors(
 def _from_gguf(
     files: ModelFiles, filename: str, template_path: str | None, check: Check, given: Given
 ) -> Source:
-    from lockstep.text.gguf_tokenizer import build_tokenizer
-    from lockstep.text.gguf_vocabulary import Vocabulary
+    from lockstep.text.tokenizers.from_gguf import build_tokenizer
+    from lockstep.text.tokenizers.gguf_vocabulary import Vocabulary
 
     gguf = read_gguf(files, filename)
     metadata = gguf.metadata

@@ -12,11 +12,11 @@ from lockstep.api.params import SamplingParams
 from lockstep.api.requests import RequestBuilder
 from lockstep.api.results import Completion
 from lockstep.engine.request import Request, TokenScore, Update
+from lockstep.text.answers.parsing import Parser, merge
+from lockstep.text.answers.tool_schemas import enforceable_grammar
 from lockstep.text.conversation import Conversation, Delta
 from lockstep.text.detokenizer import Detokenizer, StopFinder
-from lockstep.text.grammar import Grammar
-from lockstep.text.parsing import Parser, merge
-from lockstep.text.tool_schemas import enforceable_grammar
+from lockstep.text.grammars.grammar import Grammar
 
 
 class TurnPart(NamedTuple):

@@ -6,7 +6,7 @@ from lockstep.media.modalities import Layout, Modalities
 from lockstep.media.modalities_file import read_modalities
 from lockstep.media.tokenizers import NoTokenizer
 from lockstep.models.spec import ModelSpec
-from lockstep.text.tokenizer import Tokenizer
+from lockstep.text.tokenizers.base import Tokenizer
 
 # The path of a file, or what was found before. Either takes the place of what the model says.
 Given = str | Modalities | None

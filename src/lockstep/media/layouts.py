@@ -1,7 +1,7 @@
 """The layouts of ids that Lockstep knows, and how it tells that a model has one."""
 
 from lockstep.media.modalities import IdRange, Layout, Modalities
-from lockstep.text.tokenizer import Tokenizer
+from lockstep.text.tokenizers.base import Tokenizer
 
 # Orpheus adds <custom_token_0> and those after it to Llama 3's vocabulary.
 _CUSTOM_TOKEN_0 = 128256

@@ -5,8 +5,8 @@ from typing import NoReturn
 
 from lockstep.errors import RequestError
 from lockstep.media.modalities import Modalities
-from lockstep.text.settings import TokenizerSettings
-from lockstep.text.tokenizer import NO_TAGS, Tags, Tokenizer
+from lockstep.text.tokenizers.base import NO_TAGS, Tags, Tokenizer
+from lockstep.text.tokenizers.settings import TokenizerSettings
 
 
 class TextOnlyTokenizer(Tokenizer):

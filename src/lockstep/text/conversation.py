@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Self
 
-from lockstep.text.grammar import Grammar
+from lockstep.text.grammars.grammar import Grammar
 
 # As in chat completions: role and content, and where they apply reasoning_content, tool_calls
 # (each with an id, and a function with a name and arguments as text, or a custom with a name and

@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
-from lockstep.text.tokenizer import Tokenizer
+from lockstep.text.tokenizers.base import Tokenizer
 
 Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 

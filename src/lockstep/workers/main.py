@@ -16,7 +16,7 @@ from lockstep.api.model import Capacity, build_model, load_backend
 from lockstep.api.starting import describe_backend, load_drafter, make_engine
 from lockstep.errors import BackendLostError, LockstepError
 from lockstep.processes import bind_to_parent
-from lockstep.text.grammar_compiler import GrammarCompiler
+from lockstep.text.grammars.compiler import GrammarCompiler
 from lockstep.workers.greetings import Ready, refusal_of
 from lockstep.workers.messages import Order
 from lockstep.workers.sockets import is_ready_for, open_socket

@@ -9,7 +9,7 @@ from lockstep.errors import LockstepError
 from lockstep.media.modalities import Modalities
 from lockstep.stream.frames import VERSION, Entry
 from lockstep.stream.framing import Framer
-from lockstep.text.grammar_compiler import GrammarCompiler
+from lockstep.text.grammars.compiler import GrammarCompiler
 from lockstep.workers.messages import Cancel, Order, Report, Submit
 
 

@@ -9,7 +9,7 @@ from lockstep.engine.constraint import allows
 from lockstep.engine.plan import Costs, Plan, Segment
 from lockstep.engine.request import Sampling, TokenScore
 from lockstep.errors import GenerationError
-from lockstep.text.tokenizer import Tokenizer
+from lockstep.text.tokenizers.base import Tokenizer
 
 # Takes the whole sequence, and options that are one object for all of an answer. A GenerationError
 # fails that answer alone.

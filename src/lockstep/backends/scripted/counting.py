@@ -10,10 +10,10 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from lockstep.text import harmony
-from lockstep.text.chat import ChatTemplate
-from lockstep.text.guards import THINKING_TAGS, find_tags
-from lockstep.text.tokenizer import Tokenizer
+from lockstep.text.prompts import harmony
+from lockstep.text.prompts.chat import ChatTemplate
+from lockstep.text.prompts.guards import THINKING_TAGS, find_tags
+from lockstep.text.tokenizers.base import Tokenizer
 
 CountTurns = Callable[[Sequence[int]], int]
 

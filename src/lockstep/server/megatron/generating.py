@@ -19,7 +19,7 @@ from lockstep.server.errors import invalid
 from lockstep.server.exchange import Exchange
 from lockstep.server.megatron.fields import read_api_body, refusal_with_200
 from lockstep.server.responses import finite, json_response
-from lockstep.text.tokenizer import Tokenizer
+from lockstep.text.tokenizers.base import Tokenizer
 
 _TOO_LONG = "Length of prompt + tokens_to_generate longer than allowed"
 _TOO_LONG_FOR_BEAMS = "context length + tokens_to_generate too large"

@@ -16,7 +16,7 @@ from lockstep.server.megatron.fields import ApiBody, require_list
 from lockstep.server.megatron.generating import Sampled, Searched, api
 from lockstep.server.responses import encode, json_response
 from lockstep.server.routes import Route
-from lockstep.text.tokenizer import Tokenizer
+from lockstep.text.tokenizers.base import Tokenizer
 
 # A whole task's texts are tokenised in turns of about this size, between other requests' work.
 _TURN_CHARS = 256 << 10

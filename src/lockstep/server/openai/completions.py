@@ -24,7 +24,7 @@ from lockstep.server.openai.formats import read_grammar
 from lockstep.server.openai.schemas import CompletionBody, CompletionChoice, CompletionLogprobs
 from lockstep.server.responses import finite
 from lockstep.text.detokenizer import Utf8Decoder
-from lockstep.text.spans import character_offsets
+from lockstep.text.tokenizers.spans import character_offsets
 
 DEFAULT_MAX_TOKENS = 16
 

@@ -7,7 +7,7 @@ from lockstep.checks import Checker, shown
 from lockstep.errors import RequestError, one_line
 from lockstep.server.bodies import Json, Unbuilt, refuse_unbuilt
 from lockstep.server.errors import invalid
-from lockstep.text.grammar import Grammar, check_size, read_schema
+from lockstep.text.grammars.grammar import Grammar, check_size, read_schema
 
 _ANY_OBJECT = Grammar("json_schema", {"type": "object"})
 _LABELS = ("name", "description", "strict")  # a schema is enforced whatever `strict` says

@@ -10,7 +10,7 @@ from lockstep.server.openai.conversations import read_conversation
 from lockstep.server.responses import json_response
 from lockstep.server.service import Service
 from lockstep.server.tgi.schemas import ChatTokenized, GenerateBody, TokenSpan
-from lockstep.text.spans import byte_spans
+from lockstep.text.tokenizers.spans import byte_spans
 
 
 async def tokenize(exchange: Exchange, values: Json) -> Response:

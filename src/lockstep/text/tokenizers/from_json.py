@@ -12,8 +12,8 @@ from tokenizers import pre_tokenizers
 
 from lockstep.checkpoint.files import read_text
 from lockstep.errors import ModelError, one_line
-from lockstep.text.settings import AddedToken, TokenizerSettings
-from lockstep.text.tokenizer import NO_TAGS, Tags, Tokenizer, sentencepiece_bytes
+from lockstep.text.tokenizers.base import NO_TAGS, Tags, Tokenizer, sentencepiece_bytes
+from lockstep.text.tokenizers.settings import AddedToken, TokenizerSettings
 
 # A byte-level vocabulary spells printable bytes as themselves, and numbers the rest from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]

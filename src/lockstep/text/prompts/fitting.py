@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
+from lockstep.text.answers.tagged import INPUT, INPUT_SCHEMA, Calls
 from lockstep.text.conversation import Message, Tool
-from lockstep.text.messages import describe
-from lockstep.text.tagged import INPUT, INPUT_SCHEMA, Calls
-from lockstep.text.tool_support import Json, ToolSupport
+from lockstep.text.prompts.messages import describe
+from lockstep.text.prompts.tool_support import Json, ToolSupport
 
 _INSTRUCTING = ("system", "developer")
 _MISTRAL_ID = re.compile(r"[a-zA-Z0-9]{9}")

@@ -19,8 +19,8 @@ from collections.abc import Mapping
 from llguidance import LLTokenizer
 
 from lockstep.errors import LockstepError
-from lockstep.text.grammar import GrammarLimitError
-from lockstep.text.grammar_library import NOT_TEXT, compile_source, index_tokens
+from lockstep.text.grammars.grammar import GrammarLimitError
+from lockstep.text.grammars.library import NOT_TEXT, compile_source, index_tokens
 
 MAX_CPU_SECONDS = 1.0
 _MAX_BYTES = 1 << 30

@@ -10,13 +10,13 @@ import re
 from collections.abc import Collection
 from dataclasses import replace
 
+from lockstep.text.answers.parsing import Parser
+from lockstep.text.answers.symbols import MismatchError, Step, SymbolParser
+from lockstep.text.answers.tagged import ARGUMENTS, CALL_END, CALL_ID, INPUT, Calls, Expected
+from lockstep.text.answers.tagged_grammar import needs_grammar, tagged_grammar
 from lockstep.text.conversation import Tool
-from lockstep.text.grammar import Grammar
-from lockstep.text.parsing import Parser
-from lockstep.text.symbols import MismatchError, Step, SymbolParser
-from lockstep.text.tagged import ARGUMENTS, CALL_END, CALL_ID, INPUT, Calls, Expected
-from lockstep.text.tagged_grammar import needs_grammar, tagged_grammar
-from lockstep.text.tokenizer import Tokenizer
+from lockstep.text.grammars.grammar import Grammar
+from lockstep.text.tokenizers.base import Tokenizer
 
 _IN_NAME = re.compile(r"[\w.:/-]").fullmatch
 

@@ -9,11 +9,11 @@ from tokenizers import decoders, normalizers, pre_tokenizers, processors
 from lockstep.checkpoint.config import Config
 from lockstep.checks import shown
 from lockstep.errors import ModelError, one_line
-from lockstep.text.gguf_splits import SPLIT_OF_ARCHITECTURE, SPLITS, Split
-from lockstep.text.gguf_vocabulary import Kind, Vocabulary
-from lockstep.text.json_tokenizer import JsonTokenizer
-from lockstep.text.settings import TokenizerSettings
-from lockstep.text.tokenizer import Tokenizer
+from lockstep.text.tokenizers.base import Tokenizer
+from lockstep.text.tokenizers.from_json import JsonTokenizer
+from lockstep.text.tokenizers.gguf_splits import SPLIT_OF_ARCHITECTURE, SPLITS, Split
+from lockstep.text.tokenizers.gguf_vocabulary import Kind, Vocabulary
+from lockstep.text.tokenizers.settings import TokenizerSettings
 
 
 def build_tokenizer(vocabulary: Vocabulary, digest: str) -> Tokenizer:
@@ -87,7 +87,7 @@ def _normalizer(metadata: Config, split: Split) -> Any:
 
 
 def _sentencepiece(vocabulary: Vocabulary, digest: str) -> Tokenizer:
-    from lockstep.text.sentencepiece_tokenizer import SentencePieceTokenizer
+    from lockstep.text.tokenizers.from_sentencepiece import SentencePieceTokenizer
 
     metadata = vocabulary.metadata
     # A file with a scheme was made from a tokenizer.json, and any other from SentencePiece's own.

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Literal, Protocol
 
 from lockstep.text.conversation import Delta, Phase
-from lockstep.text.grammar import Grammar
+from lockstep.text.grammars.grammar import Grammar
 
 Kind = Literal["reasoning", "text", "call"]
 

@@ -9,9 +9,9 @@ from collections import deque
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
+from lockstep.text.answers.parsing import Parser
 from lockstep.text.detokenizer import start_of_prefix
-from lockstep.text.parsing import Parser
-from lockstep.text.tokenizer import Tokenizer, any_of
+from lockstep.text.tokenizers.base import Tokenizer, any_of
 
 Result = TypeVar("Result")
 Step = Generator[None, None, Result]

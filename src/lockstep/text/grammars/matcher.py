@@ -14,8 +14,8 @@ from llguidance import LLMatcher
 
 from lockstep.engine.constraint import Mask, allows
 from lockstep.errors import GenerationError, RequestError
-from lockstep.text.grammar_library import compile_source
-from lockstep.text.grammar_vocabulary import Vocabulary
+from lockstep.text.grammars.library import compile_source
+from lockstep.text.grammars.vocabulary import Vocabulary
 
 _MAX_MESSAGE_CHARS = 400
 

@@ -7,7 +7,7 @@ from enum import IntEnum
 from lockstep.checkpoint.config import Config, Item
 from lockstep.checks import shown
 from lockstep.errors import ModelError
-from lockstep.text.settings import AddedToken
+from lockstep.text.tokenizers.settings import AddedToken
 
 # With transformers' names for them.
 _NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lockstep.errors import RequestError
-from lockstep.text.tagged import Calls
+from lockstep.text.answers.tagged import Calls
 
 Json = dict[str, Any]
 Render = Callable[[list[Json], list[Json]], str]

@@ -5,12 +5,12 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from lockstep.text.grammar import MAX_GIVEN_CHARS, Grammar, check_size
-from lockstep.text.tokenizer import Tokenizer
+from lockstep.text.grammars.grammar import MAX_GIVEN_CHARS, Grammar, check_size
+from lockstep.text.tokenizers.base import Tokenizer
 
 if TYPE_CHECKING:
-    from lockstep.text.grammar_matcher import CompiledGrammar
-    from lockstep.text.grammar_vocabulary import Vocabulary
+    from lockstep.text.grammars.matcher import CompiledGrammar
+    from lockstep.text.grammars.vocabulary import Vocabulary
 
 MAX_CACHED_GRAMMARS = 32
 
@@ -28,7 +28,7 @@ class GrammarCompiler:
 
     def vocabulary(self) -> "Vocabulary":
         """Made once. llguidance holds the GIL for that, so a server asks before it listens."""
-        from lockstep.text.grammar_vocabulary import Vocabulary
+        from lockstep.text.grammars.vocabulary import Vocabulary
 
         with self._building:
             if self._vocabulary is None:
@@ -41,7 +41,7 @@ class GrammarCompiler:
 
     def check(self, grammar: Grammar) -> None:
         """As `compile`, but it takes no place from the grammars that are in use."""
-        from lockstep.text.grammar_matcher import CompiledGrammar
+        from lockstep.text.grammars.matcher import CompiledGrammar
 
         CompiledGrammar(self.vocabulary(), self._tried_source(grammar))
 
@@ -50,8 +50,8 @@ class GrammarCompiler:
         return self._cached(source, lambda: source)
 
     def _tried_source(self, grammar: Grammar) -> str:
-        from lockstep.text.grammar_source import serialize
-        from lockstep.text.grammar_trial import try_compiling
+        from lockstep.text.grammars.source import serialize
+        from lockstep.text.grammars.trial import try_compiling
 
         check_size("the schema or grammar", grammar.key, MAX_GIVEN_CHARS)
         source, vocabulary = serialize(grammar), self.vocabulary()
@@ -59,7 +59,7 @@ class GrammarCompiler:
         return source
 
     def _cached(self, key: str, source: Callable[[], str]) -> "CompiledGrammar":
-        from lockstep.text.grammar_matcher import CompiledGrammar
+        from lockstep.text.grammars.matcher import CompiledGrammar
 
         compiled = self._cache.get(key)
         if compiled is None or compiled.is_spent:

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterable
 
 from lockstep.text.conversation import Conversation, Tool
-from lockstep.text.grammar import Grammar
-from lockstep.text.tokenizer import Tokenizer
+from lockstep.text.grammars.grammar import Grammar
+from lockstep.text.tokenizers.base import Tokenizer
 
 ANY = "/(?s:.*)/"
 

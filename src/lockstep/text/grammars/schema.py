@@ -8,9 +8,9 @@ from urllib.parse import unquote
 
 from lockstep.checks import shown
 from lockstep.errors import RequestError
-from lockstep.text.grammar import Schema, check_enforced_size, count_chars
-from lockstep.text.grammar_patterns import check_regex
-from lockstep.text.grammar_rewrites import equivalent, without_look_ahead
+from lockstep.text.grammars.grammar import Schema, check_enforced_size, count_chars
+from lockstep.text.grammars.patterns import check_regex
+from lockstep.text.grammars.rewrites import equivalent, without_look_ahead
 
 _SCHEMAS = {"additionalProperties", "items", "additionalItems", "prefixItems"}
 _SCHEMAS |= {"allOf", "anyOf", "oneOf", "not", "propertyNames"}

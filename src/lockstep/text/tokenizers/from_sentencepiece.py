@@ -9,8 +9,8 @@ from typing import Self
 from sentencepiece import SentencePieceProcessor
 
 from lockstep.errors import ModelError, one_line
-from lockstep.text.settings import AddedToken, TokenizerSettings
-from lockstep.text.tokenizer import NO_TAGS, Tags, Tokenizer, any_of, sentencepiece_bytes
+from lockstep.text.tokenizers.base import NO_TAGS, Tags, Tokenizer, any_of, sentencepiece_bytes
+from lockstep.text.tokenizers.settings import AddedToken, TokenizerSettings
 
 # Protobuf merges what is appended to a message. This turns normalizer_spec.add_dummy_prefix off.
 _NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"

@@ -8,9 +8,9 @@ from itertools import takewhile
 from lockstep.checks import Checker
 from lockstep.errors import RequestError
 from lockstep.text.conversation import Conversation, Message
-from lockstep.text.harmony_tools import write_tools
-from lockstep.text.messages import EFFORTS
-from lockstep.text.tokenizer import Tokenizer
+from lockstep.text.prompts.harmony_tools import write_tools
+from lockstep.text.prompts.messages import EFFORTS
+from lockstep.text.tokenizers.base import Tokenizer
 
 
 class Marker(str):

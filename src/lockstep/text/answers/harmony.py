@@ -4,9 +4,18 @@ import json
 import re
 from collections.abc import Collection, Sequence
 
+from lockstep.text.answers.parsing import Kind, Parser
+from lockstep.text.answers.rules import (
+    Rules,
+    arguments_grammar,
+    either,
+    holding,
+    literal,
+    restricts_calls,
+)
 from lockstep.text.conversation import Conversation, Phase, Tool
-from lockstep.text.grammar import Grammar
-from lockstep.text.harmony import (
+from lockstep.text.grammars.grammar import Grammar
+from lockstep.text.prompts.harmony import (
     CALL,
     CHANNEL,
     CONSTRAIN,
@@ -17,10 +26,8 @@ from lockstep.text.harmony import (
     RETURN,
     START,
 )
-from lockstep.text.messages import TOOL_NAME
-from lockstep.text.parsing import Kind, Parser
-from lockstep.text.rules import Rules, arguments_grammar, either, holding, literal, restricts_calls
-from lockstep.text.tokenizer import Tokenizer
+from lockstep.text.prompts.messages import TOOL_NAME
+from lockstep.text.tokenizers.base import Tokenizer
 
 _KINDS: dict[str, Kind] = {"analysis": "reasoning", "commentary": "text", "final": "text"}
 _PHASES: dict[str, Phase] = {"commentary": "commentary", "final": "final_answer"}

@@ -7,9 +7,9 @@ from llguidance import regex_to_lark
 
 from lockstep.checks import Checker
 from lockstep.errors import RequestError
-from lockstep.text.grammar import Grammar, check_enforced_size, count_chars, read_schema
-from lockstep.text.grammar_patterns import check_lark, check_regex
-from lockstep.text.grammar_schema import narrow_schema
+from lockstep.text.grammars.grammar import Grammar, check_enforced_size, count_chars, read_schema
+from lockstep.text.grammars.patterns import check_lark, check_regex
+from lockstep.text.grammars.schema import narrow_schema
 
 _JSON_OPTIONS = {
     # Between two tokens of JSON: enough for any usual layout, and too little to pad for ever.

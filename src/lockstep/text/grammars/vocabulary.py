@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from lockstep.engine.constraint import Mask
-from lockstep.text.grammar_library import NOT_TEXT, index_tokens
-from lockstep.text.tokenizer import Tokenizer
+from lockstep.text.grammars.library import NOT_TEXT, index_tokens
+from lockstep.text.tokenizers.base import Tokenizer
 
 
 class Vocabulary:

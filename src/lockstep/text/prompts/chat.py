@@ -15,16 +15,16 @@ from typing import TYPE_CHECKING, NamedTuple
 from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.files import ModelFiles, read_text
 from lockstep.errors import ModelError, RequestError, one_line
-from lockstep.text import fitting, harmony
+from lockstep.text.answers.harmony import HarmonyFormat
+from lockstep.text.answers.parsing import AnswerFormat
+from lockstep.text.answers.tagged import CALL_END, THINKINGS, Calls, Expected, Thinking
+from lockstep.text.answers.tagged_parser import TaggedFormat
 from lockstep.text.conversation import Conversation, Ending, Message
-from lockstep.text.guards import THINKING_TAGS, Guard, find_tags
-from lockstep.text.harmony_answers import HarmonyFormat
-from lockstep.text.messages import all_text, checked, map_strings
-from lockstep.text.parsing import AnswerFormat
-from lockstep.text.tagged import CALL_END, THINKINGS, Calls, Expected, Thinking
-from lockstep.text.tagged_parser import TaggedFormat
-from lockstep.text.tokenizer import Tokenizer, any_of
-from lockstep.text.tool_support import Json, ToolSupport, find_tool_support
+from lockstep.text.prompts import fitting, harmony
+from lockstep.text.prompts.guards import THINKING_TAGS, Guard, find_tags
+from lockstep.text.prompts.messages import all_text, checked, map_strings
+from lockstep.text.prompts.tool_support import Json, ToolSupport, find_tool_support
+from lockstep.text.tokenizers.base import Tokenizer, any_of
 
 if TYPE_CHECKING:
     import jinja2
@@ -265,7 +265,7 @@ class ChatTemplate:
             raise RequestError(
                 "this model has no chat template; give one with the chat_template option"
             )
-        from lockstep.text.sandbox import compile_template
+        from lockstep.text.prompts.sandbox import compile_template
 
         return compile_template(self.source)
 

@@ -5,11 +5,11 @@ import time
 from collections.abc import Iterator
 
 from lockstep.errors import RequestError
+from lockstep.text.answers.parsing import AnswerFormat
+from lockstep.text.answers.rules import arguments_grammar
 from lockstep.text.conversation import Conversation, Tool
-from lockstep.text.grammar import Grammar, GrammarLimitError
-from lockstep.text.grammar_compiler import GrammarCompiler
-from lockstep.text.parsing import AnswerFormat
-from lockstep.text.rules import arguments_grammar
+from lockstep.text.grammars.compiler import GrammarCompiler
+from lockstep.text.grammars.grammar import Grammar, GrammarLimitError
 
 # For trying the tools one by one, each of which has a limit of its own too.
 MAX_SEARCH_CPU_SECONDS = 5.0

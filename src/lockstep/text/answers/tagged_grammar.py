@@ -1,8 +1,6 @@
 """The grammar of an answer in the Hermes, Llama 3 or Mistral format."""
 
-from lockstep.text.conversation import Tool
-from lockstep.text.grammar import Grammar
-from lockstep.text.rules import (
+from lockstep.text.answers.rules import (
     ANY,
     Rules,
     arguments_grammar,
@@ -11,8 +9,18 @@ from lockstep.text.rules import (
     literal,
     restricts_calls,
 )
-from lockstep.text.tagged import ARGUMENTS, CALL_END, CALL_ID, INPUT, INPUT_SCHEMA, Calls, Expected
-from lockstep.text.tokenizer import Tokenizer
+from lockstep.text.answers.tagged import (
+    ARGUMENTS,
+    CALL_END,
+    CALL_ID,
+    INPUT,
+    INPUT_SCHEMA,
+    Calls,
+    Expected,
+)
+from lockstep.text.conversation import Tool
+from lockstep.text.grammars.grammar import Grammar
+from lockstep.text.tokenizers.base import Tokenizer
 
 # Bounded, or a model that has lost its way would write nothing else.
 _GAP = r"/[ \n]{1,2}/?"

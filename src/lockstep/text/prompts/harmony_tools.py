@@ -9,7 +9,7 @@ from decimal import Decimal
 from typing import Any
 
 from lockstep.text.conversation import Tool
-from lockstep.text.messages import describe
+from lockstep.text.prompts.messages import describe
 
 _SIMPLE_TYPES = {"number": "number", "integer": "number", "boolean": "boolean"}
 

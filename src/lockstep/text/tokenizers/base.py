@@ -7,7 +7,7 @@ from functools import cached_property
 
 from lockstep.checkpoint.files import ModelFiles
 from lockstep.errors import ModelError
-from lockstep.text.settings import AddedToken, TokenizerSettings
+from lockstep.text.tokenizers.settings import AddedToken, TokenizerSettings
 
 # Added tokens that are not special, but give a conversation its structure as markers do.
 Tags = frozenset[str]
@@ -117,11 +117,11 @@ def load_tokenizer(files: ModelFiles) -> Tokenizer:
     settings = TokenizerSettings.read(files)
     tokenizer: Tokenizer
     if path := files.find("tokenizer.json"):
-        from lockstep.text.json_tokenizer import JsonTokenizer
+        from lockstep.text.tokenizers.from_json import JsonTokenizer
 
         tokenizer = JsonTokenizer.read(path, settings)
     elif path := files.find("tokenizer.model"):
-        from lockstep.text.sentencepiece_tokenizer import SentencePieceTokenizer
+        from lockstep.text.tokenizers.from_sentencepiece import SentencePieceTokenizer
 
         tokenizer = SentencePieceTokenizer.read(path, settings)
     else:

@@ -8,8 +8,8 @@ import re
 from collections.abc import Collection
 
 from lockstep.errors import RequestError
-from lockstep.text.tagged import ARGUMENTS, CALL_END, CALL_ID, THINKINGS, Calls
-from lockstep.text.tokenizer import Tags, Tokenizer, any_of
+from lockstep.text.answers.tagged import ARGUMENTS, CALL_END, CALL_ID, THINKINGS, Calls
+from lockstep.text.tokenizers.base import Tags, Tokenizer, any_of
 
 THINKING_TAGS = frozenset(tag for thinking in THINKINGS for tag in thinking[:2])
 _KNOWN_TAGS = {

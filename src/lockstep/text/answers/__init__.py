@@ -1,0 +1,1 @@
+"""From token ids to reasoning, text and calls, and the grammar of each format."""

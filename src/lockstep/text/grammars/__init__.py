@@ -1,0 +1,1 @@
+"""Schemas, regexes and Lark, compiled and followed by llguidance."""

@@ -1,0 +1,1 @@
+"""Tokenizers, from each kind of file that holds one."""
