@@ -11,7 +11,7 @@ from speed import MODES
 
 from lockstep import LLM, SamplingParams
 from lockstep.api.model import load
-from lockstep.backends.cpu.machine import default_num_threads
+from lockstep.machine import default_num_threads
 from lockstep.options import EngineArguments, EngineOptions
 
 PROSE = Path(__file__).parents[1] / "tests" / "data" / "prose.txt"

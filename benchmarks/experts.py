@@ -14,8 +14,8 @@ from typing import NamedTuple
 from llama_cpp import SETTINGS, LlamaCpp, run
 from speed import ROWS, report
 
-from lockstep.backends.cpu.machine import default_num_threads
 from lockstep.bench import Bench, Result
+from lockstep.machine import default_num_threads
 from lockstep.options import EngineOptions
 
 PROMPT_TOKENS, DECODE_TOKENS = 512, 32

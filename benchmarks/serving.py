@@ -20,7 +20,7 @@ import uvloop
 from llama_cpp import BATCH_SETTINGS, LlamaCpp
 
 from lockstep import AsyncLLM, SamplingParams
-from lockstep.backends.cpu.machine import default_num_threads
+from lockstep.machine import default_num_threads
 
 WORDS = (Path(__file__).parents[1] / "tests" / "data" / "prose.txt").read_text().split()
 PROMPT_WORDS = 24

@@ -10,8 +10,8 @@ from statistics import median
 
 from llama_cpp import BATCH_SETTINGS, SETTINGS, LlamaCpp
 
-from lockstep.backends.cpu.machine import default_num_threads
 from lockstep.bench import Bench, Result, Run
+from lockstep.machine import default_num_threads
 from lockstep.options import EngineArguments, EngineOptions
 
 # For each of llama.cpp's files, its rivals: options for the original, or None for that file.

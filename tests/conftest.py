@@ -7,8 +7,7 @@ import sentencepiece
 import torch
 from hypothesis import HealthCheck, settings
 
-from lockstep import LLM
-from lockstep.backends.cpu import machine
+from lockstep import LLM, machine
 from support import blocks, oracle, tiny
 from support.serving import serve
 

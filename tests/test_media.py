@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from lockstep import LLM, ModelError, OptionError, RequestError, SamplingParams
 from lockstep.api.blueprint import follow_recipe, read_blueprint
 from lockstep.engine.request import TokenScore
-from lockstep.media.modalities import Grouper, IdRange, Modalities
+from lockstep.media.modalities import IdRange, Modalities
 from lockstep.media.modalities_file import MAX_FILE_BYTES, MAX_RANGES, read_modalities
 from lockstep.options import EngineOptions
+from lockstep.stream.grouping import Grouper
 from support import tiny
 from support.bits import bits
 

@@ -120,7 +120,7 @@ def test_answers_outlive_their_draft_model(loaded, caplog):
 
 
 def test_both_kv_caches_must_fit(tiny_model, monkeypatch):
-    monkeypatch.setattr("lockstep.backends.cpu.machine.available_memory", lambda: 1 << 30)
+    monkeypatch.setattr("lockstep.machine.available_memory", lambda: 1 << 30)
     with pytest.raises(OptionError, match="with the draft model's, the KV caches take"):
         LLM(tiny_model("llama"), speculate=tiny_model("llama"), kv_cache_size="500MiB")
 

@@ -11,9 +11,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lockstep import LLM, GenerationError, LockstepError, ModelError, OptionError, SamplingParams
+from lockstep import (
+    LLM,
+    GenerationError,
+    LockstepError,
+    ModelError,
+    OptionError,
+    SamplingParams,
+    machine,
+)
 from lockstep.api.model import load
-from lockstep.backends.cpu import machine
 from lockstep.checkpoint.config import Config
 from lockstep.models import describe
 from lockstep.models.sharding import shard

@@ -7,11 +7,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lockstep import _native
+from lockstep import _native, machine
 from lockstep.api.model import load
 from lockstep.api.params import SamplingParams
 from lockstep.api.requests import RequestBuilder
-from lockstep.backends.cpu import machine
 from lockstep.backends.cpu.backend import CpuBackend
 from lockstep.engine.engine import Engine
 from lockstep.errors import GenerationError, OptionError

@@ -6,9 +6,8 @@ import sys
 import weakref
 from collections.abc import Iterator
 
-from lockstep import _native
+from lockstep import _native, machine
 from lockstep.api.blueprint import Blueprint, follow_recipe, loading
-from lockstep.backends.cpu import machine
 from lockstep.backends.cpu.backend import CpuBackend
 from lockstep.backends.cpu.team import Team
 from lockstep.disk_cache import DiskCache

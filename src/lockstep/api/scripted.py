@@ -1,8 +1,11 @@
 """A model that is only a tokenizer, with a script or a function in place of its weights."""
 
+import functools
 import os
 import secrets
+from collections.abc import Callable
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any
 
 from lockstep import _native
@@ -10,7 +13,6 @@ from lockstep.api.generation_config import find_eos_ids, read_sampling_defaults
 from lockstep.api.model import Model, fingerprint_of
 from lockstep.api.starting import Loaded
 from lockstep.backends.scripted.backend import ScriptedBackend
-from lockstep.backends.scripted.counting import CountTurns, count_in_harmony, count_in_template
 from lockstep.backends.scripted.function import InferNextToken, NextTokenFunction
 from lockstep.backends.scripted.script import Replay, Script
 from lockstep.checkpoint.files import open_model
@@ -22,6 +24,7 @@ from lockstep.media.tokenizers import text_only
 from lockstep.options import EngineOptions
 from lockstep.text.prompts.chat import ChatTemplate, find_chat_template, find_tool_template
 from lockstep.text.prompts.harmony import RETURN, is_harmony
+from lockstep.text.prompts.turn_counting import CountTurns, count_in_harmony, count_in_template
 from lockstep.text.tokenizers.base import load_tokenizer
 
 DEFAULT_CONTEXT = 131072
@@ -39,6 +42,11 @@ _USABLE = (
 )
 
 
+def script_loader(path: Path) -> Callable[[EngineOptions], Loaded]:
+    """Reads the file now, so that a bad one is refused before anything else starts."""
+    return functools.partial(load_script, Script.read(path))
+
+
 def load_script(script: Script, options: EngineOptions) -> Loaded:
     model = _load_without_weights(script.tokenizer, options, {"turns": script.turns})
     script.check_ids(model.vocab_size)
@@ -49,7 +57,7 @@ def load_script(script: Script, options: EngineOptions) -> Loaded:
     else:
         raise ModelError(f"{script.tokenizer} names no eos_token, so no turn could end")
     replay = Replay(script.turns, _counter_for(model, script), end_id)
-    backend = ScriptedBackend(replay, model.tokenizer, model.page_size, model.num_pages)
+    backend = ScriptedBackend(replay, model.tokenizer.decode, model.page_size, model.num_pages)
     turns = "1 turn" if len(script.turns) == 1 else f"{len(script.turns)} turns"
     return Loaded(model, backend, None, {"script": f"{turns}, in the ids of {script.tokenizer}"})
 
@@ -62,7 +70,7 @@ def load_function(
     # Such functions keep the state of one sequence. With one page, requests run one at a time.
     model = replace(model, page_size=model.max_context, num_pages=1)
     next_token = NextTokenFunction(function, model.vocab_size)
-    backend = ScriptedBackend(next_token, model.tokenizer, model.page_size, model.num_pages)
+    backend = ScriptedBackend(next_token, model.tokenizer.decode, model.page_size, model.num_pages)
     return Loaded(model, backend, None, {})
 
 

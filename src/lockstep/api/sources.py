@@ -17,7 +17,7 @@ from lockstep.checkpoint.safetensors_files import read_safetensors
 from lockstep.checkpoint.tensors import Tensors
 from lockstep.errors import ModelError
 from lockstep.media import layouts
-from lockstep.media.finding import Given, find_for_spec
+from lockstep.media.finding import Given, find_modalities
 from lockstep.media.modalities import Modalities
 from lockstep.media.tokenizers import NoTokenizer, text_only
 from lockstep.models.gguf import describe_gguf
@@ -91,7 +91,7 @@ def _from_safetensors(
     check(spec := models.describe(config), "quantization_config" in config)
     has_tokenizer = files.has("tokenizer.json") or files.has("tokenizer.model")
     tokenizer = load_tokenizer(files) if has_tokenizer else NoTokenizer()
-    modalities = find_for_spec(files.name, given, tokenizer, spec)
+    modalities = _modalities_of(files.name, given, tokenizer, spec)
     template = find_chat_template(files, tokenizer.settings, template_path)
     eos_token_ids = find_eos_ids([config, generation_config], tokenizer, spec.vocab_size)
     defaults = read_sampling_defaults(generation_config if generation_config.values else config)
@@ -122,7 +122,7 @@ def _from_gguf(
     check(spec := describe_gguf(gguf), bool(gguf.tensors.block_types))
     vocabulary = Vocabulary(metadata)
     tokenizer = build_tokenizer(vocabulary, gguf.tensors.digest)
-    modalities = find_for_spec(files.name, given, tokenizer, spec)
+    modalities = _modalities_of(files.name, given, tokenizer, spec)
     if template_path is None:
         template = metadata.text("tokenizer.chat_template", "") or None
         tool_template = metadata.text("tokenizer.chat_template.tool_use", "") or None
@@ -148,6 +148,18 @@ def _from_gguf(
         is_gguf=True,
         tool_template=tool_template,
     )
+
+
+def _modalities_of(name: str, given: Given, tokenizer: Tokenizer, spec: ModelSpec) -> Modalities:
+    """A model needs no tokenizer if none of its ids is text."""
+    lacks_tokenizer, layout = isinstance(tokenizer, NoTokenizer), spec.layout
+    if lacks_tokenizer and not layout and layouts.is_commavq(spec.vocab_size, spec.max_context):
+        layout = "commavq"
+    modalities = find_modalities(given, tokenizer, spec.vocab_size, layout)
+    if lacks_tokenizer and modalities.num_ids < spec.vocab_size:
+        why = f", and {given} leaves some of its ids as text" if isinstance(given, str) else ""
+        raise ModelError(f"{name} has neither tokenizer.json nor tokenizer.model{why}")
+    return modalities
 
 
 def _untie_if_stored_apart(spec: ModelSpec, config: Config, tensors: Tensors) -> ModelSpec:

@@ -120,11 +120,10 @@ def _model_starter(model: str, settings: "ServerSettings") -> "Callable[[EngineO
 
 
 def _script_starter(path: str) -> "Callable[[EngineOptions], Started]":
-    from lockstep.api.scripted import load_script
+    from lockstep.api.scripted import script_loader
     from lockstep.api.starting import start_here
-    from lockstep.backends.scripted.script import Script
 
-    return functools.partial(start_here, functools.partial(load_script, Script.read(Path(path))))
+    return functools.partial(start_here, script_loader(Path(path)))
 
 
 def _run(ready: "Ready") -> None:

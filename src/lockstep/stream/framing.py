@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from itertools import repeat
 
 from lockstep.engine.request import Request, TokenScore, Update
-from lockstep.media.modalities import Grouper, Kind, Modalities
+from lockstep.media.modalities import Kind, Modalities
 from lockstep.stream.frames import Entry
+from lockstep.stream.grouping import Grouper
 
 
 class Framer:

@@ -5,8 +5,7 @@ from functools import partial
 from itertools import repeat
 from typing import NoReturn
 
-from lockstep import _native
-from lockstep.backends.cpu import machine
+from lockstep import _native, machine
 from lockstep.backends.cpu.calibration import calibrate
 from lockstep.backends.cpu.recorder import attention_shape, record
 from lockstep.backends.cpu.sampler import native_options

@@ -9,8 +9,7 @@ from typing import ParamSpec, TypeVar
 
 import numpy as np
 
-from lockstep import _native
-from lockstep.backends.cpu import machine
+from lockstep import _native, machine
 from lockstep.errors import BackendLostError, one_line
 
 Arguments = ParamSpec("Arguments")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from lockstep.backends.cpu import machine
+from lockstep import machine
 from lockstep.backends.cuda.kernels.launching import IS_INTERPRETED
 from lockstep.errors import OptionError
 

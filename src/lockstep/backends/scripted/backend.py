@@ -2,29 +2,29 @@
 
 import math
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from lockstep.checks import shown
 from lockstep.engine.constraint import allows
 from lockstep.engine.plan import Costs, Plan, Segment
 from lockstep.engine.request import Sampling, TokenScore
 from lockstep.errors import GenerationError
-from lockstep.text.tokenizers.base import Tokenizer
 
 # Takes the whole sequence, and options that are one object for all of an answer. A GenerationError
 # fails that answer alone.
 NextToken = Callable[["array[int]", Sampling], int]
+Decode = Callable[[Sequence[int]], str]  # only to quote an answer in an error
 
 
 class ScriptedBackend:
     costs = Costs(per_key=0.0, per_result=0.0)
 
     def __init__(
-        self, next_token: NextToken, tokenizer: Tokenizer, page_size: int, num_pages: int
+        self, next_token: NextToken, decode: Decode, page_size: int, num_pages: int
     ) -> None:
         """The pages hold nothing, but the scheduler counts them as it does any others."""
         self._next_token = next_token
-        self._tokenizer = tokenizer
+        self._decode = decode
         self.page_size = page_size
         self.num_pages = num_pages
 
@@ -45,9 +45,9 @@ class ScriptedBackend:
         if segment.masks is None or allows(segment.masks[0], token_id):
             return
         answer = segment.tokens[sampling.num_prompt_tokens :]
-        place = f"after {shown(self._tokenizer.decode(answer)[-24:])}" if answer else "at the start"
+        place = f"after {shown(self._decode(answer)[-24:])}" if answer else "at the start"
         raise GenerationError(
             f"token {len(answer)} of the scripted answer is {token_id} "
-            f"({shown(self._tokenizer.decode([token_id]))}), "
+            f"({shown(self._decode([token_id]))}), "
             f"which the request's format or tool choice does not allow {place}"
         )

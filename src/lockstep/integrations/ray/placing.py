@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from lockstep.api.blueprint import Blueprint, read_blueprint
-from lockstep.backends.cpu.machine import default_num_threads
 from lockstep.errors import OptionError
 from lockstep.integrations.ray.cluster import LOCAL
+from lockstep.machine import default_num_threads
 from lockstep.options import MAX_THREADS, EngineOptions
 
 
