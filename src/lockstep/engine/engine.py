@@ -4,6 +4,7 @@ import logging
 import time
 
 from lockstep.engine.budget import StepBudget
+from lockstep.engine.expected import Expectations
 from lockstep.engine.pages import PagePool
 from lockstep.engine.plan import Backend, Plan
 from lockstep.engine.request import TokenScore, Update
@@ -26,6 +27,7 @@ class Engine:
         self._budget = StepBudget(max_batch_tokens, backend.costs)
         pool = PagePool(backend.num_pages, backend.page_size, prefix_cache)
         self.scheduler = Scheduler(pool, self._budget)
+        self._expectations = Expectations(max_batch_tokens)
         self._speculation = (
             Speculation(drafter, backend.costs, max_batch_tokens) if drafter else None
         )
@@ -50,6 +52,7 @@ class Engine:
         return self.scheduler.apply(results)
 
     def _run(self, plan: Plan) -> list[TokenScore]:
+        self._expectations.add_drafts(plan, self.scheduler.owners)
         if self._speculation is None:
             return self._backend.run(plan)
         self._speculation.add_drafts(plan, self.scheduler.owners)

@@ -62,6 +62,8 @@ class Request:
     constraint: Constraint | None = None  # not with beams
     # The answer's first tokens, which another engine gave. Updates go on from there.
     answered: Sequence[int] = ()
+    # A guess at the whole answer, such as a log's. It is checked as drafts, so it changes no token.
+    expected: Sequence[int] = ()
 
 
 class Load(NamedTuple):

@@ -37,6 +37,17 @@ class Draft:
     token_ids: list[int] = field(default_factory=list)
     chance: float = 1.0  # that all of them are right
 
+    def join(self, plan: Plan) -> None:
+        """Replaces its segment by one that checks the guesses too."""
+        if self.token_ids:
+            plan.segments[self.index] = replace(
+                self.segment,
+                tokens=self.segment.tokens + array("i", self.token_ids),
+                stop=self.segment.stop + len(self.token_ids),
+                num_drafts=len(self.token_ids),
+                masks=self.job.masks(),
+            )
+
 
 class Drafter(Protocol):
     round_cost: float  # the time of one `guess`, as a share of a step with one row
@@ -77,14 +88,7 @@ class Speculation:
         while growing and self._is_worth_a_round(growing):
             growing = self._take(growing, self._drafter.guess(growing))
         for draft in drafts:
-            if draft.token_ids:
-                plan.segments[draft.index] = replace(
-                    draft.segment,
-                    tokens=draft.segment.tokens + array("i", draft.token_ids),
-                    stop=draft.segment.stop + len(draft.token_ids),
-                    num_drafts=len(draft.token_ids),
-                    masks=draft.job.masks(),
-                )
+            draft.join(plan)
 
     def record(self, seconds: float) -> None:
         """The time that the back end took. The least of many is what the machine's load spares."""
