@@ -16,6 +16,7 @@ from lockstep.errors import BackendLostError
 from lockstep.integrations.ray import front
 from lockstep.integrations.ray.replica import Replica
 from lockstep.options import EngineOptions
+from lockstep.workers import restarts
 from lockstep.workers.messages import Cancel
 from support.serving import PATIENCE, eventually
 
@@ -101,7 +102,7 @@ def test_a_model_that_a_node_lacks_is_named(blueprint):
 
 
 def test_the_engine_stops_when_no_replica_can_start_again(blueprint, monkeypatch):
-    monkeypatch.setattr(front, "_PAUSES_SECONDS", [0] * 6)
+    monkeypatch.setattr(restarts, "_PAUSES_SECONDS", [0] * 6)
     node = Node()
     with front_of(blueprint, node) as engine:
         node.is_dead = True

@@ -13,10 +13,8 @@ from lockstep.engine.request import Load
 from lockstep.errors import BackendLostError, LockstepError
 from lockstep.workers.dispatch import Dispatcher
 from lockstep.workers.process import WorkerProcess
+from lockstep.workers.restarts import FailedStarts
 from lockstep.workers.watchdog import TICK_SECONDS
-
-# Before each start after one that failed. When they are used up, the engine stops.
-_PAUSES_SECONDS = (0.1, 0.5, 2.0, 5.0)
 
 _log = logging.getLogger("lockstep.server")
 
@@ -49,7 +47,7 @@ class Supervisor(EngineHandle):
         self._recipe, self._step_timeout = recipe, step_timeout
         self._dispatcher = Dispatcher()
         self._reported = self._before = Load()  # by this worker, and by all before it
-        self._num_failed_starts = 0
+        self._failed_starts = FailedStarts()
         super().__init__(self._serve)
 
     def _post(self, message: Message) -> None:
@@ -95,7 +93,7 @@ class Supervisor(EngineHandle):
         self._worker.kill()
         self._deliver(self._dispatcher.lose_worker(how))
         if self._worker.ready:
-            self._num_failed_starts = 0
+            self._failed_starts.clear()
         else:
             self._pause_after_failed_start(how)
         self._before = self.load._replace(num_restarts=self.load.num_restarts + 1)
@@ -112,10 +110,10 @@ class Supervisor(EngineHandle):
                 self._pause_after_failed_start(how := f"could not start: {error}")
 
     def _pause_after_failed_start(self, how: str) -> None:
-        if self._num_failed_starts == len(_PAUSES_SECONDS):
+        self._failed_starts.add()
+        if self._failed_starts.is_hopeless:
             raise LockstepError(f"its process cannot be started again: it {how}")
-        time.sleep(_PAUSES_SECONDS[self._num_failed_starts])
-        self._num_failed_starts += 1
+        time.sleep(self._failed_starts.pause_seconds)
 
     def _update_load(self) -> None:
         now, before = self._reported, self._before

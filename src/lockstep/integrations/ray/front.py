@@ -16,9 +16,8 @@ from lockstep.errors import BackendLostError, LockstepError, ModelError, one_lin
 from lockstep.integrations.ray.fleet import Fleet
 from lockstep.integrations.ray.replica import News
 from lockstep.workers.greetings import Ready
+from lockstep.workers.restarts import FailedStarts
 
-# Before each start after one that failed. When all replicas are at the last, the engine stops.
-_PAUSES_SECONDS = (0.0, 0.1, 0.5, 2.0, 5.0, 60.0)
 _RESEND_SECONDS = 0.05
 _NEWS = msgspec.msgpack.Decoder(News)
 
@@ -50,7 +49,7 @@ class Front(EngineHandle):
         self._recipe = blueprint.recipe()
         self._fleet = Fleet()
         self._first: list[Ready] = []  # the greetings before `ready`
-        self._num_failed_starts = [0] * len(remotes)
+        self._failed_starts = [FailedStarts() for _ in remotes]
         self._has_order = [asyncio.Event() for _ in remotes]
         self._has_message = asyncio.Event()
         self._loop = asyncio.new_event_loop()
@@ -90,7 +89,7 @@ class Front(EngineHandle):
             self._note_changes()
 
     async def _keep(self, index: int) -> NoReturn:
-        failures = self._num_failed_starts
+        failures = self._failed_starts[index]
         while True:
             try:
                 session = await self._admit(index)
@@ -99,14 +98,14 @@ class Front(EngineHandle):
                 why = f"replica {index} {'' if is_lost else 'is of no use: '}{error}"
                 if not self.ready.done():
                     raise (ModelError(why) if is_lost else error) from None
-                failures[index] = min(failures[index] + 1, len(_PAUSES_SECONDS) - 1)
-                if min(failures) == len(_PAUSES_SECONDS) - 1:
+                failures.add()
+                if all(x.is_hopeless for x in self._failed_starts):
                     raise LockstepError(f"no replica can be started again: {why}") from None
                 _log.warning("%s", why)
             else:
-                failures[index] = 0
+                failures.clear()
                 await self._use(index, session)
-            await asyncio.sleep(_PAUSES_SECONDS[failures[index]])
+            await asyncio.sleep(failures.pause_seconds)
 
     async def _admit(self, index: int) -> str:
         """Starts a worker, and lets it join if it suits. Gives its session."""
