@@ -13,8 +13,10 @@ from pathlib import Path
 import psutil
 import pytest
 import requests
+import zmq
 
 from lockstep.progress import progress_bar
+from lockstep.workers.process import WorkerProcess
 from lockstep.workers.watchdog import TICK_SECONDS
 from support.command import started
 from support.crashing import QUESTIONS, ask, clients, descendants, is_gone, metric
@@ -122,7 +124,7 @@ def test_the_engine_outlasts_a_shortage_of_descriptors(tiny_model, tmp_path):
         worker.suspend()
         process.rlimit(psutil.RLIMIT_NOFILE, (3, usual[1]))  # again, as the two are to meet
         worker.resume()
-        eventually(lambda: worker.net_connections("unix"))
+        eventually(lambda: len(worker.net_connections("unix")) > 1)  # it inherits one
         time.sleep(TICK_SECONDS)
         process.rlimit(psutil.RLIMIT_NOFILE, usual)
         got, wanted = ([x["choices"] for x in frames(r)[:-1]] for r in (answer, undisturbed))
@@ -208,6 +210,16 @@ def test_nothing_outlives_the_server(tiny_model, tmp_path, number):
         eventually(lambda: all(map(is_gone, children)))
     assert not any("/dev/shm" in maps or "SYSV" in maps for maps in shared)
     assert list(scratch.iterdir()) == []
+
+
+def test_nothing_is_on_disk_even_before_the_worker_has_answered(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    worker = WorkerProcess(600, lambda: None)
+    try:
+        assert list(tmp_path.iterdir()) == []
+        assert worker.socket.poll(1000 * PATIENCE, zmq.POLLOUT)
+    finally:
+        worker.kill()
 
 
 def test_a_signal_to_every_process_still_lets_answers_finish(tiny_model, expected):

@@ -19,7 +19,7 @@ from lockstep.processes import bind_to_parent
 from lockstep.text.grammars.compiler import GrammarCompiler
 from lockstep.workers.greetings import Ready, refusal_of
 from lockstep.workers.messages import Order
-from lockstep.workers.sockets import is_ready_for, open_socket
+from lockstep.workers.sockets import is_ready_for, listen_at
 from lockstep.workers.station import Station
 
 _NUM_COMPILERS = 4
@@ -30,9 +30,8 @@ _RESUMING_MILLISECONDS = 50
 _SWITCH_SECONDS = 0.0005
 
 
-def main(endpoint: str) -> NoReturn:
-    socket = open_socket()
-    socket.bind(endpoint)
+def main(listener: int) -> NoReturn:
+    socket = listen_at(listener)
     recipe = socket.recv_string()
     try:
         station, ready, why_lost = _load(recipe)
@@ -81,7 +80,7 @@ if __name__ == "__main__":
     logging.basicConfig(format="warning: %(message)s")
     try:
         with _native.StandardFloatMode():  # beam scores are summed in Python
-            main(sys.argv[1])
+            main(int(sys.argv[1]))
     except BackendLostError as lost:
         print(lost)
         sys.exit(1)

@@ -41,11 +41,13 @@ class WorkerProcess:
             try:
                 self.socket = undo.enter_context(open_socket())
                 place = self._place = MeetingPlace()
-                undo.callback(place.remove)
+                undo.callback(place.close)
                 self.socket.connect(place.endpoint)
             except (OSError, zmq.ZMQError) as error:
                 raise LockstepError(f"cannot make a socket in TMPDIR: {one_line(error)}") from None
-            self._child = Child(_MAIN, [place.endpoint], note_exit, descriptors=[place.descriptor])
+            with place.listener:
+                number = place.listener.fileno()
+                self._child = Child(_MAIN, [str(number)], note_exit, descriptors=[number])
             undo.pop_all()
         self._watchdog = Watchdog(self._child.pid, step_timeout)
 
@@ -68,7 +70,6 @@ class WorkerProcess:
     def receive(self) -> Iterator[Report]:
         """Does not wait. A load that fails raises its own error."""
         if self._recipe is not None and is_ready_for(self.socket, zmq.POLLOUT):
-            self._place.remove()
             self._send(self._recipe.encode())
             self._recipe = None
         for _ in range(_MAX_MESSAGES_IN_A_ROW):
@@ -102,7 +103,7 @@ class WorkerProcess:
     def kill(self) -> None:
         self._child.kill()
         self.socket.close()
-        self._place.remove()
+        self._place.close()
 
     def _reset_watchdog(self) -> None:
         self._watchdog.reset()

@@ -5,7 +5,7 @@ The worker listens, since ZeroMQ aborts a process that has no descriptor left fo
 
 import contextlib
 import os
-import secrets
+import socket
 import tempfile
 from pathlib import Path
 from typing import cast
@@ -14,37 +14,51 @@ import zmq
 
 # Messages that may wait in each direction, at each end.
 _HIGH_WATER_MARK = 64
-_RETRY_MILLISECONDS = 5  # until the worker listens
 
 
 def open_socket() -> "zmq.Socket[bytes]":
-    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PAIR)
-    socket.linger = 0
-    socket.hwm = _HIGH_WATER_MARK
-    socket.reconnect_ivl = _RETRY_MILLISECONDS
-    socket.immediate = True  # it can send only once they have met
-    return socket
+    pair: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PAIR)
+    pair.linger = 0
+    pair.hwm = _HIGH_WATER_MARK
+    pair.handshake_ivl = 0  # the worker answers only after its imports
+    pair.immediate = True  # it can send only once they have met
+    return pair
 
 
-def is_ready_for(socket: "zmq.Socket[bytes]", event: int) -> bool:
+def is_ready_for(pair: "zmq.Socket[bytes]", event: int) -> bool:
     """Several times as quick as a poll."""
-    return bool(cast(int, socket.get(zmq.EVENTS)) & event)
+    return bool(cast(int, pair.get(zmq.EVENTS)) & event)
 
 
 class MeetingPlace:
-    """A socket's name, in a folder that only this user can open. It is needed until they meet."""
+    """A listening socket whose file is already deleted, so that not even kill -9 leaves one.
+
+    The worker inherits the socket. The only way to it is this process's descriptor of that file.
+    """
 
     def __init__(self) -> None:
-        folder, name = Path(tempfile.mkdtemp(prefix="lockstep-")), secrets.token_hex(8)
-        with contextlib.ExitStack() as cleanup:
-            cleanup.callback(folder.rmdir)  # unlike rmtree, it needs no free descriptor
-            cleanup.callback((folder / name).unlink, missing_ok=True)
-            self.descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-            cleanup.callback(os.close, self.descriptor)
-            self._cleanup = cleanup.pop_all()
-        # A socket's path may have 107 bytes, and TMPDIR any number.
-        self.endpoint = f"ipc:///proc/self/fd/{self.descriptor}/{name}"
+        with contextlib.ExitStack() as cleanup, contextlib.ExitStack() as at_once:
+            self.listener = cleanup.enter_context(socket.socket(socket.AF_UNIX))
+            folder = Path(tempfile.mkdtemp(prefix="lockstep-"))
+            at_once.callback(folder.rmdir)  # unlike rmtree, it needs no free descriptor
+            at_once.callback((folder / "socket").unlink, missing_ok=True)
+            # A socket's path may have 107 bytes, and TMPDIR any number.
+            self.listener.bind(f"{_short_path(folder, at_once)}/socket")
+            self.listener.listen()
+            self.listener.setblocking(False)
+            self.endpoint = f"ipc://{_short_path(folder / 'socket', cleanup)}"
+            self.close = cleanup.pop_all().close
 
-    def remove(self) -> None:
-        with contextlib.suppress(OSError):
-            self._cleanup.close()
+
+def listen_at(descriptor: int) -> "zmq.Socket[bytes]":
+    """The worker's end, from the `listener` that it inherited."""
+    pair = open_socket()
+    pair.setsockopt(zmq.USE_FD, descriptor)
+    pair.bind("ipc://inherited")
+    return pair
+
+
+def _short_path(path: Path, lifetime: contextlib.ExitStack) -> str:
+    descriptor = os.open(path, os.O_PATH)
+    lifetime.callback(os.close, descriptor)
+    return f"/proc/self/fd/{descriptor}"
