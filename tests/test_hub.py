@@ -7,6 +7,8 @@ import huggingface_hub
 import pytest
 
 from lockstep import LLM, ModelError
+from lockstep.api.blueprint import follow_recipe, read_blueprint
+from lockstep.options import EngineOptions
 from support import tiny, tiny_gguf
 
 COMMIT = "c" * 40
@@ -14,7 +16,7 @@ COMMIT = "c" * 40
 
 @pytest.fixture
 def hub(model_copy, tmp_path, monkeypatch):
-    hub = SimpleNamespace(calls=[], is_up=True, folder=model_copy)
+    hub = SimpleNamespace(calls=[], is_up=True, folder=model_copy, commit=COMMIT)
     repository = tmp_path / "hub" / "models--org--tiny"
 
     def call(what):
@@ -26,7 +28,7 @@ def hub(model_copy, tmp_path, monkeypatch):
         call("list")
         names = [str(path.relative_to(model_copy)) for path in model_copy.rglob("*.*")]
         files = [SimpleNamespace(rfilename=name) for name in names]
-        return SimpleNamespace(sha=COMMIT, siblings=files)
+        return SimpleNamespace(sha=hub.commit, siblings=files)
 
     def download(name, filename, revision):
         call(filename)
@@ -64,6 +66,17 @@ def test_without_the_hub_earlier_downloads_serve(hub, llm, tmp_path, monkeypatch
     monkeypatch.setenv("LOCKSTEP_CACHE_DIR", str(tmp_path / "empty"))
     assert fingerprint() == llm.fingerprint
     assert "using the files downloaded earlier" in caplog.text
+
+
+def test_a_new_worker_keeps_to_its_servers_commit(hub):
+    recipe = read_blueprint("org/tiny", EngineOptions()).recipe()
+    hub.calls.clear()
+    assert (follow_recipe(recipe).commit, hub.calls) == (COMMIT, [])
+    hub.commit = "d" * 40
+    tiny.edit_json(hub.folder / "config.json", rms_norm_eps=0.5)
+    assert read_blueprint("org/tiny", EngineOptions(revision="main")).commit == hub.commit
+    hub.is_up = False
+    assert follow_recipe(recipe).commit == COMMIT
 
 
 def test_an_unknown_id_is_named(hub):

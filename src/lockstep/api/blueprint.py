@@ -37,9 +37,8 @@ class Blueprint:
         options = replace(self.options, chat_template=None, modalities=None, date=None)
         options = replace(options, revision=revision, **changes)
         # The standard library's JSON carries file names that are not UTF-8.
-        return json.dumps(
-            [self.name, asdict(options), asdict(self.source.modalities), self._contents()]
-        )
+        found = asdict(self.source.modalities)
+        return json.dumps([self.name, asdict(options), self.commit, found, self._contents()])
 
     def _contents(self) -> str:
         source = self.source
@@ -80,16 +79,24 @@ def read_blueprint(
 
 
 def follow_recipe(recipe: str) -> Blueprint:
-    name, options, found, contents = json.loads(recipe)
+    name, options, commit, found, contents = json.loads(recipe)
     modalities = msgspec.convert(found, Modalities)
     logging.disable(logging.WARNING)  # the process that wrote the recipe gave these warnings
     try:
+        # Naming a commit may ask the hub, so only if the remembered listing has moved on.
+        if commit and not options["revision"] and _remembered_commit(name) != commit:
+            options["revision"] = commit
         blueprint = read_blueprint(name, EngineOptions(**options), modalities)
     finally:
         logging.disable(logging.NOTSET)
     if blueprint._contents() != contents:
         raise ModelError(f"the files of {name} have changed since they were first read")
     return blueprint
+
+
+def _remembered_commit(name: str) -> str | None:
+    with loading(name):
+        return open_model(name, None, DiskCache()).commit
 
 
 @contextlib.contextmanager
