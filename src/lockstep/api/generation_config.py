@@ -59,8 +59,6 @@ def read_sampling_defaults(config: Config) -> dict[str, Any]:
             "%s sets %s, which Lockstep does not apply", config.filename, ", ".join(unused)
         )
     values: dict[str, Any] = {key: config.values.get(key, x) for key, x in _NEUTRAL.items()}
-    if values["top_k"] == -1:  # another way to say "off"
-        values["top_k"] = 0
     if not config.flag("do_sample", True):
         values["temperature"] = 0.0
     try:

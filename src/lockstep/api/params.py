@@ -36,7 +36,7 @@ class SamplingParams:
     temperature: float | None = None
     """0 is greedy."""
     top_k: int | None = None
-    """0 is off."""
+    """0 is off, and so is -1."""
     top_p: float | None = None
     min_p: float | None = None
     typical_p: float | None = None
@@ -87,8 +87,10 @@ def grammar_of(params: SamplingParams) -> Grammar | None:
 
 def _parse(name: str, value: object) -> object:
     match name:
-        case "max_tokens" | "min_tokens" | "top_k" | "logprobs" | "prompt_logprobs":
+        case "max_tokens" | "min_tokens" | "logprobs" | "prompt_logprobs":
             return _check.integer(name, value, 0)
+        case "top_k":
+            return max(0, _check.integer(name, value, -1))
         case "n":
             return _check.integer(name, value, 1, MAX_CHOICES)
         case "seed":

@@ -178,8 +178,6 @@ class LockstepLM(TemplateLM):  # type: ignore[misc]
         given = dict(normalize_gen_kwargs(generation_kwargs))
         if not given.pop("do_sample"):
             given["temperature"] = 0
-        if given.get("top_k") == -1:  # another way to say "off"
-            given["top_k"] = 0
         if given.pop("num_beams", 1) != 1:
             raise RequestError("num_beams in a task's generation_kwargs is not supported")
         params = {

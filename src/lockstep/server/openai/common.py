@@ -83,8 +83,6 @@ def names_a_tool(tool_choice: object) -> bool:
 
 def sampling_params(service: Service, body: SamplingBody, **more: int | None) -> SamplingParams:
     given = {name: value for name in _SAME_IN_PARAMS if (value := getattr(body, name)) is not None}
-    if body.top_k == -1:  # another way to say "off"
-        given["top_k"] = 0
     if body.top_p == 0:  # OpenAI keeps the best token
         given |= {"top_p": 1, "top_k": 1}
     if body.seed not in (None, -1):  # -1 asks vLLM and llama.cpp to draw one
