@@ -30,6 +30,21 @@ def model(tiny_model):
     return tiny_model("llama")
 
 
+@pytest.mark.parametrize(
+    ("module", "source"),
+    [
+        ("typer", "interrupt()"),
+        ("numpy", "try: interrupt()\nexcept BaseException as x: raise ImportError from x"),
+    ],
+)
+def test_ctrl_c_during_an_import_prints_nothing(tmp_path, monkeypatch, module, source):
+    opening = "from _thread import interrupt_main as interrupt\nimport signal\n"
+    opening += "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    (tmp_path / f"{module}.py").write_text(opening + source)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    assert lockstep("generate", "model", "prompt") == (130, "", "")
+
+
 def test_a_real_model_answers_by_its_hub_id():
     question = "What is the capital of France?"
     status, text, facts = lockstep(
