@@ -157,6 +157,23 @@ def test_the_file_must_suit_the_model(tiny_model, tmp_path, name, message):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_file_is_replaced_whole_or_not_at_all(imagegpt, tmp_path, monkeypatch):
+    def fail(_):
+        raise OSError("No space left on device")
+
+    link, target = tmp_path / "link.png", tmp_path / "a.png"
+    target.write_bytes(b"earlier")
+    target.chmod(0o600)
+    link.symlink_to(target)
+    with monkeypatch.context() as patch:
+        patch.setattr("os.fsync", fail)
+        with pytest.raises(LockstepError, match=r"cannot write .*No space left"):
+            generate(imagegpt, "--output", link)
+    assert (target.read_bytes(), {*tmp_path.iterdir()}) == (b"earlier", {link, target})
+    generate(imagegpt, "--output", link)
+    assert (target.read_bytes()[1:4], target.stat().st_mode & 0o777) == (b"PNG", 0o600)
+
+
 def test_tokens_that_print_nothing_are_counted(imagegpt):
     result = generate(imagegpt, "--ids", START, "--max-tokens", 9)
     assert (result.stdout, "9 vision tokens have no text" in result.stderr) == ("\n", True)

@@ -1,6 +1,9 @@
 """`lockstep generate --output`: an answer that becomes a picture or speech in a file."""
 
+import contextlib
 import os
+import secrets
+import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -57,9 +60,28 @@ def save_answer(
     note(f"[{len(answer.token_ids)} tokens, seed {answer.seed}{ending}]")
     data = order.encode(answer.token_ids)
     try:
-        path.write_bytes(data)
+        _write_whole(path, data)
     except OSError as error:
         raise LockstepError(f"cannot write {path}: {one_line(error)}") from None
+
+
+def _write_whole(path: Path, data: bytes) -> None:
+    """A failure or Ctrl-C leaves an earlier file as it was."""
+    if path.exists() and not path.is_file():  # such as a pipe, which must stay one
+        path.write_bytes(data)
+        return
+    target = Path(os.path.realpath(path))  # and so must a link
+    draft = target.with_name(f".lockstep-{secrets.token_hex(8)}")
+    try:
+        with draft.open("xb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(target, draft)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _check_path(path: Path) -> None:
@@ -69,7 +91,10 @@ def _check_path(path: Path) -> None:
         raise OptionError(f"cannot write {path}: it is a folder")
     if not path.parent.is_dir():
         raise OptionError(f"cannot write {path}: there is no folder {path.parent}")
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
+    needed = [path] if path.exists() else []
+    if path.is_file() or not needed:  # for the draft
+        needed.append(Path(os.path.realpath(path)).parent)
+    if not all(os.access(x, os.W_OK) for x in needed):
         raise OptionError(f"cannot write {path}: permission denied")
 
 
