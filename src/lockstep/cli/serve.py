@@ -68,6 +68,7 @@ LIMIT_FLAGS = {
     "max_alternatives": Flag(int, "N", "Top logprobs for each token. Default: 20."),
     "max_input_tokens": Flag(int, "N", "In one prompt. Default: the context."),
     "max_queue": Flag(int, "N", "Unfinished answers at which to refuse with 429. Default: 4096."),
+    "max_connections": Flag(int, "N", "Over HTTP. Default: 8192."),
 }
 
 _SCRIPT_HELP = "In place of MODEL, replay the turns in this JSON file, to test a client."

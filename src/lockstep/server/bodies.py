@@ -1,5 +1,6 @@
 """Reads a request's JSON within the limits, and checks the types of its fields."""
 
+import asyncio
 import codecs
 from typing import Any, Self, TypeVar
 
@@ -17,6 +18,8 @@ Shape = TypeVar("Shape")
 
 # Of those that are slow to build: parsing holds the GIL, and the engine's thread waits for it.
 MAX_VALUES = 1_000_000
+# For the whole of a request's head, and for each next piece of its body.
+PATIENCE_SECONDS = 60
 
 
 class Body(BaseModel):
@@ -60,9 +63,15 @@ async def read_body(request: Request, limit: int, flag: str) -> bytearray:
     if "origin" in request.headers and media_type != "application/json":
         raise ApiError(415, "media_type", "a browser must send Content-Type: application/json")
     data = bytearray()
-    async for chunk in request.stream():
-        data += chunk
-        check_size(len(data))
+    try:
+        async with asyncio.timeout(PATIENCE_SECONDS) as timeout:
+            async for chunk in request.stream():
+                data += chunk
+                check_size(len(data))
+                timeout.reschedule(asyncio.get_running_loop().time() + PATIENCE_SECONDS)
+    except TimeoutError:
+        message = f"no more of the body came for {PATIENCE_SECONDS} s"
+        raise ApiError(408, "timeout", message, headers={"connection": "close"}) from None
     return data
 
 

@@ -1,4 +1,4 @@
-"""What every request passes through: the API key, errors, the common headers, the log."""
+"""What every request passes through: access, errors, the common headers, the log."""
 
 import hmac
 import logging
@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lockstep.server.errors import ApiError
 from lockstep.server.exchange import Exchange
+from lockstep.server.origins import check_origin
 from lockstep.server.responses import ErrorWriter
 from lockstep.server.service import Service
 
@@ -41,7 +42,7 @@ class Gate:
 
         try:
             if not is_health_check:
-                self._check_key(exchange.request)
+                self._check_access(exchange.request)
             await self._app(scope, receive, send_with_headers)
         except ClientDisconnect:
             exchange.failure = "cancelled"
@@ -55,8 +56,10 @@ class Gate:
             if exchange.failure or not (is_health_check or path == "/metrics"):
                 _log.info("%s", _summary(exchange))
 
-    def _check_key(self, request: Request) -> None:
-        if (key := self._service.settings.api_key) is None:
+    def _check_access(self, request: Request) -> None:
+        settings = self._service.settings
+        if (key := settings.api_key) is None:
+            check_origin(request, settings.cors_allow_origin)
             return
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not hmac.compare_digest(

@@ -1,13 +1,15 @@
 """The socket, and uvicorn on it until a signal drains it."""
 
 import asyncio
+import functools
 import socket
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import uvicorn
 
 from lockstep.errors import OptionError, one_line
 from lockstep.server.app import build_app
+from lockstep.server.connections import Connection, Places
 from lockstep.server.service import Service
 
 if TYPE_CHECKING:
@@ -52,11 +54,12 @@ class Listener(uvicorn.Server):
     def __init__(self, service: Service, stream: "StreamServer | None" = None) -> None:
         self._service = service
         self.stream = stream
+        protocol = functools.partial(Connection, Places(service.settings.max_connections))
         super().__init__(
             uvicorn.Config(
                 build_app(service),
                 loop="uvloop",
-                http="httptools",
+                http=cast(type[Connection], protocol),
                 ws="none",
                 lifespan="off",
                 log_config=None,

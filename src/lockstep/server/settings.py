@@ -27,6 +27,7 @@ _RANGES = {
     "max_alternatives": (0, MAX_COUNT),
     "max_input_tokens": (1, MAX_COUNT),
     "max_queue": (1, MAX_COUNT),
+    "max_connections": (1, MAX_COUNT),
 }
 
 _check = Checker(OptionError)
@@ -62,6 +63,7 @@ class ServerSettings:
     max_alternatives: int = 20
     max_input_tokens: int | None = None
     max_queue: int = 4096
+    max_connections: int = 8192
 
     @classmethod
     def parse(cls, arguments: Mapping[str, Any]) -> Self:

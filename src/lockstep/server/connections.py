@@ -1,0 +1,109 @@
+"""Limits on connections: how many there are, and how long and large a request's head may be."""
+
+import asyncio
+import resource
+from collections import OrderedDict
+from http import HTTPStatus
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from lockstep.server.bodies import PATIENCE_SECONDS
+
+MAX_HEAD_BYTES = 64 << 10
+# For the store, the worker's successor and the processes that try grammars.
+_SPARE_DESCRIPTORS = 128
+
+
+class Places:
+    """For one server's connections."""
+
+    def __init__(self, wanted: int) -> None:
+        """Raises the limit of open files to suit, as far as the system lets it."""
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        soft = max(soft, min(hard, wanted + _SPARE_DESCRIPTORS))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+        self.limit = min(wanted, max(soft // 2, soft - _SPARE_DESCRIPTORS))
+        self.idle: OrderedDict[Connection, None] = OrderedDict()  # with no request, oldest first
+
+    def make_room(self) -> bool:
+        """Closes the connection that has been idle longest, if there is one."""
+        for connection in self.idle:
+            if not connection.transport.get_write_buffer_size():
+                del self.idle[connection]
+                connection.transport.close()
+                return True
+        return False
+
+
+class Connection(HttpToolsProtocol):
+    """uvicorn's own waits for ever for a head of any size, and counts only whole requests."""
+
+    def __init__(self, places: Places, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._places = places
+        self._deadline: asyncio.TimerHandle | None = None
+        self._is_in_head = False
+        self._num_head_bytes = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        limit = self._places.limit
+        if len(self.connections) > limit and not self._places.make_room():
+            why = f"the server is at its limit of {limit} connections (--max-connections)"
+            self._refuse(HTTPStatus.SERVICE_UNAVAILABLE, why)
+        else:
+            self._places.idle[self] = None
+            self._start_clock()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_waiting()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self not in self._places.idle:
+            return
+        self._start_clock()  # any byte stops uvicorn's, the rest of a refused body too
+        if self._is_in_head:
+            self._num_head_bytes += len(data)
+            if self._num_head_bytes > MAX_HEAD_BYTES:
+                why = f"the request's line and headers have more than {MAX_HEAD_BYTES} bytes"
+                self._refuse(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, why)
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._is_in_head, self._num_head_bytes = True, 0
+
+    def on_headers_complete(self) -> None:
+        self._is_in_head = False
+        self._stop_waiting()
+        super().on_headers_complete()
+
+    def on_response_complete(self) -> None:
+        if not (self.pipeline or self.transport.is_closing()):
+            self._places.idle[self] = None
+        super().on_response_complete()
+
+    def _start_clock(self) -> None:
+        self._deadline = self._deadline or self.loop.call_later(PATIENCE_SECONDS, self._time_out)
+
+    def _stop_waiting(self) -> None:
+        self._places.idle.pop(self, None)
+        if self._deadline is not None:
+            self._deadline.cancel()
+            self._deadline = None
+
+    def _time_out(self) -> None:
+        if self._is_in_head:
+            why = f"the request's line and headers took more than {PATIENCE_SECONDS} s"
+            self._refuse(HTTPStatus.REQUEST_TIMEOUT, why)
+        self.transport.close()  # silently, or a client might take it for its next request's answer
+
+    def _refuse(self, status: HTTPStatus, why: str) -> None:
+        """In plain text, since the dialect is not known yet."""
+        if not self.transport.is_closing():
+            head = f"HTTP/1.1 {status.value} {status.phrase}\r\nconnection: close\r\n"
+            head += f"content-type: text/plain\r\ncontent-length: {len(why)}\r\n"
+            self.transport.write(f"{head}\r\n{why}".encode())
+            self.transport.close()

@@ -1,0 +1,144 @@
+"""Who may connect, how many at once, and how slowly."""
+
+import contextlib
+import socket
+import time
+
+import pytest
+
+from lockstep.server import bodies, connections
+from support.serving import PATIENCE, eventually, serve
+
+HEALTH = b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n"
+QUESTION = ("POST", "/v1/completions", {"prompt": "a", "max_tokens": 2})
+PAGE = "http://page.example"
+
+
+def connect(server, data=b""):
+    sock = socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2])), PATIENCE)
+    sock.sendall(data)
+    return sock
+
+
+def all_of(sock):
+    """Up to where the server closes the connection."""
+    data = b""
+    with sock, contextlib.suppress(ConnectionResetError):
+        while chunk := sock.recv(1 << 16):
+            data += chunk
+    return data
+
+
+@pytest.fixture
+def impatient(server, monkeypatch):
+    for module in (bodies, connections):
+        monkeypatch.setattr(module, "PATIENCE_SECONDS", 0.3)
+    return server
+
+
+@pytest.mark.parametrize(
+    ("data", "statuses"),
+    [
+        (b"", []),
+        (b"\r\n", []),
+        (b"GET /health HTTP/1.1\r\nHo", [b"408"]),
+        (b"POST /generate HTTP/1.1\r\nContent-Length: 9\r\n\r\n{", [b"408"]),
+    ],
+)
+def test_a_request_that_stops_short_loses_its_connection(impatient, data, statuses):
+    assert all_of(connect(impatient, data)).split()[1:2] == statuses
+
+
+def test_a_head_that_trickles_in_is_given_no_more_time(impatient):
+    def is_cut_off():
+        try:
+            sock.sendall(b"a")
+        except ConnectionError:
+            return True
+
+    with connect(impatient, b"GET /health HTTP/1.1\r\nX-Slow: ") as sock:
+        eventually(is_cut_off)
+
+
+def test_an_answer_may_take_longer_than_a_request_may(impatient):
+    impatient.puppet.allow(0)
+    sock = impatient.open(*QUESTION)
+    time.sleep(0.5)
+    impatient.puppet.allow(None)
+    assert all_of(sock).startswith(b"HTTP/1.1 200")
+
+
+def test_a_head_has_a_limit_of_size(server):
+    start = b"GET /health HTTP/1.1\r\nConnection: close\r\nX-Long: "
+    head = start.ljust(connections.MAX_HEAD_BYTES, b"a")
+    assert all_of(connect(server, head[:-4] + b"\r\n\r\n")).startswith(b"HTTP/1.1 200")
+    assert all_of(connect(server, head + b"a")).startswith(b"HTTP/1.1 431")
+
+
+def test_at_the_limit_idle_connections_make_room_and_busy_ones_do_not(tiny_model):
+    with serve(tiny_model("llama"), max_connections=2) as server:
+        server.puppet.allow(0)
+        kept_alive = connect(server, HEALTH)
+        assert kept_alive.recv(12) == b"HTTP/1.1 200"
+        slow = connect(server, b"GET /hea")
+        busy = []
+        for idle in (kept_alive, slow):
+            busy.append(server.open(*QUESTION))
+            assert b"HTTP" not in all_of(idle)
+            eventually(lambda: server.service.num_queued == len(busy))
+        refusal = all_of(connect(server))
+        assert (refusal[:12], b"--max-connections" in refusal) == (b"HTTP/1.1 503", True)
+        server.puppet.allow(None)
+        assert [all_of(sock)[:12] for sock in busy] == [b"HTTP/1.1 200"] * 2
+        assert server.get("/health").status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("limits", "raised", "places"),
+    [((1024, 10**6), 8320, 8192), ((1024, 4096), 4096, 3968), ((10**5, 10**6), 10**5, 8192)],
+)
+def test_connections_never_take_the_last_descriptors(monkeypatch, limits, raised, places):
+    calls = []
+    monkeypatch.setattr("resource.getrlimit", lambda _: limits)
+    monkeypatch.setattr("resource.setrlimit", lambda _, new: calls.append(new))
+    assert (connections.Places(8192).limit, calls) == (places, [(raised, limits[1])])
+
+
+def status_for(server, host, origin, **more):
+    headers = {"Host": host, "Origin": origin, **more}
+    return server.request("POST", "/tokenize", {"prompt": "a"}, headers=headers).status_code
+
+
+@pytest.mark.parametrize(
+    ("host", "origin", "site", "status"),
+    [
+        ("localhost:8000", "http://localhost:8000", None, 200),
+        ("127.0.0.1:8000", "http://127.0.0.1:8000", "same-origin", 200),
+        ("[::1]:8000", "http://[::1]:8000", None, 200),
+        ("llm.example", None, None, 200),  # a program, through a proxy
+        ("llm.example", "https://llm.example", "same-origin", 200),  # our page, through a proxy
+        ("127.0.0.1:8000", "https://llm.example", "same-origin", 200),  # which sets its own Host
+        ("localhost:8000", "vscode-webview://x", "cross-site", 200),
+        ("page.example:8000", "http://page.example:8000", None, 403),  # its name points here
+        ("localhost.example", "http://localhost.example", None, 403),
+        ("page.example:8000", "null", None, 403),
+        ("localhost:8000", PAGE, "cross-site", 403),
+        ("localhost:8000", "http://localhost:3000", "same-site", 403),
+    ],
+)
+def test_with_no_key_only_the_servers_own_pages_may_use_it(server, host, origin, site, status):
+    assert status_for(server, host, origin, **{"Sec-Fetch-Site": site}) == status
+
+
+@pytest.mark.parametrize(
+    ("options", "statuses"),
+    [
+        ({"cors_allow_origin": PAGE}, [200, 403]),
+        ({"cors_allow_origin": "*"}, [200, 200]),
+        ({"api_key": "k"}, [200, 200]),
+    ],
+)
+def test_other_pages_may_if_they_are_allowed_or_have_the_key(tiny_model, options, statuses):
+    with serve(tiny_model("llama"), **options) as server:
+        origins, key = [PAGE, "http://other.example"], {"Authorization": "Bearer k"}
+        assert [status_for(server, "localhost", x, **key) for x in origins] == statuses
