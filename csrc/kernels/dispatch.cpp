@@ -63,6 +63,14 @@ std::vector<const Kernels*> available_kernels() {
   return tables;
 }
 
+int most_streams() {
+#if defined(__x86_64__)
+  // An Ice Lake core reads half as fast again from eight streams as from one.
+  if (__builtin_cpu_is("intel")) return 8;
+#endif
+  return 1;
+}
+
 const Kernels& find_kernels(std::string_view name) {
   for (const Kernels* kernels : available_kernels()) {
     if (name == kernels->name) return *kernels;

@@ -60,6 +60,9 @@ struct Panel {
   // A hint: while reading `data`, fetch from `ahead` on, at `pace` bytes for each 128 read.
   const std::byte* ahead;
   size_t pace;
+  // If more than one: a tile that has the panel to itself fetches from so many places by turns.
+  int num_streams = 1;
+  size_t stream_bytes = 0;
 };
 
 // How an instruction set multiplies one format.

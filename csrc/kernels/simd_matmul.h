@@ -12,34 +12,61 @@ constexpr int halves_per_pass(int num_rows, int num_accumulators) {
   return 2 * num_rows <= num_accumulators ? 2 : 1;
 }
 
-// Fetches a pass's share of what lies ahead, as the pass reads its panel. Or else it touches the
-// pass's own lines in order, which keeps the hardware's prefetcher going.
-template <int num_halves, bool looks_ahead = true>
+// Fetches a pass's share of what lies ahead into L2, as the pass reads its panel.
+template <int num_halves>
 class Fetcher {
  public:
   static constexpr int kHalves = num_halves;
 
   Fetcher(const Panel& panel, int first_half)
-      : next_((looks_ahead ? panel.ahead : panel.data) + first_half * 64),
-        pace_(looks_ahead ? panel.pace : 128) {}
+      : next_(panel.ahead + first_half * 64), pace_(panel.pace) {}
 
   template <size_t num_bytes = 128>
   void follow() {
     UNROLLED for (size_t read = 128; read <= num_bytes; read += 128) {
-      UNROLLED for (int h = 0; h < num_halves; ++h) fetch(next_ + h * 64);
+      UNROLLED for (int h = 0; h < num_halves; ++h) fetch_to_l2(next_ + h * 64);
       next_ += pace_;
     }
     if constexpr (num_bytes % 128 != 0) {
-      fetch(next_);
+      fetch_to_l2(next_);
       next_ += pace_ / 2;
     }
   }
 
  private:
-  static void fetch(const std::byte* p) { looks_ahead ? fetch_to_l2(p) : fetch_to_l1(p); }
-
   const std::byte* next_;
   size_t pace_;
+};
+
+// For a pass that memory holds back: it keeps the hardware's prefetcher going, which only fetches
+// into L1 do. It touches several streams of the next panel by turns, or else its own lines in
+// order.
+class PrefetcherFeed {
+ public:
+  static constexpr int kHalves = 2;
+
+  explicit PrefetcherFeed(const Panel& panel)
+      : next_(panel.num_streams > 1 ? panel.ahead : panel.data),
+        to_next_stream_(panel.stream_bytes),
+        to_first_stream_(128 - (panel.num_streams - 1) * to_next_stream_),
+        last_stream_(next_ + (panel.num_streams - 1) * to_next_stream_),
+        overshoot_(panel.num_streams > 1 ? 0 : 64) {}
+
+  template <size_t num_bytes = 128>
+  void follow() {
+    UNROLLED for (size_t read = 0; read < num_bytes; read += 128) {
+      fetch_to_l1(next_);
+      fetch_to_l1(next_ + 64);
+      next_ += next_ < last_stream_ ? to_next_stream_ : to_first_stream_;
+    }
+    if constexpr (num_bytes % 128 != 0) next_ -= overshoot_;
+  }
+
+ private:
+  const std::byte* next_;
+  ptrdiff_t to_next_stream_, to_first_stream_;
+  const std::byte* last_stream_;
+  ptrdiff_t overshoot_;
 };
 
 // Calls pass(Constant<rows>, fetcher, first_half) until both halves of the panel are covered.
@@ -47,9 +74,10 @@ template <int max_rows, int num_accumulators>
 inline void for_each_pass(const Tile& tile, const Panel& panel, auto pass) {
   with_constant<max_rows>(tile.num_rows, [&]<int num_rows>(Constant<num_rows> rows) {
     constexpr int kHalves = halves_per_pass(num_rows, num_accumulators);
-    if constexpr (num_rows < kMinRowsToFetch) {
-      // So few rows, if they are all there are, read faster than software can fetch.
-      if (panel.pace >= 128) return pass(rows, Fetcher<2, false>(panel, 0), 0);
+    if constexpr (kHalves == 2) {
+      // Few rows, if they are all there are, read faster than software can fetch.
+      if (panel.pace >= 128 && (panel.num_streams > 1 || num_rows < kMinRowsToFetch))
+        return pass(rows, PrefetcherFeed(panel), 0);
     }
     for (int half = 0; half < 2; half += kHalves) pass(rows, Fetcher<kHalves>(panel, half), half);
   });

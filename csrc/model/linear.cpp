@@ -10,6 +10,8 @@ namespace {
 constexpr size_t kBandBytes = 512 << 10;
 // Fewer rows would make the repeated reading of the weights the limit.
 constexpr int kMinBandRows = 96;
+// The hardware's prefetcher follows one stream in each 4 KiB.
+constexpr int kLinesPerPage = 64;
 
 // Where part `index` starts, when `count` things are cut into `num_parts` even parts.
 int part_start(int count, int num_parts, int index) {
@@ -32,6 +34,9 @@ struct Cut {
     num_bands = ceil_div(rows.num_rows, band_rows);
     // Two more cache lines for each row cover every kind of padding.
     tile_bytes = product.prepare ? product.tile_rows * (row_bytes / 64 + 2) * 64 : 0;
+    const int num_lines = static_cast<int>(matrix.panel_bytes() / 64);
+    num_streams = least(most_streams(), ceil_div(num_lines, kLinesPerPage));
+    stream_bytes = size_t{64} * ceil_div(num_lines, num_streams);
     if (!before) return;
     first_prepared = before->end_prepared();
     first_task = before->end_task();
@@ -61,8 +66,8 @@ struct Cut {
   bool expands;
   const Product& product;
   size_t panel_bytes;  // as it is multiplied
-  int num_tiles, num_bands;
-  size_t tile_bytes;
+  int num_tiles, num_bands, num_streams;
+  size_t tile_bytes, stream_bytes;
   // Counted over all groups: tiles that need preparing, tasks, and prepared bytes.
   int first_prepared = 0, first_task = 0;
   size_t first_byte = 0;
@@ -144,7 +149,8 @@ void apply_linears(Runtime& runtime, std::span<const RowGroup> groups, const Row
     // The band's tiles share the job of fetching the next panel.
     const size_t bytes_read = (end_tile - first_tile) * cut.panel_bytes;
     Panel panel{matrix.panel(index), panel_after(runtime.pool, cuts, task, thread),
-                (128 * matrix.panel_bytes() + bytes_read - 1) / bytes_read};
+                (128 * matrix.panel_bytes() + bytes_read - 1) / bytes_read, cut.num_streams,
+                cut.stream_bytes};
     if (cut.expands) {
       std::byte* expanded = scratch.panels.data() + thread * expanded_bytes;
       cut.stored.expand(panel.data, matrix.padded_depth(), expanded);
