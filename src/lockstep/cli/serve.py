@@ -28,7 +28,7 @@ SERVER_FLAGS = {
     "stream_bind": Flag(
         str, "ENDPOINT", "Also serve tokens over ZeroMQ, at tcp://HOST:PORT or ipc://PATH."
     ),
-    "api_key": Flag(str, "KEY", "Needed for everything but health. Also read from API_KEY."),
+    "api_key": Flag(str, "KEY", "Needed for all but health and /ui. Also read from API_KEY."),
     "served_model_name": Flag(str, "NAME", "What clients call the model. Default: MODEL."),
     "cors_allow_origin": Flag(list[str], "ORIGIN", "Let pages from there call. May be repeated."),
     "log_prompts": Flag(bool, None, "Log the body of each request."),
@@ -160,6 +160,7 @@ def _banner(ready: "Ready") -> str:
         "fingerprint": model.fingerprint,
         "grammars": f"llguidance {version('llguidance')}",
         **({"stream": ready.listener.stream.endpoint} if ready.listener.stream else {}),
+        "playground": f"{url}/ui",
         "listening": f"{url}, open {'with the API key' if settings.api_key else access}",
     }
     return "\n".join(f"{name:12} {fact}" for name, fact in facts.items())

@@ -21,6 +21,7 @@ from lockstep.server.megatron import routes as megatron
 from lockstep.server.openai import routes as openai
 from lockstep.server.openai.common import write_error as write_openai_error
 from lockstep.server.openai.responses import routes as responses
+from lockstep.server.playground import routes as playground
 from lockstep.server.responses import ErrorWriter
 from lockstep.server.routes import Route, RouteResponse
 from lockstep.server.service import Service
@@ -63,6 +64,7 @@ def build_app(service: Service) -> FastAPI:
     app.openapi = functools.cache(functools.partial(_describe, app.openapi))  # type: ignore[method-assign]
     schema = next(r for r in app.routes if isinstance(r, StarletteRoute) and r.name == "openapi")
     app.add_route("/api-doc/openapi.json", schema.endpoint, include_in_schema=False)  # as in TGI
+    app.routes.extend(playground.ROUTES)
 
     app.add_middleware(Gate, service=service, error_writer_for=_error_writer_for)
     if origins := service.settings.cors_allow_origin:

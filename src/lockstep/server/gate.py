@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from lockstep.server.errors import ApiError
 from lockstep.server.exchange import Exchange
 from lockstep.server.origins import check_origin
+from lockstep.server.playground.routes import PATHS as PLAYGROUND_PATHS
 from lockstep.server.responses import ErrorWriter
 from lockstep.server.service import Service
 
@@ -31,7 +32,7 @@ class Gate:
         exchange = scope["exchange"] = Exchange(
             self._service, Request(scope, receive), self._error_writer_for(method, path)
         )
-        is_health_check = method in ("GET", "HEAD") and path in HEALTH_PATHS
+        is_open = method in ("GET", "HEAD") and (path in HEALTH_PATHS or path in PLAYGROUND_PATHS)
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -41,7 +42,7 @@ class Gate:
             await send(message)
 
         try:
-            if not is_health_check:
+            if not is_open:
                 self._check_access(exchange.request)
             await self._app(scope, receive, send_with_headers)
         except ClientDisconnect:
@@ -53,7 +54,7 @@ class Gate:
         finally:
             exchange.close()
             self._service.metrics.record(exchange, scope.get("route"))
-            if exchange.failure or not (is_health_check or path == "/metrics"):
+            if exchange.failure or not (is_open or path == "/metrics"):
                 _log.info("%s", _summary(exchange))
 
     def _check_access(self, request: Request) -> None:
