@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import median
 
 import lm_eval
+from figures import spread
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.openai_completions import LocalCompletionsAPI
 from lm_eval.tasks import TaskManager
@@ -106,8 +107,7 @@ def main() -> None:
     for name, own in runs.items():
         times = [seconds for seconds, _ in own]
         error = max(abs(a - b) for _, x in own for a, b in zip(x, peer_scores, strict=True))
-        spread = f"{median(times):.1f} ({min(times):.1f} to {max(times):.1f})"
-        print(f"| {name} | {spread} | {peer_seconds / median(times):.1f} | {error:.4f} |")
+        print(f"| {name} | {spread(times, 1)} | {peer_seconds / median(times):.1f} | {error:.4f} |")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+from figures import spread
 from llama_cpp import run
 
 from lockstep.bench import DECODE_PROMPT_TOKENS, Bench
@@ -157,7 +158,7 @@ def compare(row: str, engines: list[Bench | Peer], num_rounds: int) -> None:
     for theirs in others:
         ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
         cells.append(f"{median(theirs):.1f}")
-        cells.append(f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+        cells.append(spread(ratios))
     print(f"| {' | '.join(cells)} |", flush=True)
 
 

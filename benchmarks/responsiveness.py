@@ -10,7 +10,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
-from statistics import median
+
+from figures import spread
 
 from lockstep import LLM, SamplingParams
 from lockstep.api.model import load
@@ -58,11 +59,6 @@ def seconds_to_first_token(model: str, quantize: str | None) -> float:
     return seconds
 
 
-def spread(values: list[float], unit: str, digits: int = 0) -> str:
-    low, middle, high = (f"{x:.{digits}f}" for x in (min(values), median(values), max(values)))
-    return f"{middle} {unit} ({low} to {high})"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
@@ -86,7 +82,7 @@ def main() -> None:
             seconds_to_first_token(arguments.start_model, quantize)
             for _ in range(1 + 3 * arguments.rounds)
         ]
-        cells = [spread(waits, "ms"), spread(overheads, "MB"), spread(starts, "s", 2)]
+        cells = [spread(waits, 0, "ms"), spread(overheads, 0, "MB"), spread(starts, 2, "s")]
         print(f"| {quantize or 'bf16'} | {' | '.join(cells)} |", flush=True)
 
 

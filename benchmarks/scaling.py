@@ -10,8 +10,9 @@ import random
 import sys
 import time
 from collections.abc import Sequence
-from statistics import median
 from typing import Any, NamedTuple, cast
+
+from figures import spread
 
 from lockstep.api.answers import ChoiceReader
 from lockstep.api.call import Call
@@ -164,7 +165,7 @@ class Api:
 
 
 def print_row(label: str, columns: list[list[float]], *others: float) -> None:
-    cells = [f"{median(values):.1f} ({min(values):.1f} to {max(values):.1f})" for values in columns]
+    cells = [spread(values, 1) for values in columns]
     print("|", " | ".join([label, *cells, *(f"{value:.1f}" for value in others)]), "|", flush=True)
 
 

@@ -17,6 +17,7 @@ from statistics import median
 import aiohttp
 import requests
 import uvloop
+from figures import spread
 from llama_cpp import BATCH_SETTINGS, LlamaCpp
 
 from lockstep import AsyncLLM, SamplingParams
@@ -113,8 +114,7 @@ async def compare(arguments: argparse.Namespace) -> None:
     print("| Engine | Tokens/s | Lockstep's server against it |\n|---|--:|---|")
     for name, (_, *own) in rates.items():  # the first round warms up
         ratios = [ours / x for ours, x in zip(rates["server"][1:], own, strict=True)]
-        spread = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"| {name} | {median(own):.1f} | {spread} |")
+        print(f"| {name} | {median(own):.1f} | {spread(ratios)} |")
 
 
 def main() -> None:

@@ -5,6 +5,8 @@ import time
 from pathlib import Path
 from statistics import median
 
+from figures import spread
+
 from lockstep import LLM, SamplingParams
 
 PROSE = (Path(__file__).parents[1] / "tests" / "data" / "prose.txt").read_text()
@@ -60,8 +62,7 @@ def main() -> None:
                     rates.append([rate for rate, _ in runs])
             ratios = [fast / slow for slow, fast in rates]
             slow, fast = map(median, zip(*rates, strict=True))
-            spread = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-            print(f"| {label} | {slow:.1f} | {fast:.1f} | {spread} |", flush=True)
+            print(f"| {label} | {slow:.1f} | {fast:.1f} | {spread(ratios)} |", flush=True)
 
 
 if __name__ == "__main__":

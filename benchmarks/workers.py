@@ -12,6 +12,7 @@ from statistics import median, quantiles
 
 import psutil
 import requests
+from figures import spread
 from serving import WORDS, running
 
 from lockstep import SamplingParams
@@ -115,9 +116,8 @@ def measure_pauses(model: str, quantize: str | None, num_kills: int) -> None:
             results = [stream(url, kill_after) for _ in range(num_kills)]
             if any(logprobs != expected for logprobs, _ in results):
                 sys.exit("a resumed answer differs")
-            pauses = sorted(pause for _, pause in results)
-            spread = f"{median(pauses):.2f} ({pauses[0]:.2f} to {pauses[-1]:.2f})"
-            print(f"| {kill_after} | {spread} |", flush=True)
+            pauses = [pause for _, pause in results]
+            print(f"| {kill_after} | {spread(pauses)} |", flush=True)
 
 
 def main() -> None:
