@@ -11,6 +11,7 @@ from lockstep import _native, machine
 from lockstep.api.model import load
 from lockstep.api.params import SamplingParams
 from lockstep.api.requests import RequestBuilder
+from lockstep.api.starting import make_engine
 from lockstep.backends.cpu.backend import CpuBackend
 from lockstep.engine.engine import Engine
 from lockstep.errors import GenerationError, OptionError
@@ -161,7 +162,7 @@ class Bench:
         return engine
 
     def _new_engine(self) -> Engine:
-        return Engine(self.backend, self._options.max_batch_tokens, self._options.prefix_cache)
+        return make_engine(self.backend, self._options, drafter=None)
 
     def _new_prompt(self, num_tokens: int) -> list[int]:
         return self._random.choices(range(self.model.vocab_size), k=num_tokens)

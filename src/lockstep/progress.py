@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def progress_bar(label: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
-    """Yields a function that advances the bar."""
+def progress_bar(label: str, total: int | None, done: int = 0) -> Iterator[Callable[[int], None]]:
+    """Yields a function that advances the bar. A total of None is not known."""
     if sys.stderr is None or not sys.stderr.isatty():
         yield lambda amount: None
         return

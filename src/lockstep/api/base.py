@@ -1,5 +1,6 @@
 """What `LLM` and `AsyncLLM` share: the loaded model, its engine, and the checks of each call."""
 
+import functools
 import numbers
 import os
 import weakref
@@ -8,11 +9,10 @@ from typing import Any, Unpack
 
 from lockstep.api.answers import BeamReader, ChoiceReader, Piece, Reader, ScoreReader
 from lockstep.api.call import Call
-from lockstep.api.model import load
 from lockstep.api.params import SamplingParams
 from lockstep.api.requests import RequestBuilder
 from lockstep.api.results import Beam, Completion, PromptScores
-from lockstep.api.starting import load_drafter, start_engine
+from lockstep.api.starting import load_weights, start_here
 from lockstep.api.turns import ChatChoiceReader, Turn
 from lockstep.checks import Checker
 from lockstep.errors import RequestError, naming_prompt
@@ -31,9 +31,8 @@ _check = Checker(RequestError)
 class BaseLLM:
     def __init__(self, model: str | os.PathLike[str], **options: Unpack[EngineArguments]) -> None:
         """Loads a hub id, a folder or a GGUF file. docs/options.md lists the options."""
-        parsed = EngineOptions.parse(options)
-        self._model, backend = load(model, parsed)
-        self._engine = start_engine(backend, parsed, load_drafter(self._model, backend, parsed))
+        load = functools.partial(load_weights, model)
+        self._model, self._engine, _ = start_here(load, EngineOptions.parse(options))
         self._builder = RequestBuilder(self._model)
         weakref.finalize(self, self._engine.close)
 

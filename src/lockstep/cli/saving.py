@@ -9,9 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rich.console import Console
-from rich.progress import Progress
-
 from lockstep import LLM, Completion, SamplingParams
 from lockstep.api.answers import ChoiceReader
 from lockstep.api.blueprint import loading
@@ -21,6 +18,7 @@ from lockstep.disk_cache import DiskCache
 from lockstep.errors import LockstepError, OptionError, RequestError, one_line
 from lockstep.media.picture import Painter
 from lockstep.media.speech import Speaker, require_snac, speech_prompt
+from lockstep.progress import progress_bar
 
 
 class Order(NamedTuple):
@@ -143,11 +141,9 @@ def _order_speech(
 
 
 def _answer_with_progress(llm: LLM, order: Order) -> Completion:
-    console = Console(stderr=True)
     pieces = []
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("Generating", total=order.params.max_tokens)
+    with progress_bar("Generating", order.params.max_tokens) as advance:
         for piece in llm.stream(order.prompt, order.params):
             pieces.append(piece)
-            progress.advance(task, len(piece.token_ids))
+            advance(len(piece.token_ids))
     return ChoiceReader.join(pieces)
