@@ -14,6 +14,7 @@ import typer
 from lockstep.checks import shown
 from lockstep.cli.options import ENGINE_FLAGS, MODEL_HELP, Flag, with_flags
 from lockstep.cli.tgi_flags import TGI_FLAGS, apply_tgi_flags, naming_tgi_spellings
+from lockstep.cli.vllm_flags import check_vllm_key
 from lockstep.errors import OptionError
 from lockstep.options import EngineOptions
 
@@ -94,6 +95,7 @@ def serve(
 
     own = server | limits | engine | ({} if model is None else {"model": model})
     flags = apply_tgi_flags(own, tgi)
+    check_vllm_key(flags.get("api_key"))
     model = flags.pop("model", None)
     if script is None and model is None:
         raise OptionError("name a model, as in `lockstep serve MODEL`, or a script with --script")

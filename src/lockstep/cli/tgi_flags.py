@@ -63,6 +63,7 @@ _IDLE_OPTIONS = (
     "validation_workers",
     "prometheus_port",
     "otlp_endpoint",
+    "otlp_service_name",
     "usage_stats",
     "huggingface_hub_cache",
     "shard_uds_path",
@@ -97,10 +98,11 @@ def apply_tgi_flags(own: dict[str, Any], tgi: dict[str, Any]) -> dict[str, Any]:
     options = dict(own)
     for name, feature in _UNBUILT.items():
         source = _spelt(name) if name in tgi else name.upper()
-        if value := tgi.get(name) or os.environ.get(name.upper()):
+        value = tgi.get(name) or os.environ.get(name.upper())
+        if value and value != "auto":  # which vLLM's users give to --kv-cache-dtype
             raise OptionError(f"{source} is {shown(value)}, but Lockstep has no {feature}")
     if idle := [_spelt(name) for name in (*_IDLE_OPTIONS, *_IDLE_SWITCHES) if name in tgi]:
-        _log.warning("these flags of TGI's have no effect: %s", ", ".join(idle))
+        _log.warning("these flags have no effect: %s", ", ".join(idle))
 
     for name, (ours, _) in _ALIASES.items():
         if name in tgi:

@@ -7,6 +7,7 @@ from typing_extensions import TypedDict
 from lockstep.checks import Checker
 from lockstep.errors import RequestError
 from lockstep.server.bodies import Body
+from lockstep.server.errors import invalid
 from lockstep.server.exchange import Exchange
 from lockstep.server.openai.common import check_model, write_error
 from lockstep.server.responses import json_response
@@ -52,6 +53,8 @@ async def tokenize(exchange: Exchange) -> Response:
         exchange.write_error = write_tgi_error
         return await tgi.tokenize(exchange, values)
     exchange.write_error = write_error
+    if "messages" in values:  # which vLLM takes here
+        raise invalid("for the tokens of messages, post them to /chat_tokenize", "messages")
     body, model = TokenizeBody.read(values), exchange.service.model
     check_model(exchange.service, body.model)
 
