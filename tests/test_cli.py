@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from lockstep import SamplingParams, _native
+from lockstep import OptionError, SamplingParams, _native
 from lockstep.cli.options import ENGINE_FLAGS
 from lockstep.options import EngineArguments, EngineOptions
 from support import oracle
@@ -147,4 +147,7 @@ def test_a_broken_standard_stream_is_one_line_too(model, redirection, cause):
 
 def test_commands_and_python_take_the_same_engine_options():
     names = [field.name for field in dataclasses.fields(EngineOptions)]
-    assert list(ENGINE_FLAGS) == list(EngineArguments.__annotations__) == names
+    assert list(ENGINE_FLAGS) == list(EngineArguments.__annotations__)
+    assert names == [*ENGINE_FLAGS, "num_tenants", "kv_is_promised"]
+    with pytest.raises(OptionError, match="num_tenants"):
+        EngineOptions.parse({"num_tenants": 2})

@@ -4,16 +4,19 @@ import asyncio
 import contextlib
 import json
 import queue
+import threading
 from dataclasses import replace
 
 import msgspec
 import pytest
 
-from lockstep import LockstepError, ModelError
-from lockstep.api.blueprint import read_blueprint
+from lockstep import LockstepError, ModelError, OptionError
+from lockstep.api.blueprint import follow_recipe, read_blueprint
+from lockstep.api.model import load_backend
 from lockstep.engine.request import Request, Sampling
 from lockstep.errors import BackendLostError
 from lockstep.integrations.ray import front
+from lockstep.integrations.ray.placing import most_on_a_node
 from lockstep.integrations.ray.replica import Replica
 from lockstep.options import EngineOptions
 from lockstep.workers import restarts
@@ -30,9 +33,12 @@ class Node:
     def __init__(self, **changes):
         self.replica, self.changes = Replica(), changes
         self.is_dead = False
+        self.has_room = threading.Event()
+        self.has_room.set()
         self.num_sends = 0
 
     async def start(self, recipe, step_timeout):
+        await asyncio.to_thread(self.has_room.wait, PATIENCE)
         name, options, *rest = json.loads(recipe)
         recipe = json.dumps([name, options | self.changes, *rest])
         return await self.call("start", recipe, step_timeout)
@@ -109,6 +115,32 @@ def test_the_engine_stops_when_no_replica_can_start_again(blueprint, monkeypatch
         eventually(lambda: engine.why_stopped)
         with pytest.raises(LockstepError, match="no replica can be started again: replica 0 died"):
             answer(engine, REQUEST)
+
+
+def test_with_no_replica_it_is_unhealthy_until_there_is_one(blueprint):
+    node = Node()
+    with front_of(blueprint, node) as engine:
+        assert engine.is_healthy
+        node.has_room.clear()
+        node.replica.stop()
+        eventually(lambda: not engine.is_healthy)
+        node.has_room.set()
+        eventually(lambda: engine.is_healthy)
+
+
+def test_tenants_share_the_memory_and_a_successor_needs_none_to_be_free(blueprint, monkeypatch):
+    def kv_bytes(recipe):
+        backend = load_backend(follow_recipe(recipe))
+        return backend.num_pages * backend.page_bytes
+
+    monkeypatch.setattr("lockstep.machine.available_memory", lambda: 1 << 30)
+    alone, shared = (kv_bytes(blueprint.recipe(kv_cache_size=None, num_tenants=n)) for n in (1, 4))
+    assert round(alone / shared, 2) == 4
+    monkeypatch.setattr("lockstep.machine.available_memory", lambda: 300 << 20)
+    with pytest.raises(OptionError, match="does not fit"):
+        kv_bytes(blueprint.recipe(kv_cache_size=alone))
+    assert kv_bytes(blueprint.recipe_for_successor(alone)) == alone
+    assert [most_on_a_node([4, 16], n, x) for n, x in [(9, 4), (2, 4), (2, 32)]] == [4, 2, 1]
 
 
 def test_a_replica_takes_no_orders_for_an_old_worker_nor_any_number_for_a_slow_one(blueprint):

@@ -80,7 +80,7 @@ class Soak:
         share = target.share_of_a_core(_IDLE_SECONDS)
         self.idle_share = max(self.idle_share, share)
         self.check(round(share, 6) <= MAX_IDLE_SHARE, "idle", f"{share:.1%} of a core at rest")
-        facts = [f"pages {held[gauges[0]]:.1%}", f"idle {share:.1%}"]
+        facts = [f"pages {held[gauges[0]]:.2%}", f"idle {share:.1%}"]
         for name, process in {"server": target.server, "worker": target.worker}.items():
             usage = Usage.of(process)
             facts.append("{} {:.1f} MiB, {} fds, {} threads".format(name, *usage))

@@ -2,7 +2,7 @@
 
 import datetime
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Self, TypedDict
 
 from lockstep.checks import Checker
@@ -58,10 +58,13 @@ class EngineOptions:
     chat_template: str | None = None
     modalities: str | None = None
     date: datetime.date | None = None
+    # Not for users: whoever starts the engine sets these.
+    num_tenants: int = 1  # engines that may share the machine's memory
+    kv_is_promised: bool = False  # requests were accepted against `kv_cache_size`
 
     @classmethod
     def parse(cls, arguments: EngineArguments) -> Self:
-        known = [field.name for field in fields(cls)]
+        known = list(EngineArguments.__annotations__)
         for name in arguments:
             _check.choice("an engine option", name, known)
         given = {name: value for name, value in arguments.items() if value is not None}

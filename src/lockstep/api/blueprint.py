@@ -40,6 +40,10 @@ class Blueprint:
         found = asdict(self.source.modalities)
         return json.dumps([self.name, asdict(options), self.commit, found, self._contents()])
 
+    def recipe_for_successor(self, kv_bytes: int) -> str:
+        """Requests are checked against the first worker's cache, whatever memory is free later."""
+        return self.recipe(kv_cache_size=kv_bytes, kv_is_promised=True)
+
     def _contents(self) -> str:
         source = self.source
         contents = json.dumps([source.tensors.digest, source.tokenizer.digest, source.config])

@@ -44,6 +44,11 @@ class EngineHandle:
         )
         self._thread.start()
 
+    @property
+    def is_healthy(self) -> bool:
+        """Whether a request would be answered without an open-ended wait."""
+        return self.why_stopped is None
+
     def submit(self, requests: Sequence[Request], sink: Sink) -> None:
         """The requests arrive together, in this order."""
         if os.getpid() != self._process_id:

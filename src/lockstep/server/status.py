@@ -10,7 +10,7 @@ from lockstep.server.routes import Route
 
 
 async def health(exchange: Exchange) -> Response:
-    if exchange.service.engine.why_stopped is not None:
+    if not exchange.service.engine.is_healthy:
         raise ApiError(503, "healthcheck", "unhealthy")
     return Response()
 

@@ -29,6 +29,5 @@ def start_in_worker(
         if isinstance(error, BackendLostError):
             raise ModelError(f"the process that was loading {name} {error}") from None
         raise
-    # Requests are checked against this size, which by default depends on the free memory.
-    again = blueprint.recipe(kv_cache_size=capacity.num_pages * capacity.page_bytes)
+    again = blueprint.recipe_for_successor(capacity.num_pages * capacity.page_bytes)
     return Started(model, Supervisor(worker, alarm, again, step_timeout), ready.facts)

@@ -1,5 +1,6 @@
 """Sets a model up within the machine's memory, and runs each plan as one native call."""
 
+import sys
 import weakref
 from functools import partial
 from itertools import repeat
@@ -154,6 +155,8 @@ class CpuBackend:
     def _count_pages(self, options: EngineOptions, beside: "CpuBackend | None") -> int:
         spec, as_floats = self.spec, self.weight_format.holds_floats
         memory_left = _memory_left_after(self.weight_bytes, spec, options, as_floats)
+        if options.kv_is_promised:  # pages take memory only as they are used
+            memory_left = sys.maxsize
         if beside:
             if (both := beside.num_pages * (self.page_bytes + beside.page_bytes)) > memory_left:
                 raise OptionError(
@@ -163,11 +166,12 @@ class CpuBackend:
             return beside.num_pages
         num_bytes = options.kv_cache_size
         if num_bytes is None:
+            share = memory_left // options.num_tenants
             context = options.max_context or spec.max_context
             context_bytes = -(-context // self.page_size) * self.page_bytes
-            num_bytes = min(max(DEFAULT_KV_BYTES, context_bytes), memory_left // 2)
+            num_bytes = min(max(DEFAULT_KV_BYTES, context_bytes), share // 2)
             if options.max_context:
-                num_bytes = max(num_bytes, min(context_bytes, memory_left))
+                num_bytes = max(num_bytes, min(context_bytes, share))
             num_bytes = max(num_bytes, self.page_bytes)
         if num_bytes > memory_left:
             raise OptionError(

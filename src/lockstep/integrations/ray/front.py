@@ -50,10 +50,16 @@ class Front(EngineHandle):
         self._fleet = Fleet()
         self._first: list[Ready] = []  # the greetings before `ready`
         self._failed_starts = [FailedStarts() for _ in remotes]
+        self._present: set[int] = set()  # replicas whose worker runs or loads
         self._has_order = [asyncio.Event() for _ in remotes]
         self._has_message = asyncio.Event()
         self._loop = asyncio.new_event_loop()
         super().__init__(self._serve)
+
+    @property
+    def is_healthy(self) -> bool:
+        """A cluster may have no room for a replica for any length of time."""
+        return super().is_healthy and bool(self._present)
 
     def close(self) -> None:
         super().close()
@@ -105,11 +111,13 @@ class Front(EngineHandle):
             else:
                 failures.clear()
                 await self._use(index, session)
+            self._present.discard(index)
             await asyncio.sleep(failures.pause_seconds)
 
     async def _admit(self, index: int) -> str:
         """Starts a worker, and lets it join if it suits. Gives its session."""
         session = await self._remotes[index].start(self._recipe, self._step_timeout)
+        self._present.add(index)
         while (ready := (news := await self._receive(index, session)).ready) is None:
             if news.refusal:
                 raise news.refusal.as_error()
@@ -132,9 +140,8 @@ class Front(EngineHandle):
             capacity = smallest.capacity
             for other in self._first:
                 _check_suits(other.capacity, capacity)
-            # Requests are checked against this size, which by default depends on the free memory.
             size = capacity.num_pages * capacity.page_bytes
-            self._recipe = self._blueprint.recipe(kv_cache_size=size)
+            self._recipe = self._blueprint.recipe_for_successor(size)
             self.ready.set_result(smallest)
 
     async def _use(self, index: int, session: str) -> None:

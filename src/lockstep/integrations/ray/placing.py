@@ -31,8 +31,9 @@ def place(blueprint: Blueprint, address: str, num_engines: int) -> tuple[Bluepri
     else:
         nodes = [int(x["Resources"].get("CPU", 0)) for x in ray.nodes() if x["Alive"]]  # type: ignore[no-untyped-call]
     threads = options.threads or max(options.tp, largest_share(nodes, num_engines))
+    tenants = num_engines if address == LOCAL else most_on_a_node(nodes, num_engines, threads)
     # A node may have cached another commit.
-    options = replace(options, threads=threads, revision=blueprint.commit)
+    options = replace(options, threads=threads, num_tenants=tenants, revision=blueprint.commit)
     if options.speculate and options.speculate != "ngram":
         options = replace(options, speculate=_absolute(options.speculate))
     placed = replace(blueprint, name=_absolute(blueprint.name), options=options)
@@ -43,6 +44,11 @@ def largest_share(cpus_of_nodes: Sequence[int], num_engines: int) -> int:
     """The most CPUs that every engine can have, each within one node. At least 1."""
     sizes = range(min(max(cpus_of_nodes, default=1), MAX_THREADS), 1, -1)
     return next((x for x in sizes if sum(n // x for n in cpus_of_nodes) >= num_engines), 1)
+
+
+def most_on_a_node(cpus_of_nodes: Sequence[int], num_engines: int, threads: int) -> int:
+    """Ray may put that many together, now or after a loss."""
+    return max(1, min(num_engines, max(cpus_of_nodes, default=0) // threads))
 
 
 def _absolute(model: str) -> str:
