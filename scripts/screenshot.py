@@ -33,7 +33,7 @@ def take_screenshot(browser, url):
 
 
 if __name__ == "__main__":
-    arguments = [MODEL, "--port", 0, *sys.argv[1:]]
+    arguments = [MODEL, "--quantize", "q8", "--port", 0, *sys.argv[1:]]
     with started(*arguments, drains_log=True) as (_, url, _), chromium() as browser:
         image = Image.open(io.BytesIO(take_screenshot(browser, url)))
     small = image.quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=30)  # a third of the size

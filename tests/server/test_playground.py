@@ -220,9 +220,11 @@ def test_shades_follow_the_legend_in_order_of_lightness_and_stay_readable(visit,
 
 def test_stop_cancels_the_request_and_what_came_can_be_run_again(visit, server):
     server.says(*"abcdef")
-    server.puppet.allow(3)
     ui = visit(server.url)
+    server.puppet.allow(1)
     ui.send("Hi")
+    expect(ui.tokens).to_have_text(["a"])
+    server.puppet.allow(2)
     expect(ui.tokens).to_have_text(["a", "b", "c"])
     expect(ui.answer.locator(".speed")).to_contain_text("tokens/s")
     ui.button("Stop").click()
@@ -302,7 +304,8 @@ def test_a_model_with_no_template_completes_on_a_phone(visit, model_copy):
         expect(ui.card.locator(".chosen th")).to_have_text([r"\xf0", r"\x9f", r"\x90", r"\x94"])
         box = ui.card.bounding_box()
         assert 0 <= box["x"] <= size["width"] - box["width"]
-        assert 0 <= box["y"] <= size["height"] - box["height"]
+        last = ui.card.locator("tr").last.bounding_box()
+        assert 0 <= box["y"] < last["y"] + last["height"] <= size["height"]
 
         ui.button("Settings").tap()
         expect(ui.page.get_by_label("Temperature")).to_be_visible()

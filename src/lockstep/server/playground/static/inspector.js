@@ -2,9 +2,10 @@
 
 import { areSame } from "./alignment.js";
 import { byId, element } from "./dom.js";
-import { percent } from "./probability.js";
+import { exactly, percent } from "./probability.js";
 
 const GAP = 8; // pixels between the card and its token, or the window's edge
+const MAX_SHARED_ROWS = 2; // alternatives for each token of a split character, so that four fit a phone
 const SIGNS = { " ": "·", "\n": "↵", "\t": "⇥" };
 
 const card = byId("inspector");
@@ -45,8 +46,9 @@ function inspect(span) {
   if (!span) return;
   span.setAttribute("aria-describedby", card.id);
   const tokens = tokensOf.get(span);
-  const note = element("p", "note", `${tokens.length} tokens make this character.`);
-  card.replaceChildren(...(tokens.length > 1 ? [note] : []), ...tokens.map(table));
+  const isSplit = tokens.length > 1;
+  card.replaceChildren(...tokens.map((token) => table(token, isSplit ? MAX_SHARED_ROWS : Infinity)));
+  if (isSplit) card.prepend(element("p", "note", `${tokens.length} tokens make this character.`));
   position();
 }
 
@@ -62,17 +64,17 @@ function position() {
   card.style.left = `${Math.max(GAP, Math.min(token.left, right - width))}px`;
 }
 
-function table(token) {
+function table(token, maxAlternatives) {
   const isChosen = (other) => other.logprob === token.logprob && areSame(other.bytes, token.bytes);
-  const scores = token.alternatives.some(isChosen) ? token.alternatives : [...token.alternatives, token];
+  const scores = token.alternatives.slice(0, maxAlternatives);
+  if (!scores.some(isChosen)) scores.push(token);
   const rows = scores.map((score) => {
     const bar = element("div", "bar");
     bar.style.width = `${100 * Math.exp(score.logprob)}%`;
     const cells = [element("th", "", label(score.bytes)), element("td", "", bar), element("td", "", percent(score.logprob))];
     return element("tr", isChosen(score) ? "chosen" : "", ...cells);
   });
-  // Nine digits tell any two fp32 values apart.
-  const caption = element("caption", "", `id ${token.id} · logprob ${Number(token.logprob.toPrecision(9))}`);
+  const caption = element("caption", "", `id ${token.id} · logprob ${exactly(token.logprob)}`);
   return element("table", "", caption, element("tbody", "", ...rows));
 }
 

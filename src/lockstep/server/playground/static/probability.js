@@ -15,6 +15,9 @@ export function legend() {
   });
 }
 
+/** Nine digits tell any two fp32 values apart. */
+export const exactly = (logprob) => (Object.is(logprob, -0) ? "-0" : String(Number(logprob.toPrecision(9))));
+
 export function percent(logprob) {
   const value = 100 * Math.exp(logprob);
   return value < 0.01 ? "< 0.01%" : `${value.toFixed(value < 1 ? 2 : 1)}%`;

@@ -3,6 +3,7 @@
 import { areSame } from "./alignment.js";
 import { generate } from "./api.js";
 import { counted } from "./dom.js";
+import { exactly } from "./probability.js";
 
 /**
  * Gives `{isSame, reason, token}`, where `token` is the answer's first that did not come again.
@@ -37,7 +38,9 @@ const isSameScore = (a, b) => Object.is(a.logprob, b.logprob) && areSame(a.bytes
 function difference(first, second) {
   if (!first) return "was not there before";
   if (first.id !== second.id) return `had the id ${first.id}, and now has ${second.id}`;
-  if (!isSameScore(first, second)) return `had the logprob ${first.logprob}, and now has ${second.logprob}`;
+  if (!isSameScore(first, second)) {
+    return `had the logprob ${exactly(first.logprob)}, and now has ${exactly(second.logprob)}`;
+  }
   const [before, now] = [first.alternatives, second.alternatives];
   const isSame = before.length === now.length && before.every((score, index) => isSameScore(score, now[index]));
   return isSame ? null : "has other alternatives";
