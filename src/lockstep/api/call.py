@@ -27,6 +27,11 @@ class Call(Generic[Piece]):
     def num_unfinished(self) -> int:
         return len(self._unfinished)
 
+    @property
+    def pieces(self) -> list[list[Piece]]:
+        """Each reader's so far."""
+        return list(self._pieces.values())
+
     def awaits(self, request_id: int) -> bool:
         return request_id in self._unfinished
 

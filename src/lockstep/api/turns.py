@@ -1,7 +1,7 @@
 """One turn of a conversation: its prompt, its grammar, and the reading of its answers."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -25,6 +25,18 @@ class TurnPart(NamedTuple):
     num_reasoning_tokens: int  # among this part's
     reasoning: str  # here and in the part's text, a line break stands between two items
     is_cut_off: bool  # the answer has ended, for whatever reason, inside a call
+
+
+def parts_in(piece: object) -> Iterator[Part]:
+    """Of any reader's piece, or a list of them. Beams and scores have none."""
+    match piece:
+        case Part():
+            yield piece
+        case TurnPart():
+            yield piece.part
+        case list():
+            for one in piece:
+                yield from parts_in(one)
 
 
 class Turn:

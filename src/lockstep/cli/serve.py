@@ -33,6 +33,7 @@ SERVER_FLAGS = {
     "served_model_name": Flag(str, "NAME", "What clients call the model. Default: MODEL."),
     "cors_allow_origin": Flag(list[str], "ORIGIN", "Let pages from there call. May be repeated."),
     "log_prompts": Flag(bool, None, "Log the body of each request."),
+    "record": Flag(str, "DIR", "Keep requests and answers there, for `lockstep audit`."),
     "expect_fingerprint": Flag(str, "FP", "Refuse to start with any other."),
     "drain_timeout": Flag(
         int, "SECONDS", "How long requests may go on after SIGTERM. Default: 90."
@@ -152,9 +153,12 @@ def _log_to_stderr() -> None:
 def _banner(ready: "Ready") -> str:
     from importlib.metadata import version
 
+    from lockstep.server.recording.recorder import NOT_RECORDED
+
     model, settings, url = ready.service.model, ready.service.settings, ready.url
     is_private = url.startswith(("http://127.", "http://[::1]"))
     access = "to whoever reaches it, with no API key" if not is_private else "to this machine"
+    recording = {"recording": f"in {settings.record}, but for {NOT_RECORDED}"}
     facts = {
         "model": settings.served_model_name + (f" at {model.commit}" if model.commit else ""),
         **ready.facts,
@@ -163,6 +167,7 @@ def _banner(ready: "Ready") -> str:
         "grammars": f"llguidance {version('llguidance')}",
         **({"stream": ready.listener.stream.endpoint} if ready.listener.stream else {}),
         "playground": f"{url}/ui",
+        **(recording if settings.record else {}),
         "listening": f"{url}, open {'with the API key' if settings.api_key else access}",
     }
     return "\n".join(f"{name:12} {fact}" for name, fact in facts.items())

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from starlette.requests import Request
 
 from lockstep.server.bodies import Json, parse_object
+from lockstep.server.recording.entry import Entry, Transcript
 from lockstep.server.responses import ErrorWriter
 from lockstep.server.service import Result, Service
 from lockstep.server.ticket import Ticket
@@ -29,6 +30,7 @@ class Exchange(Ticket):
         self.data = bytearray()  # the body
         self.num_stored_bytes = 0  # of what the request reads from the store
         self.status: int | None = None
+        self._transcript: Transcript | None = None
 
     async def json(self) -> Json:
         max_depth = self.service.settings.max_json_depth
@@ -45,6 +47,23 @@ class Exchange(Ticket):
         num_tokens = self.run.num_prompt_tokens + self.run.num_tokens if self.run else 0
         num_bytes = max(len(self.data) + self.num_stored_bytes, 8 * num_tokens)
         return await self.service.offload(num_bytes, work)
+
+    def take_place(self) -> None:
+        super().take_place()
+        if self.service.recorder is not None:
+            self._template_time = self.service.recorder.admit()
+
+    def record(self, transcript: Transcript) -> None:
+        """With --record, once the request ends, however it does."""
+        if self.service.recorder is not None:
+            self._transcript = transcript
+
+    def close(self) -> None:
+        super().close()
+        transcript, self._transcript = self._transcript, None  # which refers to this exchange
+        if transcript and self.run and self.service.recorder:
+            asked = self.id, self._template_time, self.data, transcript
+            self.service.recorder.add(Entry(*asked, self.run.pieces, self.failure))
 
     def _gateway_salts(self) -> list[str]:
         return self.request.headers.getlist("x-cache-salt")

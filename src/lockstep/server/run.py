@@ -6,9 +6,9 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Generic
 
-from lockstep.api.answers import Part, Piece, Reader
+from lockstep.api.answers import Piece, Reader
 from lockstep.api.call import Call
-from lockstep.api.turns import TurnPart
+from lockstep.api.turns import parts_in
 from lockstep.engine.request import Update
 from lockstep.errors import GenerationError, LockstepError
 from lockstep.server.courier import Timed
@@ -80,6 +80,10 @@ class Run(Generic[Piece]):
             self._ticker.cancel()
 
     @property
+    def pieces(self) -> list[list[Piece]]:
+        return self._call.pieces
+
+    @property
     def _is_over(self) -> bool:
         return self._call.is_done or self._bug is not None
 
@@ -108,7 +112,7 @@ class Run(Generic[Piece]):
                         self._measure(update, when)
                 pieces += self._call.read(updates)
             # Not from the updates, which may run on past a stop string.
-            self._count_tokens(_num_tokens_in(pieces))
+            self._count_tokens(sum(len(part.tokens) for part in parts_in(pieces)))
         except Exception as error:  # or the client would wait for ever
             self._bug = error
         self._set_num_queued(self._call.num_unfinished)
@@ -139,15 +143,3 @@ class Run(Generic[Piece]):
     def _set_num_queued(self, count: int) -> None:
         self._service.num_queued += count - self._num_queued
         self._num_queued = count
-
-
-def _num_tokens_in(piece: object) -> int:
-    match piece:
-        case Part():
-            return len(piece.tokens)
-        case TurnPart():
-            return len(piece.part.tokens)
-        case list():
-            return sum(map(_num_tokens_in, piece))
-        case _:
-            return 0

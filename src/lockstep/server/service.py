@@ -1,6 +1,7 @@
 """What all requests share: the model, its engine, limits, metrics, the store and helper threads."""
 
 import asyncio
+import contextvars
 import functools
 import math
 import time
@@ -15,6 +16,7 @@ from lockstep.errors import ContextError, OptionError
 from lockstep.server.courier import Courier
 from lockstep.server.metrics import Metrics
 from lockstep.server.openai.responses.store import Store
+from lockstep.server.recording.recorder import Recorder
 from lockstep.server.settings import ServerSettings
 
 Result = TypeVar("Result")
@@ -48,6 +50,7 @@ class Service:
         self.num_queued = 0  # answers that were accepted and are not finished
         self.metrics = Metrics(model, engine)
         self.store = Store(settings.store, settings.store_size)
+        self.recorder: Recorder | None = None
         self.token_bytes = functools.cache(model.tokenizer.token_bytes)
         self._lanes = {
             size: ThreadPoolExecutor(count, "lockstep-http") for size, count in _LANES.items()
@@ -61,7 +64,9 @@ class Service:
     def offload(self, num_bytes: int, work: Callable[[], Result]) -> "asyncio.Future[Result]":
         """Runs `work`, whose size is about that of so much JSON, off the event loop."""
         lane = next(lane for size, lane in self._lanes.items() if num_bytes <= size)
-        return asyncio.get_running_loop().run_in_executor(lane, work)
+        return asyncio.get_running_loop().run_in_executor(
+            lane, contextvars.copy_context().run, work
+        )
 
     def check_text_length(self, text: str) -> None:
         """Tokenising takes up to some 300 bytes for each character, and cannot be interrupted."""

@@ -42,6 +42,7 @@ class ServerSettings:
     api_key: str | None = None
     cors_allow_origin: tuple[str, ...] = ()
     log_prompts: bool = False
+    record: str | None = None  # a folder
     expect_fingerprint: str | None = None
     drain_timeout: int = 90
     step_timeout: int = 600
@@ -97,7 +98,7 @@ def _parse(name: str, value: Any) -> Any:
             lists = _check.items(name, [value] if isinstance(value, str) else value)
             origins = (origin for x in lists for origin in _check.text(name, x).split(","))
             return tuple(origin.strip().rstrip("/") for origin in origins)
-        case "store" if isinstance(value, os.PathLike):
+        case "store" | "record" if isinstance(value, os.PathLike):
             return os.fspath(value)
         case "log_prompts":
             return _check.flag(name, value)

@@ -4,11 +4,14 @@ import contextlib
 import socket
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from lockstep.api.starting import Started
 from lockstep.options import EngineOptions
 from lockstep.server.listener import Listener, bind, listen, url_of
+from lockstep.server.recording.files import open_files
+from lockstep.server.recording.recorder import Recorder
 from lockstep.server.service import Service
 from lockstep.server.settings import ServerSettings
 from lockstep.server.stream.server import open_stream
@@ -50,9 +53,13 @@ def open_server(
     with contextlib.ExitStack() as stack:
         sock = stack.enter_context(bind(settings.host, settings.port))  # before a long load
         stream = stack.enter_context(open_stream(settings))
+        files = stack.enter_context(open_files(Path(settings.record))) if settings.record else None
         model, engine, facts = start(options)
         stack.callback(engine.close)
         service = stack.enter_context(contextlib.closing(Service(model, engine, settings)))
+        if files is not None:
+            service.recorder = Recorder(files, model, settings, options.date)
+            stack.callback(service.recorder.close)
         listener = Listener(service, stream)
         listen(sock)
         yield Ready(facts, service, listener, sock)

@@ -1,5 +1,6 @@
 """Sends the choices of either kind of completion, whole or as a stream of chunks."""
 
+import copy
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
@@ -13,6 +14,7 @@ from lockstep.server.bodies import Json
 from lockstep.server.exchange import Exchange
 from lockstep.server.openai.common import error_body
 from lockstep.server.openai.schemas import CachedTokens, Envelope, SamplingBody, Usage
+from lockstep.server.recording.entry import Transcript
 from lockstep.server.responses import KEEP_ALIVE, EventStream, events, json_response
 from lockstep.server.run import Run
 
@@ -25,6 +27,7 @@ _INLINE_LOGPROBS = 256
 class Answer(ABC, Generic[Piece]):
     """One request, checked and tokenised, and the writing of its answer."""
 
+    PATH: ClassVar[str]
     ID_PREFIX: ClassVar[str]
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
@@ -38,7 +41,8 @@ class Answer(ABC, Generic[Piece]):
         self._exchange = exchange
         self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._indices = {reader.request.id: index for index, reader in enumerate(readers)}
-        self._num_prompt_tokens = self._num_cached_tokens = self._num_tokens = 0
+        self._whole: Response | None = None
+        self._begin()
         self._envelope = Envelope(
             id=f"{self.ID_PREFIX}-{exchange.id}",
             object=self.CHUNK_OBJECT if body.stream else self.OBJECT,
@@ -47,6 +51,10 @@ class Answer(ABC, Generic[Piece]):
             system_fingerprint=exchange.service.model.fingerprint,
             seed=readers[0].request.sampling.seed,
         )
+
+    def _begin(self) -> None:
+        """Sets up all that writing changes."""
+        self._num_prompt_tokens = self._num_cached_tokens = self._num_tokens = 0
 
     def part_of(self, piece: Piece) -> Part:
         return cast(Part, piece)
@@ -63,9 +71,17 @@ class Answer(ABC, Generic[Piece]):
         self._count(map(self.part_of, pieces))
         choices = [self.choice(index, piece) for index, piece in enumerate(pieces)]
         extras = self.extras(self.part_of(pieces[0]))
-        return json_response(
+        self._whole = json_response(
             {**self._envelope, "choices": choices, "usage": self.usage(), **extras}
         )
+        return self._whole
+
+    def transcribe(self, pieces: list[Piece]) -> bytes:
+        """The whole answer, also if it was streamed."""
+        fresh = copy.copy(self)
+        fresh.is_streamed, fresh._envelope = False, self._envelope | {"object": self.OBJECT}
+        fresh._begin()
+        return bytes((self._whole or fresh.whole(pieces)).body)
 
     async def stream(self, run: Run[Piece]) -> AsyncIterator[bytes]:
         try:
@@ -115,6 +131,7 @@ class Answer(ABC, Generic[Piece]):
 async def respond(exchange: Exchange, prepare: Callable[[], Answer[Any]]) -> Response:
     exchange.take_place()
     answer = await exchange.offload(prepare)
+    exchange.record(Transcript(answer.PATH, answer.readers, answer.transcribe))
     run = exchange.start(answer.readers, stream=answer.is_streamed)
     if answer.is_streamed:
         return EventStream(answer.stream(run))

@@ -31,6 +31,7 @@ _check = Checker(RequestError)
 
 
 class ChatCompletionAnswer(Answer[TurnPart]):
+    PATH = "/v1/chat/completions"
     ID_PREFIX = "chatcmpl"
     OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
@@ -52,12 +53,15 @@ class ChatCompletionAnswer(Answer[TurnPart]):
         super().__init__(exchange, body, [turn.reader(reader) for reader in readers])
         self._body = body
         self._custom_tools = {tool.name for tool in conversation.tools if tool.is_custom}
-        # For each choice, the index of each item that is a call.
-        self._calls: defaultdict[int, dict[int, int]] = defaultdict(dict)
-        self._num_reasoning_tokens = 0
         # That client needs a role in every delta, which OpenAI's would join, and fails on [DONE].
         self._is_text_generation = is_from_text_generation(values)
         self.ends_with_done = not self._is_text_generation
+
+    def _begin(self) -> None:
+        super()._begin()
+        # For each choice, the index of each item that is a call.
+        self._calls: defaultdict[int, dict[int, int]] = defaultdict(dict)
+        self._num_reasoning_tokens = 0
 
     def part_of(self, piece: TurnPart) -> Part:
         return piece.part

@@ -41,6 +41,7 @@ class _Cursor:
 
 
 class CompletionsAnswer(Answer):
+    PATH = "/v1/completions"
     ID_PREFIX = "cmpl"
     OBJECT = CHUNK_OBJECT = "text_completion"
 
@@ -57,7 +58,7 @@ class CompletionsAnswer(Answer):
             logprobs=body.logprobs,
             prompt_logprobs=body.logprobs if body.echo else None,
         )
-        self._prompts = _as_batch(body.prompt)
+        self._prompts = as_batch(body.prompt)
         check_counts(service.settings, len(self._prompts), params.n)
         conventions = Conventions(
             cache_salt=exchange.cache_salt(body.cache_salt), grammar=read_grammar(values)
@@ -69,6 +70,9 @@ class CompletionsAnswer(Answer):
                 ids.append(service.builder.prompt_ids(prompt, add_special_tokens=adds))
         readers = choice_readers(exchange, ids, params, conventions, DEFAULT_MAX_TOKENS)
         super().__init__(exchange, body, readers)
+
+    def _begin(self) -> None:
+        super()._begin()
         self._cursors: defaultdict[int, _Cursor] = defaultdict(_Cursor)
 
     def choice(self, index: int, part: Part) -> CompletionChoice:
@@ -123,7 +127,7 @@ class CompletionsAnswer(Answer):
             logprobs["top_logprobs"].append(top)
 
 
-def _as_batch(prompt: object) -> list[object]:
+def as_batch(prompt: object) -> list[object]:
     if isinstance(prompt, str):
         return [prompt]
     if not isinstance(prompt, list):

@@ -10,6 +10,7 @@ from starlette.responses import Response
 from lockstep.api.answers import Part
 from lockstep.server.bodies import Json
 from lockstep.server.exchange import Exchange
+from lockstep.server.recording.tgi import record_as_completion
 from lockstep.server.responses import KEEP_ALIVE, EventStream, events, json_response
 from lockstep.server.run import Run
 from lockstep.server.tgi.common import error_frame, write_stream_error
@@ -46,6 +47,7 @@ class Generation:
         readers = await exchange.offload(
             lambda: make_readers(exchange, self._values, self._body, stream=stream)
         )
+        record_as_completion(exchange, self._body, readers)
         return exchange.start(readers, stream=stream)
 
     def _writer(self, part: Part) -> SequenceWriter:

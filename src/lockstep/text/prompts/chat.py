@@ -21,6 +21,7 @@ from lockstep.text.answers.tagged import CALL_END, THINKINGS, Calls, Expected, T
 from lockstep.text.answers.tagged_parser import TaggedFormat
 from lockstep.text.conversation import Conversation, Ending, Message
 from lockstep.text.prompts import fitting, harmony
+from lockstep.text.prompts.clock import template_time
 from lockstep.text.prompts.guards import THINKING_TAGS, Guard, find_tags
 from lockstep.text.prompts.messages import all_text, checked, map_strings
 from lockstep.text.prompts.tool_support import Json, ToolSupport, find_tool_support
@@ -256,7 +257,7 @@ class ChatTemplate:
             ) from None
 
     def _now(self) -> datetime.date:
-        return self._date or datetime.datetime.now()
+        return template_time(self._date)
 
     @cached_property
     def compiled(self) -> "jinja2.Template":

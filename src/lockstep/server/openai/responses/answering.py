@@ -20,7 +20,7 @@ from lockstep.server.openai.responses.items import give_ids
 from lockstep.server.openai.responses.output import Output
 from lockstep.server.openai.responses.question import Question
 from lockstep.server.openai.responses.reading import TextLogprobs, TokenwiseReader
-from lockstep.server.responses import KEEP_ALIVE, json_response, named_events
+from lockstep.server.responses import KEEP_ALIVE, encode, json_response, named_events
 from lockstep.server.run import Run
 
 # A batch with more tokens than this is written off the event loop.
@@ -98,6 +98,10 @@ class ResponseAnswer:
         status = self._response["status"]
         closing.append({"type": f"response.{status}", "response": self._with_token_ids()})
         yield await offload(lambda: self._write(closing))
+
+    def transcribe(self, pieces: object) -> bytes | None:
+        """None if the client left before the last event was made."""
+        return None if self._response["usage"] is None else encode(self._with_token_ids())
 
     def _events(self, pieces: list[TurnPart]) -> list[Json]:
         events = []

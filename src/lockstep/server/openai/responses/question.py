@@ -69,6 +69,7 @@ class Question:
             raise invalid("input is required", "input")
         self.items = read_items([] if body.input is None else body.input)
         self.earlier_items: list[Json] = []
+        self._has_references = any(item["type"] == "item_reference" for item in self.items)
 
         self.toolbox = Toolbox(body.tools)
         if left_out := self.toolbox.left_out:
@@ -106,6 +107,12 @@ class Question:
         if self.body.truncation == "auto":
             messages = truncated(messages, self._leaves_room)
         return replace(self._conversation, messages=messages)
+
+    def self_contained(self, body: Json) -> Json:
+        """With the stored items that it refers to written out."""
+        if self.body.previous_response_id is None and not self._has_references:
+            return body
+        return body | {"input": [*self.earlier_items, *self.items], "previous_response_id": None}
 
     def prompt_of(self, conversation: Conversation) -> list[int]:
         """It need not fit the context."""

@@ -18,6 +18,7 @@ from lockstep.server.openai.responses.schemas import (
     ResponseBody,
     ResponseObject,
 )
+from lockstep.server.recording.entry import Transcript
 from lockstep.server.responses import EventStream, json_response
 from lockstep.server.routes import Route
 
@@ -29,6 +30,9 @@ async def create_response(exchange: Exchange) -> Response:
     if question.is_stored:
         await exchange.service.store.check_room()
     answer = await exchange.offload(lambda: ResponseAnswer(exchange, question))
+    exchange.record(
+        Transcript("/v1/responses", [answer.reader], answer.transcribe, question.self_contained)
+    )
     run = exchange.start([answer.reader], stream=bool(question.body.stream))
     return EventStream(answer.stream(run)) if question.body.stream else await answer.whole(run)
 

@@ -1,0 +1,105 @@
+"""A request that has ended, and its two lines.
+
+This is a stored format: tests/data/record-v1 must always be audited, and appended to.
+"""
+
+import datetime
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import msgspec
+
+from lockstep.api.answers import Reader
+from lockstep.api.model import Model
+from lockstep.api.turns import parts_in
+from lockstep.server.bodies import Json, parse_as
+from lockstep.server.responses import encode, on_one_line
+from lockstep.server.settings import ServerSettings
+
+VERSION = 1  # of a batch's records, which these extend
+ID_PREFIX = "rec_"
+
+_PIECE_BYTES = 500
+_NO_SEED = (b"null", b"-1")
+
+
+class Transcript(NamedTuple):
+    """How a dialect puts a request into the batch format. It is used on the recorder's thread."""
+
+    url: str
+    readers: Sequence[Reader[Any]]
+    # From each reader's joined pieces to the whole answer's JSON. None if it was never complete.
+    answer: Callable[[list[Any]], bytes | None]
+    # From the body that was sent to one that gives the same answer in a batch.
+    body: Callable[[Json], Json] = dict
+
+
+@dataclass(frozen=True)
+class Entry:
+    request_id: str
+    time: datetime.datetime  # as the chat template saw it
+    data: bytearray  # the body
+    transcript: Transcript
+    pieces: list[list[Any]]  # of each reader
+    failure: str | None  # an error's code
+
+    @cached_property
+    def num_bytes(self) -> int:
+        """Roughly what it holds."""
+        num_prompt_tokens = len(self.transcript.readers[0].request.prompt)
+        return len(self.data) + 40 * num_prompt_tokens + _PIECE_BYTES * sum(map(len, self.pieces))
+
+    def lines(self, model: Model, settings: ServerSettings) -> tuple[bytes, bytes]:
+        id, readers = ID_PREFIX + self.request_id, self.transcript.readers
+        body = self._body(settings.max_json_depth)
+        request = {"custom_id": id, "method": "POST", "url": self.transcript.url, "body": body}
+        origin = {
+            "model": settings.served_model_name,
+            "fingerprint": model.fingerprint,
+            "max_context": model.max_context,
+            "seed": readers[0].request.sampling.seed,
+            "date": self.time.date(),
+            "time": self.time.time(),
+            "token_ids": [
+                [token.token_id for part in parts_in(own) for token in part.tokens]
+                for own in self.pieces
+            ],
+        }
+        if (answer := self._answer()) is None:
+            record = unfinished(id, self.failure or "cancelled", origin)
+        else:
+            reply = {"status_code": 200, "request_id": self.request_id, "body": msgspec.Raw(answer)}
+            record = _record(id, reply, None, origin)
+        # The client's own JSON is passed on unparsed, and may have line breaks.
+        return on_one_line(msgspec.json.format(encode(request), indent=-1)) + b"\n", record
+
+    def _body(self, max_depth: int) -> Json:
+        body = self.transcript.body(parse_as(dict[str, msgspec.Raw], self.data, max_depth))
+        body.pop("cache_salt", None)  # it is a secret, and changes no answer
+        # A prompt that an unseeded request repeats gets several, which no one seed would give.
+        seeds = {reader.request.sampling.seed for reader in self.transcript.readers}
+        if len(seeds) == 1 and encode(body.get("seed")) in _NO_SEED:
+            body["seed"] = seeds.pop()
+        return body
+
+    def _answer(self) -> bytes | None:
+        """A client that left after the last token had the whole answer made for it."""
+        choices = list(zip(self.transcript.readers, self.pieces, strict=True))
+        is_whole = all(own and reader.is_last(own[-1]) for reader, own in choices)
+        if not is_whole or self.failure not in (None, "cancelled"):
+            return None
+        return self.transcript.answer([reader.join(own) for reader, own in choices])
+
+
+def unfinished(id: str, code: str, origin: Json) -> bytes:
+    message = "the record has no whole answer"
+    return _record(
+        id, None, {"code": code, "message": message, "param": None, "line": None}, origin
+    )
+
+
+def _record(id: str, reply: Json | None, error: Json | None, origin: Json) -> bytes:
+    record = {"id": id, "custom_id": id, "response": reply, "error": error}
+    return on_one_line(encode(record | {"lockstep": {"version": VERSION, **origin}})) + b"\n"
