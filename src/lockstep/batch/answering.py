@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import hashlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
 
@@ -18,7 +18,7 @@ from lockstep.batch.records import Origin, Record, Reply
 from lockstep.engine.waiting import MAX_RUNNING
 from lockstep.errors import LockstepError
 from lockstep.server.bodies import Json
-from lockstep.server.errors import invalid
+from lockstep.server.errors import ApiError, invalid
 from lockstep.server.exchange import Exchange
 from lockstep.server.openai import routes as openai
 from lockstep.server.openai.common import error_body, write_error
@@ -37,46 +37,56 @@ class Answerer:
     """Any thread may submit."""
 
     def __init__(self, service: Service, origin: Origin, loop: asyncio.AbstractEventLoop) -> None:
-        self.origin = origin
-        self._service, self._loop = service, loop
+        self.service, self.origin = service, origin
+        self._loop = loop
         self._door = asyncio.Lock()
 
     def submit(self, line: Line) -> Future[bytes]:
         """The text of its record. It fails only if the engine has stopped."""
-        return asyncio.run_coroutine_threadsafe(self._answer(line), self._loop)
+        return self.run(self._answer(line))
 
-    async def _answer(self, line: Line) -> bytes:
-        reply, problem = (None, line.problem) if line.problem else await self._ask(line)
-        return Record(line.id, line.custom_id, reply, problem, self.origin).text()
+    def run(self, work: Coroutine[None, None, Result]) -> Future[Result]:
+        """On the event loop, where it may `ask`."""
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    async def _ask(self, line: Line) -> tuple[Reply, Problem | None]:
+    async def ask(self, exchange: "LineExchange") -> Json:
+        """Raises ApiError if this line fails, and LockstepError if every line would."""
         # A line may be thousands of answers. Its handler queues them all before the next one looks.
         async with self._door:
-            while self._service.num_queued >= MAX_QUEUED:  # noqa: ASYNC110 - it has no event
+            while self.service.num_queued >= MAX_QUEUED:  # noqa: ASYNC110 - it has no event
                 await asyncio.sleep(_POLL_SECONDS)
-        exchange = _LineExchange(self._service, line, self.origin)
         try:
-            response = await _HANDLERS[line.url](exchange)
-            body = _repeatable(msgspec.json.decode(response.body), exchange.id)
-            status, problem = response.status_code, None
+            response = await _HANDLERS[exchange.url](exchange)
+            return msgspec.json.decode(response.body, type=Json)
         except Exception as error:
             failure = exchange.fail(error)
             if failure.code == "unavailable":  # no fault of the line, so a later run answers it
                 raise LockstepError(failure.message) from None
-            body = error_body(failure)
-            status, problem = failure.status, Problem.of(failure, line.number)
+            raise failure from None
         finally:
             exchange.close()
+
+    async def _answer(self, line: Line) -> bytes:
+        reply, problem = (None, line.problem) if line.problem else await self._reply(line)
+        return Record(line.id, line.custom_id, reply, problem, self.origin).text()
+
+    async def _reply(self, line: Line) -> tuple[Reply, Problem | None]:
+        seed = int(_digest(self.origin.seed, line.custom_id)[:13], 16)  # 52 bits, as if drawn
+        exchange = LineExchange(self.service, line, seed)
+        exchange.id = _digest(self.origin.fingerprint, self.origin.seed, line.id)
+        try:
+            status, body, problem = 200, _repeatable(await self.ask(exchange), exchange.id), None
+        except ApiError as error:
+            status, body, problem = error.status, error_body(error), Problem.of(error, line.number)
         return Reply(status, exchange.id, msgspec.Raw(encode(body))), problem
 
 
-class _LineExchange(Exchange):
-    def __init__(self, service: Service, line: Line, origin: Origin) -> None:
+class LineExchange(Exchange):
+    def __init__(self, service: Service, line: Line, seed: int) -> None:
+        """`seed` is for a body that names none."""
         super().__init__(service, Request({"type": "http", "headers": []}), write_error)
-        self.data = bytearray(line.body)
-        self.id = _digest(origin.fingerprint, origin.seed, line.id)
-        # Of 52 bits, like one that is drawn.
-        self._own_seed = int(_digest(origin.seed, line.custom_id)[:13], 16)
+        self.url, self.data = line.url, bytearray(line.body)
+        self._own_seed = seed
 
     async def json(self) -> Json:
         values = await super().json()

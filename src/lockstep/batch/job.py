@@ -14,21 +14,29 @@ from lockstep.server.settings import ServerSettings
 from lockstep.server.starting import parse_options
 
 
+class Context(NamedTuple):
+    """That of earlier answers, and the model that they were from."""
+
+    fingerprint: str
+    max_context: int
+
+
 @dataclass(frozen=True)
 class Job:
     model: str
     options: EngineOptions  # with a date, so that a run does not notice midnight
     settings: ServerSettings  # with a default seed
-    earlier: Origin | None  # of the output, if it has been begun
+    earlier: Context | None  # of the output, if it has been begun
 
     @classmethod
     def parse(cls, model: str, flags: Mapping[str, Any], earlier: Origin | None) -> Self:
         """What the flags leave open is as it was in the run that began the output."""
         defaults = {"default_seed": 0, "date": datetime.date.today(), "max_queue": MAX_COUNT}
+        name, context = model, None
         if earlier is not None:
             defaults |= {"default_seed": earlier.seed, "date": earlier.date}
-        name = model if earlier is None else earlier.model
-        return cls(model, *parse_options(defaults | dict(flags), name), earlier)
+            name, context = earlier.model, Context(earlier.fingerprint, earlier.max_context)
+        return cls(model, *parse_options(defaults | dict(flags), name), context)
 
 
 class Answers(NamedTuple):

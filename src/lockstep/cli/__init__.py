@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from lockstep.cli.audit import audit
 from lockstep.cli.batch import batch
 from lockstep.cli.bench import bench
 from lockstep.cli.chat import chat
@@ -19,7 +20,7 @@ from lockstep.cli.vllm_flags import ServeCommand
 from lockstep.errors import LockstepError, one_line
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (generate, chat, serve, batch, bench):
+for _command in (generate, chat, serve, batch, audit, bench):
     app.command(cls=ServeCommand if _command is serve else None)(_command)
 app.command("eval", context_settings=CONTEXT_SETTINGS)(evaluate)
 

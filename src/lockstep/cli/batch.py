@@ -24,7 +24,7 @@ BATCH_FLAGS = {
     "ray": Flag(str, "ADDRESS", "Run on Ray Data: HOST:PORT, auto or local."),
     "replicas": SERVER_FLAGS["replicas"],
 }
-_LINE_LIMIT_FLAGS = {
+LINE_LIMIT_FLAGS = {
     name: flag
     for name, flag in LIMIT_FLAGS.items()
     if name.startswith("max_") and name not in ("max_tokenize_size", "max_queue")
@@ -32,7 +32,7 @@ _LINE_LIMIT_FLAGS = {
 
 
 @with_flags("engine", ENGINE_FLAGS)
-@with_flags("limits", _LINE_LIMIT_FLAGS)
+@with_flags("limits", LINE_LIMIT_FLAGS)
 @with_flags("batch", BATCH_FLAGS)
 def batch(
     model: Model,

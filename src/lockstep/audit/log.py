@@ -1,0 +1,64 @@
+"""Reads a record of the log, which `lockstep batch`, `--record` or anyone else may have written."""
+
+import datetime
+from typing import Annotated, Any
+
+import msgspec
+
+from lockstep.batch.records import VERSION
+from lockstep.checks import MAX_COUNT
+from lockstep.errors import one_line
+from lockstep.server.bodies import Json
+
+
+class Origin(msgspec.Struct):
+    version: int = VERSION
+    fingerprint: str | None = None
+    max_context: Annotated[int, msgspec.Meta(ge=1, le=MAX_COUNT)] | None = None
+    date: datetime.date | None = None
+    # The rest counts only in a recording.
+    time: datetime.time = datetime.time()
+    seed: int | None = None
+    token_ids: list[list[int]] | None = None
+
+
+class _Reply(msgspec.Struct):
+    status_code: int = 200
+    body: Json | None = None
+
+
+class Logged(msgspec.Struct):
+    response: _Reply | None
+    error: Json | None = None
+    origin: Origin = msgspec.field(name="lockstep", default_factory=Origin)
+
+    @property
+    def answer(self) -> Json | None:
+        is_answered = self.response is not None and self.response.status_code == 200
+        return self.response.body if self.response and is_answered else None
+
+    @property
+    def error_code(self) -> object:
+        return (self.error or {}).get("code") or (self.response and self.response.status_code)
+
+    def reported(self, name: str, in_origin: object) -> Any:
+        return in_origin if self.answer is None else self.answer.get(name)
+
+    @property
+    def fingerprint(self) -> object:
+        return self.reported("system_fingerprint", self.origin.fingerprint)
+
+    @property
+    def seed(self) -> object:
+        return self.reported("seed", self.origin.seed)
+
+
+def read_logged(text: bytes) -> Logged:
+    """Raises ValueError, which says what the text is instead."""
+    try:
+        logged = msgspec.json.decode(text, type=Logged)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ValueError(f"is not a record of a batch's output: {one_line(error)}") from None
+    if (version := logged.origin.version) != VERSION:
+        raise ValueError(f"has version {version} of the format, which needs a later Lockstep")
+    return logged

@@ -1,0 +1,91 @@
+"""`lockstep audit`: checks logged answers against the model."""
+
+import contextlib
+import json
+import signal
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from lockstep.cli.batch import LINE_LIMIT_FLAGS
+from lockstep.cli.options import ENGINE_FLAGS, Model, with_flags
+from lockstep.cli.serve import SERVER_FLAGS
+
+if TYPE_CHECKING:
+    from lockstep.audit.findings import Finding, Verdict
+
+DIFFERS, OTHER_FINGERPRINT, INCOMPLETE = 3, 4, 5  # 1 is an error, and 2 a wrong command line
+# Each verdict's words in the summary, and its exit status. The lowest that is not 0 counts.
+_VERDICTS: dict["Verdict", tuple[str, int]] = {
+    "confirmed": ("confirmed", 0),
+    "partial": ("confirmed as far as they got", 0),
+    "differs": ("not as the model answers", DIFFERS),
+    "other_fingerprint": ("with another fingerprint", OTHER_FINGERPRINT),
+    "unchecked": ("unchecked", INCOMPLETE),
+    "no_answer": ("with no answer", INCOMPLETE),
+    "no_request": ("with no request", INCOMPLETE),
+    "failed": ("logged as errors", 0),
+    "torn": ("torn", 0),
+}
+
+
+@with_flags("engine", ENGINE_FLAGS)
+@with_flags("limits", LINE_LIMIT_FLAGS | {"step_timeout": SERVER_FLAGS["step_timeout"]})
+def audit(
+    model: Model,
+    source: Annotated[Path, typer.Argument(metavar="IN.jsonl", help="One request on each line.")],
+    log: Annotated[Path, typer.Argument(metavar="OUT.jsonl", help="Their answers, in any order.")],
+    *,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print a line of JSON for each request, then a summary.")
+    ] = False,
+    limits: dict[str, Any],
+    engine: dict[str, Any],
+) -> None:
+    """Confirm logged answers exactly, or name the first token that the model would not give."""
+    import msgspec
+
+    from lockstep.audit.running import run_audit
+
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    counts: Counter[Verdict] = Counter()
+    num_tokens = 0
+    with contextlib.closing(run_audit(model, source, log, limits | engine)) as findings:
+        for finding in findings:
+            counts[finding.verdict] += 1
+            num_tokens += finding.num_tokens
+            if as_json:
+                print(json.dumps(msgspec.to_builtins(finding)), flush=True)
+            elif finding.verdict not in ("confirmed", "partial", "failed"):
+                print(_describe(finding), flush=True)
+    if as_json:
+        summary = {verdict: counts[verdict] for verdict in _VERDICTS}
+        print(json.dumps({"summary": summary, "num_tokens": num_tokens}))
+    else:
+        print(_sum_up(counts, num_tokens))
+    raise typer.Exit(_status(counts))
+
+
+def _describe(finding: "Finding") -> str:
+    numbers = {"IN": finding.in_line, "OUT": finding.out_line}
+    place = " ".join(f"{name}:{number}" for name, number in numbers.items() if number)
+    name = "" if finding.custom_id is None else f" {finding.custom_id!r:.80}"
+    return f"{place}{name} {finding.verdict}: {finding.message}"
+
+
+def _sum_up(counts: "Counter[Verdict]", num_tokens: int) -> str:
+    parts = [
+        f"{counts[verdict]} {words}"
+        for verdict, (words, _) in _VERDICTS.items()
+        if counts[verdict] or verdict == "confirmed"
+    ]
+    return f"Of {counts.total()}: {', '.join(parts)}. Tokens confirmed: {num_tokens}."
+
+
+def _status(counts: "Counter[Verdict]") -> int:
+    """An audit that confirms nothing does not pass."""
+    passed = 0 if counts["confirmed"] or counts["partial"] else INCOMPLETE
+    return min(filter(None, (_VERDICTS[verdict][1] for verdict in counts)), default=passed)
