@@ -108,8 +108,8 @@ class Lockstep:
         engine = Engine(self._backend, self._options.max_batch_tokens, self._options.prefix_cache)
         params, updates = SamplingParams(temperature=0, ignore_eos=True, **settings), []
         started = time.perf_counter()
-        for prompt in prompts:
-            engine.scheduler.add(*self._builder.choices(self._builder.prompt_ids(prompt), params))
+        checked = map(self._builder.prompt_ids, prompts)
+        engine.scheduler.add(*(x for ids in checked for x in self._builder.choices(ids, params)))
         while engine.has_work:
             updates += engine.step()
         seconds = time.perf_counter() - started

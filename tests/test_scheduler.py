@@ -10,7 +10,7 @@ from lockstep.engine.drafters import DraftModel, PromptLookup
 from lockstep.engine.engine import Engine
 from lockstep.engine.plan import Costs
 from lockstep.engine.request import BeamSettings, Request, Sampling, TokenScore
-from lockstep.engine.waiting import MAX_RUNNING
+from lockstep.engine.waiting import EXTRA_PLACES, MAX_RUNNING
 from support.drive import drive, outcome
 
 PAGE = 4
@@ -170,6 +170,15 @@ def test_no_more_than_the_limit_run_at_once():
     backend = PageChecker(2000)
     drive(Engine(backend, 512, True), [(0, plain(id, [id], 2)) for id in range(MAX_RUNNING + 5)])
     assert [len(plan) for plan in backend.plans] == [MAX_RUNNING, MAX_RUNNING, 5, 5]
+
+
+def test_one_call_fills_a_batch_and_newcomers_come_on_top_up_to_a_limit():
+    engine = Engine(PageChecker(20_000), 512, True)
+    engine.scheduler.add(*(plain(id, [id], 50) for id in range(1000, 1600)))
+    assert len(engine.step()) == MAX_RUNNING
+    for id in range(100):
+        engine.scheduler.add(plain(id, [id], 50))
+    assert [len(engine.step()) for _ in range(20)][-1] == MAX_RUNNING + EXTRA_PLACES - 1
 
 
 @pytest.mark.parametrize("beams", [None, BeamSettings(8, 1.0)])

@@ -8,8 +8,9 @@ from lockstep.engine.job import Job
 
 # No job starts once this many sequences run. A beam search counts as its width.
 MAX_RUNNING = 256
-# The other places are kept for calls that have nothing running.
-MAX_RUNNING_FOR_MORE = 192
+# But a few large calls may hold them all. So while fewer calls than this run, one that has nothing
+# running gets one of so many further places.
+EXTRA_PLACES = 64
 
 
 class WaitingJobs:
@@ -41,17 +42,19 @@ class WaitingJobs:
         for other in running:
             served[other.call_id] += other.width
         total = served.total()
-        if total >= MAX_RUNNING:
+        num_extra = EXTRA_PLACES - max(len(served), total - MAX_RUNNING)
+        if (num_places := max(MAX_RUNNING - total, num_extra)) <= 0:
             return
         # Among this many, enough have nothing running to fill every place.
-        foremost = islice(self._lines, MAX_RUNNING - total + len(served))
-        calls = sorted(foremost, key=served.__getitem__)[: MAX_RUNNING - total]
+        foremost = islice(self._lines, num_places + len(served))
+        calls = sorted(foremost, key=served.__getitem__)[:num_places]
         turns = deque(iter(self._lines[call_id].values()) for call_id in calls)
         while turns:
             line = turns.popleft()
             if (job := next(line, None)) is None:
                 continue
-            if total < (MAX_RUNNING_FOR_MORE if served[job.call_id] else MAX_RUNNING):
+            is_newcomer = job.call_id not in served and len(served) < EXTRA_PLACES
+            if total < MAX_RUNNING + EXTRA_PLACES * is_newcomer:
                 served[job.call_id] += job.width
                 total += job.width
                 turns.append(line)
