@@ -25,7 +25,7 @@ _PROBE_BYTES = 1 << 30
 
 @dataclass(frozen=True)
 class Limits:
-    """Each is None for the scalar reference."""
+    """Each is None for the scalar reference, and on a GPU."""
 
     bytes_per_second: float | None
     float_multiplies_per_second: float | None
@@ -55,39 +55,21 @@ class Result:
     share_of_multiply_rate: float | None
 
 
-class Bench:
+class EngineBench:
+    """On any device, and so without its limits."""
+
     def __init__(self, model: str | os.PathLike[str], options: EngineOptions) -> None:
         if options.speculate is not None:
             raise OptionError("bench times the model on random tokens, so leave out speculate")
-        if options.device != "cpu":
-            raise OptionError("bench compares with the CPU's limits, so leave out device")
-        self.model, backend = load(model, options)
-        assert isinstance(backend, CpuBackend)
-        self.backend = backend
+        self.model, self.backend = load(model, options)
         self._options = options
         self._work = Work.of(self.backend.spec)
+        self._step_bytes = self.backend.weight_bytes
         self._builder = RequestBuilder(self.model)
         self._random = random.Random(0)
-        self._runtime = _native.Runtime(self.backend.isa, self.backend.num_threads)
-        self._probe = _native.allocate(min(_PROBE_BYTES, machine.available_memory() // 2))
-        self._probe.fill(1)
-        # The best way to read differs between machines. It is chosen once, since the best of
-        # several noisy readings would overstate the limit.
-        trials = dict.fromkeys((1, 2, 4, 8), 0.0)
-        for count in [*trials] * 3:
-            trials[count] += self._runtime.measure_bandwidth(self._probe, count) or 0
-        self._num_streams = max(trials, key=trials.__getitem__)
 
     def measure_limits(self) -> Limits:
-        weights = self.backend.weight_format
-        return Limits(
-            self._runtime.measure_bandwidth(self._probe, self._num_streams),
-            self._runtime.measure_multiply_rate(_native.Format.f32),
-            self._runtime.measure_multiply_rate(_native.Format.bf16x2),
-            self._runtime.measure_multiply_rate(
-                _native.Format.q8 if weights.holds_floats else weights
-            ),
-        )
+        return Limits(None, None, None, None)
 
     def prefill(self, num_tokens: int) -> Run:
         """From the arrival of a prompt to its first token."""
@@ -98,7 +80,7 @@ class Bench:
             seconds,
             weight_multiplies=num_tokens * self._work.per_token + self._work.per_reading,
             attention_multiplies=self._work.count_keys(range(num_tokens)) * self._work.per_key,
-            bytes_read=num_steps * self.backend.step_bytes,
+            bytes_read=num_steps * self._step_bytes,
         )
 
     def decode(self, num_requests: int, num_tokens: int) -> Run:
@@ -133,27 +115,11 @@ class Bench:
             seconds,
             weight_multiplies=total * (self._work.per_token + self._work.per_reading),
             attention_multiplies=num_keys * self._work.per_key,
-            bytes_read=num_steps * self.backend.step_bytes + kv_bytes,
+            bytes_read=num_steps * self._step_bytes + kv_bytes,
         )
 
     def summarize(self, runs: list[Run], samples: list[Limits]) -> Result:
-        """The median run against the median limits."""
-        limits = median_limits(samples)
-        run = sorted(runs, key=lambda run: run.seconds)[len(runs) // 2]
-        bandwidth, float_rate = limits.bytes_per_second, limits.float_multiplies_per_second
-        weight_rate = float_rate
-        if not self.backend.weight_format.holds_floats:
-            weight_rate = limits.integer_multiplies_per_second
-        elif self.backend.weight_format is _native.Format.bf16x2:
-            weight_rate = limits.bfloat_multiplies_per_second
-        if not (bandwidth and float_rate and weight_rate):
-            return Result(run.tokens_per_second, None, None)
-        least_seconds = run.weight_multiplies / weight_rate + run.attention_multiplies / float_rate
-        return Result(
-            run.tokens_per_second,
-            run.bytes_read / bandwidth / run.seconds,
-            least_seconds / run.seconds,
-        )
+        return Result(_median_run(runs).tokens_per_second, None, None)
 
     def _start(self, num_requests: int, num_prompt_tokens: int, max_tokens: int) -> Engine:
         engine = self._new_engine()
@@ -172,9 +138,62 @@ class Bench:
         engine.scheduler.add(*self._builder.choices(self._builder.prompt_ids(prompt), params))
 
 
+class Bench(EngineBench):
+    """On the CPU."""
+
+    backend: CpuBackend
+
+    def __init__(self, model: str | os.PathLike[str], options: EngineOptions) -> None:
+        super().__init__(model, options)
+        self._step_bytes = self.backend.step_bytes
+        self._runtime = _native.Runtime(self.backend.isa, self.backend.num_threads)
+        self._probe = _native.allocate(min(_PROBE_BYTES, machine.available_memory() // 2))
+        self._probe.fill(1)
+        # The best way to read differs between machines. It is chosen once, since the best of
+        # several noisy readings would overstate the limit.
+        trials = dict.fromkeys((1, 2, 4, 8), 0.0)
+        for count in [*trials] * 3:
+            trials[count] += self._runtime.measure_bandwidth(self._probe, count) or 0
+        self._num_streams = max(trials, key=trials.__getitem__)
+
+    def measure_limits(self) -> Limits:
+        weights = self.backend.weight_format
+        return Limits(
+            self._runtime.measure_bandwidth(self._probe, self._num_streams),
+            self._runtime.measure_multiply_rate(_native.Format.f32),
+            self._runtime.measure_multiply_rate(_native.Format.bf16x2),
+            self._runtime.measure_multiply_rate(
+                _native.Format.q8 if weights.holds_floats else weights
+            ),
+        )
+
+    def summarize(self, runs: list[Run], samples: list[Limits]) -> Result:
+        """The median run against the median limits."""
+        limits = median_limits(samples)
+        run = _median_run(runs)
+        bandwidth, float_rate = limits.bytes_per_second, limits.float_multiplies_per_second
+        weight_rate = float_rate
+        if not self.backend.weight_format.holds_floats:
+            weight_rate = limits.integer_multiplies_per_second
+        elif self.backend.weight_format is _native.Format.bf16x2:
+            weight_rate = limits.bfloat_multiplies_per_second
+        if not (bandwidth and float_rate and weight_rate):
+            return Result(run.tokens_per_second, None, None)
+        least_seconds = run.weight_multiplies / weight_rate + run.attention_multiplies / float_rate
+        return Result(
+            run.tokens_per_second,
+            run.bytes_read / bandwidth / run.seconds,
+            least_seconds / run.seconds,
+        )
+
+
 def median_limits(samples: list[Limits]) -> Limits:
     columns = zip(*(vars(sample).values() for sample in samples), strict=True)
     return Limits(*(None if None in column else statistics.median(column) for column in columns))
+
+
+def _median_run(runs: list[Run]) -> Run:
+    return sorted(runs, key=lambda run: run.seconds)[len(runs) // 2]
 
 
 def _time_to_end(engine: Engine) -> tuple[float, int]:

@@ -24,9 +24,11 @@ def bench(
     engine: EngineArguments,
 ) -> None:
     """Measure prefill, decode and batched decode, and this machine's limits."""
-    from lockstep.bench import Bench, Run, median_limits
+    from lockstep.bench import Bench, EngineBench, Run, median_limits
 
-    subject = Bench(model, EngineOptions.parse(engine))
+    options = EngineOptions.parse(engine)
+    subject = (Bench if options.device == "cpu" else EngineBench)(model, options)
+    cpu = subject.backend if isinstance(subject, Bench) else None
     works: dict[str, Callable[[], Run]] = {
         "prefill": lambda: subject.prefill(prompt_tokens),
         "decode": lambda: subject.decode(1, decode_tokens),
@@ -45,9 +47,9 @@ def bench(
     report = {
         "model": model,
         "fingerprint": subject.model.fingerprint,
-        "isa": subject.backend.isa,
-        "threads": subject.backend.num_threads,
-        "multiplies": subject.backend.multiplies,
+        "isa": cpu.isa if cpu else None,
+        "threads": cpu.num_threads if cpu else None,
+        "multiplies": cpu.multiplies if cpu else subject.backend.kernels,
         "quantize": engine.get("quantize"),
         "activations": engine.get("activations"),
         "prompt_tokens": prompt_tokens,
@@ -70,9 +72,10 @@ def _format(report: dict[str, Any]) -> str:
         f"{figure(limits['float_multiplies_per_second'], 2e-9, ' GFLOP/s')} in fp32, "
         f"{figure(limits['bfloat_multiplies_per_second'], 2e-9, ' GFLOP/s')} in bf16, "
         f"{figure(limits['integer_multiplies_per_second'], 2e-9, ' GOP/s')} in integers.",
-        "",
-        f"{'':24}{'tokens/s':>10}{'of bandwidth':>15}{'of multiply rate':>19}",
     ]
+    if report["isa"] is None:
+        lines = [f"{report['model']}: {report['multiplies']}"]
+    lines += ["", f"{'':24}{'tokens/s':>10}{'of bandwidth':>15}{'of multiply rate':>19}"]
     labels = {
         "prefill": f"prefill, {report['prompt_tokens']} tokens",
         "decode": "decode, 1 request",
