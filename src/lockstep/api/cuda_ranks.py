@@ -1,9 +1,8 @@
 """Loads a model onto GPUs, with a process for each further one. Run as a module, it is one."""
 
-import shutil
+import os
 import socket
 import sys
-import tempfile
 import weakref
 from multiprocessing.connection import Connection
 
@@ -22,16 +21,19 @@ def load_on_gpus(blueprint: Blueprint, beside: LoadedBackend | None) -> CudaBack
         return _load(blueprint, Team(), beside)
     links: list[Connection] = []
     children: list[Child] = []
-    team, folder = Team(0, size, links), tempfile.mkdtemp(prefix="lockstep-ranks-")
-    end_all = weakref.finalize(team, _end, children, folder)
+    team = Team(0, size, links)
+    # It has no name, so nothing is left if this process is killed. It is never closed, since torch
+    # opens it anew by its number for as long as any of its threads has the store.
+    store = os.memfd_create("lockstep-ranks")
+    end_all = weakref.finalize(team, _kill, children)
     try:
         for rank in range(1, size):
             ours, theirs = socket.socketpair()
             links.append(Connection(ours.detach()))
             with theirs:
-                arguments = [blueprint.recipe(), str(rank), str(theirs.fileno()), folder]
-                children.append(_start(arguments, rank, theirs.fileno(), weakref.ref(team)))
-        team.connect(f"{folder}/store")
+                files = [theirs.fileno(), store]
+                children.append(_start(blueprint.recipe(), rank, files, weakref.ref(team)))
+        team.connect(store)
         return _load(blueprint, team, beside)
     except BaseException as error:
         why = team.find_loss() if isinstance(error, EOFError | OSError | RuntimeError) else None
@@ -45,25 +47,25 @@ def _load(blueprint: Blueprint, team: Team, beside: LoadedBackend | None = None)
     return CudaBackend(blueprint.spec, blueprint.source.tensors, blueprint.options, team, beside)
 
 
-def _start(arguments: list[str], rank: int, link: int, leader: "weakref.ref[Team]") -> Child:
+def _start(recipe: str, rank: int, files: list[int], leader: "weakref.ref[Team]") -> Child:
     def on_exit(how: str) -> None:
         if team := leader():
             team.abandon(f"rank {rank} {how}")
 
-    return Child(__name__, arguments, on_exit, descriptors=[link], is_quiet=True)
+    arguments = [recipe, *map(str, (rank, *files))]
+    return Child(__name__, arguments, on_exit, descriptors=files, is_quiet=True)
 
 
-def _end(children: list[Child], folder: str) -> None:
+def _kill(children: list[Child]) -> None:
     for child in children:
         child.kill()
-    shutil.rmtree(folder, ignore_errors=True)
 
 
-def _join(recipe: str, rank: str, link: str, folder: str) -> CudaBackend:
+def _join(recipe: str, rank: str, link: str, store: str) -> CudaBackend:
     blueprint = follow_recipe(recipe)
     with loading(blueprint.name):
         team = Team(int(rank), blueprint.options.tp, [Connection(int(link))])
-        team.connect(f"{folder}/store")
+        team.connect(int(store))
         return _load(blueprint, team)
 
 

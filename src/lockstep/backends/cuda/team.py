@@ -36,9 +36,10 @@ class Team:
         self._shares: Tensor  # this rank's, and then all of them
         self._picks = self.device.zeros(MAX_RUNNING, dtype=torch.int32)
 
-    def connect(self, meeting_place: str) -> None:
+    def connect(self, meeting_place: int) -> None:
+        """Takes the descriptor of a file that all ranks have."""
         self.collect(0)  # a rank that failed to start is noticed here at once
-        store = distributed.FileStore(meeting_place, self.size)
+        store = distributed.FileStore(f"/proc/self/fd/{meeting_place}", self.size)
         if self.device.place.type == "cuda":
             os.environ.update(_NCCL_SETTINGS)
             kind = distributed.ProcessGroupNCCL
