@@ -1,13 +1,21 @@
 """Each family and weight format against the CPU back end, and what the GPU refuses."""
 
+import functools
+import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 from lockstep import LLM, ModelError, OptionError
+from lockstep.backends.cuda import memory
 from lockstep.backends.cuda.device import Device
+from lockstep.backends.cuda.team import Team
+from lockstep.cli import app
+from lockstep.options import EngineOptions
 from support import tiny, tiny_gguf
 from support.gpu_models import on_gpu
 from support.oracle import ROUNDING
@@ -15,6 +23,7 @@ from support.oracle import ROUNDING
 IDS = tiny.token_ids(0, 15)
 
 
+@functools.cache
 def scores(model, **options):
     with LLM(model, **options) as llm:
         return np.array(llm.score(IDS)[0].logprobs[1:])
@@ -94,6 +103,34 @@ def test_weights_that_do_not_fit_are_refused_before_they_are_read(small_model, m
     monkeypatch.setattr(Device, "free_bytes", lambda _: 1000)
     with pytest.raises(ModelError, match="the model needs at least"):
         LLM(small_model("llama"), **on_gpu())
+
+
+def test_the_default_cache_takes_what_is_free_and_fits_again_after_a_restart(monkeypatch):
+    def count_pages(free_bytes, page_bytes=2 << 20, num_spare=256, beside=None, **options):
+        monkeypatch.setattr(Device, "free_bytes", lambda _: free_bytes)
+        options = EngineOptions.parse({"device": "cuda"} | options)
+        return memory.count_pages(page_bytes, num_spare, 4096, options, Team(), beside)
+
+    monkeypatch.setattr(memory, "IS_INTERPRETED", False)
+    monkeypatch.setattr(memory, "_RESERVED_BYTES", 3 << 29)
+    count = count_pages(60 << 30)
+    assert (count + 256) * (2 << 20) == 58 << 30
+    assert count_pages((60 << 30) - (400 << 20), kv_cache_size=count * (2 << 20)) == count
+    half = SimpleNamespace(num_pages=count_pages(60 << 30, num_spare=0, speculate="a/model"))
+    assert half.num_pages * (2 << 20) == 29 << 30
+    assert count_pages(31 << 30, num_spare=0, beside=half) == half.num_pages
+    with pytest.raises(OptionError, match="the draft model's KV cache of 58"):
+        count_pages(31 << 30, 4 << 20, 0, half)
+    with pytest.raises(OptionError, match="does not fit: the GPU has room for 0"):
+        count_pages(1 << 30)
+
+
+def test_bench_gives_the_rates_alone(small_model):
+    sizes = "--repeats=1 --prompt-tokens=1 --decode-tokens=1 --batch=1 --max-batch-tokens=16"
+    arguments = [str(small_model("gpt2", "float32")), "--device=cuda", "--kv-cache-size=1MiB"]
+    text = CliRunner().invoke(app, ["bench", *arguments, *sizes.split()]).stdout
+    assert ": Triton " in text
+    assert len(re.findall(r"\d\.\d +- +-\n", text)) == 3
 
 
 def test_the_cpu_needs_neither_torch_nor_triton_and_the_gpu_says_how_to_get_them(small_model):

@@ -16,6 +16,8 @@ from lockstep.sizes import format_size
 
 # What the driver takes later, for kernels and graphs. The interpreter has none.
 _RESERVED_BYTES = 0 if IS_INTERPRETED else 3 << 29
+# The default leaves this too: a worker that restarts asks for the same size, and may find less.
+_SLACK_BYTES = 1 << 29
 _INTERPRETED_CONTEXTS = 4  # its cache is the host's memory, and is all written at the start
 
 
@@ -61,7 +63,8 @@ def count_pages(
     elif IS_INTERPRETED:
         count = min(most, _INTERPRETED_CONTEXTS * -(-context // PAGE_SIZE))
     else:
-        count = most if options.speculate in (None, "ngram") else most // 2
+        count = max(most - _SLACK_BYTES // own_page_bytes, most // 2)
+        count //= 1 if options.speculate in (None, "ngram") else 2
     if not 0 < count <= most:
         whose, advice = ("the draft model's", "; lower kv_cache_size") if beside else ("a", "")
         raise OptionError(
