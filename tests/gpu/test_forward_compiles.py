@@ -1,6 +1,6 @@
 """Every kernel of the forward pass compiles for an H100, at real shapes, to the code that is meant.
 
-CI takes one launch of each kind. With LOCKSTEP_ALL_TILES=1, every tile of the tables is compiled.
+CI takes one launch of each kind. With LOCKSTEP_ALL_TILES=1, every tile and family is compiled.
 """
 
 import os
@@ -10,8 +10,9 @@ import pytest
 import torch
 
 from lockstep.backends.cuda import tiles
-from lockstep.backends.cuda.kernels import attention, experts, matmul, rope, rows
+from lockstep.backends.cuda.kernels import attention, experts, matmul, pages, rope, rows
 from support import gpu
+from support.gpu_models import load_on_gpu
 
 EVERY_TILE = os.environ.get("LOCKSTEP_ALL_TILES") == "1"
 BF16, F16, F32, I32 = torch.bfloat16, torch.float16, torch.float32, torch.int32
@@ -56,7 +57,45 @@ def attend(head_size, window=None, sinks=None, dtype=F16):
 def compiled(launch_all):
     with gpu.recorded_launches(run=False) as launches:
         launch_all()
-    return gpu.compile_for_sm90(launches)
+    return [checked(kernel) for kernel in gpu.compile_for_sm90(launches)]
+
+
+def checked(kernel):
+    """What holds of every kernel of the forward pass."""
+    before, waits, _ = kernel.ptx.partition("griddepcontrol.wait")
+    assert waits, kernel.name
+    assert not re.search(r"(ld|st|atom|cp\.async)\S*\.global", before), kernel.name
+    assert not re.search(r"(atom|red)\.\S*f(16|32)", kernel.ptx), kernel.name
+    assert "mma.sync" not in kernel.ptx, kernel.name
+    for operand, meanwhile in products_from_registers(kernel):
+        assert not [x for x in meanwhile if re.search(r"\b(BRA|EXIT)\b", x)], kernel.name
+        assert not [x for x in meanwhile if operand & written_by(x)], kernel.name
+    return kernel
+
+
+def products_from_registers(kernel):
+    """Each `wgmma`'s first operand, if in registers, and the code until all have been waited for.
+
+    ptxas before CUDA 13.3 may overwrite such an operand while it is still being read.
+    """
+    for index, instruction in enumerate(code := kernel.instructions):
+        if found := re.match(r"HGMMA\S* R\d+, R(\d+),", instruction):
+            end = code.index("WARPGROUP.DEPBAR.LE gsb0, 0x0", index)
+            yield {int(found[1]) + i for i in range(4)}, code[index + 1 : end]
+
+
+def written_by(instruction):
+    found = re.match(r"(?:@\S+ )?(\S+) (?:U?P\w, )?R(\d+)", instruction)
+    if not found:
+        return set()
+    count = (
+        4
+        if re.search(r"\.128|LDSM", found[1])
+        else 2
+        if re.search(r"64|WIDE|CS2R", found[1])
+        else 1
+    )
+    return {int(found[2]) + i for i in range(count)}
 
 
 def test_products_and_attention_use_wgmma_and_wide_copies_and_keep_their_sums_in_registers():
@@ -73,13 +112,15 @@ def test_products_and_attention_use_wgmma_and_wide_copies_and_keep_their_sums_in
                 expert_product(num_rows)
             attend(64, 128, empty(32))
 
-    for kernel in compiled(launch_all):
+    kernels = compiled(launch_all)
+    assert [any(products_from_registers(x)) for x in kernels[:4]] == [0, 0, 1, 1]
+    assert "prefetch.global.L2" in kernels[0].ptx.partition("griddepcontrol.wait")[0]
+    for kernel in kernels:
         assert "wgmma.mma_async" in kernel.ptx
-        assert "mma.sync" not in kernel.ptx
         assert re.search(r"cp\.async\.c[ag]\.shared\.global .*, 0x10", kernel.ptx)
-        assert not re.search(r"(atom|red)\.\S*f(16|32)", kernel.ptx)
-        # Attention fills the registers, and keeps a few words outside its loops on the stack.
-        assert kernel.stack_bytes <= (32 if kernel.name.endswith("_attend") else 0), kernel[:4]
+        # Some loads are still on their way while a product runs.
+        assert re.search(r"cp\.async\.wait_group\s+[1-9]", kernel.ptx), kernel.name
+        assert kernel.stack_bytes == 0, kernel[:4]
 
 
 def test_the_other_kernels_compile_and_wait_for_their_inputs():
@@ -96,11 +137,9 @@ def test_the_other_kernels_compile_and_wait_for_their_inputs():
         )
         experts.route(empty(1, 64), routes, shares, True, 1)
         experts.combine(x, shares, x, x, routes.counts, 1)
+        pages.copy_pages(empty(2, 2, 2, 8, 16, 128, dtype=F16), routes.counts, 1)
 
-    for kernel in compiled(launch_all):
-        before, waits, _ = kernel.ptx.partition("griddepcontrol.wait")
-        assert waits
-        assert not re.search(r"(ld|st|atom)\.global", before)
+    assert len(compiled(launch_all)) == 7
 
 
 @pytest.mark.skipif(not EVERY_TILE, reason="slow to compile; set LOCKSTEP_ALL_TILES=1")
@@ -113,6 +152,21 @@ def test_fp32_weights_and_caches_and_the_widest_heads_compile():
         attend(256, 512)
 
     assert all("wgmma.mma_async" in kernel.ptx for kernel in compiled(launch_all))
+
+
+@pytest.mark.skipif(not EVERY_TILE, reason="slow to compile; set LOCKSTEP_ALL_TILES=1")
+@pytest.mark.parametrize(
+    ("variant", "dtype"),
+    [
+        *[("gpt2", "float32"), ("gpt2-rescaled", "bfloat16"), ("imagegpt", "float16")],
+        *[("neox", "float16"), ("qwen2-windowed", "bfloat16"), ("qwen3-moe-sparser", "bfloat16")],
+        *[("gemma3", "bfloat16"), ("phi3-longrope", "bfloat16"), ("gpt-oss", "mxfp4")],
+    ],
+)
+def test_each_family_compiles_as_it_is_launched(small_model, variant, dtype):
+    _, backend = load_on_gpu(small_model(variant, dtype))
+    ops = backend._runner._body._ops + backend._runner._tail._ops
+    assert compiled(lambda: [op(1) for op in ops])
 
 
 def test_no_kernel_is_compiled_anew_for_a_number_of_rows():

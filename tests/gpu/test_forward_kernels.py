@@ -1,6 +1,8 @@
 """The kernels at sizes that the small models do not reach: split depths and long contexts."""
 
 import itertools
+import math
+import mmap
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +12,7 @@ from lockstep.backends.cuda import tiles
 from lockstep.backends.cuda.batch import PAGE_SIZE, Run
 from lockstep.backends.cuda.buffers import Buffers
 from lockstep.backends.cuda.device import Device
-from lockstep.backends.cuda.kernels import attention, experts, matmul, rope
+from lockstep.backends.cuda.kernels import attention, experts, matmul, pages, rope, rows
 from support import gpu, tensor_cores  # noqa: F401
 
 
@@ -27,37 +29,84 @@ def same_bits(a, b):
     return torch.equal(a.view(torch.int32), b.view(torch.int32))
 
 
-LISTED_TILES = list(dict.fromkeys([*tiles.SPLIT.values(), *tiles.WHOLE.values()]))
 OTHER_TILES = [
     tiles.Tile(*sizes) for sizes in itertools.product([64, 128], [16, 128], [4, 8], [3])
 ] * (not gpu.INTERPRETED)
 
 
-def test_no_choice_of_tile_changes_a_products_bits(monkeypatch):
-    """On a new card, run this first: it also prints the tiles that a tuner must avoid."""
+def check_tiles(monkeypatch, tables, product, exact, depth):
+    """On a new card, run these first: they also print the tiles that a tuner must avoid."""
+
+    def in_tile(tile, some=slice(None)):
+        monkeypatch.setattr(tiles, "choose", lambda *_: tile)
+        return product(some)
+
+    def differs(tile):
+        return not same_bits(in_tile(tile), expected)
+
+    first, *others = dict.fromkeys(tile for table in tables for tile in table.values())
+    expected = in_tile(first)
+    # fp32 sums, which tensor cores truncate: a unit in the last place for each 16 terms at worst.
+    assert (expected - exact).abs().max() < depth / 16 * 2**-23 * exact.abs().max()
+    assert same_bits(in_tile(first, slice(9, 10)), expected[9:10])
+    if tables != [tiles.FLOAT32]:  # whose larger tiles would not fit shared memory
+        print("other bits:", list(filter(differs, OTHER_TILES)))
+    assert list(filter(differs, others)) == []
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tables"),
+    [
+        (torch.bfloat16, [tiles.SPLIT, tiles.WHOLE]),
+        (torch.float32, [tiles.FLOAT32]),
+        pytest.param(torch.float16, [tiles.SPLIT, tiles.WHOLE], marks=gpu.needs_gpu),
+    ],
+)
+def test_no_choice_of_tile_changes_a_products_bits(monkeypatch, dtype, tables):
     num_outputs, depth, num_rows = (128, 1536, 12) if gpu.INTERPRETED else (4096, 4096, 200)
     num_splits = tiles.count_splits(num_outputs, depth // tiles.DEPTH_STEP)
     assert num_splits > 2  # two would add up alike in either order
-    values, bias = random(0, 1, num_outputs, depth, dtype=torch.bfloat16), random(1, 1, num_outputs)
+    values, bias = random(0, 1, num_outputs, depth, dtype=dtype), random(1, 1, num_outputs)
     weights = matmul.Weights(values, None, bias, num_outputs, False, num_splits)
-    x, residual = random(2, num_rows, depth, dtype=torch.bfloat16), random(3, num_rows, num_outputs)
+    x, residual = random(2, num_rows, depth, dtype=dtype), random(3, num_rows, num_outputs)
     scratch = matmul.Scratch(zeros(1 << 22) + torch.nan, zeros(4096, dtype=torch.int32))
 
-    def product(tile, rows=slice(None)):
-        monkeypatch.setattr(tiles, "SPLIT", {None: tile})
-        out = torch.full_like(residual[rows], torch.nan)
-        matmul.multiply(x[rows], weights, out, len(out), scratch, residual=residual[rows])
+    def product(some):
+        out = torch.full_like(residual[some], torch.nan)
+        matmul.multiply(x[some], weights, out, len(out), scratch, residual=residual[some])
         return out
 
-    first, *others = LISTED_TILES
-    expected = product(first)
     exact = x.double() @ values[0].double().T + bias + residual
-    # fp32 sums, which tensor cores truncate: a unit in the last place for each 16 terms at worst.
-    assert (expected - exact).abs().max() < depth / 16 * 2**-23 * exact.abs().max()
-    assert same_bits(product(first, slice(9, 10)), expected[9:10])
-    print("other bits:", [tile for tile in OTHER_TILES if not same_bits(product(tile), expected)])
-    assert [tile for tile in others if not same_bits(product(tile), expected)] == []
+    check_tiles(monkeypatch, tables, product, exact, depth)
     assert not scratch.counters.any()
+
+
+def test_no_choice_of_tile_changes_the_bits_of_experts_in_mxfp4(monkeypatch):
+    """At gpt-oss's depth, whose last step has half a word of exponents."""
+    depth, (num_outputs, width, num_rows) = 2880, (128, 64, 12)
+    if not gpu.INTERPRETED:
+        num_outputs, width, num_rows = 2944, 2880, 400
+    codes = (random(0, 3, num_outputs, depth).abs() * 999).long() % 16
+    powers = (random(1, 3, num_outputs, depth // 32 + 2) * 2).round().clamp(-9, 9)
+    words = (powers + 127).byte().view(torch.int32).transpose(1, 2).contiguous()
+    packed = (codes[..., ::2] | codes[..., 1::2] << 4).byte()
+    weights = matmul.Weights(packed, words, None, width, False, 1)
+    x = random(2, num_rows, depth, dtype=torch.bfloat16)
+    owners = torch.arange(num_rows, device=gpu.DEVICE) % 3 // 2 * 2  # the second has no rows
+
+    def product(some):
+        is_own = owners[some] == torch.arange(3, device=gpu.DEVICE)[:, None]
+        picks = torch.zeros(3, num_rows, dtype=torch.int32, device=gpu.DEVICE)
+        picks[:, : is_own.shape[1]] = (~is_own).byte().argsort()
+        routes = matmul.Routes(is_own.sum(1).int(), picks, 1)
+        out = zeros(is_own.shape[1], width) + torch.nan
+        matmul.multiply(x[some], weights, out, len(out), None, routes=routes)
+        return out
+
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64, device=gpu.DEVICE)
+    values = torch.cat([sizes, -sizes])[codes] * 2 ** powers[..., :-2].repeat_interleave(32, 2)
+    exact = (x.double() @ values[:, :width].mT)[owners, range(num_rows)]
+    check_tiles(monkeypatch, [tiles.EXPERTS], product, exact, depth)
 
 
 def test_the_tables_keep_to_the_sizes_that_memory_is_taken_for():
@@ -122,6 +171,47 @@ def test_a_token_attends_alike_alone_in_a_prompt_and_shared_out(monkeypatch, set
     drafts, _ = layer.attend(509, 515)
     assert same_bits(drafts, prompt[9:15])
     assert not layer.buffers.scratch.counters.any()
+
+
+def vast(*shape):
+    """Of more than 2 ** 31 elements. On the host, only what is touched takes memory."""
+    count = math.prod(shape)
+    assert count > 2**31
+    if not gpu.INTERPRETED:
+        return zeros(*shape, dtype=torch.float16)
+    return torch.frombuffer(mmap.mmap(-1, 2 * count), dtype=torch.float16).view(shape)
+
+
+def test_attention_reaches_pages_past_two_billion_elements():
+    layer, first = Layer(16, None, False), 2**31 // (2 * PAGE_SIZE * 16)
+    expected, _ = layer.attend(0, 20)
+    layer.buffers.cache = vast(1, first + len(layer.pages), 2, 1, PAGE_SIZE, 16)
+    layer.pages = [first + page for page in layer.pages]
+    assert same_bits(layer.attend(0, 20)[0], expected)
+    assert layer.buffers.cache[0, layer.pages[0]].all()
+
+
+@pytest.mark.parametrize("shape", [(1, 2**19, 4500), (3, 2**18, 4500)], ids=["page", "layer"])
+def test_pages_are_copied_in_order_past_two_billion_elements(shape):
+    cache, last = vast(*shape), shape[1] - 1
+    used = [0, 1, 2, last - 1, last]
+    cache[:, used] = expected = random(0, shape[0], 5, shape[2], dtype=torch.float16)
+    pairs = torch.tensor([last, 0, 0, 2, last - 1, last, 2, 1], device=gpu.DEVICE).int()
+    pages.copy_pages(cache, pairs, 3)
+    assert torch.equal(cache[:, used], expected[:, [4, 1, 4, 3, 3]])
+
+
+def test_tables_and_weights_are_read_past_two_billion_elements():
+    values, x = vast(33, 2**20, 64), random(0, 1, 64, dtype=torch.float16)
+    values[-1, :64] = torch.eye(64)
+    row = zeros(1, 64, dtype=torch.float16)
+    rows.look_up(values, torch.tensor([32 * 2**20 + 5], device=gpu.DEVICE).int(), row, 1)
+    assert row.nonzero().tolist() == [[0, 5]]
+    counts, picks = zeros(33, dtype=torch.int32), zeros(33, 1, dtype=torch.int32)
+    counts[-1] = 1
+    weights = matmul.Weights(values, None, None, 64, False, 1)
+    matmul.multiply(x, weights, row, 1, None, routes=matmul.Routes(counts, picks, 1))
+    assert torch.equal(row, x)
 
 
 def test_a_nan_reaches_only_the_tokens_that_see_it():

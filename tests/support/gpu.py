@@ -38,6 +38,7 @@ class Compiled(NamedTuple):
     num_registers: int
     stack_bytes: int  # for each thread: registers that were spilled
     ptx: str
+    instructions: list[str]  # of the machine, if it has a product
 
 
 @contextlib.contextmanager

@@ -19,21 +19,27 @@ def _compile(launch):
     name = json.loads(launch)["name"]
     kernel = pkgutil.resolve_name(name).preload(launch)
     assert kernel.metadata.shared <= MAX_SHARED_BYTES, f"{name} needs too much shared memory"
+    ptx = kernel.asm["ptx"]
     with tempfile.NamedTemporaryFile() as binary:
         binary.write(kernel.asm["cubin"])
         binary.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", binary.name]
         usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+        command = [triton.knobs.nvidia.nvdisasm.path, "--print-code", binary.name]
+        listing = subprocess.check_output(command, text=True) if "wgmma" in ptx else ""
     return {
         "name": name,
         "shared_bytes": kernel.metadata.shared,
         "num_registers": int(usage["REG"]),
         "stack_bytes": int(usage["STACK"]),
-        "ptx": kernel.asm["ptx"],
+        "ptx": ptx,
+        "instructions": re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", listing),
     }
 
 
 if __name__ == "__main__":
+    # The kernels' modules need it only for annotations, and it is slower to import than all else.
+    sys.modules["torch"] = SimpleNamespace(Tensor=object)
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_device=lambda: 0, get_current_target=lambda: TARGET)
     )

@@ -10,6 +10,7 @@ import functools
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -64,8 +65,30 @@ def _remember_types():
     )
 
 
+def _remember_broadcasts():
+    """Checking the same few pairs of shapes again is a quarter of what is left."""
+    check, known = TritonSemantic.broadcast_impl_value, {}
+
+    def spread(x, kind, shape):
+        if x.type.name == kind.name:
+            return x
+        values = np.empty(shape, x.handle.data.dtype)
+        values[...] = x.handle.data
+        return tl.tensor(TensorHandle(values, x.handle.dtype.scalar), kind)
+
+    def broadcast(semantic, a, b):
+        if forms := known.get(key := (a.type.name, b.type.name)):
+            return spread(a, *forms[0]), spread(b, *forms[1])
+        pair = check(semantic, a, b)
+        known[key] = [(x.type, x.handle.data.shape) for x in pair]
+        return pair
+
+    TritonSemantic.broadcast_impl_value = broadcast
+
+
 if gpu.INTERPRETED:
     InterpreterBuilder.create_dot = _dot
     InterpreterBuilder.cast_impl = _convert
     _remember_types()
+    _remember_broadcasts()
     tiles.ATTENTION_PROGRAMS = 8  # it runs them one by one, the idle ones too

@@ -10,11 +10,11 @@ from lockstep.backends.cuda.device import Device
 from lockstep.backends.cuda.kernels.attention import count_lanes
 from lockstep.backends.cuda.kernels.matmul import Scratch
 from lockstep.backends.cuda.weights import padded
-from lockstep.engine.waiting import MAX_RUNNING
+from lockstep.engine.waiting import EXTRA_PLACES, MAX_RUNNING
 from lockstep.models.spec import ModelSpec
 
 # The last job to be admitted may be the widest beam search.
-MAX_RUNS = 2 * MAX_RUNNING
+MAX_RUNS = 2 * MAX_RUNNING + EXTRA_PLACES
 _SCRATCH_FLOATS = 16 << 20
 
 
@@ -42,6 +42,7 @@ class Buffers:
         rows = self.words[self.layout.first_row_word :][: self.max_rows * ROW_WORDS]
         self.token_ids, self.positions, self.slots = rows.view(-1, ROW_WORDS).unbind(1)
         self.read_rows = device.zeros(self.max_read_rows, dtype=torch.int32)
+        self.page_pairs = device.zeros(2 * MAX_RUNS, dtype=torch.int32)  # a copy for each sequence
 
         head_size = padded(spec.head_size, 16)
         self.queries = device.zeros(self.max_rows, num_heads, head_size, dtype=kv_type)

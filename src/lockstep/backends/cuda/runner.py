@@ -11,6 +11,7 @@ from lockstep.backends.cuda import tiles
 from lockstep.backends.cuda.batch import Run
 from lockstep.backends.cuda.buffers import Buffers, pad_rows
 from lockstep.backends.cuda.kernels.launching import IS_INTERPRETED
+from lockstep.backends.cuda.kernels.pages import copy_pages
 from lockstep.backends.cuda.recorder import Op, record
 from lockstep.backends.cuda.team import Team
 from lockstep.backends.cuda.weights import DeviceWeights
@@ -51,6 +52,7 @@ class Runner:
         buffers = self._buffers
         if not IS_INTERPRETED:
             self._device.upload(buffers.layout.pack([], buffers.max_rows), buffers.words)
+            copy_pages(buffers.cache, buffers.page_pairs, 0)
             self._body.capture(buffers.max_rows, self._device.capture)
             self._tail.capture(buffers.max_read_rows, self._device.capture)
             self._device.wait()
@@ -59,8 +61,8 @@ class Runner:
         buffers = self._buffers
         match order:
             case CopyPages(pairs):
-                for source, target in pairs:
-                    buffers.cache[:, target].copy_(buffers.cache[:, source])
+                self._device.upload(np.array(pairs, np.int32).reshape(-1), buffers.page_pairs)
+                copy_pages(buffers.cache, buffers.page_pairs, len(pairs))
             case Compute(runs, takes_picks):
                 num_rows = pad_rows(sum(len(run.token_ids) for run in runs))
                 self._device.upload(buffers.layout.pack(runs, num_rows), buffers.words)

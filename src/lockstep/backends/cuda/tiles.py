@@ -3,10 +3,9 @@
 from typing import NamedTuple
 
 # Raised with any change to the first half, or to a kernel's arithmetic.
-ARITHMETIC_VERSION = 1
+ARITHMETIC_VERSION = 2
 
 DEPTH_STEP = 64  # of a product
-KEY_TILE = 64
 KEYS_PER_SPLIT = 256
 QUERY_TILE = 64  # pairs of a token and a head
 ROW_TILE_FLOATS = 4096  # short rows share a program
@@ -21,6 +20,11 @@ def count_splits(num_outputs: int, num_steps: int) -> int:
     wanted = _WANTED_PROGRAMS // -(-num_outputs // 64)
     most = min(wanted, _MOST_SPLITS, num_steps // _LEAST_SPLIT_STEPS)
     return max((count for count in range(1, most + 1) if num_steps % count == 0), default=1)
+
+
+def count_tile_keys(head_size: int, element_bytes: int) -> int:
+    """As many as the registers and shared memory have room for."""
+    return 16 if element_bytes == 4 else 64 if head_size <= 128 else 32
 
 
 class Tile(NamedTuple):
@@ -52,9 +56,11 @@ FLOAT32 = {16: Tile(64, 16, 4, 3), None: Tile(64, 32, 4, 3)}
 
 MOST_COLUMNS, MOST_SPREAD_ROWS = 128, 256  # in any table
 ROW_TILES_TOGETHER = 8  # these pass over the weights side by side, and share them in the L2 cache
-ATTENTION_STAGES = 3
+# Page numbers take half of the stages, so with fewer, no keys would arrive while others are used.
+ATTENTION_STAGES = 5
 ATTENTION_PROGRAMS = 264  # long sequences are shared out until about so many have work
 LAUNCHES_EARLY = True  # programmatic dependent launch
+EARLY_STEPS = 4  # of a product with few rows, fetched to the L2 cache meanwhile: 0, 1, 2, 4 or 8
 
 # A step's rows are padded to one of these, each with its graph. Larger steps need none.
 GRAPH_ROWS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, *range(256, 2049, 128))

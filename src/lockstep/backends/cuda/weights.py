@@ -122,17 +122,16 @@ def _repack_mxfp4(
     some: Tensor, own: NDArray[np.bool_], device: Device
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each row's codes and exponents, as `Weights` has them."""
-    stored = _take(some, own, device)
-    if some.exponents:  # a byte holds neighbours
+    packed = _take(some, own, device)
+    if some.exponents:
         exponents = _take(some.exponents, own, device)
-        codes = torch.stack([stored & 15, stored >> 4], -1)
     else:  # GGUF: an exponent, and then bytes that hold weights half a block apart
-        blocks = stored.unflatten(1, (-1, _BLOCK_BYTES))
+        blocks = packed.unflatten(1, (-1, _BLOCK_BYTES))
         exponents = blocks[..., 0]
         codes = torch.cat([blocks[..., 1:] & 15, blocks[..., 1:] >> 4], -1)
-    steps = _grouped(codes.flatten(1), tiles.DEPTH_STEP)
-    words = _grouped(exponents, 4).view(torch.int32)
-    return (steps[..., :_BLOCK] | steps[..., _BLOCK:] << 4).flatten(1), words.flatten(1)
+        packed = codes[..., ::2] | codes[..., 1::2] << 4
+    steps = _grouped(packed.flatten(1), tiles.DEPTH_STEP // 2)
+    return steps.flatten(1), _grouped(exponents, 4).view(torch.int32).flatten(1)
 
 
 def _grouped(rows: torch.Tensor, size: int) -> torch.Tensor:

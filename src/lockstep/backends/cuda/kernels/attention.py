@@ -13,7 +13,13 @@ from torch import Tensor
 
 from lockstep.backends.cuda import tiles
 from lockstep.backends.cuda.batch import PAGE_SIZE, TASK_WORDS
-from lockstep.backends.cuda.kernels.launching import arrives_last, await_inputs, dot, launch
+from lockstep.backends.cuda.kernels.launching import (
+    arrives_last,
+    await_inputs,
+    dot,
+    launch,
+    settled,
+)
 from lockstep.backends.cuda.kernels.matmul import Scratch
 
 _MOST_VALUE_DIMS = 128  # two tiles of sums any wider would not fit the registers
@@ -49,7 +55,6 @@ def attend(
     _, num_heads, padded_size = queries.shape
     num_kv_heads = cache.shape[2]
     num_lanes, partial_floats = count_lanes(num_kv_heads, head_size)
-    is_narrow = cache.element_size() == 2
     launch(
         _attend,
         (num_lanes, min(num_rows + tiles.ATTENTION_PROGRAMS // num_lanes, _MOST_PROGRAMS)),
@@ -66,10 +71,10 @@ def attend(
         key_dims=triton.next_power_of_2(padded_size),
         value_dims=partial_floats - 16,
         tile_queries=tiles.QUERY_TILE,
-        tile_keys=tiles.KEY_TILE if is_narrow else tiles.KEY_TILE // 4,
+        tile_keys=tiles.count_tile_keys(padded_size, cache.element_size()),
         split_keys=tiles.KEYS_PER_SPLIT,
         num_warps=4,
-        num_stages=tiles.ATTENTION_STAGES if is_narrow else 1,
+        num_stages=tiles.ATTENTION_STAGES if cache.element_size() == 2 else 1,
     )
 
 
@@ -91,11 +96,12 @@ def _attend(
     head_page: tl.constexpr = _PAGE_SIZE * padded_size
     partial_floats: tl.constexpr = value_dims + 16
 
-    for index in range(tl.program_id(1), tl.load(directory + 1), tl.num_programs(1)):
+    # What the compiler would move out of this loop, it would have to spill.
+    num_tasks = tl.load(directory + 1)
+    for index in tl.range(tl.program_id(1), num_tasks, tl.num_programs(1), disable_licm=True):
         task = words + tl.load(directory) + index * _TASK_WORDS
         first_query, num_queries = tl.load(task), tl.load(task + 1)
         pages, first_key, end_key = words + tl.load(task + 2), tl.load(task + 3), tl.load(task + 4)
-        first_partial, part, num_parts = tl.load(task + 5), tl.load(task + 6), tl.load(task + 7)
         is_query = own < num_queries
         rows = (first_query + own) // group
         heads = kv_head * group + (first_query + own) % group
@@ -125,9 +131,10 @@ def _attend(
                     stored + num_kv_heads * head_page + out_dims, out_dims < padded_size, 0.0
                 )
                 split_best, split_total = new_best, split_total * kept + tl.sum(weights, 1)
-                split_sums = dot(weights.to(v.dtype), v, split_sums * kept[:, None])
+                split_sums = settled(dot(weights.to(v.dtype), v, split_sums * kept[:, None]))
             best, total, sums = _merge(best, total, sums, split_best, split_total, split_sums)
 
+        first_partial, part, num_parts = tl.load(task + 5), tl.load(task + 6), tl.load(task + 7)
         is_done = num_parts == 1
         if num_parts > 1:
             # A partial is its sums, then its best score and its total.

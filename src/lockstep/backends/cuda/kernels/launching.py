@@ -23,10 +23,18 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
 
 @triton.jit
 def await_inputs() -> None:
-    """Comes first in every kernel, since it may start before the one before it has ended."""
+    """Comes before any load or store, since a kernel may start before the last one has ended."""
     if _IS_COMPILED:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(addresses: tl.tensor) -> None:
+    """A hint to the L2 cache, which changes no result."""
+    if _IS_COMPILED:
+        code: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+        tl.inline_asm_elementwise(code, "=r,l", [addresses.to(tl.int64)], tl.int32, False, 1)
 
 
 @triton.jit
@@ -45,3 +53,15 @@ def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
         return tl.dot(a, b, sums, input_precision="tf32x3")
     else:  # noqa: RET505, since Triton compiles what follows a return
         return tl.dot(a, b, sums)
+
+
+@triton.jit
+def settled(sums: tl.tensor) -> tl.tensor:
+    """Waits for the product that gave `sums`, by using them. Loads still run ahead.
+
+    It is for a product whose first operand is in registers, which ptxas before CUDA 13.3 may
+    overwrite while a `wgmma` still reads them.
+    """
+    if _IS_COMPILED:
+        sums = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [sums], tl.float32, True, 1)
+    return sums

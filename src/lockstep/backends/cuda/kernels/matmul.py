@@ -12,7 +12,14 @@ import triton.language as tl
 from torch import Tensor
 
 from lockstep.backends.cuda import tiles
-from lockstep.backends.cuda.kernels.launching import arrives_last, await_inputs, dot, launch
+from lockstep.backends.cuda.kernels.launching import (
+    arrives_last,
+    await_inputs,
+    dot,
+    launch,
+    prefetch,
+    settled,
+)
 
 # So many gates alternate with their values, which puts each pair in one thread's registers.
 GATE_RUN = 8
@@ -23,7 +30,7 @@ _GATE_RUN, _STEP = tl.constexpr(GATE_RUN), tl.constexpr(tiles.DEPTH_STEP)
 class Weights:
     """Outputs and depth are padded with zeros to whole tiles. A dense matrix is one expert."""
 
-    # [experts, outputs, depth]. In MXFP4, byte i of a step holds its weights i and i + 32.
+    # [experts, outputs, depth]. In MXFP4, a byte holds two neighbours, the first in its low half.
     values: Tensor
     # [experts, pairs of steps, outputs]. Four make a word, the least that can be fetched ahead.
     exponents: Tensor | None
@@ -67,6 +74,9 @@ def multiply(
     num_row_tiles = min(num_rows, triton.cdiv(num_rows, tile.rows) + num_experts - 1)
     num_column_tiles = triton.cdiv(weights.width * (1 + weights.gated), tile.columns)
     spreads = tile.spreads_splits and weights.num_splits > 1
+    depth = weights.values.shape[2] * (1 if weights.exponents is None else 2)
+    is_plain = weights.values.element_size() == 2 and not routes
+    starts_early = is_plain and tile.rows <= 64 and depth >= tiles.EARLY_STEPS * tiles.DEPTH_STEP
     counts, picks, picks_per_input = routes or (None, None, 1)
     launch(
         _multiply,
@@ -80,7 +90,7 @@ def multiply(
         picks_per_input=picks_per_input,
         num_experts=num_experts,
         num_outputs=num_outputs,
-        depth=weights.values.shape[2] * (1 if weights.exponents is None else 2),
+        depth=depth,
         width=weights.width,
         gated=weights.gated,
         activation=activation,
@@ -89,6 +99,7 @@ def multiply(
         tile_columns=tile.columns,
         tile_rows=tile.rows,
         together=tiles.ROW_TILES_TOGETHER,
+        early_steps=tiles.EARLY_STEPS * starts_early,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
     )
@@ -103,14 +114,18 @@ def _multiply(
     picks_per_input: tl.constexpr, num_experts: tl.constexpr, num_outputs: tl.constexpr,
     depth: tl.constexpr, width: tl.constexpr, gated: tl.constexpr, activation: tl.constexpr,
     num_splits: tl.constexpr, num_column_tiles: tl.constexpr, tile_columns: tl.constexpr,
-    tile_rows: tl.constexpr, together: tl.constexpr,
+    tile_rows: tl.constexpr, together: tl.constexpr, early_steps: tl.constexpr,
 ) -> None:  # fmt: skip
-    await_inputs()
     band = tl.program_id(0) // (together * num_column_tiles)
     place = tl.program_id(0) % (together * num_column_tiles)
     band_height = tl.minimum(together, num_row_tiles - band * together)
     row_tile, column_tile = band * together + place % band_height, place // band_height
     columns = column_tile * tile_columns + tl.arange(0, tile_columns)
+    run: tl.constexpr = depth // num_splits
+    if early_steps:  # weights wait for no one, and the kernel before may leave the memory idle
+        starts = tl.program_id(1) * run + tl.arange(0, early_steps) * _STEP
+        prefetch(values + columns.to(tl.int64)[:, None] * depth + starts[None, :])
+    await_inputs()
     if counts is None:
         rows = row_tile * tile_rows + tl.arange(0, tile_rows)
         is_row = rows < num_rows
@@ -130,7 +145,6 @@ def _multiply(
         values += (first_output + columns)[:, None] * (depth // 2)
         exponents += first_output * ((depth + _STEP) // (2 * _STEP)) + columns
 
-    run: tl.constexpr = depth // num_splits
     is_done = True
     if num_splits == 1:
         sums = _chain(x, is_row, values, exponents, 0, run, num_outputs)
@@ -192,31 +206,30 @@ def _chain(
     num_outputs: tl.constexpr,
 ) -> tl.tensor:
     sums = tl.full((values.shape[0], x.shape[1]), 0.0, tl.float32)
+    x += start + tl.arange(0, _STEP)[:, None]
     if exponents is None:
-        x += start + tl.arange(0, _STEP)[:, None]
         values += start + tl.arange(0, _STEP)[None, :]
         for k in range(0, length, _STEP):
             weights = tl.load(values + k)
             sums = dot(weights, tl.load(x + k, is_row[None, :], 0.0).to(weights.dtype), sums)
     else:
-        x += tl.arange(0, 32)[:, None]
-        values += tl.arange(0, 32)[None, :]
-        for step in range(start // _STEP, (start + length) // _STEP):
-            codes = tl.load(values + step * 32).to(tl.uint16)
+        values += start // 2 + tl.arange(0, _STEP // 2)[None, :]
+        for k in range(0, length // _STEP):
+            step = start // _STEP + k
             pair = tl.load(exponents + step // 2 * num_outputs) >> step % 2 * 16
-            for half in tl.static_range(2):
-                inputs = tl.load(x + (2 * step + half) * 32, is_row[None, :], 0.0)
-                weights = _widen(codes >> 4 * half, pair >> 8 * half & 255)
-                sums = dot(weights.to(inputs.dtype), inputs, sums)
+            weights = _widen(tl.load(values + k * (_STEP // 2)), pair)
+            inputs = tl.load(x + k * _STEP, is_row[None, :], 0.0)
+            sums = settled(dot(weights.to(inputs.dtype), inputs, sums))
     return sums
 
 
 @triton.jit
-def _widen(codes: tl.tensor, exponent: tl.tensor) -> tl.tensor:
-    """A code's bits, in their places in an fp16, are its value over 2 ** 14."""
+def _widen(packed: tl.tensor, pair: tl.tensor) -> tl.tensor:
+    """A step's two blocks. A code's bits, in their places in an fp16, are its value / 2 ** 14."""
+    codes = tl.interleave(packed & 15, packed >> 4).to(tl.uint16)
     halves = ((codes & 7) << 9 | (codes & 8) << 12).to(tl.uint16).to(tl.float16, bitcast=True)
-    scale = (exponent << 23).to(tl.float32, bitcast=True) * 16384.0
-    return halves.to(tl.float32) * scale[:, None]
+    exponents = pair[:, None] >> (tl.arange(0, _STEP) // 32 * 8)[None, :] & 255
+    return halves.to(tl.float32) * ((exponents << 23).to(tl.float32, bitcast=True) * 16384.0)
 
 
 @triton.jit
