@@ -26,21 +26,20 @@ class Shadow:
         self._foresight = Foresight(range(14, 22), tiny.CONTEXT)
         self._pages = [[None] * PAGE_SIZE for _ in range(22)]
         self._ahead = []  # what each row saw
-        self.num_foreseen = self.num_spare_copies = 0
+        self.num_foreseen = self.num_partly_foreseen = self.num_spare_copies = 0
 
     def run(self, plan):
-        foreseen = self._foresight.match(plan)
-        for source, target in (foreseen or plan).page_copies:
+        rows, copies = self._foresight.match(plan)
+        for source, target in copies:
             self._pages[target] = self._pages[source].copy()
-        if foreseen:
-            seen = [self._ahead[row] for row in foreseen.rows]
-            self.num_foreseen += 1
-            self.num_spare_copies += len(foreseen.page_copies)
-        else:
-            for s in plan.segments:
-                for position in range(max(s.start, s.num_stored), s.stop):
-                    self._store(s.pages, position, s.tokens[position])
-            seen = [self._read(s.pages, s.stop) for s in plan.segments]
+        seen, others = [self._ahead[row] for row in rows], plan.segments[len(rows) :]
+        self.num_foreseen += not others
+        self.num_partly_foreseen += bool(rows and others)
+        self.num_spare_copies += len(copies) - len(plan.page_copies)
+        for s in others:
+            for position in range(max(s.start, s.num_stored), s.stop):
+                self._store(s.pages, position, s.tokens[position])
+        seen += [self._read(s.pages, s.stop) for s in others]
         assert seen == [s.tokens[: s.stop].tolist() for s in plan.segments]
         results, runs = self._backend.run(plan), self._foresight.predict(plan.segments)
         for run, pick in zip(runs, results, strict=False):
@@ -79,4 +78,5 @@ def test_whatever_the_scheduler_does_every_row_sees_its_own_tokens(small_model, 
         updates = drive(engine, arrivals, [(draw.randrange(60), arrivals[0][1].id)])
         assert not [update.error for own in updates.values() for update in own if update.error]
         num_preemptions += engine.scheduler.num_preemptions
-    assert min(num_preemptions, shadow.num_foreseen, shadow.num_spare_copies) > 0
+    counts = shadow.num_foreseen, shadow.num_partly_foreseen, shadow.num_spare_copies
+    assert min(num_preemptions, *counts) > 0

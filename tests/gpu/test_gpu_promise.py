@@ -3,11 +3,14 @@
 import gc
 import os
 import signal
+import tempfile
 import weakref
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
+import requests
 import torch
 
 from lockstep import LLM, GenerationError, ModelError, SamplingParams
@@ -16,10 +19,11 @@ from lockstep.backends.cuda import buffers
 from lockstep.backends.cuda.runner import Compute, Runner
 from lockstep.engine.drafters import DraftModel
 from lockstep.engine.engine import Engine
-from support import gpu, tiny
+from support import command, gpu, tiny
 from support.bits import bits
 from support.drive import drive, outcome
 from support.gpu_models import load_on_gpu, on_gpu
+from support.serving import PATIENCE
 
 STEM = tiny.token_ids(0, 20)
 needs_two = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="NCCL needs two GPUs")
@@ -31,6 +35,7 @@ def sampled(max_tokens, **more):
 
 def run(engine, arrivals):
     updates = drive(engine, arrivals)
+    assert not [own[-1].error for own in updates.values() if own[-1].error]
     return [outcome(request, updates[request.id]) for _, request in arrivals]
 
 
@@ -51,13 +56,13 @@ def computed(monkeypatch):
 def test_batches_chunks_and_cache_hits_change_nothing(small_model, model):
     loaded, backend = load_on_gpu(small_model(*model), max_batch_tokens=32)
     choices = RequestBuilder(loaded).choices
-    requests = [
+    asked = [
         *choices(STEM[:18], sampled(2, prompt_logprobs=1)),
         *choices(STEM[:16], sampled(1, top_p=0.8)),
         *choices([5, 6], sampled(2, temperature=0)),
     ]
-    alone = [run(Engine(backend, 32, prefix_cache=False), [(0, x)])[0] for x in requests]
-    arrivals = list(zip([0, 2, 0], requests, strict=True))
+    alone = [run(Engine(backend, 32, prefix_cache=False), [(0, x)])[0] for x in asked]
+    arrivals = list(zip([0, 2, 0], asked, strict=True))
     assert bits(run(Engine(backend, 11, prefix_cache=True), arrivals)) == bits(alone)
 
 
@@ -71,7 +76,20 @@ def test_decoding_ahead_of_the_scheduler_equals_scoring(small_model, computed, m
     assert bits(scores.logprobs[13:]) == bits(answers[0].logprobs)
 
 
-def test_drafts_change_nothing(small_model):
+def test_a_new_prompt_does_not_waste_the_step_that_was_computed_ahead(small_model, computed):
+    loaded, backend = load_on_gpu(small_model("llama"))
+    choices = RequestBuilder(loaded).choices
+    first, second = *choices(STEM[:15], sampled(3)), *choices(STEM[3:5], sampled(1))
+    # The third step is foreseen, and needs a new page.
+    together = run(Engine(backend, 16, False), [(0, first), (2, second)])
+    shapes = [(x.takes_picks, [len(run.token_ids) for run in x.runs]) for x in computed]
+    assert shapes == [(False, [15]), (False, [1]), (True, [1]), (False, [2])]
+    assert bits(together) == bits(run(Engine(backend, 16, False), [(0, first), (1, second)]))
+
+
+def test_drafts_change_nothing(small_model, monkeypatch):
+    # Every draft is worth its row, however long the steps took.
+    monkeypatch.setattr("lockstep.engine.speculation._LEAST_FREE_ROWS", 1000)
     (loaded, backend), (_, twin) = (load_on_gpu(small_model("llama")) for _ in range(2))
     arrivals = [(0, *RequestBuilder(loaded).choices(STEM[:14], sampled(5)))]
     engine = Engine(backend, 16, False, DraftModel(twin, tiny.CONTEXT, round_cost=0))
@@ -103,10 +121,28 @@ def test_a_closed_model_gives_its_memory_back_at_once(small_model):
 
 @pytest.fixture
 def children_interpret(tmp_path, monkeypatch):
+    """Workers and ranks."""
     if gpu.INTERPRETED:
-        (tmp_path / "sitecustomize.py").write_text("import support.tensor_cores")
+        code = 'import os\nif "LOCKSTEP_PARENT" in os.environ: import support.tensor_cores'
+        (tmp_path / "sitecustomize.py").write_text(code)
         paths = [tmp_path, Path(__file__).parents[1]]
         monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, paths)), prepend=os.pathsep)
+
+
+@pytest.mark.usefixtures("children_interpret")
+def test_the_server_answers_from_a_worker_with_the_same_bits(small_model):
+    model, flags = small_model("llama"), ["--device=cuda", "--kv-cache-size=1MiB", "--port=0"]
+    with LLM(model, **on_gpu()) as llm:
+        fingerprint, (expected,) = llm.fingerprint, llm.generate([STEM[:3]], sampled(2))
+    with command.started(model, *flags, "--max-batch-tokens=2") as (server, url, banner):
+        body = {"prompt": STEM[:3], "max_tokens": 2, "seed": 1, "logprobs": 0, "ignore_eos": True}
+        answer = requests.post(f"{url}/v1/completions", json=body, timeout=PATIENCE).json()
+        libraries = [part.path for part in psutil.Process(server.pid).memory_maps()]
+    assert "Triton" in banner
+    assert answer["system_fingerprint"] == fingerprint
+    logprobs = np.float32(answer["choices"][0]["logprobs"]["token_logprobs"])
+    assert logprobs.tobytes() == np.float32(expected.logprobs).tobytes()
+    assert not [path for path in libraries if "libtorch" in path]  # the card is the worker's alone
 
 
 def ranks():
@@ -116,15 +152,20 @@ def ranks():
 
 @needs_two
 @pytest.mark.usefixtures("children_interpret")
-def test_ranks_give_the_bits_of_one_listen_only_here_and_are_missed_when_they_die(small_model):
+def test_ranks_give_the_bits_of_one_listen_only_here_and_are_missed_when_they_die(
+    small_model, tmp_path, monkeypatch
+):
     def answers(llm):
         return bits([llm.fingerprint, llm.generate([STEM[:14]], sampled(4, prompt_logprobs=1))])
 
     model = small_model("qwen3-moe-sparser")  # a dense layer and experts, in uneven shares
     with LLM(model, **on_gpu()) as llm:
         expected = answers(llm)
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
     with LLM(model, **on_gpu(tp=2)) as llm:
         assert answers(llm) == expected
+        assert not list(temporary.iterdir())  # which a kill would leave behind
         (rank,) = ranks()
         assert {x.laddr.ip for x in rank.net_connections()} == {"127.0.0.1"}
         rank.send_signal(signal.SIGKILL)

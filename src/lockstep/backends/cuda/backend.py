@@ -1,6 +1,8 @@
 """Sets a model up within the card's memory, and runs each plan a little ahead of the scheduler."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any, NoReturn
 
 import msgspec
@@ -14,7 +16,7 @@ from lockstep.backends.cuda.buffers import Buffers
 from lockstep.backends.cuda.foresight import Foresight
 from lockstep.backends.cuda.memory import check_weights_fit, count_pages, refusing_overflow
 from lockstep.backends.cuda.runner import Compute, CopyPages, Order, Read, Runner
-from lockstep.backends.cuda.sampling.sampler import Sampler
+from lockstep.backends.cuda.sampling.sampler import Batch, Sampler
 from lockstep.backends.cuda.team import Team
 from lockstep.backends.cuda.weights import FLOAT_TYPES, DeviceWeights
 from lockstep.backends.loaded import LoadedBackend
@@ -112,15 +114,26 @@ class CudaBackend:
             self._runner.obey(decoder.decode(self.team.hear()))
 
     def _run(self, plan: Plan) -> list[TokenScore]:
-        segments = plan.segments
-        foreseen = self._foresight.match(plan)
-        if copies := (foreseen or plan).page_copies:
+        first_rows, copies = self._foresight.match(plan)
+        if copies:
             self._give(CopyPages(copies))
-        if not segments:
-            return []
-        if not foreseen:
-            self._give(Compute([_run_of(segment) for segment in segments]))
-        rows, fed = _rows_to_read(segments, foreseen.rows if foreseen else None)
+        foreseen, others = plan.segments[: len(first_rows)], plan.segments[len(first_rows) :]
+        batches = self._sample(foreseen, first_rows)
+        if others:
+            self._give(Compute([_run_of(segment) for segment in others]))
+            lengths = (segment.stop - segment.start for segment in others[:-1])
+            batches += self._sample(others, accumulate(lengths, initial=0))
+        if runs := self._foresight.predict(plan.segments):
+            self._give(Compute(runs, takes_picks=True))
+        if not batches:
+            self._device.wait()  # the scheduler paces prompts by the time that a step takes
+        results = [score for batch in batches for score in batch.scores()]
+        self._foresight.note(results)
+        return results
+
+    def _sample(self, segments: list[Segment], first_rows: Iterable[int]) -> list[Batch]:
+        """Starts on the results of segments that were computed last, from those rows on."""
+        rows, fed = _rows_to_read(segments, first_rows)
         wanted, batches = self._sampler.describe(segments), []
         for start in range(0, len(rows), self._max_read_rows):
             some = slice(start, start + self._max_read_rows)
@@ -130,13 +143,7 @@ class CudaBackend:
             count = len(rows[some])
             self._sampler.launch(self._runner.logits[:count], self._fed[:count], batch)
             batch.download()
-        if runs := self._foresight.predict(segments):
-            self._give(Compute(runs, takes_picks=True))
-        if not batches:
-            self._device.wait()  # the scheduler paces prompts by the time that a step takes
-        results = [score for batch in batches for score in batch.scores()]
-        self._foresight.note(results)
-        return results
+        return batches
 
     def _give(self, order: Order) -> None:
         self.team.tell(order)
@@ -155,13 +162,11 @@ def _run_of(segment: Segment) -> Run:
 
 
 def _rows_to_read(
-    segments: list[Segment], first_rows: list[int] | None
+    segments: list[Segment], first_rows: Iterable[int]
 ) -> tuple[list[int], list[int]]:
     """The row of each result, and the token that the row was fed."""
-    rows, fed, next_row = [], [], 0
-    for index, segment in enumerate(segments):
-        first_row = first_rows[index] if first_rows else next_row
-        next_row += segment.stop - segment.start
+    rows, fed = [], []
+    for segment, first_row in zip(segments, first_rows, strict=True):
         num_picks = segment.num_results - len(segment.scored)
         for end in (*segment.scored, *range(segment.stop + 1 - num_picks, segment.stop + 1)):
             rows.append(first_row + end - 1 - segment.start)

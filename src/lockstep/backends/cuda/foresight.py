@@ -3,6 +3,7 @@
 The prediction is that every sequence goes on with the token just picked. Its keys and values go
 where no one reads yet: the next slot of the sequence's last page or, if that is full, a spare page
 that is copied once the sequence has been given its own. So a wrong prediction costs only time.
+If the plan has more in it, such as a new prompt, the prediction still serves the sequences before.
 """
 
 from collections.abc import Sequence
@@ -14,10 +15,10 @@ from lockstep.engine.request import TokenScore
 
 
 class Foreseen(NamedTuple):
-    """A plan that has been computed already."""
+    """The start of a plan that has been computed already."""
 
-    rows: list[int]  # of each segment
-    page_copies: list[tuple[int, int]]
+    rows: list[int]  # of each of those segments
+    page_copies: list[tuple[int, int]]  # in place of the plan's
 
 
 class Foresight:
@@ -27,11 +28,12 @@ class Foresight:
         self._rows: dict[tuple[int, int, int], int] = {}  # by position, token and the page before
         self._was_right = self._is_computed = False
 
-    def match(self, plan: Plan) -> Foreseen | None:
+    def match(self, plan: Plan) -> Foreseen:
         """Sees every plan first. Some of the sequences may have ended meanwhile."""
-        foreseen = None if plan.page_copies else self._find(plan.segments)
-        self._was_right, self._rows = foreseen is not None, {}
-        return foreseen if self._is_computed else None
+        nothing = Foreseen([], plan.page_copies)
+        foreseen = nothing if plan.page_copies else self._find(plan.segments)
+        self._was_right, self._rows = len(foreseen.rows) == len(plan.segments), {}
+        return foreseen if self._is_computed else nothing
 
     def predict(self, segments: Sequence[Segment]) -> list[Run]:
         """What to compute behind this step: nothing, unless this step's own plan was predicted."""
@@ -52,16 +54,16 @@ class Foresight:
         is_plain = segment.sampling is not None and segment.num_results == 1
         return is_plain and segment.stop < self._context
 
-    def _find(self, segments: Sequence[Segment]) -> Foreseen | None:
+    def _find(self, segments: Sequence[Segment]) -> Foreseen:
         foreseen = Foreseen([], [])
         for segment in segments:
             start = segment.start
             if not 0 < start == segment.stop - 1 == segment.num_stored or segment.scored:
-                return None
+                break
             last = (start - 1) // PAGE_SIZE
             row = self._rows.get((start, segment.tokens[start], segment.pages[last]))
             if row is None or (pages := self._runs[row].pages)[:last] != segment.pages[:last]:
-                return None
+                break
             foreseen.rows.append(row)
             if pages[-1] != (own := segment.pages[start // PAGE_SIZE]):
                 foreseen.page_copies.append((pages[-1], own))
