@@ -25,8 +25,6 @@ from lockstep.server.openai.schemas import (
 from lockstep.server.responses import finite
 from lockstep.text.conversation import Delta
 
-__all__ = ["ChatCompletionAnswer", "is_from_text_generation"]
-
 _check = Checker(RequestError)
 
 

@@ -4,9 +4,10 @@ from starlette.responses import Response
 
 from lockstep.server.exchange import Exchange
 from lockstep.server.openai.answering import respond
-from lockstep.server.openai.chat import ChatCompletionAnswer, is_from_text_generation
+from lockstep.server.openai.chat import ChatCompletionAnswer
 from lockstep.server.openai.common import check_model
 from lockstep.server.openai.completions import CompletionsAnswer
+from lockstep.server.openai.conversations import is_from_text_generation
 from lockstep.server.openai.schemas import (
     ChatAnswer,
     ChatBody,
