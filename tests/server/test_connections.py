@@ -1,8 +1,10 @@
 """Who may connect, how many at once, and how slowly."""
 
 import contextlib
+import gc
 import socket
 import time
+import weakref
 
 import pytest
 
@@ -102,6 +104,23 @@ def test_connections_never_take_the_last_descriptors(monkeypatch, limits, raised
     monkeypatch.setattr("resource.getrlimit", lambda _: limits)
     monkeypatch.setattr("resource.setrlimit", lambda _, new: calls.append(new))
     assert (connections.Places(8192).limit, calls) == (places, [(raised, limits[1])])
+
+
+def test_an_idle_connection_keeps_no_answer_and_one_that_is_reset_is_forgotten(server):
+    def is_freed(reference):
+        gc.collect()
+        return reference() is None
+
+    with connect(server, b"POST /tokenize HTTP/1.1\r\nContent-Length: 15\r\n\r\n") as sock:
+        all_open = server.listener.server_state.connections
+        eventually(lambda: any(x.client == sock.getsockname() and x.cycle for x in [*all_open]))
+        (connection,) = (weakref.ref(x) for x in [*all_open] if x.client == sock.getsockname())
+        eventually(lambda: "exchange" in connection().scope)
+        exchange = weakref.ref(connection().scope["exchange"])
+        sock.sendall(b'{"prompt": "a"}')
+        assert sock.recv(12) == b"HTTP/1.1 200"
+        eventually(lambda: is_freed(exchange))
+    eventually(lambda: is_freed(connection))  # closing with the answer unread is a reset
 
 
 def status_for(server, host, origin, **more):

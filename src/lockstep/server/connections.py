@@ -58,6 +58,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_waiting()
+        self._unset_keepalive_if_required()  # after a reset, that timer would keep all this alive
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:

@@ -52,6 +52,7 @@ class Gate:
             if exchange.status is None:
                 await response(scope, receive, send_with_headers)
         finally:
+            del scope["exchange"]  # or an idle connection would keep the body and the answer
             exchange.close()
             self._service.metrics.record(exchange, scope.get("route"))
             if exchange.failure or not (is_open or path == "/metrics"):
