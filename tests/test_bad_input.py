@@ -71,7 +71,7 @@ def shard_named(name):
         (rewrite("generation_config.json", lambda data: b'{"top_p": 7}'), "top_p must be"),
         (rewrite("model.safetensors", lambda data: data[:-1]), "model.safetensors is truncated"),
         (rewrite("model.safetensors", lambda data: data[:100]), "model.safetensors is truncated"),
-        (rewrite("model.safetensors", lambda data: b""), "model.safetensors is truncated"),
+        (rewrite("model.safetensors", lambda data: b""), "model.safetensors is empty"),
         (rewrite("tokenizer.json", lambda data: data[:500]), "tokenizer.json is damaged"),
         (weights(lambda t: t.update({"lm_head.weight": torch.ones(1).char()})), "stored as I8"),
         (remove("config.json"), "has no config.json"),

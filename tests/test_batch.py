@@ -167,10 +167,18 @@ def test_marks_crlf_blank_lines_and_a_missing_last_newline_change_nothing(answer
     assert answer(mark + b"\r\n") == []
 
 
+def test_utf16_from_powershell_gives_the_records_of_utf8(answer):
+    text = GOOD + "\r\n" + GOOD.replace('"custom_id": "', '"custom_id": "é🐔') + "\r\n"
+    expected = answer(text.encode())
+    assert expected[1]["custom_id"].startswith("é🐔")
+    for encoding in ("utf-16", "utf-16-le", "utf-16-be", "utf-32"):
+        assert answer(text.encode(encoding)) == expected
+
+
 def test_another_kind_of_file_is_refused_before_there_is_an_output(answer, tmp_path):
-    wide = [f"utf-{size}{order}" for size in (16, 32) for order in ("", "-le", "-be")]
     for data, cause in [
-        *((GOOD.encode(name), "UTF-16 or UTF-32; save it as UTF-8") for name in wide),
+        (GOOD.encode("utf-16")[:-1], "is not valid UTF-16: truncated data"),
+        (f"[{GOOD}]".encode("utf-16"), "is a JSON array"),
         *((x.compress(GOOD.encode()), "is compressed") for x in (gzip, bz2, lzma)),
         (json.dumps([json.loads(GOOD)], indent=2).encode("utf-8-sig"), "is a JSON array"),
         (b"PAR1\x15\x04", "is a Parquet file"),

@@ -1,6 +1,5 @@
 """A GGUF file that is damaged, or that asks for what we lack, gets one line with the cause."""
 
-import random
 import struct
 
 import gguf
@@ -9,7 +8,6 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from lockstep import LLM, ModelError, OptionError
-from lockstep.checkpoint.gguf_header import read_header
 from support import tiny, tiny_gguf
 
 
@@ -47,7 +45,8 @@ def write(tiny_model, tmp_path):
 
 
 HEADERS = [
-    (b"", "not a GGUF file"),
+    (b"", "is empty"),
+    (b"ggml", "not a GGUF file"),
     (b"version https://git-lfs", "git lfs pull"),
     (b"GGUF\1\0\0\0", "GGUF version 1"),
     (b"GGUF\0\0\0\3", "big-endian"),
@@ -87,22 +86,6 @@ def test_other_tensor_types_are_refused_by_their_names(tmp_path):
     for kind in set(gguf.GGML_QUANT_SIZES) - {Type[name] for name in ours}:
         (path := tmp_path / "x.gguf").write_bytes(header(tensors=[tensor([256], kind)]))
         assert f"is stored as {kind.name};" in refusal(path)
-
-
-def test_any_damage_to_a_header_is_read_or_refused(write):
-    path, chance, outcomes = write(), random.Random(0), set()
-    data, size = path.read_bytes(), min(e.offset for e in read_header(path)[1].values())
-    for _ in range(200):
-        damaged = bytearray(data[:size])
-        damaged[chance.randrange(size)] ^= 1 << chance.randrange(8)
-        with path.open("r+b") as file:
-            file.write(damaged)
-        try:
-            LLM(path, threads=1, kv_cache_size=2**20).close()
-            outcomes.add("read")
-        except ModelError:
-            outcomes.add("refused")
-    assert outcomes == {"read", "refused"}
 
 
 @pytest.mark.parametrize(

@@ -111,6 +111,6 @@ def test_bad_calls_are_refused_and_disturb_nothing(tiny_model, llm):
 
 
 def test_a_nan_is_an_error_and_no_token(model_copy):
-    tiny.edit_weights(model_copy, lambda x: x["model.norm.weight"].fill_(float("nan")))
+    tiny.edit_weights(model_copy, lambda x: x["model.embed_tokens.weight"][6].fill_(float("nan")))
     with pytest.raises(GenerationError, match="NaN"):
         setup_model(model_copy)([5, 6])

@@ -69,13 +69,6 @@ def test_names_without_the_models_prefix_are_found(tiny_model, tmp_path):
     assert scores_of(folder) == scores_of(tiny_model("gpt2"))
 
 
-def test_json_saved_on_windows_is_the_same_model(model_copy):
-    before = fingerprint_of(model_copy)
-    for path in model_copy.glob("*.json"):
-        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
-    assert fingerprint_of(model_copy) == before
-
-
 def test_a_tensor_that_the_config_has_no_use_for_is_reported(model_copy, caplog):
     name = "model.layers.0.self_attn.q_proj.bias"
     tiny.edit_weights(model_copy, lambda tensors: tensors.update({name: torch.ones(168)}))
@@ -190,7 +183,9 @@ def test_quantised_weights_are_cached_and_damage_is_repaired(model_copy, tmp_pat
     monkeypatch.setenv("LOCKSTEP_CACHE_DIR", str(cache))
     expected = scores_of(model_copy, quantize="q8")
     entries = {path: (path.stat().st_ino, path.read_bytes()) for path in cache.iterdir()}
-    assert len(entries) == 2 * 4 + 1 + 1  # the layers' matrices, the head and the file's hash
+    assert (
+        len(entries) == 2 * 4 + 1 + 2
+    )  # the layers' matrices, the head, the file's hash and check
     assert scores_of(model_copy, quantize="q8") == expected
     assert {path: (path.stat().st_ino, path.read_bytes()) for path in entries} == entries
 

@@ -53,4 +53,6 @@ def naming_prompt(index: int, num_prompts: int) -> Iterator[None]:
 
 def one_line(error: BaseException) -> str:
     """Another library's error, fit for the end of one of our messages."""
-    return " ".join(str(error).split()) or type(error).__name__
+    text = " ".join(str(error).split()) or type(error).__name__
+    # It may quote all of its input, with the cause at either end.
+    return text if len(text) <= 600 else f"{text[:300]} ... {text[-200:]}"

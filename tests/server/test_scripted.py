@@ -157,7 +157,7 @@ def test_the_fingerprint_covers_the_turns_and_not_the_file(folder, tmp_path):
     [
         (b"{", "is not valid JSON"),
         (b"[" * 100_000, "is not valid JSON"),
-        (b"\xff\xfe{}", "cannot read"),
+        (b"{\xff}", "cannot read"),
         (b"[[1]]", "must be an object with tokenizer and turns"),
         (b'{"turns": [[1]]}', "lacks tokenizer"),
         ({"turn": []}, "must be one of tokenizer, turns, not 'turn'"),

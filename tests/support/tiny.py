@@ -202,6 +202,12 @@ def _save_tokenizer(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
+def split_tokenizer(folder):
+    """Puts vocab.json and merges.txt in the place of tokenizer.json."""
+    Tokenizer.from_file(str(folder / "tokenizer.json")).model.save(str(folder))
+    (folder / "tokenizer.json").unlink()
+
+
 def copy(source, target):
     return shutil.copytree(source, target)
 

@@ -84,7 +84,7 @@ def load_backend(blueprint: Blueprint, beside: LoadedBackend | None = None) -> L
         else:
             assert beside is None or isinstance(beside, CpuBackend)
             backend = _load_on_cpu(blueprint, beside)
-    blueprint.source.check_all_used()
+    blueprint.source.check_weights(DiskCache())
     return backend
 
 

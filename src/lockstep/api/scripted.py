@@ -22,8 +22,9 @@ from lockstep.media import layouts
 from lockstep.media.finding import find_modalities, identity_of
 from lockstep.media.tokenizers import text_only
 from lockstep.options import EngineOptions
-from lockstep.text.prompts.chat import ChatTemplate, find_chat_template, find_tool_template
+from lockstep.text.prompts.chat import ChatTemplate
 from lockstep.text.prompts.harmony import RETURN, is_harmony
+from lockstep.text.prompts.template_files import find_chat_template, find_tool_template
 from lockstep.text.prompts.turn_counting import CountTurns, count_in_harmony, count_in_template
 from lockstep.text.tokenizers.base import load_tokenizer
 

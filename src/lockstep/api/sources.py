@@ -10,11 +10,14 @@ from typing import Any
 from lockstep import models
 from lockstep.api.generation_config import find_eos_ids, read_sampling_defaults
 from lockstep.checkpoint.config import Config
-from lockstep.checkpoint.files import ModelFiles, read_text
+from lockstep.checkpoint.contents import read_text
+from lockstep.checkpoint.files import ModelFiles
+from lockstep.checkpoint.finite import is_finite
 from lockstep.checkpoint.gguf import read_gguf
 from lockstep.checkpoint.gguf_names import choose_gguf
 from lockstep.checkpoint.safetensors_files import read_safetensors
 from lockstep.checkpoint.tensors import Tensors
+from lockstep.disk_cache import DiskCache
 from lockstep.errors import ModelError
 from lockstep.media import layouts
 from lockstep.media.finding import Given, find_modalities
@@ -23,8 +26,8 @@ from lockstep.media.tokenizers import NoTokenizer, text_only
 from lockstep.models.gguf import describe_gguf
 from lockstep.models.qwen import stack_if_stored_so
 from lockstep.models.spec import ModelSpec
-from lockstep.text.prompts.chat import find_chat_template, find_tool_template
-from lockstep.text.tokenizers.base import Tokenizer, load_tokenizer
+from lockstep.text.prompts.template_files import find_chat_template, find_tool_template
+from lockstep.text.tokenizers.base import NO_TOKENIZER, Tokenizer, has_tokenizer, load_tokenizer
 
 # Masks and tables that older versions of transformers saved, and the parts that read images.
 _NOT_NEEDED = re.compile(
@@ -58,8 +61,22 @@ class Source:
     is_gguf: bool
     tool_template: str | None = None  # for requests with tools, if it has a second one
 
-    def check_all_used(self) -> None:
+    def check_weights(self, cache: DiskCache) -> None:
         """Once the back end has taken its tensors."""
+        self._check_all_used()
+        if cache.read(key := f"finite {self.tensors.digest} {self.config}") is None:
+            self._check_finite()
+            cache.write(key, b"yes")
+
+    def _check_finite(self) -> None:
+        """A row that is only looked up harms only its own token, which may never be used."""
+        spec, tensors = self.spec, self.tensors
+        table = tensors.find(f"{spec.embedding.parts[0].module}.weight")
+        for tensor in tensors.used():
+            if (tensor.name != table or spec.head == spec.embedding) and not is_finite(tensor):
+                raise ModelError(f"the weights are damaged: {tensor.name} holds NaN or infinity")
+
+    def _check_all_used(self) -> None:
         unused = sorted(name for name in self.tensors.unused if not _NOT_NEEDED.search(name))
         if unused and self.is_gguf:  # there, a tensor's presence is what says to apply it
             raise ModelError(f"the model has {unused[0]}, which Lockstep does not support")
@@ -89,8 +106,7 @@ def _from_safetensors(
     files.require("config.json")
     config, generation_config = files.config("config.json"), files.config("generation_config.json")
     check(spec := models.describe(config), "quantization_config" in config)
-    has_tokenizer = files.has("tokenizer.json") or files.has("tokenizer.model")
-    tokenizer = load_tokenizer(files) if has_tokenizer else NoTokenizer()
+    tokenizer = load_tokenizer(files) if has_tokenizer(files) else NoTokenizer()
     modalities = _modalities_of(files.name, given, tokenizer, spec)
     template = find_chat_template(files, tokenizer.settings, template_path)
     eos_token_ids = find_eos_ids([config, generation_config], tokenizer, spec.vocab_size)
@@ -158,7 +174,7 @@ def _modalities_of(name: str, given: Given, tokenizer: Tokenizer, spec: ModelSpe
     modalities = find_modalities(given, tokenizer, spec.vocab_size, layout)
     if lacks_tokenizer and modalities.num_ids < spec.vocab_size:
         why = f", and {given} leaves some of its ids as text" if isinstance(given, str) else ""
-        raise ModelError(f"{name} has neither tokenizer.json nor tokenizer.model{why}")
+        raise ModelError(f"{name} has {NO_TOKENIZER}{why}")
     return modalities
 
 

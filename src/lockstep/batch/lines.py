@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import hashlib
 import itertools
+import json
 import re
 import shutil
 import sqlite3
@@ -21,12 +22,11 @@ from lockstep.server.errors import ApiError
 URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 # How other kinds of file begin. Each would get an error record for every stray line break.
 _OTHER_KINDS = {
-    rb"\xff\xfe|\xfe\xff|\0\0\xfe\xff|\0{1,3}{|{\0": "is in UTF-16 or UTF-32; save it as UTF-8",
     rb"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d|PK\x03\x04": "is compressed; unpack it first",
     rb"PAR1": "is a Parquet file; write one JSON object on each line",
     rb"(\xef\xbb\xbf)?\s*\[\s*{": "is a JSON array; `jq -c '.[]'` puts each request on a line",
 }
-_SKIP_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 20
 
 
 class Problem(msgspec.Struct):
@@ -53,18 +53,33 @@ class Line(msgspec.Struct):
 
 @contextlib.contextmanager
 def open_input(path: Path) -> Iterator[BinaryIO]:
-    """A pipe is copied to a temporary file, so that it can be counted and never holds up a run."""
+    """In UTF-8. A pipe is copied to a file, so that it can be counted and never holds up a run."""
     with contextlib.ExitStack() as stack:
         file: BinaryIO = stack.enter_context(path.open("rb"))
         if not file.seekable():
             pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(pipe, file)
             file.seek(0)
+        if (encoding := json.detect_encoding(file.read(4))).startswith(("utf-16", "utf-32")):
+            wide, file = file, stack.enter_context(tempfile.TemporaryFile())
+            _recode(wide, encoding, file, path)
+        file.seek(0)
         start = file.read(64)
         for pattern, cause in _OTHER_KINDS.items():
             if re.match(pattern, start):
                 raise LockstepError(f"{path} {cause}")
         yield file
+
+
+def _recode(source: BinaryIO, encoding: str, target: BinaryIO, path: Path) -> None:
+    """Half a character stays one, so that only its own line fails."""
+    source.seek(0)
+    chunks = iter(lambda: source.read(_CHUNK_BYTES), b"")
+    try:
+        for text in codecs.iterdecode(chunks, encoding, "surrogatepass"):
+            target.write(text.encode(errors="surrogatepass"))
+    except UnicodeDecodeError as error:
+        raise LockstepError(f"{path} is not valid {encoding.upper()}: {error.reason}") from None
 
 
 def count_lines(file: BinaryIO, max_bytes: int) -> int:
@@ -92,7 +107,7 @@ def _texts(file: BinaryIO, max_bytes: int) -> Iterator[tuple[int, bytes | None]]
             return
         if len(text.removesuffix(b"\n")) > max_bytes:
             while text and not text.endswith(b"\n"):
-                text = file.readline(_SKIP_BYTES)
+                text = file.readline(_CHUNK_BYTES)
             yield number, None
         elif text := text.removeprefix(codecs.BOM_UTF8).strip():  # joined files have several marks
             yield number, text

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
-from lockstep.checks import Checker
+from lockstep.checks import Checker, shown
 from lockstep.errors import ModelError
 
 MAX_DIMENSION = 2**24
@@ -92,4 +92,5 @@ class Config:
         value = self.values.get(key, default)
         if value is None:
             raise ModelError(f"{self.filename} lacks {key}")
-        return f"{key} in {self.filename}", value
+        is_plain = key.isprintable() and len(key) <= 100  # in some files, any token is a key
+        return f"{key if is_plain else shown(key)} in {self.filename}", value

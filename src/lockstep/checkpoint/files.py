@@ -1,17 +1,18 @@
 """Finds a model's files by name, and reads and hashes them."""
 
 import hashlib
-import json
 import os
 import re
 from abc import ABC, abstractmethod
 from pathlib import Path
 
 from lockstep.checkpoint.config import Config
+from lockstep.checkpoint.contents import read_json
 from lockstep.disk_cache import DiskCache
-from lockstep.errors import ModelError, OptionError, one_line
+from lockstep.errors import ModelError, OptionError
 
 GGUF_MAGIC = b"GGUF"
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # any one, by preference
 
 _TAGGED = re.compile(r"(.+):([^:]+)")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -52,11 +53,7 @@ class ModelFiles(ABC):
         path = self.find(filename)
         if path is None:
             return Config(filename, {})
-        try:
-            values = json.loads(read_text(path))
-        except (ValueError, RecursionError) as error:
-            raise ModelError(f"{path} is not valid JSON: {one_line(error)}") from None
-        if not isinstance(values, dict):
+        if not isinstance(values := read_json(path), dict):
             raise ModelError(f"{path} must hold a JSON object")
         return Config(filename, values)
 
@@ -137,10 +134,3 @@ def _starts_as_gguf(path: Path) -> bool:
     """Some programs keep their files under a hash."""
     with path.open("rb") as file:
         return file.read(len(GGUF_MAGIC)) == GGUF_MAGIC
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise ModelError(f"cannot read {path}: {one_line(error)}") from None

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from lockstep.checkpoint.contents import refuse_failed_download
 from lockstep.checkpoint.files import GGUF_MAGIC
 from lockstep.checkpoint.tensors import BLOCKS, Entry
 from lockstep.checks import shown
@@ -34,15 +35,12 @@ _TENSOR_TYPES = dict(
 )
 _SIZES = {"F32": (1, 4), "F16": (1, 2), "BF16": (1, 2)} | BLOCKS
 READABLE_TYPES = ", ".join(_SIZES)
-_LFS_POINTER = b"version https://git-lfs"
 
 
 def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
     with path.open("rb") as file:
         if file.read(len(GGUF_MAGIC)) != GGUF_MAGIC:
-            file.seek(0)
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise ModelError(f"{path} is a Git LFS pointer; fetch the file with git lfs pull")
+            refuse_failed_download(path)
             raise ModelError(f"{path} is not a GGUF file: it does not start with GGUF")
         reader = _Reader(path, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     version = reader.number("I")

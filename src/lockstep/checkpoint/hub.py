@@ -13,13 +13,13 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from lockstep.checkpoint.files import ModelFiles
+from lockstep.checkpoint.files import TOKENIZER_FILES, ModelFiles
 from lockstep.disk_cache import DiskCache
 from lockstep.errors import ModelError, one_line
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _TIMEOUT_SECONDS = 30
-_FIRST_FILES = ("config.json", "tokenizer.json", "tokenizer.model")
+_FIRST_FILES = ("config.json", *TOKENIZER_FILES)
 
 _log = logging.getLogger("lockstep")
 

@@ -7,12 +7,15 @@ from pathlib import Path
 
 import safetensors
 
+from lockstep.checkpoint.contents import refuse_failed_download
 from lockstep.checkpoint.files import ModelFiles
 from lockstep.checkpoint.tensors import Entry, Tensors
+from lockstep.checks import shown
 from lockstep.errors import ModelError, one_line
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
+_MAX_NAME_BYTES = 255
 
 
 def has_safetensors(files: ModelFiles) -> bool:
@@ -33,9 +36,14 @@ def _weight_paths(files: ModelFiles) -> list[Path]:
             f"{files.name} has neither {_SINGLE} nor {_INDEX}; pickle files are never loaded"
         )
     for shard in shards:
-        if not isinstance(shard, str) or Path(shard).name != shard or "\0" in shard:
-            raise ModelError(f"{_INDEX} names {shard!r}, which is not a file beside it")
+        if not (isinstance(shard, str) and _is_file_name(shard)):
+            raise ModelError(f"{_INDEX} names {shown(shard)}, which is not a file beside it")
     return [files.require(shard) for shard in sorted(set(shards))]
+
+
+def _is_file_name(name: str) -> bool:
+    is_plain = name.isprintable() and "/" not in name and name not in ("", ".", "..")
+    return is_plain and len(name.encode()) <= _MAX_NAME_BYTES
 
 
 def _read_header(path: Path) -> dict[str, Entry]:
@@ -44,6 +52,7 @@ def _read_header(path: Path) -> dict[str, Entry]:
         with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
             mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except safetensors.SafetensorError as error:
+        refuse_failed_download(path)
         raise ModelError(f"{path} is truncated or damaged: {one_line(error)}") from None
     except OSError as error:
         raise ModelError(f"cannot read {path}: {one_line(error)}") from None

@@ -109,7 +109,12 @@ class Tensors:
         return bool(self.block_types - {"MXFP4"})
 
     def __contains__(self, name: str) -> bool:
-        return self._find(name) is not None
+        return self.find(name) is not None
+
+    def used(self) -> list[Tensor]:
+        """Those that were asked for, but for the bare bytes of MXFP4."""
+        taken = ((n, e) for n, e in self._entries.items() if n not in self.unused)
+        return [self.get(name, entry.shape) for name, entry in taken if entry.dtype != "U8"]
 
     def are_equal(self, names: Sequence[str], shape: tuple[int, ...]) -> bool:
         first, second = (self.get(name, shape) for name in names)
@@ -122,7 +127,8 @@ class Tensors:
                 return False
         return True
 
-    def _find(self, name: str) -> str | None:
+    def find(self, name: str) -> str | None:
+        """The name that it is stored under."""
         others = [
             new + name.removeprefix(old) for old, new in self._renames if name.startswith(old)
         ]
@@ -155,7 +161,7 @@ class Tensors:
     def _take(
         self, name: str, shape: tuple[int, ...], dtypes: Collection[str], dtypes_in_words: str
     ) -> tuple[str, Entry]:
-        found = self._find(name)
+        found = self.find(name)
         if found is None:
             raise ModelError(f"the weights of {self._model_name} lack {name}")
         entry = self._entries[found]

@@ -1,10 +1,14 @@
 """Model families as data. Each turns a config into a spec; one forward pass serves them all."""
 
+import re
+
 from lockstep.checkpoint.config import Config
+from lockstep.checks import shown
 from lockstep.errors import ModelError
 from lockstep.models import gemma3, gpt2, gpt_neox, gpt_oss, imagegpt, llama, mistral, phi3, qwen
 from lockstep.models.spec import ModelSpec
 
+_NAME = re.compile(r"[\w -]{1,64}")
 _FAMILIES = {
     "gemma3": gemma3.describe_beside_vision,
     "gemma3_text": gemma3.describe,
@@ -26,8 +30,9 @@ def describe(config: Config) -> ModelSpec:
     if "quantization_config" in config:
         method = config.section("quantization_config").values.get("quant_method", "another tool")
         if (family, method) != ("gpt_oss", "mxfp4"):
+            tool = method if isinstance(method, str) and _NAME.fullmatch(method) else shown(method)
             raise ModelError(
-                f"the weights are quantised with {method}; "
+                f"the weights are quantised with {tool}; "
                 "Lockstep reads BF16, F16 and F32, and gpt-oss's MXFP4"
             )
     return _FAMILIES[family](config)

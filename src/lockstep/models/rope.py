@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from lockstep import exact
 from lockstep.checkpoint.config import MAX_DIMENSION, Config
+from lockstep.checks import shown
 from lockstep.errors import ModelError
 
 MAX_ROTATED = 1024
@@ -41,7 +42,7 @@ def read_rope(
     if not settings.values:
         settings = config.section("rope_parameters")
     if nested := [key for key, value in settings.values.items() if isinstance(value, dict)]:
-        raise ModelError(f"this family has one RoPE for all layers, not one for {nested[0]}")
+        raise ModelError(f"this family has one RoPE for all layers, not one for {shown(nested[0])}")
     theta = settings.positive("rope_theta", theta)
     share = settings.positive("partial_rotary_factor", rotated_share or 1)
     if rotated_share is None and share != 1:

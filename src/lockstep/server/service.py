@@ -38,8 +38,7 @@ class Service:
                 f"max_input_tokens is {settings.max_input_tokens}, "
                 f"but the context is {model.max_context}"
             )
-        if model.chat_template.source is not None:
-            model.chat_template.compiled  # noqa: B018 - a broken one should stop the start
+        model.chat_template.compile()
         self.model = model
         self.engine = engine
         self.settings = settings

@@ -1,6 +1,5 @@
 """A script's file, and the replaying of its turns."""
 
-import json
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,10 +7,10 @@ from pathlib import Path
 from typing import Self
 from weakref import WeakKeyDictionary
 
-from lockstep.checkpoint.files import read_text
+from lockstep.checkpoint.contents import read_json
 from lockstep.checks import Checker, shown
 from lockstep.engine.request import Sampling
-from lockstep.errors import GenerationError, ModelError, one_line
+from lockstep.errors import GenerationError, ModelError
 
 _KEYS = ("tokenizer", "turns")
 
@@ -26,10 +25,7 @@ class Script:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        try:
-            values = json.loads(read_text(path))
-        except (ValueError, RecursionError) as error:
-            raise ModelError(f"{path} is not valid JSON: {one_line(error)}") from None
+        values = read_json(path)
         if not isinstance(values, dict):
             raise _check.refuse(str(path), "an object with tokenizer and turns", values)
         for key in values:

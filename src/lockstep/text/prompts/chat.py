@@ -9,12 +9,9 @@ import re
 import secrets
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from lockstep.checkpoint.config import Config
-from lockstep.checkpoint.files import ModelFiles, read_text
-from lockstep.errors import ModelError, RequestError, one_line
+from lockstep.errors import RequestError, one_line
 from lockstep.text.answers.harmony import HarmonyFormat
 from lockstep.text.answers.parsing import AnswerFormat
 from lockstep.text.answers.tagged import CALL_END, THINKINGS, Calls, Expected, Thinking
@@ -28,16 +25,9 @@ from lockstep.text.prompts.tool_support import Json, ToolSupport, find_tool_supp
 from lockstep.text.tokenizers.base import Tokenizer, any_of
 
 if TYPE_CHECKING:
-    import jinja2
+    from lockstep.text.prompts.sandbox.environment import Template
 
-__all__ = [
-    "ChatTemplate",
-    "Ending",
-    "Message",
-    "Prompt",
-    "find_chat_template",
-    "find_tool_template",
-]
+__all__ = ["ChatTemplate", "Ending", "Message", "Prompt"]
 
 # Random, so that no text holds it.
 _END_OF_CONTENT = secrets.token_hex(16)
@@ -53,35 +43,6 @@ class _Input(NamedTuple):
     messages: list[Json]
     tools: list[Json]
     values: Json
-
-
-def find_chat_template(files: ModelFiles, settings: Config, override: str | None) -> str | None:
-    path = Path(override) if override is not None else files.find("chat_template.jinja")
-    if path is not None:
-        return read_text(path)
-    return _configured_template(files, settings, "default")
-
-
-def find_tool_template(files: ModelFiles, settings: Config, override: str | None) -> str | None:
-    """The one named tool_use. A given template stands in for both."""
-    if override is not None:
-        return None
-    if (path := files.find("additional_chat_templates/tool_use.jinja")) is not None:
-        return read_text(path)
-    is_configured = not files.has("chat_template.jinja")
-    return _configured_template(files, settings, "tool_use") if is_configured else None
-
-
-def _configured_template(files: ModelFiles, settings: Config, name: str) -> str | None:
-    template = (files.config("chat_template.json").values or settings.values).get("chat_template")
-    if isinstance(template, list):  # several, by name
-        named = (entry for entry in template if isinstance(entry, dict))
-        template = next((e.get("template") for e in named if e.get("name") == name), None)
-    elif name != "default":
-        return None
-    if template is None or isinstance(template, str):
-        return template
-    raise ModelError(f"the chat_template of {files.name} is not a string")
 
 
 class _RefusalError(RequestError):
@@ -107,6 +68,12 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._date = date
         self._writes_harmony = harmony.is_harmony(tokenizer) and not is_given
+
+    def compile(self) -> None:
+        """Now, and not on first use, so that a broken template stops a server's start."""
+        for each in (self, self._for_tools):
+            if each is not None and each.source is not None:
+                each._compiled  # noqa: B018 - it is cached
 
     def render(self, messages: Sequence[Message], ending: Ending = "new turn") -> str:
         """Only the text, of messages that go to the template as they are."""
@@ -205,7 +172,7 @@ class ChatTemplate:
         for form in fitting.simplifications(messages):
             try:
                 text = self._render(_Input(form, tools, values), ending)
-            except RequestError as error:
+            except _RefusalError as error:
                 refusals.append(error)
                 continue
             if not (is_at_risk and fitting.loses_instructions(text, messages)):
@@ -238,19 +205,22 @@ class ChatTemplate:
         text = self._run(given._replace(messages=[*earlier, marked]), add_generation_prompt=False)
         before, mark, after = text.rpartition(_END_OF_CONTENT)
         if not mark:
-            raise RequestError("the chat template leaves out the message that is to be continued")
+            raise _RefusalError("the chat template leaves out the message that is to be continued")
         return before if after.startswith(" ") else before.rstrip()
 
     def _run(self, given: _Input, add_generation_prompt: bool) -> str:
-        template = self.compiled
+        template = self._compiled
+        values = {**self._tokenizer.named_tokens, "documents": None, **given.values}
         try:
             return template.render(
-                {**self._tokenizer.named_tokens, "documents": None, **given.values},
+                values,
                 messages=given.messages,
                 tools=given.tools or self._no_tools,
                 add_generation_prompt=add_generation_prompt,
                 strftime_now=self._now().strftime,
             )
+        except RequestError:  # it was stopped, and would take as long over another form
+            raise
         except Exception as error:  # a template is a program, and may raise anything
             raise _RefusalError(
                 f"the chat template refused the messages: {one_line(error)}"
@@ -260,15 +230,15 @@ class ChatTemplate:
         return template_time(self._date)
 
     @cached_property
-    def compiled(self) -> "jinja2.Template":
+    def _compiled(self) -> "Template":
         """On first use, since Jinja is slow to import."""
         if self.source is None:
             raise RequestError(
                 "this model has no chat template; give one with the chat_template option"
             )
-        from lockstep.text.prompts.sandbox import compile_template
+        from lockstep.text.prompts.sandbox.environment import Template
 
-        return compile_template(self.source)
+        return Template(self.source)
 
     @cached_property
     def _no_tools(self) -> list[Json] | None:
@@ -276,7 +246,7 @@ class ChatTemplate:
         values = {**self._tokenizer.named_tokens, "messages": [{"role": "user", "content": "Hi"}]}
         for tools in (None, list[Json]()):
             with contextlib.suppress(Exception):
-                self.compiled.render(values, tools=tools, strftime_now=self._now().strftime)
+                self._compiled.render(values, tools=tools, strftime_now=self._now().strftime)
                 return tools
         return None
 

@@ -5,13 +5,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
-from lockstep.checkpoint.files import ModelFiles
+from lockstep.checkpoint.files import TOKENIZER_FILES, ModelFiles
 from lockstep.errors import ModelError
 from lockstep.text.tokenizers.settings import AddedToken, TokenizerSettings
 
 # Added tokens that are not special, but give a conversation its structure as markers do.
 Tags = frozenset[str]
 NO_TAGS: Tags = frozenset()
+
+NO_TOKENIZER = "neither " + " nor ".join(TOKENIZER_FILES)
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -113,6 +115,10 @@ def sentencepiece_bytes(piece: str) -> bytes:
     return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
 
 
+def has_tokenizer(files: ModelFiles) -> bool:
+    return any(map(files.has, TOKENIZER_FILES))
+
+
 def load_tokenizer(files: ModelFiles) -> Tokenizer:
     settings = TokenizerSettings.read(files)
     tokenizer: Tokenizer
@@ -124,8 +130,12 @@ def load_tokenizer(files: ModelFiles) -> Tokenizer:
         from lockstep.text.tokenizers.from_sentencepiece import SentencePieceTokenizer
 
         tokenizer = SentencePieceTokenizer.read(path, settings)
+    elif files.has("vocab.json"):
+        from lockstep.text.tokenizers.from_merges import read_vocab_and_merges
+
+        tokenizer = read_vocab_and_merges(files, settings)
     else:
-        raise ModelError(f"{files.name} has neither tokenizer.json nor tokenizer.model")
+        raise ModelError(f"{files.name} has {NO_TOKENIZER}")
     # GPT-2's files name no tokens; only its config has their ids.
     for name in () if tokenizer.named_tokens else ("bos_token", "eos_token"):
         for token_id in files.config("config.json").token_ids(f"{name}_id"):

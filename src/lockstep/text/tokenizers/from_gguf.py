@@ -4,12 +4,11 @@ import struct
 from typing import Any
 
 import tokenizers
-from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
 from lockstep.checkpoint.config import Config
-from lockstep.checks import shown
-from lockstep.errors import ModelError, one_line
+from lockstep.errors import ModelError
 from lockstep.text.tokenizers.base import Tokenizer
+from lockstep.text.tokenizers.byte_level import add_ends, build_byte_level
 from lockstep.text.tokenizers.from_json import JsonTokenizer
 from lockstep.text.tokenizers.gguf_splits import SPLIT_OF_ARCHITECTURE, SPLITS, Split
 from lockstep.text.tokenizers.gguf_vocabulary import Kind, Vocabulary
@@ -42,25 +41,8 @@ def _byte_level(vocabulary: Vocabulary, digest: str) -> Tokenizer:
     split = SPLITS[metadata.choice("tokenizer.ggml.pre", SPLITS, usual)]
     ids = {text: id for id, text in enumerate(vocabulary.texts)}
     merges = [merge.partition(" ")[::2] for merge in metadata.array("tokenizer.ggml.merges", str)]
-    # The library panics on some of these.
-    if bad := next((pair for pair in merges if pair[0] + pair[1] not in ids), None):
-        raise ModelError(
-            f"{metadata.filename} merges {shown(bad[0])} and {shown(bad[1])} into no token"
-        )
-    try:
-        model = tokenizers.models.BPE(ids, merges, ignore_merges=split.prefers_whole_words)
-    except Exception as error:  # the library raises nothing narrower
-        raise ModelError(
-            f"the merges in {metadata.filename} are damaged: {one_line(error)}"
-        ) from None
-    tokenizer = tokenizers.Tokenizer(model)
-    tokenizer.normalizer = _normalizer(metadata, split)
-    stages: list[Any] = [
-        pre_tokenizers.Split(tokenizers.Regex(p), "isolated") for p in split.patterns
-    ]
-    last = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=split.then_as_gpt2)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*stages, last]) if stages else last
-    tokenizer.decoder = decoders.ByteLevel()
+    split = split._replace(composes=_composes(metadata, split))
+    tokenizer = build_byte_level(ids, merges, split, metadata.filename)
     tokenizer.add_tokens(
         [
             tokenizers.AddedToken(token.text, special=token.is_marker, normalized=False)
@@ -68,22 +50,15 @@ def _byte_level(vocabulary: Vocabulary, digest: str) -> Tokenizer:
         ]
     )
     settings = _settings(vocabulary, adds_bos=split.adds_bos, adds_space=False)
-    wanted = {
-        name: id for name, id in vocabulary.named_ids.items() if settings.flag(f"add_{name}", False)
-    }
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single=[name for name in ("bos_token", "$A", "eos_token") if name in {*wanted, "$A"}],
-        special_tokens=list(wanted.items()),
-    )
+    add_ends(tokenizer, vocabulary.named_ids, settings)
     return JsonTokenizer(tokenizer, digest, settings)
 
 
-def _normalizer(metadata: Config, split: Split) -> Any:
+def _composes(metadata: Config, split: Split) -> bool:
     for name in ("lowercase", "strip_accents"):
         if metadata.flag(key := f"tokenizer.ggml.normalizer.{name}", False):
             raise ModelError(f"{metadata.filename} sets {key}, which Lockstep does not support")
-    composes = metadata.flag("tokenizer.ggml.normalizer.nfc", split.composes)
-    return normalizers.NFC() if composes else None
+    return metadata.flag("tokenizer.ggml.normalizer.nfc", split.composes)
 
 
 def _sentencepiece(vocabulary: Vocabulary, digest: str) -> Tokenizer:

@@ -10,7 +10,8 @@ from typing import Any, Self
 import tokenizers
 from tokenizers import pre_tokenizers
 
-from lockstep.checkpoint.files import read_text
+from lockstep.checkpoint.contents import read_text
+from lockstep.checks import shown
 from lockstep.errors import ModelError, one_line
 from lockstep.text.tokenizers.base import NO_TAGS, Tags, Tokenizer, sentencepiece_bytes
 from lockstep.text.tokenizers.settings import AddedToken, TokenizerSettings
@@ -163,7 +164,7 @@ def _add_described_tokens(tokenizer: tokenizers.Tokenizer, settings: TokenizerSe
             token = tokenizers.AddedToken(text, lstrip=lstrip, rstrip=rstrip, normalized=False)
             (tokenizer.add_special_tokens if is_marker else tokenizer.add_tokens)([token])
             if tokenizer.token_to_id(text) != token_id:
-                raise ModelError(f"the added token {text!r} cannot have the id {token_id}")
+                raise ModelError(f"the added token {shown(text)} cannot have the id {token_id}")
     marked = {t.content for t in tokenizer.get_added_tokens_decoder().values() if t.special}
     known = [text for text in settings.marker_texts if tokenizer.token_to_id(text) is not None]
     tokenizer.add_special_tokens([text for text in known if text not in marked])

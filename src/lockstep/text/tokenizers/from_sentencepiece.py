@@ -8,6 +8,7 @@ from typing import Self
 
 from sentencepiece import SentencePieceProcessor
 
+from lockstep.checkpoint.contents import read_bytes
 from lockstep.errors import ModelError, one_line
 from lockstep.text.tokenizers.base import NO_TAGS, Tags, Tokenizer, any_of, sentencepiece_bytes
 from lockstep.text.tokenizers.settings import AddedToken, TokenizerSettings
@@ -62,7 +63,7 @@ class SentencePieceTokenizer(Tokenizer):
 
     @classmethod
     def read(cls, path: Path, settings: TokenizerSettings) -> Self:
-        source = path.read_bytes()
+        source = read_bytes(path)
         return cls(source, hashlib.sha256(source).hexdigest(), str(path), settings)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:

@@ -1,11 +1,15 @@
 """What the files beside a vocabulary say about it, with transformers' precedence among them."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.files import ModelFiles
+from lockstep.checks import shown
 from lockstep.errors import ModelError
+
+_TOKEN_ID = re.compile(r"[0-9]{1,8}")
 
 
 class AddedToken(NamedTuple):
@@ -50,8 +54,10 @@ class TokenizerSettings(Config):
         }
         by_id = self.section("added_tokens_decoder")
         for key, value in by_id.values.items():
-            if not (key.isdecimal() and (text := _text_of(value))):
-                raise ModelError(f"added_tokens_decoder in {self.filename} has a bad entry {key!r}")
+            if not (_TOKEN_ID.fullmatch(key) and (text := _text_of(value))):
+                raise ModelError(
+                    f"added_tokens_decoder in {self.filename} has a bad entry {shown(key)}"
+                )
             flags = (
                 by_id.section(key).flag(name, False) for name in ("special", "lstrip", "rstrip")
             )

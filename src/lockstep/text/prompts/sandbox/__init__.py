@@ -1,0 +1,1 @@
+"""Runs a chat template, which is a program from a stranger, within counted limits."""

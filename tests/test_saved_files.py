@@ -1,0 +1,144 @@
+"""Model folders as people really save them, and as failed downloads leave them."""
+
+import json
+import math
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import transformers
+
+from lockstep import LLM, ModelError
+from lockstep.checkpoint.gguf_header import read_header
+from support import tiny
+from support.formats import HELLO
+
+TEXT = "It's 2024, cafe\u0301 # # 🐔\r\n\n  <|endoftext|><|end|> a<new>b"
+PLACEHOLDERS = {
+    b"": "is empty",
+    bytes(4096): "starts with zeros",
+    b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n": "git lfs pull",
+    b"\n<!DOCTYPE html>\n<html><title>404</title></html>": "is a web page",
+    b"Entry not found": "an error message from the hub",
+}
+
+
+def seen_by(folder):
+    with LLM(folder) as llm:
+        return llm.fingerprint, llm.tokenize(TEXT), llm.tokenize_chat(HELLO)
+
+
+@pytest.fixture
+def older_copy(model_copy):
+    tiny.split_tokenizer(model_copy)
+    tiny.edit_json(
+        model_copy / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer", chat_template=None
+    )
+    tiny.edit_json(model_copy / "added_tokens.json", **{"<new>": 400, "<|endoftext|>": 401})
+    tiny.edit_json(
+        model_copy / "special_tokens_map.json", additional_special_tokens=["<|start|>", "<|end|>"]
+    )
+    (model_copy / "chat_template.jinja").write_text(tiny.TEMPLATE + "\n")
+    return model_copy
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tokenizer_class": "GPT2Tokenizer"},
+        {"tokenizer_class": "GPT2TokenizerFast", "add_prefix_space": True, "add_bos_token": True},
+        {"tokenizer_class": "GPTNeoXTokenizer"},
+        {"tokenizer_class": "Qwen2Tokenizer"},
+    ],
+)
+def test_vocab_and_merges_give_transformers_ids(older_copy, settings):
+    tiny.edit_json(older_copy / "tokenizer_config.json", **settings)
+    theirs = getattr(transformers, settings["tokenizer_class"].removesuffix("Fast"))
+    assert seen_by(older_copy)[1] == theirs.from_pretrained(older_copy).encode(TEXT)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("copy", ["model_copy", "older_copy"])
+def test_a_folder_saved_on_windows_is_the_same_model(request, copy, encoding):
+    before = seen_by(folder := request.getfixturevalue(copy))
+    for path in set(folder.iterdir()) - {folder / "model.safetensors"}:
+        path.write_text(path.read_text(), encoding, newline="\r\n")
+    assert seen_by(folder) == before
+
+
+def test_links_odd_names_and_the_files_that_macos_adds_change_nothing(older_copy, tmp_path):
+    (folder := tmp_path / "mes modèles: 模型 [1]").mkdir()
+    for path in older_copy.iterdir():
+        (folder / path.name).symlink_to(path)
+        (folder / f"._{path.name}").write_bytes(b"\0\5\x16\7Mac OS X")
+    (tmp_path / "link").symlink_to(folder)
+    assert seen_by(f"{folder}/") == seen_by(tmp_path / "link") == seen_by(older_copy)
+
+
+def test_what_a_failed_download_leaves_is_named_in_any_file(older_copy):
+    paths = [*older_copy.iterdir(), older_copy / "tokenizer.model", older_copy / "tokenizer.json"]
+    for path in paths:
+        original = path.read_bytes() if path.exists() else b""
+        for data, cause in PLACEHOLDERS.items():
+            path.write_bytes(data)
+            with pytest.raises(ModelError, match=f"{path.name} .*{cause}"):
+                LLM(older_copy)
+        path.write_bytes(original)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [
+        ("merges.txt", lambda text: text[: text.index("\n", 200)], "merges.txt of .* is truncated"),
+        ("merges.txt", lambda text: text + "a b c", r"line \d+ of .* is not two tokens"),
+        ("vocab.json", lambda text: text.replace(":5,", ":6,"), "one id to two tokens"),
+        ("tokenizer_config.json", lambda _: "{}", "needs a tokenizer_class"),
+        ("tokenizer_config.json", lambda _: r'{"eos_token": "\ud800"}', "lone surrogate"),
+        ("config.json", lambda _: "[" * 100 + "]" * 100, "more than 64 levels"),
+        ("added_tokens.json", lambda _: json.dumps({"<new>": 2**40}), "must be an integer"),
+    ],
+)
+def test_a_damaged_small_file(older_copy, name, change, cause):
+    (older_copy / name).write_text(change((older_copy / name).read_text()))
+    with pytest.raises(ModelError, match=cause):
+        LLM(older_copy)
+
+
+@pytest.mark.parametrize(
+    ("variant", "name", "value", "quantize"),
+    [
+        ("llama", "model.layers.1.mlp.up_proj.weight", math.nan, None),
+        ("llama", "model.layers.0.self_attn.q_proj.weight", -math.inf, "q8"),
+        ("llama", "model.norm.weight", -math.nan, "q4"),
+        ("neox", "gpt_neox.layers.0.attention.dense.bias", math.inf, None),
+        ("gpt2", "transformer.wte.weight", math.nan, None),  # which is its head too
+    ],
+)
+def test_a_weight_that_is_no_number_is_named(tiny_model, tmp_path, variant, name, value, quantize):
+    folder = tiny.copy(tiny_model(variant), tmp_path / "model")
+    tiny.edit_weights(folder, lambda tensors: tensors[name].view(-1)[-1].fill_(value))
+    with pytest.raises(ModelError, match=f"{name} holds NaN or infinity"):
+        LLM(folder, quantize=quantize)
+
+
+def test_a_scale_that_is_no_number_is_named_in_each_gguf_type(tiny_model, tmp_path):
+    original, path = tiny_model("mixed.gguf"), tmp_path / "x.gguf"
+    entries = {e.dtype: (n, e) for n, e in read_header(original)[1].items() if n.startswith("blk")}
+    quantised = {dtype: each for dtype, each in entries.items() if dtype.startswith("Q")}
+    assert len(quantised) > 5
+    for dtype, (name, entry) in quantised.items():
+        data, at = bytearray(original.read_bytes()), entry.offset + 208 * (dtype == "Q6_K")
+        data[at : at + 2] = np.float16("nan").tobytes()
+        path.write_bytes(data)
+        with pytest.raises(ModelError, match=f"{name} holds NaN"):
+            LLM(path)
+
+
+@pytest.mark.parametrize("command", [["generate", "a"], ["serve", "--port", "0"]])
+def test_the_command_and_the_servers_worker_give_one_line(model_copy, command):
+    tiny.edit_weights(model_copy, lambda tensors: tensors["model.norm.weight"].fill_(math.nan))
+    arguments = [sys.executable, "-m", "lockstep", command[0], model_copy, *command[1:]]
+    done = subprocess.run(arguments, capture_output=True, text=True, timeout=300)
+    message = "error: the weights are damaged: model.norm.weight holds NaN or infinity\n"
+    assert (done.returncode, done.stderr) == (1, message)
