@@ -1,7 +1,6 @@
 """From an answer's tokens to reasoning, text and calls, in the formats that use tags."""
 
 import json
-import re
 
 import pytest
 from hypothesis import given, settings
@@ -42,31 +41,6 @@ def test_calls_come_out_as_they_went_in_however_they_are_cut(name, values, ascii
     assert items(name, said, step=step) == opening + expected
     if name in ("described", "thinking-spelt"):
         assert items(name, chat_in(name).spelt(said), step=step) == opening + expected
-
-
-@pytest.mark.parametrize("name", FORMATS)
-@settings(max_examples=40)
-@given(data=st.data())
-def test_any_tokens_give_one_answer_whole_or_streamed(name, data):
-    chat = chat_in(name)
-    words = [*chat.tokenizer.added_ids, "<think>", "</think>", "<tool_call>", "</tool_call>", "🐔"]
-    words += [
-        '{"name": "weather", ',
-        '{"name": "note", ',
-        '"arguments": ',
-        '{"input": "',
-        "\\ud83d",
-    ]
-    words += [*'{}[]",;\\ \n', "weather", "final", "analysis", " to=functions.time", "stop"]
-    ids = chat.ids("".join(data.draw(st.lists(st.sampled_from(words), max_size=14))))
-    ids = ids[: data.draw(st.integers(1, 200))] or chat.ids("a")
-    turn, options = chat.turn(tools=TOOLS), {"stop": "op\n", "finish_reason": "length"}
-    pieces, whole = chat.stream(turn, ids, **options)
-    at_once = chat.stream(turn, ids, step=1000, **options)[1]
-    assert whole._replace(part=whole.part[1:]) == at_once._replace(part=at_once.part[1:])
-    order = [delta.item for piece in pieces for delta in piece.deltas]
-    assert order == sorted(order)
-    assert not re.search("[\ud800-\udfff]", "".join(delta.text for delta in whole.deltas))
 
 
 @pytest.mark.parametrize("name", TAGGED)

@@ -4,14 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.engine.request import FinishReason
+from lockstep.errors import one_line
 from lockstep.media.modalities import Kind
-from lockstep.stream.frames import Entry
+from lockstep.stream.connection import StreamError
+from lockstep.stream.frames import Entry, PublicFrame, ServerInfo
 
 _ABSENT = (-1, -np.inf)
+
+_decoder = msgspec.msgpack.Decoder(PublicFrame)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -51,7 +56,20 @@ class Chunk(Scores):
 _AS_THEY_ARE = [name for name in Chunk.__annotations__ if name != "prompt_scores"]
 
 
-def as_chunk(entry: Entry) -> Chunk:
+def read_frame(data: bytes) -> tuple[ServerInfo | None, list[Chunk]]:
+    """Raises the frame's own error too."""
+    try:
+        frame = _decoder.decode(data)
+        with np.errstate(all="raise", under="ignore"):
+            chunks = list(map(_as_chunk, frame.entries))
+    except (msgspec.DecodeError, ValueError, ArithmeticError, RecursionError) as error:
+        raise StreamError(f"the server's frame cannot be read: {one_line(error)}") from None
+    if frame.error is not None:
+        raise StreamError(frame.error, frame.code or "connection")
+    return frame.server, chunks
+
+
+def _as_chunk(entry: Entry) -> Chunk:
     return Chunk(
         **vars(_scores(entry.tokens, entry.logprobs, entry.alternatives)),
         **{name: getattr(entry, name) for name in _AS_THEY_ARE},
@@ -64,6 +82,8 @@ def _scores(
     logprobs: Sequence[float],
     alternatives: Sequence[Sequence[tuple[int, float]]],
 ) -> Scores:
+    if len(logprobs) != len(tokens) or len(alternatives) not in (0, len(tokens)):
+        raise ValueError("an entry's tokens and scores differ in number")
     columns = list(zip_longest(*alternatives, fillvalue=_ABSENT))
     top = np.array(columns, np.float64).reshape(len(columns), len(tokens), 2).transpose(2, 1, 0)
     return Scores(

@@ -11,17 +11,15 @@ from numpy.typing import NDArray
 
 from lockstep.checks import Checker
 from lockstep.errors import OptionError, RequestError, one_line
-from lockstep.stream.chunks import Chunk, as_chunk
+from lockstep.stream.chunks import Chunk, read_frame
 from lockstep.stream.connection import Connection, StreamError
 from lockstep.stream.endpoints import check_key, parse_endpoint
-from lockstep.stream.frames import VERSION, PublicFrame, ServerInfo
+from lockstep.stream.frames import VERSION, ServerInfo
 
 if TYPE_CHECKING:
     from lockstep.api.params import SamplingParams
 
 _MAX_TIMEOUT_SECONDS = 1_000_000  # ZeroMQ counts milliseconds in 31 bits
-
-_decoder = msgspec.msgpack.Decoder(PublicFrame)
 
 
 class Client:
@@ -39,7 +37,7 @@ class Client:
         self._connection = Connection(endpoint, key, timeout)
         try:
             self._connection.send(_encode("hello"))
-            if (server := self._receive().server) is None:
+            if (server := self._receive()[0]) is None:
                 raise StreamError(f"what listens at {endpoint} is not a Lockstep stream")
         except BaseException:
             self.close()
@@ -91,8 +89,8 @@ class Client:
         The loop may submit and cancel. If it is left early, the next one goes on from there.
         """
         while self._next_seqs:
-            if entries := self._receive().entries:
-                yield [as_chunk(entry) for entry in entries]
+            if chunks := self._receive()[1]:
+                yield chunks
 
     def close(self) -> None:
         self._connection.close()
@@ -103,28 +101,18 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _receive(self) -> PublicFrame:
+    def _receive(self) -> tuple[ServerInfo | None, list[Chunk]]:
         try:
-            frame = _decode(self._connection.receive())
-            for entry in frame.entries:
-                if self._next_seqs.pop(entry.id, None) != entry.seq:
-                    raise StreamError(f"entry {entry.seq} of submission {entry.id} is out of turn")
-                if not entry.done:
-                    self._next_seqs[entry.id] = entry.seq + 1
+            server, chunks = read_frame(self._connection.receive())
+            for chunk in chunks:
+                if self._next_seqs.pop(chunk.id, None) != chunk.seq:
+                    raise StreamError(f"entry {chunk.seq} of submission {chunk.id} is out of turn")
+                if not chunk.done:
+                    self._next_seqs[chunk.id] = chunk.seq + 1
         except StreamError:
             self.close()
             raise
-        return frame
-
-
-def _decode(data: bytes) -> PublicFrame:
-    try:
-        frame = _decoder.decode(data)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise StreamError(f"the server's frame cannot be read: {one_line(error)}") from None
-    if frame.error is not None:
-        raise StreamError(frame.error, frame.code or "connection")
-    return frame
+        return server, chunks
 
 
 def _encode(type: str, **values: object) -> bytes:
