@@ -2,28 +2,18 @@ cmake_minimum_required(VERSION 3.18...3.31)
 project(lockstep LANGUAGES CXX)
 
 option(LOCKSTEP_WERROR "Treat compiler warnings as errors" OFF)
-option(LOCKSTEP_DIGESTS "Build tests/native/digests.cpp in place of the Python module" OFF)
+option(LOCKSTEP_DIGESTS "Build tests/native/digests.cpp, which needs no Python" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 find_package(Threads REQUIRED)
 
-if(LOCKSTEP_DIGESTS)
-  set(target digests)
-  add_executable(digests tests/native/digests.cpp)
-  # As nanobind builds the module, so that this tests the same machine code.
-  target_compile_options(digests PRIVATE -fPIC -fvisibility=hidden -fno-stack-protector)
-else()
-  set(target _native)
-  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-  find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS csrc/bindings.cpp)
-  install(TARGETS _native LIBRARY DESTINATION lockstep)
-endif()
-
-target_sources(${target} PRIVATE
+# All but the bindings, so that the module and the digests have the same machine code.
+add_library(core OBJECT
   csrc/base/memory.cpp
   csrc/base/rank_group.cpp
   csrc/base/thread_pool.cpp
@@ -45,30 +35,39 @@ target_sources(${target} PRIVATE
 
 # Only these files may use more than the baseline instructions; dispatch.cpp guards them.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(${target} PRIVATE
+  target_sources(core PRIVATE
     csrc/kernels/avx512.cpp csrc/kernels/avx2.cpp csrc/kernels/avx_vnni.cpp)
-  if(LOCKSTEP_DIGESTS)
-    target_sources(digests PRIVATE tests/native/emulated.cpp)
-  endif()
+  set(emulated tests/native/emulated.cpp)
   set_source_files_properties(
-    csrc/kernels/avx2.cpp csrc/kernels/avx_vnni.cpp tests/native/emulated.cpp PROPERTIES
+    csrc/kernels/avx2.cpp csrc/kernels/avx_vnni.cpp ${emulated} PROPERTIES
     COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
   set_source_files_properties(csrc/kernels/avx512.cpp PROPERTIES
     COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512vnni;-mfma;-mf16c")
 else()
-  target_sources(${target} PRIVATE csrc/kernels/neon.cpp)
+  target_sources(core PRIVATE csrc/kernels/neon.cpp)
   set_source_files_properties(csrc/kernels/neon.cpp PROPERTIES
     COMPILE_OPTIONS "-march=armv8.2-a+dotprod")
 endif()
 
-target_include_directories(${target} PRIVATE csrc)
-target_link_libraries(${target} PRIVATE Threads::Threads)
+target_include_directories(core PUBLIC csrc)
+target_link_libraries(core PUBLIC Threads::Threads)
 # The first two keep the promise, whatever CXXFLAGS holds: every rounding is the one in the source.
-target_compile_options(${target} PRIVATE
+target_compile_options(core PUBLIC
   -fno-fast-math -ffp-contract=off -fno-math-errno -fno-trapping-math
+  -fno-stack-protector -ffunction-sections -fdata-sections
   -Wall -Wextra -Wpedantic -Wshadow -Wfloat-conversion -Wno-unused-function
   $<$<BOOL:${LOCKSTEP_WERROR}>:-Werror>)
+
 if(LOCKSTEP_DIGESTS)
-  # Last, where nanobind puts them: a compiler cache tells builds apart by the order of flags.
-  target_compile_options(digests PRIVATE -ffunction-sections -fdata-sections)
+  add_executable(digests tests/native/digests.cpp ${emulated})
+  target_link_libraries(digests PRIVATE core)
+endif()
+
+if(SKBUILD OR NOT LOCKSTEP_DIGESTS)
+  find_package(Python 3.11 REQUIRED
+    COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS csrc/bindings.cpp)
+  target_link_libraries(_native PRIVATE core)
+  install(TARGETS _native LIBRARY DESTINATION lockstep)
 endif()

@@ -37,11 +37,14 @@ std::vector<T> copy_of(const Vector<const T>& array) {
 }
 
 void bind_runtime(nb::module_& m) {
-  m.def("available_isas", [] {
-    std::vector<std::string_view> names;
-    for (const Kernels* kernels : available_kernels()) names.push_back(kernels->name);
-    return names;
-  });
+  m.def(
+      "available_isas",
+      [](std::string_view last) {
+        std::vector<std::string_view> names;
+        for (const Kernels* kernels : available_kernels(last)) names.push_back(kernels->name);
+        return names;
+      },
+      "last"_a = "");
   m.def("allocate", [](size_t num_bytes) {
     auto* memory = new Memory(num_bytes);
     nb::capsule owner(memory, [](void* p) noexcept { delete static_cast<Memory*>(p); });

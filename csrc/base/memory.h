@@ -16,9 +16,7 @@ class Memory {
   ~Memory();
 
   // Makes room for `num_bytes`. The contents are zero again if it had to grow.
-  void reserve(size_t num_bytes) {
-    if (num_bytes > num_bytes_) *this = Memory(num_bytes);
-  }
+  void reserve(size_t num_bytes);
 
   template <class T = std::byte>
   T* data() const {

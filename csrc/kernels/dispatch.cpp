@@ -24,15 +24,23 @@ struct CpuId {
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
 };
 
-bool has_f16c() { return CpuId(1, 0).ecx >> 29 & 1; }
-bool has_avx_vnni() { return CpuId(7, 0).eax >= 1 && CpuId(7, 1).eax >> 4 & 1; }
+// The builtin also checks that the system saves the registers.
+bool has_avx2() {
+  const bool has_f16c = CpuId(1, 0).ecx >> 29 & 1;
+  return has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
+bool has_avx_vnni() { return has_avx2() && CpuId(7, 0).eax >= 1 && CpuId(7, 1).eax >> 4 & 1; }
+bool has_avx512() {
+  return has_avx2() && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni");
+}
+bool has_avx512_bf16() { return has_avx512() && __builtin_cpu_supports("avx512bf16"); }
 
 // Linux lets a process use the tiles only once it has asked, and refuses if it cannot save them.
 bool may_use_amx() {
 #ifdef __linux__
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
   constexpr unsigned kTileAndInt8 = 3u << 24;
-  return (CpuId(7, 0).edx & kTileAndInt8) == kTileAndInt8 &&
+  return has_avx512_bf16() && (CpuId(7, 0).edx & kTileAndInt8) == kTileAndInt8 &&
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 #else
   return false;
@@ -42,23 +50,21 @@ bool may_use_amx() {
 }  // namespace
 #endif
 
-std::vector<const Kernels*> available_kernels() {
+std::vector<const Kernels*> available_kernels(std::string_view last) {
   std::vector<const Kernels*> tables{&kScalarKernels};
+  const auto add = [&](const Kernels& kernels, bool (*can_run)()) {
+    if (tables.back()->name != last && can_run()) tables.push_back(&kernels);
+  };
 #if defined(__x86_64__)
-  // The builtin also checks that the system saves the registers.
-  if (!(has_f16c() && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")))
-    return tables;
-  tables.push_back(&kAvx2Kernels);
-  if (has_avx_vnni()) tables.push_back(&kAvxVnniKernels);
-  if (!(__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni"))) return tables;
-  tables.push_back(&kAvx512Kernels);
-  if (!__builtin_cpu_supports("avx512bf16")) return tables;
-  tables.push_back(&kAvx512Bf16Kernels);
-  if (may_use_amx()) tables.push_back(&kAmxKernels);
+  add(kAvx2Kernels, has_avx2);
+  add(kAvxVnniKernels, has_avx_vnni);
+  add(kAvx512Kernels, has_avx512);
+  add(kAvx512Bf16Kernels, has_avx512_bf16);
+  add(kAmxKernels, may_use_amx);
 #elif defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) tables.push_back(&kNeonKernels);
+  add(kNeonKernels, [] { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; });
 #elif defined(__APPLE__)
-  tables.push_back(&kNeonKernels);
+  add(kNeonKernels, [] { return true; });
 #endif
   return tables;
 }
@@ -72,7 +78,7 @@ int most_streams() {
 }
 
 const Kernels& find_kernels(std::string_view name) {
-  for (const Kernels* kernels : available_kernels()) {
+  for (const Kernels* kernels : available_kernels(name)) {
     if (name == kernels->name) return *kernels;
   }
   throw std::invalid_argument("this CPU cannot run the " + std::string(name) + " kernels");

@@ -8,8 +8,9 @@
 
 namespace lockstep {
 
-// Slowest first.
-std::vector<const Kernels*> available_kernels();
+// Slowest first, and none after the one named `last`. To list AMX's is to ask the system for the
+// tiles, which cannot be undone and raises the least size of the process's signal stacks.
+std::vector<const Kernels*> available_kernels(std::string_view last = "");
 
 // From how many places at once a thread should fetch weights. It changes no bit.
 int most_streams();
