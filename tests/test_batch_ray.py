@@ -3,7 +3,6 @@
 import contextlib
 import os
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -11,7 +10,7 @@ import psutil
 import pytest
 
 from support.batches import LONG, command, mixed_lines, run, write
-from support.ray_cluster import processes_inside, run_isolated
+from support.ray_cluster import HEAD, processes_inside, run_isolated, start_cluster
 
 LINES = mixed_lines(96)
 NAME = "--served-model-name", "tiny"
@@ -68,13 +67,8 @@ def test_replicas_that_die_write_the_bytes_of_one_process(tiny_model, tmp_path, 
 
 
 def run_on_a_cluster(commands):
-    for arguments in [
-        "get-auth-token --generate",  # into the private HOME
-        "start --head --num-cpus=1 --include-dashboard=false --object-store-memory=100000000",
-    ]:
-        ray = [sys.executable, "-m", "ray.scripts.scripts", *arguments.split()]
-        subprocess.run(ray, check=True, stdout=subprocess.DEVNULL)
-    outcomes = [run(*arguments, "--ray", "127.0.0.1:6379") for arguments in commands]
+    start_cluster(num_cpus=1)
+    outcomes = [run(*arguments, "--ray", HEAD) for arguments in commands]
     eventually(lambda: not replicas())
     assert not any("Traceback" in words for _, words in outcomes), outcomes
     return [(status, words.splitlines()[-1]) for status, words in outcomes]  # after Ray's own

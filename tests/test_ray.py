@@ -17,10 +17,8 @@ from lockstep import OptionError
 from lockstep.integrations.ray.cluster import connect
 from support.command import COMMAND, started
 from support.crashing import QUESTIONS, ask, clients, descendants, is_gone, metric
-from support.ray_cluster import processes_inside, run_isolated
+from support.ray_cluster import HEAD, processes_inside, run_isolated, start_cluster
 from support.serving import PATIENCE, eventually
-
-HEAD = "127.0.0.1:6379"
 
 
 @pytest.fixture(scope="module")
@@ -95,14 +93,15 @@ def kill_replicas_of_a_local_instance(model, expected):
                 (worker,) = descendants(replica, "workers.main")
                 (replica if victim == "replica" else worker).kill()
                 log.wait_for("died" if victim == "replica" else "was ended by signal 9")
-                wait_for_answers()
+                wait_for_answers(then_slowly=True)
                 log.wait_for("is ready")
                 assert is_gone(worker)
 
+            wait_for_answers()
             hung = chance.choice(replicas())
             hung.suspend()
             log.wait_for("did not answer for 10 s")
-            wait_for_answers()
+            wait_for_answers(then_slowly=True)
             hung.resume()
             log.wait_for("is ready")
             wait_for_answers()
@@ -117,10 +116,7 @@ def test_replicas_share_the_work_and_die_with_no_bit_changed(tiny_model, expecte
 
 
 def leave_a_cluster(model, expected):
-    head = "start --head --num-cpus=2 --include-dashboard=false --object-store-memory=100000000"
-    for line in ("get-auth-token --generate", head):
-        command = [sys.executable, "-m", "ray.scripts.scripts", *line.split()]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    start_cluster(num_cpus=2)
     for address, end in [(HEAD, "terminate"), ("auto", "kill")]:
         # It takes both of the cluster's CPUs, so the second needs those of the first.
         with started(model, "--port", 0, "--ray", address, "--tp", 2) as (server, url, banner):

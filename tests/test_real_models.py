@@ -42,10 +42,20 @@ def tokenizer(name):
     return transformers.AutoTokenizer.from_pretrained(name)
 
 
-def test_logprobs_of_500_tokens_of_prose(ours, theirs):
-    ids = ours.tokenize(PROSE)[:501]
-    (scores,) = ours.score(ids)
-    errors = oracle.errors(theirs, ids, scores.logprobs[1:])
+@pytest.fixture(scope="module")
+def ids(ours):
+    return ours.tokenize(PROSE)[:501]
+
+
+@pytest.fixture(scope="module")
+def errors_of(theirs, ids):
+    """How far off the logprob of each id but the first is."""
+    expected = oracle.scores(theirs, ids)
+    return lambda logprobs: (expected - torch.as_tensor(logprobs, dtype=torch.float64)).abs()
+
+
+def test_logprobs_of_500_tokens_of_prose(ours, ids, errors_of):
+    errors = errors_of(ours.score(ids)[0].logprobs[1:])
     print(f"mean {errors.mean():.5f}, largest {errors.max():.5f}")
     assert len(errors) == 500
     assert errors.mean() < MEAN_ERROR
@@ -139,13 +149,11 @@ def as_q4_0(model):
     return model, num_bytes
 
 
-def test_q4_is_smaller_and_closer_than_q4_0(name, ours, theirs):
-    ids = ours.tokenize(PROSE)[:501]
+def test_q4_is_smaller_and_closer_than_q4_0(name, theirs, ids, errors_of):
     with LLM(name, quantize="q4") as llm:
-        error = oracle.errors(theirs, ids, llm.score(ids)[0].logprobs[1:]).mean()
+        error = errors_of(llm.score(ids)[0].logprobs[1:]).mean()
     rounded, their_bytes = as_q4_0(theirs)
-    their_logprobs = oracle.logprobs(rounded, ids)[range(500), ids[1:]].tolist()
-    their_error = oracle.errors(theirs, ids, their_logprobs).mean()
+    their_error = errors_of(oracle.scores(rounded, ids)).mean()
     print(f"mean error {error:.3f}, and {their_error:.3f} with Q4_0")
     assert error < their_error
     assert load(name, EngineOptions(quantize="q4"))[1].weight_bytes < their_bytes

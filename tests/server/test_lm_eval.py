@@ -18,6 +18,13 @@ from support.serving import serve
 # The engine's tolerance for one token, as in test_real_models.py. A word has at least one.
 TOLERANCE = 0.003
 WINDOW = 126  # each back end takes a different number of tokens off its limit
+# The command, but the harness does not first read the thousands of tasks that it comes with.
+LOCKSTEP = """
+import functools, runpy
+from lm_eval.tasks import TaskManager
+TaskManager.__init__ = functools.partialmethod(TaskManager.__init__, include_defaults=False)
+runpy.run_module("lockstep", run_name="__main__")
+"""
 
 
 @pytest.fixture(scope="module")
@@ -141,7 +148,7 @@ def test_a_generation_option_that_would_be_ignored_is_refused(evaluate, tiny_mod
 
 def test_the_eval_command(evaluate, folder, tiny_model, tmp_path):
     model = tiny.copy(tiny_model("llama"), tmp_path / "a=b, c")
-    command = [sys.executable, "-m", "lockstep", "eval", model, "--quantize", "q8"]
+    command = [sys.executable, "-c", LOCKSTEP, "eval", model, "--quantize", "q8"]
     command += ["--include_path", folder, "--output_path", tmp_path / "out", "--tasks"]
     done = subprocess.run([*command, "rolling"], capture_output=True, text=True, check=False)
     assert (done.returncode, "word_perplexity" in done.stdout) == (0, True), done.stderr

@@ -58,21 +58,29 @@ def ask(url, name):
 
 @contextlib.contextmanager
 def clients(url, expected):
-    """Yields a function that waits until each client has had one more answer, and the right one."""
-    counts, has_ended = dict.fromkeys(expected, 0), threading.Event()
+    """Yields a function that waits until each client has had one more answer, and the right one.
+
+    With `then_slowly`, they leave the cores to a process that is starting, until the next call.
+    """
+    counts, has_ended, is_hurried = dict.fromkeys(expected, 0), threading.Event(), threading.Event()
+    is_hurried.set()
 
     def keep_asking(name):
         while not has_ended.is_set():
             assert ask(url, name) == expected[name], name
             counts[name] += 1
+            is_hurried.wait(2)
 
-    def wait_for_answers():
+    def wait_for_answers(*, then_slowly=False):
+        is_hurried.set()
         before = dict(counts)
         eventually(
             lambda: any(f.done() for f in futures) or all(counts[x] > before[x] for x in counts)
         )
         for future in filter(lambda future: future.done(), futures):
             future.result()
+        if then_slowly:
+            is_hurried.clear()
 
     with ThreadPoolExecutor(len(expected)) as pool:
         futures = [pool.submit(keep_asking, name) for name in expected]
@@ -80,6 +88,7 @@ def clients(url, expected):
             yield wait_for_answers
         finally:
             has_ended.set()
+            is_hurried.set()
     for future in futures:
         future.result()
 

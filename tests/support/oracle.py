@@ -28,9 +28,14 @@ def logprobs(model, ids):
     return model(torch.tensor([ids])).logits[0].double().log_softmax(-1)
 
 
+def scores(model, ids):
+    """The logprob of each token but the first."""
+    return logprobs(model, ids)[range(len(ids) - 1), ids[1:]]
+
+
 def errors(model, ids, our_logprobs):
     """How far off each of the last tokens' logprobs is."""
-    theirs = logprobs(model, ids)[range(len(ids) - 1), ids[1:]][-len(our_logprobs) :]
+    theirs = scores(model, ids)[-len(our_logprobs) :]
     return (theirs - torch.tensor(our_logprobs, dtype=torch.float64)).abs()
 
 

@@ -21,6 +21,8 @@ from pathlib import Path
 
 import psutil
 
+HEAD = "127.0.0.1:6379"
+
 _TIMEOUT = 900  # seconds
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -38,13 +40,15 @@ def run_isolated(function, *arguments):
     # Not under TMPDIR, since the paths of Ray's sockets must be short.
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        # Ray's many processes do little but import, and the collector finds nothing in that.
+        Path(home, "sitecustomize.py").write_text("import gc; gc.set_threshold(100_000)")
         variables = {name: x for name, x in os.environ.items() if not name.startswith("RAY_")} | {
             "HOME": home,
             "RAY_TMPDIR": home,
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_worker_niceness": "0",  # or they starve on a busy machine
-            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+            "PYTHONPATH": os.pathsep.join([home, *filter(None, sys.path)]),
         }
         call = [_network_of(os.getpid()), function.__module__, function.__name__, arguments]
         command = [*unshare, sys.executable, "-m", __name__, json.dumps(call, default=os.fspath)]
@@ -55,6 +59,15 @@ def run_isolated(function, *arguments):
                 process.terminate()
         assert status == 0, f"{function.__name__} failed; see the captured output"
         return json.loads(Path(home, "result.json").read_text())
+
+
+def start_cluster(num_cpus):
+    """For the isolated function: a head at HEAD, without the processes that Lockstep never uses."""
+    head = f"start --head --num-cpus={num_cpus} --object-store-memory=100000000"
+    head += " --include-dashboard=false --include-log-monitor=false --no-monitor"
+    for line in ("get-auth-token --generate", head):  # the token goes into the private HOME
+        command = [sys.executable, "-m", "ray.scripts.scripts", *line.split()]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
 
 def processes_inside():
