@@ -1,4 +1,5 @@
 import functools
+import gc
 import io
 import os
 
@@ -22,6 +23,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks torch and transformers, for a second
 
 
 def pytest_collection_modifyitems(items):

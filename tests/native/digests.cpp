@@ -1,6 +1,6 @@
 // Prints a digest of many small models' answers for each instruction set that this CPU has or
-// emulated.cpp supplies. It needs no Python, so that a cross-compiled copy can run under qemu; see
-// scripts/test-kernels.
+// emulated.cpp supplies, or for the one that an argument names. It needs no Python, so that a
+// cross-compiled copy can run under qemu; see scripts/test-kernels.
 #include <cmath>
 #include <cstdio>
 #include <numeric>
@@ -183,8 +183,12 @@ void print_digest(const Kernels& kernels, const char* remark) {
 
 }  // namespace
 
-int main() {
+int main(int num_arguments, char** arguments) {
   const FloatMode mode;
+  if (num_arguments > 1) {
+    print_digest(find_kernels(arguments[1]), "");
+    return 0;
+  }
   for (const Kernels* kernels : available_kernels()) print_digest(*kernels, "");
 #if defined(__x86_64__)
   if (available_kernels().size() == 1) return 0;
