@@ -35,8 +35,7 @@ add_library(core OBJECT
 
 # Only these files may use more than the baseline instructions; dispatch.cpp guards them.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(core PRIVATE
-    csrc/kernels/avx512.cpp csrc/kernels/avx2.cpp csrc/kernels/avx_vnni.cpp)
+  set(vector_kernels csrc/kernels/avx512.cpp csrc/kernels/avx2.cpp csrc/kernels/avx_vnni.cpp)
   set(emulated tests/native/emulated.cpp)
   set_source_files_properties(
     csrc/kernels/avx2.cpp csrc/kernels/avx_vnni.cpp ${emulated} PROPERTIES
@@ -44,11 +43,18 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(csrc/kernels/avx512.cpp PROPERTIES
     COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512vnni;-mfma;-mf16c")
 else()
-  target_sources(core PRIVATE csrc/kernels/neon.cpp)
+  set(vector_kernels csrc/kernels/neon.cpp)
   set_source_files_properties(csrc/kernels/neon.cpp PROPERTIES
     COMPILE_OPTIONS "-march=armv8.2-a+dotprod")
 endif()
 
+# For scripts/test-sanitizers. These checks keep every vector in memory, and take minutes to compile.
+set(costly_checks -fno-sanitize=alignment,null,object-size,pointer-overflow,vptr
+  -fno-sanitize-address-use-after-scope)
+set_property(SOURCE ${vector_kernels} ${emulated}
+  APPEND PROPERTY COMPILE_OPTIONS "$<$<CONFIG:Sanitize>:${costly_checks}>")
+
+target_sources(core PRIVATE ${vector_kernels})
 target_include_directories(core PUBLIC csrc)
 target_link_libraries(core PUBLIC Threads::Threads)
 # The first two keep the promise, whatever CXXFLAGS holds: every rounding is the one in the source.
