@@ -16,11 +16,12 @@ from lockstep.cli.chat import chat
 from lockstep.cli.evaluate import CONTEXT_SETTINGS, evaluate
 from lockstep.cli.generate import generate
 from lockstep.cli.serve import serve
+from lockstep.cli.verify import verify
 from lockstep.cli.vllm_flags import ServeCommand
 from lockstep.errors import LockstepError, one_line
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (generate, chat, serve, batch, audit, bench):
+for _command in (generate, chat, serve, batch, verify, audit, bench):
     app.command(cls=ServeCommand if _command is serve else None)(_command)
 app.command("eval", context_settings=CONTEXT_SETTINGS)(evaluate)
 

@@ -1,0 +1,1 @@
+"""`lockstep verify`: asks the same questions in other circumstances, and compares the answers."""

@@ -1,0 +1,1 @@
+"""Verifies a model on Lockstep's own engine."""

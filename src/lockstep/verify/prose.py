@@ -1,0 +1,20 @@
+"""What prompts are cut from. A change to it changes every digest."""
+
+PROSE = (
+    "The keeper of the lock at Marlow Bend wrote down the height of the river every morning for "
+    "thirty years. He used the same brass rod, stood on the same stone, and read the mark before "
+    "the first barge had stirred the water. When a young engineer came from the city to plan a new "
+    "weir, she asked why he took such care over a number that nobody read. He told her that a "
+    "measurement is a promise to a stranger, and then he showed her the books. In the spring of "
+    "the eleventh year the river had risen by four feet in a single night, and the mill downstream "
+    "had lost its wheel. In the dry summer that followed, children had walked across the bed to "
+    "pick plums on the other side. She copied the figures into her own notebook, drew them as a "
+    "line, and saw at once that the floods came closer together than they used to. The cause lay "
+    "twenty miles upstream, where a forest had been felled to make room for sheep. Rain that once "
+    "took a week to reach the valley now arrived in a day. Her report asked for a higher wall, two "
+    "more gates and nine thousand young trees. The council paid for the wall, argued about the "
+    "gates, and laughed at the trees, so she bought the first hundred herself and planted them on "
+    "Sundays. The keeper came along to hold the spade. Neither of them lived to see the hills turn "
+    "green again, but the books are still kept, with the same rod and from the same stone, and "
+    "anyone who cares to draw the line can see the year in which the river began to calm down."
+)

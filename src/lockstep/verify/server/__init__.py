@@ -1,0 +1,1 @@
+"""Verifies any OpenAI-style server, as its client."""
