@@ -47,6 +47,8 @@ def judge(axis: str, attempt: Callable[[], Trial]) -> Row:
         return Row(axis, "not applicable", str(why))
     except LockstepError as error:
         return Row(axis, "failed", str(error))
+    except Exception as error:  # a faulty engine may raise anything, and other axes still count
+        return Row(axis, "failed", repr(error))
     comparison = compare(trial.pairs)
     if comparison.num_differing:
         return Row(axis, "different", trial.evidence, comparison)

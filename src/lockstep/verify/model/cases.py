@@ -7,8 +7,7 @@ from lockstep.api.model import Model
 from lockstep.api.params import SamplingParams
 from lockstep.api.requests import RequestBuilder
 from lockstep.engine.request import Request
-from lockstep.errors import OptionError
-from lockstep.media.tokenizers import NoTokenizer
+from lockstep.errors import OptionError, RequestError
 from lockstep.verify.prose import PROSE
 
 # Raise it with any change to the cases, since digests are then no longer comparable.
@@ -42,10 +41,10 @@ class CaseWriter:
                 f"verify needs a context of {needed} tokens, and this one is {model.max_context}"
             )
         self._builder = RequestBuilder(model)
-        if isinstance(model.tokenizer, NoTokenizer):
-            self._ids = [ord(character) * 7919 % (model.vocab_size - 1) for character in PROSE]
-        else:
+        try:
             self._ids = model.tokenizer.encode(PROSE)
+        except RequestError:  # the model has no tokenizer
+            self._ids = [ord(character) * 7919 % (model.vocab_size - 1) for character in PROSE]
 
     def cases(self) -> Cases:
         a, b = list(dict.fromkeys(self._prompt(140, 20)))[:2]
@@ -78,7 +77,8 @@ class CaseWriter:
 
     def _request(self, prompt: list[int], **options: Any) -> Request:
         usual: dict[str, Any] = {"max_tokens": ANSWER_TOKENS, "logprobs": NUM_ALTERNATIVES}
-        params = SamplingParams(ignore_eos=True, **{"seed": 0} | usual | options)
+        usual |= {"ignore_eos": True, "seed": 0}
+        params = SamplingParams(**usual | options)
         (request,) = self._builder.choices(self._builder.prompt_ids(prompt), params)
         return request
 

@@ -136,11 +136,9 @@ def _tokens_of(logprobs: _Logprobs) -> list[Token]:
             Token(x.token, x.id, x.logprob, _ranked(_by_key(x.top_logprobs or [])))
             for x in logprobs.content
         ]
-    values, tops = iter(logprobs.token_logprobs or []), iter(logprobs.top_logprobs or [])
-    return [
-        Token(text, None, next(values, None), _ranked(next(tops, None) or {}))
-        for text in logprobs.tokens or []
-    ]
+    values = iter(logprobs.token_logprobs or [])
+    tops = (_ranked(top or {}) for top in logprobs.top_logprobs or [])
+    return [Token(text, None, next(values, None), next(tops, ())) for text in logprobs.tokens or []]
 
 
 def _by_key(entries: list[_Entry]) -> dict[Any, float | None]:
