@@ -105,6 +105,39 @@ def test_a_damaged_small_file(older_copy, name, change, cause):
         LLM(older_copy)
 
 
+def edit_bpe(folder, **changes):
+    path = folder / "tokenizer.json"
+    tiny.edit_json(path, model=json.loads(path.read_text())["model"] | changes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"merges": [["Ġthe", "Ġthe"]]}, "tokenizer.json is damaged"),  # the library panics
+        ({"vocab": {"a": 3}, "merges": [], "unk_token": "?"}, "is damaged: Unk token"),
+        ({"vocab": {"a": 2**31}, "merges": []}, "ids below 16777216"),
+    ],
+)
+def test_a_vocabulary_that_the_library_cannot_use(model_copy, changes, cause):
+    edit_bpe(model_copy, **changes)
+    with pytest.raises(ModelError, match=cause):
+        LLM(model_copy)
+
+
+def test_dropout_saved_in_a_tokenizer_is_not_applied(model_copy):
+    before = seen_by(model_copy)
+    edit_bpe(model_copy, dropout=1.0)
+    assert seen_by(model_copy)[1:] == before[1:]
+
+
+def test_a_rope_factor_that_is_zero_in_fp32(tiny_model, tmp_path):
+    folder = tiny.copy(tiny_model("phi3-longrope"), tmp_path / "model")
+    rope = tiny.VARIANTS["phi3-longrope"]["rope_parameters"] | {"long_factor": [1e-46] * 7}
+    tiny.edit_json(folder / "config.json", rope_parameters=rope)
+    with pytest.raises(ModelError, match="each of long_factor"):
+        LLM(folder)
+
+
 @pytest.mark.parametrize(
     ("variant", "name", "value", "quantize"),
     [

@@ -4,7 +4,9 @@ A case that fails is kept as build/fuzz/TARGET/crash-*, which `--replay` runs ag
 """
 
 import argparse
+import contextlib
 import functools
+import io
 import logging
 import multiprocessing
 import os
@@ -12,11 +14,15 @@ import random
 import re
 import sys
 import tempfile
+import zlib
 from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["lockstep"], enable_loader_override=False):
+with (
+    contextlib.redirect_stderr(io.StringIO()),  # it names every module
+    atheris.instrument_imports(include=["lockstep"], enable_loader_override=False),
+):
     from fuzz.choices import Choices
     from fuzz.targets import TARGETS, Place
     from support import tiny
@@ -35,7 +41,15 @@ def campaign(name, place, folder, seconds):
         (folder / "corpus" / f"seed-{seed}").write_bytes(random.Random(seed).randbytes(CASE_BYTES))
     flags = [f"-max_total_time={seconds}", f"-max_len={CASE_BYTES}", f"-artifact_prefix={folder}/"]
     arguments = [name, *flags, *LIMITS, "-print_final_stats=1", str(folder / "corpus")]
-    atheris.Setup(arguments, lambda data: BY_NAME[name](Choices(data), place))
+
+    def run_case(data):
+        try:
+            BY_NAME[name](Choices(data), place)
+        except BaseException:  # in a child process, atheris does not get to keep it
+            (folder / f"crash-{zlib.crc32(data):08x}").write_bytes(data)
+            raise
+
+    atheris.Setup(arguments, run_case)
     atheris.Fuzz()
 
 

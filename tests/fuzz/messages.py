@@ -77,7 +77,7 @@ def batch_input(choose, place):
     good = [line for line in readings[0] if line.problem is None]
     assert len({line.custom_id for line in good}) == len(good)
     assert all(line.url and line.body for line in good)
-    if data.isascii():
+    if data.isascii() and data != b"\0":  # which in UTF-16 is the mark of UTF-32
         read(data.decode().encode(choose.of(["utf-16", "utf-32"])))
         assert readings[1] == readings[0]
     return "read" if any(line.problem is None for line in readings[0]) else "refused"

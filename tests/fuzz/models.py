@@ -7,8 +7,10 @@ from fuzz.outcomes import outcome_of
 from lockstep import LLM, SamplingParams
 from lockstep.api.scripted import load_script
 from lockstep.backends.scripted.script import Script
+from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.gguf_header import read_header
 from lockstep.media.modalities_file import read_modalities
+from lockstep.models import describe
 from lockstep.options import EngineOptions
 from support import tiny, tiny_gguf
 from support.formats import HELLO
@@ -37,6 +39,14 @@ _BESIDE = {
         "added_tokens_decoder": {"400": {"content": "<new>", "special": True}},
     },
 }
+
+
+def family(choose, place):
+    """Only as far as the spec, which is many times quicker."""
+    values = json.loads((place.model(choose.of(FAMILIES)) / "config.json").read_text())
+    if not isinstance(values := choose.changed(values, _CONFIG_WORDS), dict):
+        return "refused"
+    return outcome_of(lambda: describe(Config("config.json", values)))
 
 
 def config(choose, place):
@@ -127,7 +137,8 @@ def _use(model):
         with LLM(model, threads=1, kv_cache_size="1MiB", max_batch_tokens=64) as llm:
             llm.score([5, 6, 7])
             llm.chat(HELLO, SamplingParams(max_tokens=2, seed=0))
-            llm.detokenize(llm.tokenize("Oslo, é 🐔<|end|><new>"))
+            text = "The end of the story, é 🐔<|end|><new>"
+            assert llm.tokenize(text) == llm.tokenize(text)
 
     return outcome_of(use)
 

@@ -51,8 +51,9 @@ class Config:
         return [_check.choice(f"each of {name}", value, choices) for value in values]
 
     def positives(self, key: str, count: int) -> list[float]:
+        """None of them is 0 even in fp32."""
         name, values = self._list(key, count)
-        return [_check.number(f"each of {name}", x, 0, 1e15, above_low=True) for x in values]
+        return [_check.number(f"each of {name}", x, 1e-15, 1e15) for x in values]
 
     def require(self, key: str, value: float | None) -> None:
         """For a setting of which only that value is built."""

@@ -10,6 +10,7 @@ from typing import Any, Self
 import tokenizers
 from tokenizers import pre_tokenizers
 
+from lockstep.checkpoint.config import MAX_DIMENSION
 from lockstep.checkpoint.contents import read_text
 from lockstep.checks import shown
 from lockstep.errors import ModelError, one_line
@@ -22,6 +23,8 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
 }
 _SENTENCEPIECE_STEPS = {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
+# Some faults of a file show only in use, or only for a character that it lacks.
+_TRIAL = "a 1\U0010fffd"
 # Random, so that no text holds it.
 _BOUNDARY = f"<{secrets.token_hex(16)}>"
 
@@ -34,9 +37,10 @@ class JsonTokenizer(Tokenizer):
         self._tokenizer = tokenizer
         self._plain_copies: dict[Tags, tokenizers.Tokenizer] = {}
         self.digest = digest
-        # A file saved during training may still cut or pad what it encodes.
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        ids = tokenizer.get_vocab()
+        # The library counts up to the last id whenever it is copied.
+        if not 0 <= max(ids.values(), default=-1) < MAX_DIMENSION:
+            raise ModelError(f"the tokenizer must have tokens, with ids below {MAX_DIMENSION}")
         _follow_space_settings(self._tokenizer, settings)
         _add_described_tokens(self._tokenizer, settings)
         added = self._tokenizer.get_added_tokens_decoder()
@@ -44,6 +48,7 @@ class JsonTokenizer(Tokenizer):
             id: AddedToken(token.content, token.special, token.lstrip, token.rstrip)
             for id, token in added.items()
         }
+        self.max_token_chars = max(map(len, [*ids, *self.added_ids]))  # listing them is slow
         self._normalizes_markers = self._tokenizer.normalizer is not None and any(
             token.special and token.normalized for token in added.values()
         )
@@ -66,7 +71,11 @@ class JsonTokenizer(Tokenizer):
         source = read_text(path)
         try:
             tokenizer = tokenizers.Tokenizer.from_str(source)
-        except Exception as error:  # the library raises nothing narrower
+            _leave_training(tokenizer)
+            _encode(tokenizer, _TRIAL, add_special_tokens=True)
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # the library's panics are no Exception
             raise ModelError(f"{path} is damaged: {one_line(error)}") from None
         return cls(tokenizer, hashlib.sha256(source.encode()).hexdigest(), settings)
 
@@ -131,6 +140,14 @@ class JsonTokenizer(Tokenizer):
 def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
     # The batch call releases the GIL, so a long prompt does not hold up the engine's thread.
     return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+
+def _leave_training(tokenizer: tokenizers.Tokenizer) -> None:
+    """A file saved during training may still cut or pad a text, or skip merges at random."""
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    if isinstance(model := tokenizer.model, tokenizers.models.BPE):
+        model.dropout = None
 
 
 def _steps(stage: Any, list_key: str) -> list[dict[str, Any]]:
