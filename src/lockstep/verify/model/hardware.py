@@ -14,8 +14,8 @@ _SCALAR_MULTIPLIES = 2e9
 
 
 def threads(subject: Subject, before: int) -> Trial:
-    num_ranks = subject.options.tp  # each has a thread at least
-    backend = subject.reload(threads=before - 1 if before > num_ranks else before + 1)
+    step = subject.options.tp  # one for each rank
+    backend = subject.reload(threads=before - step if before >= 2 * step else before + step)
     assert isinstance(backend, CpuBackend)
     evidence = f"{backend.num_threads} in place of {before}"
     return _trial(subject, subject.cases, evidence, backend.num_threads != before)
