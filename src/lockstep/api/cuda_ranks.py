@@ -7,6 +7,7 @@ import weakref
 from multiprocessing.connection import Connection
 
 from lockstep.api.blueprint import Blueprint, follow_recipe, loading
+from lockstep.api.rank_processes import kill_ranks, start_rank
 from lockstep.backends.cuda.backend import CudaBackend
 from lockstep.backends.cuda.team import Team
 from lockstep.backends.loaded import LoadedBackend
@@ -25,14 +26,14 @@ def load_on_gpus(blueprint: Blueprint, beside: LoadedBackend | None) -> CudaBack
     # It has no name, so nothing is left if this process is killed. It is never closed, since torch
     # opens it anew by its number for as long as any of its threads has the store.
     store = os.memfd_create("lockstep-ranks")
-    end_all = weakref.finalize(team, _kill, children)
+    end_all = weakref.finalize(team, kill_ranks, children)
     try:
         for rank in range(1, size):
             ours, theirs = socket.socketpair()
             links.append(Connection(ours.detach()))
             with theirs:
                 files = [theirs.fileno(), store]
-                children.append(_start(blueprint.recipe(), rank, files, weakref.ref(team)))
+                children.append(start_rank(__name__, blueprint.recipe(), rank, files, team))
         team.connect(store)
         return _load(blueprint, team, beside)
     except BaseException as error:
@@ -45,20 +46,6 @@ def load_on_gpus(blueprint: Blueprint, beside: LoadedBackend | None) -> CudaBack
 
 def _load(blueprint: Blueprint, team: Team, beside: LoadedBackend | None = None) -> CudaBackend:
     return CudaBackend(blueprint.spec, blueprint.source.tensors, blueprint.options, team, beside)
-
-
-def _start(recipe: str, rank: int, files: list[int], leader: "weakref.ref[Team]") -> Child:
-    def on_exit(how: str) -> None:
-        if team := leader():
-            team.abandon(f"rank {rank} {how}")
-
-    arguments = [recipe, *map(str, (rank, *files))]
-    return Child(__name__, arguments, on_exit, descriptors=files, is_quiet=True)
-
-
-def _kill(children: list[Child]) -> None:
-    for child in children:
-        child.kill()
 
 
 def _join(recipe: str, rank: str, link: str, store: str) -> CudaBackend:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from lockstep import _native, machine
 from lockstep.api.blueprint import Blueprint, follow_recipe, loading
+from lockstep.api.rank_processes import kill_ranks, start_rank
 from lockstep.backends.cpu.backend import CpuBackend
 from lockstep.backends.cpu.team import Team
 from lockstep.disk_cache import DiskCache
@@ -28,10 +29,10 @@ def start_ranks(blueprint: Blueprint) -> Iterator[Team]:
     with os.fdopen(os.memfd_create("lockstep-ranks"), "wb") as memory:
         memory.truncate(_native.RankGroup.BYTES)
         team = Team(0, options.tp, memory.fileno())
-        end_all = weakref.finalize(team, _kill, children)
+        end_all = weakref.finalize(team, kill_ranks, children)
         try:
-            leader, others = weakref.ref(team), range(1, options.tp)
-            children += (_start(recipe, rank, memory.fileno(), leader) for rank in others)
+            files, others = [memory.fileno()], range(1, options.tp)
+            children += (start_rank(__name__, recipe, rank, files, team) for rank in others)
             yield team
         except BaseException as error:
             why = team.why_lost
@@ -39,20 +40,6 @@ def start_ranks(blueprint: Blueprint) -> Iterator[Team]:
             if why and isinstance(error, RuntimeError):
                 raise ModelError(why) from None
             raise
-
-
-def _start(recipe: str, rank: int, memory: int, leader: "weakref.ref[Team]") -> Child:
-    def on_exit(how: str) -> None:
-        if team := leader():
-            team.abandon(f"rank {rank} {how}")
-
-    arguments = [recipe, str(rank), str(memory)]
-    return Child(__name__, arguments, on_exit, descriptors=[memory], is_quiet=True)
-
-
-def _kill(children: list[Child]) -> None:
-    for child in children:
-        child.kill()
 
 
 def _load(recipe: str, rank: str, memory: str) -> CpuBackend:
