@@ -18,6 +18,7 @@ import gpu_sampler
 import torch
 import transformers
 import triton
+from figures import spread
 from gpu_cublas import Cublas
 from gpu_shapes import checkpoint, config_of
 from gpu_timing import IS_GPU, Limits, measure_limits
@@ -135,8 +136,7 @@ def compare(
 
     cells = [row.title, f"{row.num_counted / median(times[0]):,.0f}", f"{row.target or 0:,}"]
     for theirs in times[1:]:
-        ratios = [b / a for a, b in zip(times[0], theirs, strict=True)]
-        figures = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        figures = spread([b / a for a, b in zip(times[0], theirs, strict=True)])
         is_whole = not math.isnan(sum(theirs))
         cells += [f"{row.num_counted / median(theirs):,.0f}", figures] if is_whole else ["none", ""]
     limit, least = max(ours.least_seconds(row.load, limits).items(), key=lambda pair: pair[1])

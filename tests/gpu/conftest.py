@@ -1,6 +1,7 @@
 import functools
 
 import pytest
+import torch
 
 from support import gpu_models
 
@@ -12,3 +13,10 @@ def small_model(tmp_path_factory):
         return gpu_models.save(variant, dtype, tmp_path_factory.mktemp(variant))
 
     return folder_of
+
+
+@pytest.fixture(autouse=True)
+def give_the_cards_memory_back():
+    """torch would keep it from the other test processes."""
+    yield
+    torch.cuda.empty_cache()

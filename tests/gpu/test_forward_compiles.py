@@ -120,7 +120,10 @@ def test_products_and_attention_use_wgmma_and_wide_copies_and_keep_their_sums_in
         assert re.search(r"cp\.async\.c[ag]\.shared\.global .*, 0x10", kernel.ptx)
         # Some loads are still on their way while a product runs.
         assert re.search(r"cp\.async\.wait_group\s+[1-9]", kernel.ptx), kernel.name
-        assert kernel.stack_bytes == 0, kernel[:4]
+        # Attention fills the registers. Triton 3.7 keeps four words on the stack, outside its loop.
+        assert kernel.stack_bytes <= (16 if kernel.name.endswith("_attend") else 0), kernel[:4]
+        from_first_to_last = re.search(r"HGMMA.*HGMMA", " ".join(kernel.instructions))[0]
+        assert not re.search(r"\b(LDL|STL)", from_first_to_last), kernel.name
 
 
 def test_the_other_kernels_compile_and_wait_for_their_inputs():

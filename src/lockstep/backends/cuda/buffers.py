@@ -15,7 +15,8 @@ from lockstep.models.spec import ModelSpec
 
 # The last job to be admitted may be the widest beam search.
 MAX_RUNS = 2 * MAX_RUNNING + EXTRA_PLACES
-_SCRATCH_FLOATS = 16 << 20
+# Four times what a product's splits leave. Attention shares out as many as the same room holds.
+_SCRATCH_FLOATS = tiles.MOST_SPREAD_ROWS << 16
 
 
 def pad_rows(num_rows: int) -> int:
