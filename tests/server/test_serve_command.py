@@ -8,7 +8,7 @@ import pytest
 import requests
 
 from lockstep import OptionError
-from lockstep.cli.serve import LIMIT_FLAGS, SERVER_FLAGS
+from lockstep.cli.server_flags import LIMIT_FLAGS, SERVER_FLAGS
 from lockstep.cli.tgi_flags import apply_tgi_flags
 from lockstep.server.settings import ServerSettings
 from support.command import COMMAND, started

@@ -12,7 +12,7 @@ from lockstep.backends.cpu.backend import CpuBackend
 from lockstep.backends.loaded import LoadedBackend
 from lockstep.disk_cache import DiskCache
 from lockstep.errors import OptionError
-from lockstep.media.finding import identity_of
+from lockstep.media.finding import identity_of_modalities
 from lockstep.media.modalities import Modalities
 from lockstep.options import EngineOptions
 from lockstep.sizes import format_size
@@ -104,7 +104,7 @@ def build_model(blueprint: Blueprint, capacity: Capacity) -> Model:
         "chat_template": source.chat_template,
         "generation": [source.eos_token_ids, source.sampling_defaults],
         "arithmetic": capacity.arithmetic,
-        **identity_of(source.modalities),
+        **identity_of_modalities(source.modalities),
     }
     if (is_given := options.chat_template is not None) and is_harmony(tokenizer):
         identity["harmony"] = "by the template"

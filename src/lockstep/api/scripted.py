@@ -19,7 +19,7 @@ from lockstep.checkpoint.files import open_model
 from lockstep.disk_cache import DiskCache
 from lockstep.errors import ModelError, OptionError, RequestError, one_line
 from lockstep.media import layouts
-from lockstep.media.finding import find_modalities, identity_of
+from lockstep.media.finding import find_modalities, identity_of_modalities
 from lockstep.media.tokenizers import text_only
 from lockstep.options import EngineOptions
 from lockstep.text.prompts.chat import ChatTemplate
@@ -105,7 +105,7 @@ def _load_without_weights(
         "chat_template": [template, is_given and is_harmony(tokenizer)],
         **({"tool_template": for_tools} if for_tools else {}),
         "generation": [end_ids, defaults],
-        **identity_of(modalities),
+        **identity_of_modalities(modalities),
     }
     context = options.max_context or DEFAULT_CONTEXT
     return Model(

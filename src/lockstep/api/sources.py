@@ -20,7 +20,7 @@ from lockstep.checkpoint.tensors import Tensors
 from lockstep.disk_cache import DiskCache
 from lockstep.errors import ModelError
 from lockstep.media import layouts
-from lockstep.media.finding import Given, find_modalities
+from lockstep.media.finding import GivenModalities, find_modalities
 from lockstep.media.modalities import Modalities
 from lockstep.media.tokenizers import NoTokenizer, text_only
 from lockstep.models.gguf import describe_gguf
@@ -86,7 +86,9 @@ class Source:
             )
 
 
-def read_source(files: ModelFiles, template_path: str | None, check: Check, given: Given) -> Source:
+def read_source(
+    files: ModelFiles, template_path: str | None, check: Check, given: GivenModalities
+) -> Source:
     """A refusal by `check` may spare a download."""
     filename = choose_gguf(files)
     if filename is None:
@@ -101,7 +103,7 @@ def read_source(files: ModelFiles, template_path: str | None, check: Check, give
 
 
 def _from_safetensors(
-    files: ModelFiles, template_path: str | None, check: Check, given: Given
+    files: ModelFiles, template_path: str | None, check: Check, given: GivenModalities
 ) -> Source:
     files.require("config.json")
     config, generation_config = files.config("config.json"), files.config("generation_config.json")
@@ -128,7 +130,11 @@ def _from_safetensors(
 
 
 def _from_gguf(
-    files: ModelFiles, filename: str, template_path: str | None, check: Check, given: Given
+    files: ModelFiles,
+    filename: str,
+    template_path: str | None,
+    check: Check,
+    given: GivenModalities,
 ) -> Source:
     from lockstep.text.tokenizers.from_gguf import build_tokenizer
     from lockstep.text.tokenizers.gguf_vocabulary import Vocabulary
@@ -166,7 +172,9 @@ def _from_gguf(
     )
 
 
-def _modalities_of(name: str, given: Given, tokenizer: Tokenizer, spec: ModelSpec) -> Modalities:
+def _modalities_of(
+    name: str, given: GivenModalities, tokenizer: Tokenizer, spec: ModelSpec
+) -> Modalities:
     """A model needs no tokenizer if none of its ids is text."""
     lacks_tokenizer, layout = isinstance(tokenizer, NoTokenizer), spec.layout
     if lacks_tokenizer and not layout and layouts.is_commavq(spec.vocab_size, spec.max_context):

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lockstep.cli.batch import LINE_LIMIT_FLAGS
 from lockstep.cli.options import ENGINE_FLAGS, Model, with_flags
-from lockstep.cli.serve import SERVER_FLAGS
+from lockstep.cli.server_flags import LINE_LIMIT_FLAGS, SERVER_FLAGS
 
 if TYPE_CHECKING:
     from lockstep.audit.findings import Finding, Verdict

@@ -9,7 +9,7 @@ import typer
 
 from lockstep.cli.options import ENGINE_FLAGS, Flag, Model, with_flags
 from lockstep.cli.output import note
-from lockstep.cli.serve import LIMIT_FLAGS, SERVER_FLAGS
+from lockstep.cli.server_flags import LINE_LIMIT_FLAGS, SERVER_FLAGS
 from lockstep.errors import LockstepError
 
 if TYPE_CHECKING:
@@ -23,11 +23,6 @@ BATCH_FLAGS = {
     **{name: SERVER_FLAGS[name] for name in ("expect_fingerprint", "step_timeout")},
     "ray": Flag(str, "ADDRESS", "Run on Ray Data: HOST:PORT, auto or local."),
     "replicas": SERVER_FLAGS["replicas"],
-}
-LINE_LIMIT_FLAGS = {
-    name: flag
-    for name, flag in LIMIT_FLAGS.items()
-    if name.startswith("max_") and name not in ("max_tokenize_size", "max_queue")
 }
 
 

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from lockstep.checks import shown
-from lockstep.cli.options import ENGINE_FLAGS, MODEL_HELP, Flag, with_flags
+from lockstep.cli.options import ENGINE_FLAGS, MODEL_HELP, with_flags
+from lockstep.cli.server_flags import LIMIT_FLAGS, SERVER_FLAGS
 from lockstep.cli.tgi_flags import TGI_FLAGS, apply_tgi_flags, naming_tgi_spellings
 from lockstep.cli.vllm_flags import check_vllm_key
 from lockstep.errors import OptionError
@@ -22,56 +23,6 @@ if TYPE_CHECKING:
     from lockstep.api.starting import Started
     from lockstep.server.settings import ServerSettings
     from lockstep.server.starting import Ready
-
-SERVER_FLAGS = {
-    "host": Flag(str, "ADDRESS", "Default: 127.0.0.1, which only this machine reaches."),
-    "port": Flag(int, "N", "Default: 8000. 0 takes a free one.", "--port -p"),
-    "stream_bind": Flag(
-        str, "ENDPOINT", "Also serve tokens over ZeroMQ, at tcp://HOST:PORT or ipc://PATH."
-    ),
-    "api_key": Flag(str, "KEY", "Needed for all but health and /ui. Also read from API_KEY."),
-    "served_model_name": Flag(str, "NAME", "What clients call the model. Default: MODEL."),
-    "cors_allow_origin": Flag(list[str], "ORIGIN", "Let pages from there call. May be repeated."),
-    "log_prompts": Flag(bool, None, "Log the body of each request."),
-    "record": Flag(str, "DIR", "Keep requests and answers there, for `lockstep audit`."),
-    "expect_fingerprint": Flag(str, "FP", "Refuse to start with any other."),
-    "drain_timeout": Flag(
-        int, "SECONDS", "How long requests may go on after SIGTERM. Default: 90."
-    ),
-    "step_timeout": Flag(
-        int, "SECONDS", "The engine is restarted if a step takes longer. Default: 600."
-    ),
-    "ray": Flag(str, "ADDRESS", "Run the engine on Ray Serve: HOST:PORT, auto or local."),
-    "replicas": Flag(int, "N", "Engines on Ray. Default: 1."),
-    "default_seed": Flag(int, "N", "For requests that name no seed. Default: a random one each."),
-    "store": Flag(str, "FILE", "Keep stored responses in this SQLite file. Default: in memory."),
-    "store_size": Flag(
-        str,
-        "SIZE",
-        "In memory, the oldest responses go beyond it; default: 256MiB. "
-        "A file refuses new ones; default: no limit.",
-    ),
-}
-LIMIT_FLAGS = {
-    "max_body_size": Flag(str, "SIZE", "Default: 16MiB."),
-    "max_tokenize_size": Flag(
-        str,
-        "SIZE",
-        "The body of PUT /tokenize. Default: 256MiB, or --max-body-size if that is given.",
-    ),
-    "max_text_length": Flag(
-        int, "N", "Characters in one text. Default: 1000000, or 8 for each token of the context."
-    ),
-    "max_json_depth": Flag(int, "N", "Default: 64."),
-    "max_prompts": Flag(int, "N", "In one request. Default: 2048."),
-    "max_n": Flag(int, "N", "Choices for one prompt: n and best_of. Default: 128."),
-    "max_beam_width": Flag(int, "N", "Default: 32."),
-    "max_stop_strings": Flag(int, "N", "Default: 64."),
-    "max_alternatives": Flag(int, "N", "Top logprobs for each token. Default: 20."),
-    "max_input_tokens": Flag(int, "N", "In one prompt. Default: the context."),
-    "max_queue": Flag(int, "N", "Unfinished answers at which to refuse with 429. Default: 4096."),
-    "max_connections": Flag(int, "N", "Over HTTP. Default: 8192."),
-}
 
 _SCRIPT_HELP = "In place of MODEL, replay the turns in this JSON file, to test a client."
 # Python's default of 5 ms would be added to a step whenever a helper thread is busy.

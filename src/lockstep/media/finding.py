@@ -6,11 +6,11 @@ from lockstep.media.modalities_file import read_modalities
 from lockstep.text.tokenizers.base import Tokenizer
 
 # The path of a file, or what was found before. Either takes the place of what the model says.
-Given = str | Modalities | None
+GivenModalities = str | Modalities | None
 
 
 def find_modalities(
-    given: Given, tokenizer: Tokenizer, vocab_size: int, layout: Layout | None = None
+    given: GivenModalities, tokenizer: Tokenizer, vocab_size: int, layout: Layout | None = None
 ) -> Modalities:
     if given is not None:
         return read_modalities(given, vocab_size) if isinstance(given, str) else given
@@ -19,7 +19,7 @@ def find_modalities(
     return layouts.modalities_of(layout, vocab_size)
 
 
-def identity_of(modalities: Modalities) -> dict[str, object]:
+def identity_of_modalities(modalities: Modalities) -> dict[str, object]:
     """For the fingerprint: an id's kind decides the text, and so where a stop string matches."""
     if modalities.is_text_only:
         return {}
