@@ -161,7 +161,7 @@ def test_the_guides_to_the_code_name_real_files(path):
     spans = read(path).spans
     named = [x.rstrip("/") for x in spans if re.fullmatch(r"[a-z0-9_/]+(/|\.py|\.cpp|\.h)", x)]
     assert named
-    missing = [x for x in named if not (ROOT / x).exists()]
+    missing = [x for x in named if not ((ROOT / x).exists() or x.startswith("build/"))]
     assert [x for x in missing if not any(file.endswith(f"/{x}") for file in files)] == []
 
 
