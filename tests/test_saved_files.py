@@ -58,6 +58,13 @@ def test_vocab_and_merges_give_transformers_ids(older_copy, settings):
     assert seen_by(older_copy)[1] == theirs.from_pretrained(older_copy).encode(TEXT)
 
 
+def test_an_added_token_that_is_in_vocab_json_is_matched_whole(older_copy):
+    (older_copy / "special_tokens_map.json").unlink()
+    added = {str(tiny.END): {"content": "<|end|>", "special": True}}
+    tiny.edit_json(older_copy / "tokenizer_config.json", added_tokens_decoder=added)
+    assert seen_by(older_copy)[1].count(tiny.END) == 1
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("copy", ["model_copy", "older_copy"])
 def test_a_folder_saved_on_windows_is_the_same_model(request, copy, encoding):

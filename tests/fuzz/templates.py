@@ -21,6 +21,18 @@ _METHODS = sorted({name for kind in (str, dict, list, int) for name in dir(kind)
 _FILTERS = sorted(FILTERS.keys() - {"random", "tojson"})
 _TESTS = sorted(filter(str.isidentifier, TESTS))
 _OPERATORS = ["+", "-", "*", "**", "%", "//", "~", "==", "<", "in", "or"]
+# What these give is printed with its address, or in no fixed order.
+_UNORDERED_OR_LAZY = [
+    "- ",
+    "batch",
+    "items",
+    "map",
+    "reject",
+    "reverse",
+    "select",
+    "slice",
+    "unique",
+]
 _MAX_CHARACTERS = 8 * 2**20
 
 
@@ -40,7 +52,7 @@ def template(choose, _):
     except Exception:
         return "failed"
     assert len(text) < _MAX_CHARACTERS
-    if " at 0x" not in text.lower() and not any(x in source for x in ("- ", "map", "select")):
+    if " at 0x" not in text.lower() and not any(name in source for name in _UNORDERED_OR_LAZY):
         assert text == _plain().from_string(source).render(_VALUES), source
     return "rendered"
 

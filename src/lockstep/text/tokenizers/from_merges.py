@@ -3,6 +3,8 @@
 import hashlib
 import json
 
+from tokenizers import AddedToken
+
 from lockstep.checkpoint.contents import read_text
 from lockstep.checkpoint.files import ModelFiles
 from lockstep.checks import shown
@@ -47,6 +49,13 @@ def read_vocab_and_merges(files: ModelFiles, given: TokenizerSettings) -> Tokeni
     settings.added_tokens = given.added_tokens
 
     tokenizer = build_byte_level(ids, merges, SPLITS[split], "merges.txt")
+    tokenizer.add_tokens(  # the others get their ids as they do beside a tokenizer.json
+        [
+            AddedToken(text, special=is_marker, lstrip=lstrip, rstrip=rstrip, normalized=False)
+            for text, is_marker, lstrip, rstrip in settings.added_tokens.values()
+            if text in ids
+        ]
+    )
     named_ids = {name: known[text] for name, text in settings.named_tokens.items() if text in known}
     add_ends(tokenizer, named_ids, settings)
     contents = json.dumps([kind, ids, merges], sort_keys=True)
