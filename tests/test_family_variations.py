@@ -9,6 +9,8 @@ import transformers
 from gguf import GGMLQuantizationType as Type
 
 from lockstep import LLM, GenerationError, ModelError, OptionError, SamplingParams
+from lockstep.api.model import load
+from lockstep.options import EngineOptions
 from support import oracle, tiny, tiny_gguf
 from support.oracle import ROUNDING
 
@@ -49,6 +51,18 @@ def test_narrower_types_cost_what_their_precision_implies(tiny_model, variant, o
     )
     # As in test_families.py, but the median: now and then a rounding picks another expert.
     assert precision / 20 < errors.median() < precision * 10
+
+
+def test_experts_in_mxfp4_stay_packed(tiny_model):
+    packed, floats = (
+        load(tiny_model(variant), EngineOptions())[1].weight_bytes
+        for variant in (tiny.MXFP4, "gpt-oss")
+    )
+    sizes = tiny.VARIANTS["gpt-oss"]
+    num_matrices = 3 * sizes["num_local_experts"] * sizes["num_hidden_layers"]
+    num_weights = num_matrices * sizes["hidden_size"] * sizes["intermediate_size"]
+    # Widened even to 8 bits, a weight would save only one of bfloat16's two bytes.
+    assert floats - packed > num_weights
 
 
 @pytest.mark.parametrize("length", [127, 129, 300])

@@ -295,7 +295,9 @@ def test_the_sdk_parses_a_real_models_answer(smollm_server):
         city: Literal["Paris", "Oslo"]
 
     body = {"model": "served/name", "input": "What is the capital of France?", "temperature": 0}
-    with client_of(smollm_server).responses.stream(text_format=Capital, **body) as events:
+    responses = client_of(smollm_server).responses
+    assert responses.parse(text_format=Capital, **body).output_parsed == Capital(city="Paris")
+    with responses.stream(text_format=Capital, **body) as events:
         assert events.get_final_response().output_parsed == Capital(city="Paris")
 
 

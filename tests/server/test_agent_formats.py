@@ -1,0 +1,72 @@
+"""A tool loop on `/v1/responses` in each way to write calls, and harmony's under an audit."""
+
+import json
+
+import pytest
+
+from support import tiny
+from support.auditing import audit, verdicts
+from support.batches import CHAT, read
+from support.formats import CITY, HELLO, chat_in, save_tokenizer, says
+from support.responses import create, gist, streamed
+from support.serving import serve, serve_script
+
+FUNCTION = {"name": "weather", "parameters": CITY}
+TOOLS = [{"type": "function", **FUNCTION}]
+OSLO = ("weather", '{"city": "Oslo"}')
+
+
+def result_of(response):
+    id = response["output"][-1]["call_id"]
+    result = {"type": "function_call_output", "call_id": id, "output": "Sleet"}
+    return {"previous_response_id": response["id"], "input": [result]}
+
+
+@pytest.mark.parametrize("name", ["thinking", "llama", "mistral-list", "mistral"])
+def test_a_tool_loop_in_each_format(name, tmp_path):
+    texts = [says(name, OSLO, reasoning="Ask."), says(name, text="Cold.", reasoning="So.")]
+    with serve_script(save_tokenizer(name, tmp_path), map(chat_in(name).ids, texts)) as server:
+        for ask in (create, streamed):
+            first = ask(server, input="Hi", tools=TOOLS)
+            second = ask(server, tools=TOOLS, return_token_ids=True, **result_of(first))
+            expected = [("reasoning", "Ask."), OSLO, ("reasoning", "So."), ("message", "Cold.")]
+            assert gist(first) + gist(second) == [
+                (kind, text, "completed")
+                for kind, text in expected
+                if kind != "reasoning" or name == "thinking"
+            ]
+            prompt = server.model.tokenizer.decode(second["prompt_token_ids"])
+            assert (OSLO[1] in prompt, "Sleet" in prompt) == (True, True)
+
+
+@pytest.mark.parametrize("has_ids", [True, False])
+def test_a_recording_of_harmony_is_confirmed_and_a_changed_call_is_not(
+    tiny_model, tmp_path, has_ids
+):
+    model = save_tokenizer("harmony", tiny.copy(tiny_model("gpt-oss"), tmp_path / "model"))
+    tiny.edit_json(model / "config.json", max_position_embeddings=1000, eos_token_id=None)
+    (model / "generation_config.json").unlink()
+    said = says("harmony", OSLO, text="Wait 🐔", reasoning="Ask.") + "<|call|>"
+    script, folder = chat_in("harmony").ids(said), tmp_path / "traffic"
+    with serve(model, record=folder, threads=1) as server:
+        server.says(*script)
+        first = create(server, input="Hi", tools=TOOLS)
+        assert [item[:2] for item in gist(first)] == [
+            ("reasoning", "Ask."),
+            ("message", "Wait 🐔"),
+            OSLO,
+        ]
+        streamed(server, tools=TOOLS, **result_of(first))
+        streamed(server, input="Hi", tools=TOOLS, max_output_tokens=len(script) - 4)
+        chat = {"messages": HELLO, "tools": [{"type": "function", "function": FUNCTION}]}
+        for stream in (False, True):
+            server.post(CHAT, **chat, stream=stream).raise_for_status()
+
+    records = read(folder / "out.jsonl")
+    if not has_ids:
+        for record in records:
+            del record["lockstep"]["token_ids"]
+    log = "".join(json.dumps(record) + "\n" for record in records)
+    for text, verdict in [(log, "confirmed"), (log.replace("Osl", "Rom"), "differs")]:
+        (folder / "out.jsonl").write_text(text)
+        assert verdicts(audit(model, folder, script)) == [verdict] * 5
