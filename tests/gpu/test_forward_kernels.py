@@ -59,7 +59,7 @@ def check_tiles(monkeypatch, tables, product, exact, depth):
     [
         (torch.bfloat16, [tiles.SPLIT, tiles.WHOLE]),
         (torch.float32, [tiles.FLOAT32]),
-        pytest.param(torch.float16, [tiles.SPLIT, tiles.WHOLE], marks=gpu.needs_gpu),
+        (torch.float16, [tiles.SPLIT, tiles.WHOLE]),
     ],
 )
 def test_no_choice_of_tile_changes_a_products_bits(monkeypatch, dtype, tables):

@@ -5,6 +5,8 @@ import os
 import signal
 import tempfile
 import weakref
+from array import array
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +16,15 @@ import requests
 import torch
 
 from lockstep import LLM, GenerationError, ModelError, SamplingParams
+from lockstep.api.model import load
 from lockstep.api.requests import RequestBuilder
 from lockstep.backends.cuda import buffers
 from lockstep.backends.cuda.runner import Compute, Runner
 from lockstep.engine.drafters import DraftModel
 from lockstep.engine.engine import Engine
+from lockstep.engine.plan import Plan, Segment
+from lockstep.engine.waiting import EXTRA_PLACES, MAX_RUNNING
+from lockstep.options import EngineOptions
 from support import command, gpu, tiny
 from support.bits import bits
 from support.drive import drive, outcome
@@ -85,6 +91,42 @@ def test_a_new_prompt_does_not_waste_the_step_that_was_computed_ahead(small_mode
     shapes = [(x.takes_picks, [len(run.token_ids) for run in x.runs]) for x in computed]
     assert shapes == [(False, [15]), (False, [1]), (True, [1]), (False, [2])]
     assert bits(together) == bits(run(Engine(backend, 16, False), [(0, first), (1, second)]))
+
+
+def test_a_step_lasts_until_its_prompt_is_computed(small_model, computed, monkeypatch):
+    loaded, backend = load_on_gpu(small_model("llama"))
+    choices, waits = RequestBuilder(loaded).choices, []
+    monkeypatch.setattr(backend._device, "wait", lambda: waits.append(len(computed)))
+    first, second = *choices(STEM[:1], sampled(3)), *choices(STEM[3:5], sampled(1))
+    # The third step's only result was computed ahead, and so comes before the prompt's first row.
+    run(Engine(backend, 2, False), [(0, first), (2, second)])
+    assert [order.takes_picks for order in computed] == [False, False, True, False, False]
+    assert waits == [4]
+
+
+def test_expected_tokens_are_checked_in_slices_under_their_masks(small_model, monkeypatch):
+    monkeypatch.setattr(buffers, "MAX_RUNNING", 2)
+    loaded, backend = load_on_gpu(small_model("llama"))
+    params = SamplingParams(max_tokens=4, seed=1, repetition_penalty=1.3, regex="[a-z ]{99}")
+    (request,) = RequestBuilder(loaded).choices(STEM[:2], params)
+    (plain,) = run(Engine(backend, 16, False), [(0, request)])
+    known = replace(request, expected=[token.token_id for token in plain["tokens"]])
+    assert bits(run(engine := Engine(backend, 16, False), [(0, known)])) == bits([plain])
+    assert engine.scheduler.num_accepted == 2
+
+
+def test_a_draft_model_has_a_row_to_catch_up_on_every_sequence(small_model, monkeypatch):
+    def plan_of(num_rows):
+        return Plan([Segment(array("i", STEM[:16]), [0], 0, 16, 0)] * (num_rows // 16), [])
+
+    _, backend = load_on_gpu(small_model("llama"))
+    options = EngineOptions.parse(on_gpu(max_batch_tokens=512))
+    _, draft = load(small_model("llama"), options, backend)
+    monkeypatch.setattr(draft._runner._body, "run", (sizes := []).append)
+    draft.run(plan_of(512 + MAX_RUNNING + EXTRA_PLACES))
+    with pytest.raises(ValueError, match="a step of 1024 rows is over 896"):
+        draft.run(plan_of(1024))
+    assert sizes == [896]
 
 
 def test_drafts_change_nothing(small_model, monkeypatch):

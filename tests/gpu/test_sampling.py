@@ -2,6 +2,7 @@
 
 import math
 import random
+import weakref
 from array import array
 from dataclasses import fields, replace
 
@@ -143,6 +144,15 @@ def test_a_row_has_the_same_bits_in_any_batch(mixed):
     ]
     for group, batch in zip(groups, batches, strict=True):
         assert bits(batch.scores()) == bits([results[i] for i in group])
+
+
+def test_only_the_last_batch_keeps_its_rows_tokens_on_the_device():
+    sampler = Sampler(VOCAB_SIZE, 1, gpu.DEVICE)
+    rows = sampler.describe([pick(Sampling(repetition_penalty=2))])
+    first = sampler.load(rows)
+    held = weakref.ref(first._extras)
+    sampler.load(rows)
+    assert held() is None
 
 
 def test_scoring_a_token_gives_the_bits_of_picking_it():

@@ -23,7 +23,7 @@ from lockstep.backends.loaded import LoadedBackend
 from lockstep.checkpoint.tensors import Tensors
 from lockstep.engine.plan import Costs, Plan, Segment
 from lockstep.engine.request import TokenScore
-from lockstep.engine.waiting import MAX_RUNNING
+from lockstep.engine.waiting import EXTRA_PLACES, MAX_RUNNING
 from lockstep.errors import BackendLostError, OptionError, one_line
 from lockstep.models.sharding import shard
 from lockstep.models.spec import ModelSpec
@@ -65,7 +65,7 @@ class CudaBackend:
         check_weights_fit(weights.num_bytes, self._device)
         context = options.max_context or spec.max_context
         # A draft model also catches up on a token of each sequence.
-        max_rows = options.max_batch_tokens + (MAX_RUNNING if beside else 0)
+        max_rows = options.max_batch_tokens + (MAX_RUNNING + EXTRA_PLACES if beside else 0)
 
         with refusing_overflow(options):
             weights.load(self._device)
@@ -125,7 +125,7 @@ class CudaBackend:
             batches += self._sample(others, accumulate(lengths, initial=0))
         if runs := self._foresight.predict(plan.segments):
             self._give(Compute(runs, takes_picks=True))
-        if not batches:
+        if not any(segment.num_results for segment in others or foreseen):
             self._device.wait()  # the scheduler paces prompts by the time that a step takes
         results = [score for batch in batches for score in batch.scores()]
         self._foresight.note(results)

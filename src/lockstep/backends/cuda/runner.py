@@ -65,6 +65,8 @@ class Runner:
                 copy_pages(buffers.cache, buffers.page_pairs, len(pairs))
             case Compute(runs, takes_picks):
                 num_rows = pad_rows(sum(len(run.token_ids) for run in runs))
+                if num_rows > buffers.max_rows:  # the kernels would write past their buffers
+                    raise ValueError(f"a step of {num_rows} rows is over {buffers.max_rows}")
                 self._device.upload(buffers.layout.pack(runs, num_rows), buffers.words)
                 if takes_picks:
                     buffers.token_ids[: len(runs)] = self._team.broadcast(picks, len(runs))

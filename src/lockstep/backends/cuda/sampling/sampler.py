@@ -26,6 +26,7 @@ class Batch:
         self.flags: int = functools.reduce(operator.or_, [row.flags for row in rows], 0)
         self.records = np.frombuffer(bytearray().join([row.record for row in rows]), np.int64)
         fields = self.records.reshape(len(rows), _RECORD_WORDS)
+        self._extras: torch.Tensor | None = None
         if extras := bytearray().join([row.extras for row in rows]):
             self._extras = _pinned(np.frombuffer(extras, np.int32), results.device).to(
                 results.device, non_blocking=True
@@ -46,6 +47,13 @@ class Batch:
         ]
         if self._results.is_cuda:
             self._arrival = torch.cuda.current_stream(self._results.device).record_event()
+
+    def unload(self) -> None:
+        """A step may have many batches, and penalties take a whole sequence for each row.
+
+        torch gives the memory only to later work on this stream, so the launch may still run.
+        """
+        self._extras = None
 
     def scores(self) -> list[TokenScore]:
         if self._arrival is not None:
@@ -109,6 +117,7 @@ class Sampler:
 
     def load(self, rows: Sequence[Row]) -> Batch:
         """Any further rows of the next launch are padding."""
+        self._loaded.unload()
         batch = Batch(rows, self._results)
         records = np.zeros(max(len(self._loaded.records), len(batch.records)), np.int64)
         records[: len(batch.records)] = batch.records
