@@ -1,20 +1,21 @@
-"""Decoding with and without a JSON schema, in two engines that take turns every few steps.
+"""Decoding through `AsyncLLM` with and without a JSON schema, for equal numbers of tokens.
 
-Whole answers by turns cannot tell a few percent, since a shared host changes its pace faster.
+A shared host changes its pace within one answer, by more than a schema costs. So each side has a
+process, and the two are stopped and continued by turns.
 """
 
 import argparse
+import asyncio
+import multiprocessing
+import os
+import signal
 import time
+from collections.abc import Callable
 from statistics import median
 
-from lockstep import SamplingParams
-from lockstep.api.model import load
-from lockstep.api.requests import RequestBuilder
-from lockstep.api.turns import Turn
-from lockstep.engine.engine import Engine
-from lockstep.engine.request import Request
-from lockstep.options import EngineOptions
-from lockstep.text.conversation import Conversation
+from figures import spread
+
+from lockstep import AsyncLLM, SamplingParams
 
 CITY = {
     "type": "object",
@@ -30,7 +31,7 @@ CITY = {
     "additionalProperties": False,
 }
 QUESTION = "List the cities of France as JSON, with their population, sights and a summary."
-STEPS_PER_TURN = 8
+TURN_SECONDS = 0.25
 
 
 def schema_for(number: int) -> dict:
@@ -38,31 +39,68 @@ def schema_for(number: int) -> dict:
     return {"type": "array", "items": CITY, "minItems": 1000 + number}
 
 
-class Decoder:
-    def __init__(self, name: str, options: EngineOptions) -> None:
-        model, backend = load(name, options)
-        self._builder = RequestBuilder(model)
-        self._engine = Engine(backend, options.max_batch_tokens, options.prefix_cache)
-        conversation = Conversation([{"role": "user", "content": QUESTION}])
-        self._prompt = Turn(self._builder, model, conversation).prompt
-        self._requests: list[Request] = []
+async def decode(llm: AsyncLLM, params: SamplingParams, clock: Callable[[], float]) -> float:
+    """Tokens a second, from when every answer has its first."""
+    prompt = llm.tokenize_chat([{"role": "user", "content": QUESTION}])
+    waiting, started, num_timed, num_tokens = set(range(params.n)), 0.0, 0, 0
+    async for piece in llm.stream(prompt, params):
+        num_tokens += len(piece.token_ids)
+        if waiting:
+            waiting.discard(piece.index)
+            started = clock()
+        else:
+            num_timed += len(piece.token_ids)
+    assert num_tokens == params.n * params.max_tokens
+    return num_timed / (clock() - started)
 
-    def start(self, params: SamplingParams) -> None:
-        """Runs until every answer has its first token."""
-        for request in self._requests:
-            self._engine.scheduler.remove(request.id)
-        self._requests = self._builder.choices(self._prompt, params)
-        for request in self._requests:
-            self._engine.scheduler.add(request)
-        while len(self._engine.step()) < params.n:
-            pass
 
-    def take_turn(self) -> float:
-        started = time.perf_counter()
-        for _ in range(STEPS_PER_TURN):
-            updates = self._engine.step()
-            assert sum(len(update.tokens) for update in updates) == len(self._requests)
-        return time.perf_counter() - started
+async def serve(model: str, quantize: str, connection, seconds_stopped) -> None:
+    async with AsyncLLM(model, quantize=quantize) as llm:
+        await decode(llm, SamplingParams(max_tokens=4, json_schema=schema_for(-1)), time.monotonic)
+        connection.send("ready")
+        while True:
+            params = SamplingParams(**connection.recv())
+            rate = await decode(llm, params, lambda: time.monotonic() - seconds_stopped.value)
+            connection.send(rate)
+
+
+def run_side(*arguments: object) -> None:
+    asyncio.run(serve(*arguments))
+
+
+class Side:
+    """A process that runs only in its turns, and whose clock counts only those."""
+
+    def __init__(self, model: str, quantize: str) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.connection, theirs = context.Pipe()
+        self._seconds_stopped = context.RawValue("d")
+        self.process = context.Process(
+            target=run_side, args=(model, quantize, theirs, self._seconds_stopped)
+        )
+        self.process.start()
+        theirs.close()
+        self.connection.recv()
+        self._stop()
+
+    def take_turn(self) -> None:
+        self._seconds_stopped.value += time.monotonic() - self._stopped_at
+        os.kill(self.process.pid, signal.SIGCONT)
+        self.connection.poll(TURN_SECONDS)
+        self._stop()
+
+    def _stop(self) -> None:
+        os.kill(self.process.pid, signal.SIGSTOP)
+        self._stopped_at = time.monotonic()
+
+
+def run_round(sides: list[Side], settings: list[dict]) -> list[float]:
+    for side, own in zip(sides, settings, strict=True):
+        side.connection.send(own)
+    while unfinished := [side for side in sides if not side.connection.poll()]:
+        for side in unfinished:
+            side.take_turn()
+    return [side.connection.recv() for side in sides]
 
 
 def main() -> None:
@@ -71,29 +109,31 @@ def main() -> None:
     parser.add_argument("--quantize", default="q8")
     parser.add_argument("--requests", type=int, nargs="+", default=[1, 16])
     parser.add_argument("--tokens", type=int, default=128)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=8)
     arguments = parser.parse_args()
 
-    options = EngineOptions(quantize=arguments.quantize)
-    free, held = Decoder(arguments.model, options), Decoder(arguments.model, options)
-    num_turns = arguments.tokens // STEPS_PER_TURN
-    print("| Requests | Without | With | Ratio |\n|--:|--:|--:|---|")
-    for count in arguments.requests:
-        rates = []
-        for seed in range(arguments.rounds):
-            same = {"n": count, "max_tokens": 2 * arguments.tokens + 32, "temperature": 0.7}
-            free.start(SamplingParams(**same, seed=seed, ignore_eos=True))
-            held.start(
-                SamplingParams(**same, seed=seed, json_schema=schema_for(100 * count + seed))
-            )
-            turns = [(free.take_turn(), held.take_turn()) for _ in range(num_turns)]
-            num_tokens = count * num_turns * STEPS_PER_TURN
-            rates.append([num_tokens / sum(seconds) for seconds in zip(*turns, strict=True)])
-            free, held = held, free  # in case one's memory is the faster
-        ratios = [constrained / unconstrained for unconstrained, constrained in rates]
-        spread = f"{median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
-        without, with_schema = map(median, zip(*rates, strict=True))
-        print(f"| {count} | {without:.1f} | {with_schema:.1f} | {spread} |", flush=True)
+    try:
+        sides = [Side(arguments.model, arguments.quantize) for _ in range(2)]
+        print("| Requests | Without | With | Ratio |\n|--:|--:|--:|---|")
+        for count in arguments.requests:
+            rates = []
+            for seed in range(arguments.rounds):
+                same = {
+                    "n": count,
+                    "max_tokens": arguments.tokens,
+                    "temperature": 0.7,
+                    "seed": seed,
+                }
+                schema = schema_for(100 * count + seed)
+                both = [same | {"ignore_eos": True}, same | {"json_schema": schema}]
+                rates.append(run_round(sides, both))
+                sides.reverse()  # in case one's memory is the faster
+            ratios = [constrained / free for free, constrained in rates]
+            free, constrained = map(median, zip(*rates, strict=True))
+            print(f"| {count} | {free:.1f} | {constrained:.1f} | {spread(ratios, 3)} |", flush=True)
+    finally:
+        for process in multiprocessing.active_children():
+            process.kill()  # one that is stopped takes no other signal
 
 
 if __name__ == "__main__":

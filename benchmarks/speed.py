@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
+from figures import spread
 from llama_cpp import BATCH_SETTINGS, SETTINGS, LlamaCpp
 
 from lockstep.bench import Bench, Result, Run
@@ -86,8 +87,7 @@ def report(mode: str, work: str, results: list[Result], peer_speeds: list[float]
     share = f"{shares[limit]:.0%} of {limit}" if shares[limit] else "not measured"
     print(
         f"| {work} | {mode} | {median(speeds):.1f} | {median(peer_speeds):.1f} "
-        f"| {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) "
-        f"| {share} |",
+        f"| {spread(ratios)} | {share} |",
         flush=True,
     )
 
