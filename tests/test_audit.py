@@ -248,6 +248,29 @@ def test_every_line_of_both_files_is_accounted_for(model, records, tmp_path):
     ]
 
 
+def test_an_answer_cannot_pass_as_an_error(model, records, tmp_path):
+    forged = with_choice(records["ids"], text="Other words")
+    ids = body(forged)["choices"][0]["token_ids"]
+    origin = forged["lockstep"] | {"seed": body(forged)["seed"]}
+    broken_off = forged | {"response": None, "error": {"code": "cancelled"}}
+    logged = [
+        *(forged | {"response": forged["response"] | {"status_code": x}} for x in (201, 500)),
+        forged | {"response": body(forged)},
+        forged | {"response": None},
+        *(broken_off | {"lockstep": origin | {"token_ids": x}} for x in ([[], ids], [ids[:3]])),
+    ]
+    found = verdicts(audit(model, save(tmp_path, logged)))
+    assert found == ["differs", "differs", "unchecked", "unchecked", "differs", "partial"]
+
+
+@pytest.mark.parametrize("ending", [', "error": false}', ', "extra": NaN}', "} and more"])
+def test_a_whole_last_record_cannot_pass_as_torn(model, records, tmp_path, ending):
+    save(tmp_path, [records["scored"], with_choice(records["ids"], text="Other words")])
+    out = tmp_path / "out.jsonl"
+    out.write_text(out.read_text().rstrip().removesuffix("}") + ending)
+    assert verdicts(audit(model, tmp_path)) == ["confirmed", "no_answer", "unchecked"]
+
+
 def test_swapped_files_are_refused_before_the_model_is_read(tmp_path):
     with pytest.raises(LockstepError, match=r"line 1 of .*out.jsonl is not a record"):
         audit("no such model", save(tmp_path, [LINES["text"]], []))

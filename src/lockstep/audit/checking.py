@@ -75,6 +75,8 @@ async def _answer_again(
         if watcher.departure is not None:
             return found("differs", _describe(watcher.departure), token=watcher.departure)
     num_tokens = sum(len(watcher.token_ids) for watcher in exchange.watchers)
+    if (count := len(logged.origin.token_ids or ())) > (num_choices := len(exchange.watchers)):
+        return found("differs", f"the log has ids of {count} choices, and not of {num_choices}")
     if logged.answer is None:
         message = f"it ended with {shown(logged.error_code)}, and its tokens so far are right"
         return found("partial", message, num_tokens=num_tokens)

@@ -34,8 +34,15 @@ class Logged(msgspec.Struct):
 
     @property
     def answer(self) -> Json | None:
-        is_answered = self.response is not None and self.response.status_code == 200
-        return self.response.body if self.response and is_answered else None
+        """Whatever its status says, since a reader of the log may not look at that."""
+        if self.response is None or (body := self.response.body) is None:
+            return None
+        is_answer = self.response.status_code == 200 or "choices" in body or "output" in body
+        return body if is_answer else None
+
+    @property
+    def has_error(self) -> bool:
+        return bool(self.error) or (self.response is not None and self.response.status_code >= 400)
 
     @property
     def error_code(self) -> object:
@@ -61,4 +68,6 @@ def read_logged(text: bytes) -> Logged:
         raise ValueError(f"is not a record of a batch's output: {one_line(error)}") from None
     if (version := logged.origin.version) != VERSION:
         raise ValueError(f"has version {version} of the format, which needs a later Lockstep")
+    if logged.answer is None and not logged.has_error:
+        raise ValueError("has neither an answer in response.body nor an error")
     return logged

@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import json
 import os
 import sqlite3
 from collections.abc import Iterator
@@ -94,7 +95,7 @@ class Pairs:
                 head = msgspec.json.decode(_stripped(whole), type=_Head)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                 head = _Head()
-                if _stripped(whole) and not whole.endswith(b"\n"):
+                if not whole.endswith(b"\n") and _breaks_off(_stripped(whole)):
                     self._torn = Entry(number, None, b"")
                     return
             if _stripped(whole):
@@ -123,6 +124,15 @@ class Pairs:
         if last.problem is None or last.problem.code != "invalid_json_line":
             return False
         return os.pread(self._requests.fileno(), 1, self._requests_size - 1) != b"\n"
+
+
+def _breaks_off(text: bytes) -> bool:
+    """Not if a laxer reader than ours finds a whole record there, which must then be checked."""
+    try:
+        json.JSONDecoder(strict=False).raw_decode(text.decode(errors="replace"))
+    except (ValueError, RecursionError) as error:
+        return bool(text) and isinstance(error, json.JSONDecodeError)
+    return False
 
 
 def _stripped(text: bytes) -> bytes:
