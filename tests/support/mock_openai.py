@@ -32,6 +32,7 @@ class Mock:
     ignored: tuple = ()
     has_llama_shape: bool = False
     tells_of_cache: bool = True
+    streams_logprobs: bool = True
     key: str | None = None
     model: str = "mock"
     shifts: object = lambda circumstances: False  # the logprobs of a token
@@ -119,6 +120,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _stream(self, body, scores):
         mock = self.server.mock
         self._send(200, ": a comment\r\n\r\n", "text/event-stream")
+        body = body if mock.streams_logprobs else body | {"logprobs": None}
         mock.num_running += 1
         for index, score in enumerate(scores):
             chunk = json.dumps({"choices": [mock.choice(body, 0, [score])]}, ensure_ascii=False)

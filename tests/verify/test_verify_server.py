@@ -109,6 +109,11 @@ def test_it_shows_where_the_text_parts(settings, place):
     assert (result.exit_code, "other" in result.stdout.partition(" became ")[2][:8]) == (1, True)
 
 
+def test_rows_say_so_if_streams_have_none_of_the_logprobs_that_the_heading_promises():
+    rows = json.loads(verify_mock(Mock(streams_logprobs=False), "--json").stdout)["axes"]
+    assert [x["axis"] for x in rows if "text alone" in x["evidence"]] == ["streaming", "load"]
+
+
 def test_a_seed_that_is_ignored_is_blamed_on_no_other_axis():
     result = verify_mock(Mock(ignored=["seed"]), "--json")
     assert (result.exit_code, verdicts(result)) == (1, SAME | {"seed": "different"})

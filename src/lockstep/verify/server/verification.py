@@ -73,7 +73,13 @@ class ServerVerification:
             self._streamed = {question: self._client.stream(question) for question in self._alone}
         pairs = [_in_common(self._alone[x], answer) for x, answer in self._streamed.items()]
         count = sum(len(answer.arrivals) for answer in self._streamed.values())
-        return Trial(pairs, f"{len(pairs)} answers came in {count} chunks", count > len(pairs))
+        evidence = f"{len(pairs)} answers came in {count} chunks{self._caveat_of_streams()}"
+        return Trial(pairs, evidence, count > len(pairs))
+
+    def _caveat_of_streams(self) -> str:
+        if self._client.has_logprobs and not any(x.tokens for x in self._streamed.values()):
+            return "; text alone was compared, since streams have no logprobs"
+        return ""
 
     def _load(self) -> Trial:
         """Streams show whether answers really ran together, and did not only wait together."""
@@ -91,7 +97,7 @@ class ServerVerification:
         if not self._streamed:
             return Trial(pairs, "without streams, nothing shows that answers ran together", False)
         evidence = f"of {len(questions)} requests at once, {count} streamed beside another"
-        return Trial(pairs, evidence, count > 0)
+        return Trial(pairs, evidence + self._caveat_of_streams(), count > 0)
 
     def _prompt_list(self) -> Trial:
         if self._client.is_chat:
