@@ -12,7 +12,6 @@ from lockstep.backends.cpu.backend import CpuBackend
 from lockstep.backends.loaded import LoadedBackend
 from lockstep.disk_cache import DiskCache
 from lockstep.errors import OptionError
-from lockstep.media.finding import identity_of_modalities
 from lockstep.media.modalities import Modalities
 from lockstep.options import EngineOptions
 from lockstep.sizes import format_size
@@ -97,31 +96,19 @@ def _load_on_cpu(blueprint: Blueprint, beside: CpuBackend | None) -> CpuBackend:
 def build_model(blueprint: Blueprint, capacity: Capacity) -> Model:
     source, spec, options = blueprint.source, blueprint.spec, blueprint.options
     tokenizer = source.tokenizer
-    identity = {
+    identity = source.identity | {
         "weights": source.tensors.digest,
         "config": source.config,
-        "tokenizer": [tokenizer.digest, tokenizer.settings.values, tokenizer.added_tokens],
-        "chat_template": source.chat_template,
-        "generation": [source.eos_token_ids, source.sampling_defaults],
         "arithmetic": capacity.arithmetic,
-        **identity_of_modalities(source.modalities),
     }
-    if (is_given := options.chat_template is not None) and is_harmony(tokenizer):
+    if options.chat_template is not None and is_harmony(tokenizer):
         identity["harmony"] = "by the template"
-    if source.tool_template:
-        identity["tool_template"] = source.tool_template
     if spec.ropes != source.spec.ropes:
         identity["rope"] = "short"
     return Model(
         vocab_size=spec.vocab_size,
         tokenizer=tokenizer,
-        chat_template=ChatTemplate(
-            source.chat_template,
-            tokenizer,
-            options.date,
-            is_given=is_given,
-            tool_source=source.tool_template,
-        ),
+        chat_template=source.build_template(options),
         eos_token_ids=source.eos_token_ids,
         sampling_defaults=source.sampling_defaults,
         max_context=_fit_context(spec.max_context, capacity, options.max_context),

@@ -9,22 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from lockstep import _native
-from lockstep.api.generation_config import find_eos_ids, read_sampling_defaults
 from lockstep.api.model import Model, fingerprint_of
 from lockstep.api.starting import Loaded
+from lockstep.api.text_source import TextSource, read_text_source
 from lockstep.backends.scripted.backend import ScriptedBackend
 from lockstep.backends.scripted.function import InferNextToken, NextTokenFunction
 from lockstep.backends.scripted.script import Replay, Script
-from lockstep.checkpoint.files import open_model
+from lockstep.checkpoint.files import ModelFiles, open_model
 from lockstep.disk_cache import DiskCache
 from lockstep.errors import ModelError, OptionError, RequestError, one_line
-from lockstep.media import layouts
-from lockstep.media.finding import find_modalities, identity_of_modalities
-from lockstep.media.tokenizers import text_only
+from lockstep.media.finding import find_modalities
 from lockstep.options import EngineOptions
-from lockstep.text.prompts.chat import ChatTemplate
 from lockstep.text.prompts.harmony import RETURN, is_harmony
-from lockstep.text.prompts.template_files import find_chat_template, find_tool_template
 from lockstep.text.prompts.turn_counting import CountTurns, count_in_harmony, count_in_template
 from lockstep.text.tokenizers.base import load_tokenizer
 
@@ -85,45 +81,37 @@ def _load_without_weights(
         files = open_model(name, options.revision, DiskCache())
         if files.filename or files.tag:
             raise ModelError(f"the tokenizer must be a hub id or a folder, and {name} is GGUF")
-        tokenizer = load_tokenizer(files)
-        template = find_chat_template(files, tokenizer.settings, options.chat_template)
-        for_tools = find_tool_template(files, tokenizer.settings, options.chat_template)
-        config, generation = files.config("config.json"), files.config("generation_config.json")
+        text, vocab_size = _read(files, options)
     except OSError as error:
         raise ModelError(f"cannot read {name}: {one_line(error)}") from None
 
-    ids = [*tokenizer.added_tokens, *filter(None, map(tokenizer.piece_id, tokenizer.pieces()))]
-    vocab_size = max(max(ids, default=0) + 1, config.size("vocab_size", 1))  # a model may pad it
-    modalities = find_modalities(options.modalities, tokenizer, vocab_size)
-    tokenizer = text_only(tokenizer, modalities)
-    listed = find_eos_ids([config, generation], tokenizer, vocab_size)
-    end_ids = layouts.end_ids(modalities, listed)
-    defaults = read_sampling_defaults(generation if generation.values else config)
-    is_given = options.chat_template is not None
-    identity = identity | {
-        "tokenizer": [tokenizer.digest, tokenizer.settings.values, tokenizer.added_tokens],
-        "chat_template": [template, is_given and is_harmony(tokenizer)],
-        **({"tool_template": for_tools} if for_tools else {}),
-        "generation": [end_ids, defaults],
-        **identity_of_modalities(modalities),
-    }
+    overrides_harmony = options.chat_template is not None and is_harmony(text.tokenizer)
+    identity = identity | text.identity | {"chat_template": [text.chat_template, overrides_harmony]}
     context = options.max_context or DEFAULT_CONTEXT
     return Model(
         vocab_size=vocab_size,
-        tokenizer=tokenizer,
-        chat_template=ChatTemplate(
-            template, tokenizer, options.date, is_given=is_given, tool_source=for_tools
-        ),
-        eos_token_ids=end_ids,
-        sampling_defaults=defaults,
+        tokenizer=text.tokenizer,
+        chat_template=text.build_template(options),
+        eos_token_ids=text.eos_token_ids,
+        sampling_defaults=text.sampling_defaults,
         max_context=context,
         page_size=_native.PAGE_SIZE,
         num_pages=-(-max(context, _CACHED_TOKENS) // _native.PAGE_SIZE),
         fingerprint=fingerprint_of(identity),
         commit=files.commit,
         is_scripted=True,
-        modalities=modalities,
+        modalities=text.modalities,
     )
+
+
+def _read(files: ModelFiles, options: EngineOptions) -> tuple[TextSource, int]:
+    """Also gives the size of the vocabulary, which a model may pad."""
+    tokenizer = load_tokenizer(files)
+    ids = [*tokenizer.added_tokens, *filter(None, map(tokenizer.piece_id, tokenizer.pieces()))]
+    vocab_size = max(max(ids, default=0) + 1, files.config("config.json").size("vocab_size", 1))
+    modalities = find_modalities(options.modalities, tokenizer, vocab_size)
+    text = read_text_source(files, options.chat_template, tokenizer, modalities, vocab_size)
+    return text.fitted_to_modalities(), vocab_size
 
 
 def _counter_for(model: Model, script: Script) -> CountTurns:

@@ -3,12 +3,13 @@
 import logging
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lockstep import models
 from lockstep.api.generation_config import find_eos_ids, read_sampling_defaults
+from lockstep.api.text_source import TextSource, read_text_source
 from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.contents import read_text
 from lockstep.checkpoint.files import ModelFiles
@@ -22,11 +23,10 @@ from lockstep.errors import ModelError
 from lockstep.media import layouts
 from lockstep.media.finding import GivenModalities, find_modalities
 from lockstep.media.modalities import Modalities
-from lockstep.media.tokenizers import NoTokenizer, text_only
+from lockstep.media.tokenizers import NoTokenizer
 from lockstep.models.gguf import describe_gguf
 from lockstep.models.qwen import stack_if_stored_so
 from lockstep.models.spec import ModelSpec
-from lockstep.text.prompts.template_files import find_chat_template, find_tool_template
 from lockstep.text.tokenizers.base import NO_TOKENIZER, Tokenizer, has_tokenizer, load_tokenizer
 
 # Masks and tables that older versions of transformers saved, and the parts that read images.
@@ -49,17 +49,11 @@ _log = logging.getLogger("lockstep")
 
 
 @dataclass(frozen=True)
-class Source:
+class Source(TextSource):
     spec: ModelSpec
     tensors: Tensors
-    tokenizer: Tokenizer
-    chat_template: str | None
-    eos_token_ids: tuple[int, ...]
-    sampling_defaults: dict[str, Any]
     config: dict[str, Any]  # the settings that the tensors' digest does not cover
-    modalities: Modalities
     is_gguf: bool
-    tool_template: str | None = None  # for requests with tools, if it has a second one
 
     def check_weights(self, cache: DiskCache) -> None:
         """Once the back end has taken its tensors."""
@@ -95,38 +89,21 @@ def read_source(
         source = _from_safetensors(files, template_path, check, given)
     else:
         source = _from_gguf(files, filename, template_path, check, given)
-    return replace(
-        source,
-        tokenizer=text_only(source.tokenizer, source.modalities),
-        eos_token_ids=layouts.end_ids(source.modalities, source.eos_token_ids),
-    )
+    return source.fitted_to_modalities()
 
 
 def _from_safetensors(
     files: ModelFiles, template_path: str | None, check: Check, given: GivenModalities
 ) -> Source:
     files.require("config.json")
-    config, generation_config = files.config("config.json"), files.config("generation_config.json")
+    config = files.config("config.json")
     check(spec := models.describe(config), "quantization_config" in config)
     tokenizer = load_tokenizer(files) if has_tokenizer(files) else NoTokenizer()
     modalities = _modalities_of(files.name, given, tokenizer, spec)
-    template = find_chat_template(files, tokenizer.settings, template_path)
-    eos_token_ids = find_eos_ids([config, generation_config], tokenizer, spec.vocab_size)
-    defaults = read_sampling_defaults(generation_config if generation_config.values else config)
+    text = read_text_source(files, template_path, tokenizer, modalities, spec.vocab_size)
     tensors = read_safetensors(files, spec.renames)
     spec = stack_if_stored_so(_untie_if_stored_apart(spec, config, tensors), tensors)
-    return Source(
-        spec,
-        tensors,
-        tokenizer,
-        template,
-        eos_token_ids,
-        defaults,
-        config.values,
-        modalities,
-        is_gguf=False,
-        tool_template=find_tool_template(files, tokenizer.settings, template_path),
-    )
+    return Source(**vars(text), spec=spec, tensors=tensors, config=config.values, is_gguf=False)
 
 
 def _from_gguf(
@@ -158,18 +135,8 @@ def _from_gguf(
     generation = Config(metadata.filename, values)
     eos_token_ids = find_eos_ids([generation], tokenizer, spec.vocab_size)
     defaults = read_sampling_defaults(generation)
-    return Source(
-        spec,
-        gguf.tensors,
-        tokenizer,
-        template,
-        eos_token_ids,
-        defaults,
-        {},
-        modalities,
-        is_gguf=True,
-        tool_template=tool_template,
-    )
+    text = TextSource(tokenizer, template, tool_template, eos_token_ids, defaults, modalities)
+    return Source(**vars(text), spec=spec, tensors=gguf.tensors, config={}, is_gguf=True)
 
 
 def _modalities_of(
