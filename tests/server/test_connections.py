@@ -2,9 +2,11 @@
 
 import contextlib
 import gc
+import re
 import socket
 import time
 import weakref
+from resource import RLIM_INFINITY
 
 import pytest
 
@@ -70,6 +72,35 @@ def test_an_answer_may_take_longer_than_a_request_may(impatient):
     assert all_of(sock).startswith(b"HTTP/1.1 200")
 
 
+def post(*headers, body=b'{"prompt": "a"}'):
+    length = b"Content-Length: %d" % len(body)
+    return b"\r\n".join([b"POST /tokenize HTTP/1.1", length, *headers, b"", body])
+
+
+# Java's HttpClient and `curl --http2` send these to every http:// URL.
+H2C = b"Connection: Upgrade, HTTP2-Settings", b"Upgrade: h2c", b"HTTP2-Settings: AAMAAABk"
+
+
+@pytest.mark.parametrize("headers", [(), H2C])
+def test_pipelined_requests_are_answered_whatever_protocol_they_offer(server, headers):
+    data = all_of(connect(server, post(*headers) * 2 + post(b"Connection: close")))
+    assert re.findall(rb"HTTP/1.1 (\d+)", data) == [b"200"] * 3
+
+
+def test_an_offer_of_another_protocol_may_come_with_a_close(server):
+    data = all_of(connect(server, post(b"Connection: close, Upgrade", b"Upgrade: h2c")))
+    assert data.startswith(b"HTTP/1.1 200")
+
+
+@pytest.mark.parametrize("headers", [(), H2C])
+def test_a_body_may_wait_for_leave_to_continue(server, headers):
+    head, gap, body = post(b"Expect: 100-continue", *headers).partition(b"\r\n\r\n")
+    with connect(server, head + gap) as sock:
+        assert sock.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        sock.sendall(body)
+        assert sock.recv(12) == b"HTTP/1.1 200"
+
+
 def test_a_head_has_a_limit_of_size(server):
     start = b"GET /health HTTP/1.1\r\nConnection: close\r\nX-Long: "
     head = start.ljust(connections.MAX_HEAD_BYTES, b"a")
@@ -97,13 +128,29 @@ def test_at_the_limit_idle_connections_make_room_and_busy_ones_do_not(tiny_model
 
 @pytest.mark.parametrize(
     ("limits", "raised", "places"),
-    [((1024, 10**6), 8320, 8192), ((1024, 4096), 4096, 3968), ((10**5, 10**6), 10**5, 8192)],
+    [
+        ((1024, 10**6), 8320, 8192),
+        ((1024, 4096), 4096, 3968),
+        ((10**5, 10**6), None, 8192),
+        ((1024, RLIM_INFINITY), 8320, 8192),
+        ((RLIM_INFINITY, RLIM_INFINITY), None, 8192),
+    ],
 )
 def test_connections_never_take_the_last_descriptors(monkeypatch, limits, raised, places):
     calls = []
     monkeypatch.setattr("resource.getrlimit", lambda _: limits)
     monkeypatch.setattr("resource.setrlimit", lambda _, new: calls.append(new))
-    assert (connections.Places(8192).limit, calls) == (places, [(raised, limits[1])])
+    assert connections.Places(8192).limit == places
+    assert calls == ([(raised, limits[1])] if raised else [])
+
+
+def test_a_limit_that_cannot_be_raised_is_kept_to(monkeypatch):
+    def refuse(*_):
+        raise ValueError("not allowed to raise maximum limit")
+
+    monkeypatch.setattr("resource.getrlimit", lambda _: (1024, 10**9))
+    monkeypatch.setattr("resource.setrlimit", refuse)
+    assert connections.Places(8192).limit == 896
 
 
 def test_an_idle_connection_keeps_no_answer_and_one_that_is_reset_is_forgotten(server):

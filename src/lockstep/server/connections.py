@@ -9,21 +9,31 @@ from typing import Any
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from lockstep.server.bodies import PATIENCE_SECONDS
+from lockstep.server.upgrades import Parser
 
 MAX_HEAD_BYTES = 64 << 10
 # For the store, the worker's successor and the processes that try grammars.
 _SPARE_DESCRIPTORS = 128
 
 
+def _allow_descriptors(wanted: int) -> int:
+    """Raises the limit of open files to that, as far as the system lets it. Gives the new one."""
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft, hard = (wanted if x == resource.RLIM_INFINITY else min(wanted, x) for x in limits)
+    if soft < hard:
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, limits[1]))
+        except (ValueError, OSError):  # the kernel or a sandbox may have a lower one of its own
+            return soft
+    return hard
+
+
 class Places:
     """For one server's connections."""
 
     def __init__(self, wanted: int) -> None:
-        """Raises the limit of open files to suit, as far as the system lets it."""
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        soft = max(soft, min(hard, wanted + _SPARE_DESCRIPTORS))
-        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-        self.limit = min(wanted, max(soft // 2, soft - _SPARE_DESCRIPTORS))
+        allowed = _allow_descriptors(wanted + _SPARE_DESCRIPTORS)
+        self.limit = min(wanted, max(allowed // 2, allowed - _SPARE_DESCRIPTORS))
         self.idle: OrderedDict[Connection, None] = OrderedDict()  # with no request, oldest first
 
     def make_room(self) -> bool:
@@ -39,8 +49,11 @@ class Places:
 class Connection(HttpToolsProtocol):
     """uvicorn's own waits for ever for a head of any size, and counts only whole requests."""
 
+    parser: Parser
+
     def __init__(self, places: Places, **arguments: Any) -> None:
         super().__init__(**arguments)
+        self.parser = Parser(self)
         self._places = places
         self._deadline: asyncio.TimerHandle | None = None
         self._is_in_head = False
@@ -77,9 +90,14 @@ class Connection(HttpToolsProtocol):
         self._is_in_head, self._num_head_bytes = True, 0
 
     def on_headers_complete(self) -> None:
-        self._is_in_head = False
-        self._stop_waiting()
-        super().on_headers_complete()
+        if not self.parser.offers_upgrade():  # or it reads the head again
+            self._is_in_head = False
+            self._stop_waiting()
+            super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        if not self._is_in_head:
+            super().on_message_complete()
 
     def on_response_complete(self) -> None:
         if not (self.pipeline or self.transport.is_closing()):
