@@ -23,8 +23,8 @@ from lockstep.server.exchange import Exchange
 from lockstep.server.openai import routes as openai
 from lockstep.server.openai.common import error_body, write_error
 from lockstep.server.openai.responses import routes as responses
-from lockstep.server.responses import encode
 from lockstep.server.service import Result, Service
+from lockstep.server.wire import encode
 from lockstep.workers.starting import start_in_worker
 
 # The engine is given as many answers again as it can run, so a place that falls free is filled.

@@ -5,7 +5,7 @@ import datetime
 import msgspec
 
 from lockstep.batch.lines import Problem
-from lockstep.server.responses import encode, on_one_line
+from lockstep.server.wire import encode, on_one_line
 
 VERSION = 1
 

@@ -22,11 +22,11 @@ from lockstep.server.openai import routes as openai
 from lockstep.server.openai.common import write_error as write_openai_error
 from lockstep.server.openai.responses import routes as responses
 from lockstep.server.playground import routes as playground
-from lockstep.server.responses import ErrorWriter
 from lockstep.server.routes import Route, RouteResponse
 from lockstep.server.service import Service
 from lockstep.server.tgi import routes as tgi
 from lockstep.server.tgi.common import write_error as write_tgi_error
+from lockstep.server.wire import ErrorWriter
 
 _GROUPS = {
     "OpenAI": openai.ROUTES,

@@ -8,9 +8,9 @@ from starlette.requests import Request
 
 from lockstep.server.bodies import Json, parse_object
 from lockstep.server.recording.entry import Entry, Transcript
-from lockstep.server.responses import ErrorWriter
 from lockstep.server.service import Result, Service
 from lockstep.server.ticket import Ticket
+from lockstep.server.wire import ErrorWriter
 
 # Parsing this much takes less time than handing it to a thread.
 _INLINE_BYTES = 8 << 10

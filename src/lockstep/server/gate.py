@@ -11,8 +11,8 @@ from lockstep.server.errors import ApiError
 from lockstep.server.exchange import Exchange
 from lockstep.server.origins import check_origin
 from lockstep.server.playground.routes import PATHS as PLAYGROUND_PATHS
-from lockstep.server.responses import ErrorWriter
 from lockstep.server.service import Service
+from lockstep.server.wire import ErrorWriter
 
 HEALTH_PATHS = ("/health", "/ping", "/")
 

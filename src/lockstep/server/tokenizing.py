@@ -10,11 +10,11 @@ from lockstep.server.bodies import Body
 from lockstep.server.errors import invalid
 from lockstep.server.exchange import Exchange
 from lockstep.server.openai.common import check_model, write_error
-from lockstep.server.responses import json_response
 from lockstep.server.routes import Route
 from lockstep.server.tgi import tokenizing as tgi
 from lockstep.server.tgi.common import write_error as write_tgi_error
 from lockstep.server.tgi.schemas import GenerateBody, TokenSpan
+from lockstep.server.wire import json_response
 
 _check = Checker(RequestError)
 

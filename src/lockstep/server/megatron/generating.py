@@ -13,12 +13,12 @@ from lockstep.api.requests import Conventions
 from lockstep.api.results import Beam
 from lockstep.checks import Checker
 from lockstep.errors import ContextError, RequestError, naming_prompt
-from lockstep.server.batches import choice_readers, require_logits
 from lockstep.server.bodies import Json
+from lockstep.server.choices import choice_readers, require_logits
 from lockstep.server.errors import invalid
 from lockstep.server.exchange import Exchange
 from lockstep.server.megatron.fields import read_api_body, refusal_with_200
-from lockstep.server.responses import finite, json_response
+from lockstep.server.wire import finite, json_response
 from lockstep.text.tokenizers.base import Tokenizer
 
 _TOO_LONG = "Length of prompt + tokens_to_generate longer than allowed"

@@ -14,8 +14,8 @@ from lockstep.server.errors import ApiError, invalid
 from lockstep.server.exchange import Exchange
 from lockstep.server.megatron.fields import ApiBody, require_list
 from lockstep.server.megatron.generating import Sampled, Searched, api
-from lockstep.server.responses import encode, json_response
 from lockstep.server.routes import Route
+from lockstep.server.wire import encode, json_response
 from lockstep.text.tokenizers.base import Tokenizer
 
 # A whole task's texts are tokenised in turns of about this size, between other requests' work.

@@ -15,8 +15,8 @@ from lockstep.server.exchange import Exchange
 from lockstep.server.openai.common import error_body
 from lockstep.server.openai.schemas import CachedTokens, Envelope, SamplingBody, Usage
 from lockstep.server.recording.entry import Transcript
-from lockstep.server.responses import KEEP_ALIVE, EventStream, events, json_response
 from lockstep.server.run import Run
+from lockstep.server.wire import KEEP_ALIVE, EventStream, events, json_response
 
 Piece = TypeVar("Piece", default=Part)
 

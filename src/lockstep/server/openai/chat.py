@@ -7,8 +7,8 @@ from lockstep.api.requests import Conventions
 from lockstep.api.turns import Turn, TurnPart, call_id
 from lockstep.checks import Checker
 from lockstep.errors import RequestError
-from lockstep.server.batches import check_counts, choice_readers
 from lockstep.server.bodies import Json
+from lockstep.server.choices import check_counts, choice_readers
 from lockstep.server.errors import invalid
 from lockstep.server.exchange import Exchange
 from lockstep.server.openai.answering import Answer
@@ -22,7 +22,7 @@ from lockstep.server.openai.schemas import (
     ReasoningTokens,
     Usage,
 )
-from lockstep.server.responses import finite
+from lockstep.server.wire import finite
 from lockstep.text.conversation import Delta
 
 _check = Checker(RequestError)

@@ -8,8 +8,8 @@ from lockstep.errors import RequestError
 from lockstep.server.bodies import Json, Unbuilt
 from lockstep.server.errors import ApiError, check_limit, invalid
 from lockstep.server.openai.schemas import SamplingBody
-from lockstep.server.responses import json_response
 from lockstep.server.service import Service
+from lockstep.server.wire import json_response
 
 MAX_LISTED_IDS = 1024  # each choice keeps its own copy
 # What TGI's clients and huggingface_hub's send when their user names no model.

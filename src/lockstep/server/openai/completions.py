@@ -8,8 +8,8 @@ from lockstep.api.requests import Conventions
 from lockstep.checks import shown
 from lockstep.engine.request import TokenScore
 from lockstep.errors import naming_prompt
-from lockstep.server.batches import check_counts, choice_readers
 from lockstep.server.bodies import Json, refuse_unbuilt
+from lockstep.server.choices import check_counts, choice_readers
 from lockstep.server.errors import invalid
 from lockstep.server.exchange import Exchange
 from lockstep.server.openai.answering import Answer
@@ -22,7 +22,7 @@ from lockstep.server.openai.common import (
 )
 from lockstep.server.openai.formats import read_grammar
 from lockstep.server.openai.schemas import CompletionBody, CompletionChoice, CompletionLogprobs
-from lockstep.server.responses import finite
+from lockstep.server.wire import finite
 from lockstep.text.detokenizer import Utf8Decoder
 from lockstep.text.tokenizers.spans import character_offsets
 

@@ -16,10 +16,10 @@ from lockstep.server.openai.schemas import (
     ModelCard,
     ModelList,
 )
-from lockstep.server.responses import json_response
 from lockstep.server.routes import Route
 from lockstep.server.service import Service
 from lockstep.server.tgi.common import write_stream_error
+from lockstep.server.wire import json_response
 
 
 async def completions(exchange: Exchange) -> Response:

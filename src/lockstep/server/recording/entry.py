@@ -15,8 +15,8 @@ from lockstep.api.answers import Reader
 from lockstep.api.model import Model
 from lockstep.api.turns import parts_in
 from lockstep.server.bodies import Json, parse_as
-from lockstep.server.responses import encode, on_one_line
 from lockstep.server.settings import ServerSettings
+from lockstep.server.wire import encode, on_one_line
 
 VERSION = 1  # of a batch's records, which these extend
 ID_PREFIX = "rec_"

@@ -9,9 +9,9 @@ from lockstep.server.bodies import Json
 from lockstep.server.exchange import Exchange
 from lockstep.server.openai.schemas import CachedTokens, CompletionAnswer, CompletionChoice, Usage
 from lockstep.server.recording.entry import Transcript
-from lockstep.server.responses import encode
 from lockstep.server.tgi.schemas import GenerateBody
 from lockstep.server.tgi.validation import parameters_of
+from lockstep.server.wire import encode
 
 _SAME_IN_BODY = (
     "temperature",

@@ -11,8 +11,8 @@ from lockstep.api.requests import Conventions
 from lockstep.api.turns import Turn, TurnReader
 from lockstep.checks import Checker
 from lockstep.errors import RequestError
-from lockstep.server.batches import check_counts, choice_readers, require_logits
 from lockstep.server.bodies import MAX_VALUES
+from lockstep.server.choices import check_counts, choice_readers, require_logits
 from lockstep.server.errors import check_limit, invalid
 from lockstep.server.openai.common import MAX_LISTED_IDS, check_alternatives
 from lockstep.server.service import Service

@@ -4,8 +4,8 @@ from starlette.responses import Response
 
 from lockstep.server.bodies import Json
 from lockstep.server.errors import ApiError
-from lockstep.server.responses import STREAM_HEADERS, events, json_response
 from lockstep.server.service import Service
+from lockstep.server.wire import STREAM_HEADERS, events, json_response
 
 
 def max_input_tokens(service: Service) -> int:

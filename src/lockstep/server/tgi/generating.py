@@ -11,12 +11,12 @@ from lockstep.api.answers import Part
 from lockstep.server.bodies import Json
 from lockstep.server.exchange import Exchange
 from lockstep.server.recording.tgi import record_as_completion
-from lockstep.server.responses import KEEP_ALIVE, EventStream, events, json_response
 from lockstep.server.run import Run
 from lockstep.server.tgi.common import error_frame, write_stream_error
 from lockstep.server.tgi.schemas import Details, GenerateBody, Generated, OtherSequence
 from lockstep.server.tgi.sequences import SequenceWriter
 from lockstep.server.tgi.validation import is_sampled, make_readers, parameters_of
+from lockstep.server.wire import KEEP_ALIVE, EventStream, events, json_response
 
 
 class Generation:

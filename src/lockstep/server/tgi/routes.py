@@ -12,13 +12,13 @@ from lockstep.server.openai.answering import respond
 from lockstep.server.openai.chat import ChatCompletionAnswer
 from lockstep.server.openai.completions import CompletionsAnswer
 from lockstep.server.openai.schemas import ChatAnswer, ChatBody, CompletionAnswer, CompletionBody
-from lockstep.server.responses import json_response
 from lockstep.server.routes import Route
 from lockstep.server.service import NUM_HELPER_THREADS
 from lockstep.server.tgi.common import max_input_tokens
 from lockstep.server.tgi.generating import Generation
 from lockstep.server.tgi.schemas import ChatTokenized, GenerateBody, Generated, Info, RootBody
 from lockstep.server.tgi.tokenizing import chat_tokenize
+from lockstep.server.wire import json_response
 
 _VERSION = version("lockstep-llm")
 _LLGUIDANCE_VERSION = version("llguidance")

@@ -2,7 +2,6 @@
 
 from lockstep.api.answers import Part
 from lockstep.engine.request import Request, TokenScore
-from lockstep.server.responses import finite
 from lockstep.server.service import Service
 from lockstep.server.tgi.schemas import (
     FinishReason,
@@ -12,6 +11,7 @@ from lockstep.server.tgi.schemas import (
     StreamDetails,
     Token,
 )
+from lockstep.server.wire import finite
 from lockstep.text.detokenizer import Utf8Decoder
 
 

@@ -7,9 +7,9 @@ from lockstep.server.bodies import Json
 from lockstep.server.errors import ApiError
 from lockstep.server.exchange import Exchange
 from lockstep.server.openai.conversations import read_conversation
-from lockstep.server.responses import json_response
 from lockstep.server.service import Service
 from lockstep.server.tgi.schemas import ChatTokenized, GenerateBody, TokenSpan
+from lockstep.server.wire import json_response
 from lockstep.text.tokenizers.spans import byte_spans
 
 

@@ -5,8 +5,8 @@ from lockstep.api.params import SamplingParams
 from lockstep.api.requests import Conventions
 from lockstep.checks import Checker
 from lockstep.errors import RequestError
-from lockstep.server.batches import choice_readers
 from lockstep.server.bodies import Json, Unbuilt, refuse_unbuilt
+from lockstep.server.choices import choice_readers
 from lockstep.server.errors import invalid
 from lockstep.server.exchange import Exchange
 from lockstep.server.openai.formats import read_tgi_grammar

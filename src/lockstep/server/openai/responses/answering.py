@@ -11,8 +11,8 @@ from starlette.responses import Response
 from lockstep.api.requests import Conventions
 from lockstep.api.turns import Turn, TurnPart
 from lockstep.errors import RequestError
-from lockstep.server.batches import choice_readers
 from lockstep.server.bodies import Json
+from lockstep.server.choices import choice_readers
 from lockstep.server.errors import ApiError
 from lockstep.server.exchange import Exchange
 from lockstep.server.openai.common import sampling_params
@@ -20,8 +20,8 @@ from lockstep.server.openai.responses.items import give_ids
 from lockstep.server.openai.responses.output import Output
 from lockstep.server.openai.responses.question import Question
 from lockstep.server.openai.responses.reading import TextLogprobs, TokenwiseReader
-from lockstep.server.responses import KEEP_ALIVE, encode, json_response, named_events
 from lockstep.server.run import Run
+from lockstep.server.wire import KEEP_ALIVE, encode, json_response, named_events
 
 # A batch with more tokens than this is written off the event loop.
 _INLINE_TOKENS = 64

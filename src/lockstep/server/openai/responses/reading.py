@@ -8,8 +8,8 @@ from lockstep.api.turns import TurnPart, TurnReader
 from lockstep.engine.request import TokenScore, Update
 from lockstep.server.bodies import Json
 from lockstep.server.openai.common import token_text
-from lockstep.server.responses import finite
 from lockstep.server.service import Service
+from lockstep.server.wire import finite
 from lockstep.text.conversation import Delta
 
 

@@ -19,8 +19,8 @@ from lockstep.server.openai.responses.schemas import (
     ResponseObject,
 )
 from lockstep.server.recording.entry import Transcript
-from lockstep.server.responses import EventStream, json_response
 from lockstep.server.routes import Route
+from lockstep.server.wire import EventStream, json_response
 
 
 async def create_response(exchange: Exchange) -> Response:

@@ -14,7 +14,7 @@ from lockstep.errors import one_line
 from lockstep.server.bodies import Json
 from lockstep.server.errors import ApiError
 from lockstep.server.openai.responses.database import open_database, transaction
-from lockstep.server.responses import encode
+from lockstep.server.wire import encode
 from lockstep.sizes import format_size
 
 Result = TypeVar("Result")
