@@ -75,6 +75,16 @@ def test_kernels_that_differ_from_the_reference_are_passed_over(monkeypatch, cap
     assert (f"the {best} kernels differ" in caplog.text) == bool(others)
 
 
+def test_nothing_after_the_chosen_set_is_listed_since_that_would_ask_for_amx(
+    tiny_model, monkeypatch
+):
+    real, listed = _native.available_isas, set()
+    assert [real(name) for name in real()] == [real()[: i + 1] for i in range(len(real()))]
+    monkeypatch.setattr(_native, "available_isas", lambda *x: listed.update(real(*x)) or real(*x))
+    LLM(tiny_model("llama"), isa="scalar").close()
+    assert listed == {"scalar"}
+
+
 def test_an_idle_pool_sleeps_and_a_closed_one_is_gone(tiny_model):
     tasks = Path("/proc/self/task")
 

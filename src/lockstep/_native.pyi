@@ -20,7 +20,9 @@ _Segment: TypeAlias = tuple[
     array[int], list[int], int, int, int, int, int, int, int, SamplerOptions | None, _Masks | None
 ]
 
-def available_isas() -> list[str]: ...
+def available_isas(last: str = "") -> list[str]:
+    """Slowest first, and none after `last`. To list AMX is to ask the system for its tiles."""
+
 def allocate(num_bytes: int, /) -> NDArray[np.uint8]: ...
 
 class StandardFloatMode:

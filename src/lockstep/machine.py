@@ -12,7 +12,8 @@ from lockstep.errors import OptionError
 
 
 def choose_isa(wanted: str | None) -> str:
-    available = _native.available_isas()
+    is_name = isinstance(wanted, str) and wanted.isascii()
+    available = _native.available_isas(str(wanted) if is_name else "")
     if wanted is None:
         return available[-1]
     if wanted not in available:

@@ -25,8 +25,7 @@ _log = logging.getLogger("lockstep")
 
 def best_sound_isa(wanted: str, formats: frozenset[_native.Format]) -> str:
     """That one, or else the best before it that gives the reference's bits with those weights."""
-    available = _native.available_isas()
-    for isa in available[available.index(wanted) : 0 : -1]:
+    for isa in reversed(_native.available_isas(wanted)[1:]):
         if _outcome(isa, formats) == _outcome("scalar", formats):
             return isa
         _log.warning("the %s kernels differ from the reference here, so they are not used", isa)
