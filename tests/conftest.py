@@ -2,6 +2,7 @@ import functools
 import gc
 import io
 import os
+import signal
 
 import pytest
 import sentencepiece
@@ -14,6 +15,8 @@ from support.serving import serve
 
 os.environ["HF_DATASETS_OFFLINE"] = "1"  # lm-eval's tasks are local files
 os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"  # see support/gpu.py
+# A shell's background job ignores Ctrl-C, and so would the commands that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",

@@ -38,8 +38,7 @@ def model(tiny_model):
     ],
 )
 def test_ctrl_c_during_an_import_prints_nothing(tmp_path, monkeypatch, module, source):
-    opening = "from _thread import interrupt_main as interrupt\nimport signal\n"
-    opening += "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    opening = "from _thread import interrupt_main as interrupt\n"
     (tmp_path / f"{module}.py").write_text(opening + source)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     assert lockstep("generate", "model", "prompt") == (130, "", "")

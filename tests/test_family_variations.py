@@ -175,9 +175,13 @@ def test_tied_experts_go_to_the_lowest_numbers(copy_of):
 
 @pytest.mark.parametrize("expert", [0, 5])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
-def test_a_broken_router_fails_the_request(copy_of, expert, value):
+def test_a_broken_router_fails_the_load_or_else_the_request(copy_of, monkeypatch, expert, value):
     folder = copy_of("gpt-oss")
     tiny.edit_weights(folder, lambda x: x["model.layers.0.mlp.router.bias"][expert].fill_(value))
+    with pytest.raises(ModelError, match=r"router\.bias holds NaN or infinity"):
+        scores(folder)
+    # Finite weights can give such scores too, by overflow.
+    monkeypatch.setattr("lockstep.api.sources.is_finite", lambda tensor: True)
     with pytest.raises(GenerationError, match="NaN"):
         scores(folder)
 

@@ -4,7 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from lockstep import LLM, SamplingParams
-from lockstep.api import base
+from lockstep.api import starting
 from lockstep.api.starting import start_engine
 from lockstep.cli import app
 from support.formats import HELLO, chat_in, save_tokenizer, says
@@ -22,7 +22,7 @@ def model(request, model_copy, monkeypatch):
         puppet.script.append(chat_in(name).end_id)
         return start_engine(puppet, *others)
 
-    monkeypatch.setattr(base, "start_engine", start_puppet)
+    monkeypatch.setattr(starting, "start_engine", start_puppet)
     return save_tokenizer(name, model_copy)
 
 
