@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from statistics import median
 
+from figures import spread
 from speculation import QUESTIONS
 
 from lockstep.audit.checking import check
@@ -85,8 +86,7 @@ def main() -> None:
     print("\n| Case | Tokens a second | Ratio |\n|---|--:|---|")
     for name, own in rates.items():
         ratios = [fast / slow for fast, slow in zip(own, rates[GENERATING], strict=True)]
-        spread = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"| {name} | {median(own):.1f} | {spread} |")
+        print(f"| {name} | {median(own):.1f} | {spread(ratios)} |")
 
 
 if __name__ == "__main__":
