@@ -38,8 +38,8 @@ class Fetcher {
   size_t pace_;
 };
 
-// For a pass that memory holds back: it keeps the hardware's prefetcher going, which only fetches
-// into L1 do. It touches several streams of the next panel by turns, or else its own lines in
+// For a pass that memory holds back. It fetches into L1, since only that keeps the hardware's
+// prefetcher going: from several streams of the next panel by turns, or else from its own, in
 // order.
 class PrefetcherFeed {
  public:
@@ -66,7 +66,7 @@ class PrefetcherFeed {
   const std::byte* next_;
   ptrdiff_t to_next_stream_, to_first_stream_;
   const std::byte* last_stream_;
-  ptrdiff_t overshoot_;
+  ptrdiff_t overshoot_;  // after a header of odd lines, so that a lone stream stays with the pass
 };
 
 // Calls pass(Constant<rows>, fetcher, first_half) until both halves of the panel are covered.
