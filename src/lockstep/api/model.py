@@ -92,13 +92,7 @@ def _load_on_cpu(blueprint: Blueprint, beside: CpuBackend | None) -> CpuBackend:
 
 def build_model(blueprint: Blueprint, capacity: Capacity) -> Model:
     source, spec, options = blueprint.source, blueprint.spec, blueprint.options
-    identity = {
-        "weights": source.tensors.digest,
-        "config": source.config,
-        "arithmetic": capacity.arithmetic,
-    }
-    if spec.ropes != source.spec.ropes:
-        identity["rope"] = "short"
+    identity = source.identity(spec) | {"arithmetic": capacity.arithmetic}
     return Model(
         vocab_size=spec.vocab_size,
         tokenizer=source.tokenizer,

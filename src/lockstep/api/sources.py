@@ -4,14 +4,12 @@ import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from lockstep import models
 from lockstep.api.generation_config import find_eos_ids, read_sampling_defaults
 from lockstep.api.text_source import TextSource, read_text_source
 from lockstep.checkpoint.config import Config
-from lockstep.checkpoint.contents import read_text
 from lockstep.checkpoint.files import ModelFiles
 from lockstep.checkpoint.finite import is_finite
 from lockstep.checkpoint.gguf import read_gguf
@@ -27,6 +25,7 @@ from lockstep.media.tokenizers import NoTokenizer
 from lockstep.models.gguf import describe_gguf
 from lockstep.models.qwen import stack_if_stored_so
 from lockstep.models.spec import ModelSpec
+from lockstep.text.prompts.template_files import read_given_template
 from lockstep.text.tokenizers.base import NO_TOKENIZER, Tokenizer, has_tokenizer, load_tokenizer
 
 # Masks and tables that older versions of transformers saved, and the parts that read images.
@@ -54,6 +53,13 @@ class Source(TextSource):
     tensors: Tensors
     config: dict[str, Any]  # the settings that the tensors' digest does not cover
     is_gguf: bool
+
+    def identity(self, spec: ModelSpec) -> dict[str, Any]:
+        """Returns the weights' part of the fingerprint. `spec` is for the chosen context."""
+        identity = {"weights": self.tensors.digest, "config": self.config}
+        if spec.ropes != self.spec.ropes:
+            identity["rope"] = "short"
+        return identity
 
     def check_weights(self, cache: DiskCache) -> None:
         """Once the back end has taken its tensors."""
@@ -126,7 +132,7 @@ def _from_gguf(
         template = metadata.text("tokenizer.chat_template", "") or None
         tool_template = metadata.text("tokenizer.chat_template.tool_use", "") or None
     else:
-        template, tool_template = read_text(Path(template_path)), None
+        template, tool_template = read_given_template(template_path), None
     values = {
         ours: metadata.values.get(f"general.sampling.{key}") for key, ours in _GGUF_SAMPLING.items()
     }

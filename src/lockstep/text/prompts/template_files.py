@@ -8,9 +8,14 @@ from lockstep.checkpoint.files import ModelFiles
 from lockstep.errors import ModelError
 
 
+def read_given_template(path: str) -> str:
+    return read_text(Path(path))
+
+
 def find_chat_template(files: ModelFiles, settings: Config, override: str | None) -> str | None:
-    path = Path(override) if override is not None else files.find("chat_template.jinja")
-    if path is not None:
+    if override is not None:
+        return read_given_template(override)
+    if (path := files.find("chat_template.jinja")) is not None:
         return read_text(path)
     return _configured_template(files, settings, "default")
 
