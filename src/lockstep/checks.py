@@ -1,5 +1,7 @@
 """Checks of single values, with messages that name the field, its limits and the value given."""
 
+import contextlib
+import datetime
 import numbers
 import reprlib
 from collections.abc import Collection, Mapping, Set
@@ -59,6 +61,13 @@ class Checker:
             # An array's or a tensor's own elements are not plain numbers.
             return cast(Collection[object], value.tolist() if hasattr(value, "tolist") else value)
         raise self.refuse(name, "a list", value)
+
+    def date(self, name: str, value: object) -> datetime.date:
+        if isinstance(value, datetime.date):
+            return datetime.date(value.year, value.month, value.day)
+        with contextlib.suppress(TypeError, ValueError):
+            return datetime.date.fromisoformat(cast(str, value))
+        raise self.refuse(name, "a day as YYYY-MM-DD", value)
 
     def text(self, name: str, value: object) -> str:
         if not isinstance(value, str):

@@ -100,15 +100,6 @@ def _parse(name: str, value: object) -> object:
         case "chat_template" | "modalities" | "speculate" if isinstance(value, os.PathLike):
             return os.fspath(value)
         case "date":
-            return _parse_date(value)
+            return _check.date(name, value)
         case _:
             return _check.text(name, value)
-
-
-def _parse_date(value: object) -> datetime.date:
-    if isinstance(value, datetime.date):
-        return value
-    try:
-        return datetime.date.fromisoformat(_check.text("date", value))
-    except ValueError:
-        raise _check.refuse("date", "a day as YYYY-MM-DD", value) from None

@@ -99,16 +99,6 @@ def test_tgi_is_recorded_as_completions_and_the_rest_is_left_out(model, tmp_path
     assert "NOT recorded: no completion has TGI's frequency_penalty" in caplog.text
 
 
-def test_the_audit_sees_the_time_that_the_template_saw(model, tmp_path):
-    (template := tmp_path / "template").write_text("{{ strftime_now('%F %T.%f') }}")
-    with recording(model, tmp_path, chat_template=str(template)) as server:
-        answer = server.post(CHAT, messages=HELLO, max_tokens=4, return_token_ids=True).json()
-        prompt = server.model.tokenizer.decode(answer["prompt_token_ids"])
-    origin = read(tmp_path / "out.jsonl")[0]["lockstep"]
-    assert prompt.startswith(f"{origin['date']} {origin['time']}")
-    assert verdicts(audit(model, tmp_path, chat_template=str(template))) == ["confirmed"]
-
-
 @pytest.mark.parametrize("url", [COMPLETIONS, RESPONSES])
 def test_an_answer_that_its_client_left_is_kept_as_far_as_it_got(model, tmp_path, url):
     with recording(model, tmp_path) as server:

@@ -246,7 +246,7 @@ def test_a_bare_socket_sees_the_keys_and_types_in_the_manual_and_no_others(serve
             entries += client.entries()
     seen = {(key, type(value)) for entry in entries for key, value in entry.items()}
     wanted = {(key, types[name]) for key, name in documented_keys("Entries").items()}
-    assert seen == wanted - {("reasoning", str)}
+    assert seen == wanted - {("reasoning", str), ("date", str)}  # these need other templates
 
 
 def test_reasoning_comes_apart_from_the_text(tmp_path):

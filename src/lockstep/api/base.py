@@ -9,7 +9,7 @@ from typing import Any, Unpack
 
 from lockstep.api.answers import BeamReader, ChoiceReader, Piece, Reader, ScoreReader
 from lockstep.api.call import Call
-from lockstep.api.params import SamplingParams
+from lockstep.api.params import SamplingParams, date_of
 from lockstep.api.requests import RequestBuilder
 from lockstep.api.results import Beam, Completion, PromptScores
 from lockstep.api.starting import load_weights, start_here
@@ -141,7 +141,7 @@ class BaseLLM:
     def _replies(
         self, index: int, messages: Sequence[Message], params: SamplingParams
     ) -> list[Reader[Completion]]:
-        turn = Turn(self._builder, self._model, Conversation(messages))
+        turn = Turn(self._builder, self._model, Conversation(messages, date=date_of(params)))
         requests = self._builder.choices(turn.prompt, params)
         return [ChatChoiceReader(self._model, request, index, params, turn) for request in requests]
 

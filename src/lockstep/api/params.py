@@ -1,5 +1,6 @@
 """The options of one request."""
 
+import datetime
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, get_args
@@ -46,6 +47,8 @@ class SamplingParams:
     logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
     seed: int | None = None
     """None draws one, which the answer reports."""
+    date: str | datetime.date | None = None
+    """The day that a chat template sees, as YYYY-MM-DD. None takes the engine's."""
     n: int = 1
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
@@ -85,6 +88,10 @@ def grammar_of(params: SamplingParams) -> Grammar | None:
     return None
 
 
+def date_of(params: SamplingParams) -> datetime.date | None:
+    return None if params.date is None else _check.date("date", params.date)
+
+
 def _parse(name: str, value: object) -> object:
     match name:
         case "max_tokens" | "min_tokens" | "logprobs" | "prompt_logprobs":
@@ -95,6 +102,8 @@ def _parse(name: str, value: object) -> object:
             return _check.integer(name, value, 1, MAX_CHOICES)
         case "seed":
             return _check.integer(name, value, 0, MAX_SEED)
+        case "date":
+            return _check.date(name, value).isoformat()
         case "temperature":
             return _check.number(name, value, 0, MAX_TEMPERATURE)
         case "top_p" | "typical_p":

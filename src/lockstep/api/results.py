@@ -36,6 +36,8 @@ class Completion:
     """Which of the prompt's `n` choices this is."""
     seed: int
     fingerprint: str
+    date: str | None = None
+    """The day that the chat template saw, as YYYY-MM-DD, if it reads the date."""
     prompt_token_ids: list[int]
     prompt_scores: PromptScores | None
     """With `prompt_logprobs`; in a stream, in the first piece."""

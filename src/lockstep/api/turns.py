@@ -41,7 +41,12 @@ def parts_in(piece: object) -> Iterator[Part]:
 
 class Turn:
     def __init__(self, builder: RequestBuilder, model: Model, conversation: Conversation) -> None:
-        ids, _, self._answers = model.chat_template.prompt(conversation, builder.check_text_length)
+        template = model.chat_template
+        date = conversation.date or template.default_date
+        conversation = replace(conversation, date=date)
+        ids, _, self._answers = template.prompt(conversation, builder.check_text_length)
+        # For the answer to report, since the prompt depends on it.
+        self.date = date.isoformat()[:10] if template.reads_date else None
         self._model = model
         self._compiler, self._conversation = builder.grammars, conversation
         self.prompt = builder.prompt_ids(ids)
@@ -168,11 +173,12 @@ class ChatChoiceReader(ChoiceReader):
         self, model: Model, request: Request, prompt_index: int, params: SamplingParams, turn: Turn
     ) -> None:
         super().__init__(model, request, prompt_index, params)
-        self._turn = turn.reader(self._parts)
+        self._turn, self._date = turn.reader(self._parts), turn.date
 
     def read(self, update: Update) -> Completion:
         piece = self._turn.read(update)
-        return replace(self._completion(piece.part, update), reasoning=piece.reasoning)
+        completion = self._completion(piece.part, update)
+        return replace(completion, reasoning=piece.reasoning, date=self._date)
 
 
 def call_id(request: Request, item: int) -> str:

@@ -23,7 +23,6 @@ from lockstep.server.openai.completions import as_batch
 from lockstep.server.openai.conversations import is_from_text_generation
 from lockstep.server.run import Run
 from lockstep.server.service import Service
-from lockstep.text.prompts.clock import PINNED_TIME
 
 
 async def check(answerer: Answerer, pair: Pair, date: datetime.date | None) -> Finding:
@@ -54,9 +53,10 @@ async def check(answerer: Answerer, pair: Pair, date: datetime.date | None) -> F
     if not (type(seed := logged.seed) is int and 0 <= seed <= MAX_SEED):
         return found("unchecked", "the answer does not give its seed")
 
-    if logged.origin.date is not None and date in (None, logged.origin.date):
-        PINNED_TIME.set(datetime.datetime.combine(logged.origin.date, logged.origin.time))
-    finding = await _answer_again(answerer, line, logged, seed, found)
+    exchange = _AuditExchange(answerer.service, line, logged, seed)
+    if logged.date is not None and date in (None, logged.date):
+        exchange.date = datetime.datetime.combine(logged.date, logged.origin.time)
+    finding = await _answer_again(answerer, exchange, logged, found)
     context = logged.origin.max_context
     if finding.verdict == "differs" and context not in (None, answerer.origin.max_context):
         cause = f"it was answered with another context, so give --max-context {context}"
@@ -65,9 +65,11 @@ async def check(answerer: Answerer, pair: Pair, date: datetime.date | None) -> F
 
 
 async def _answer_again(
-    answerer: Answerer, line: Line, logged: Logged, seed: int, found: "functools.partial[Finding]"
+    answerer: Answerer,
+    exchange: "_AuditExchange",
+    logged: Logged,
+    found: "functools.partial[Finding]",
 ) -> Finding:
-    exchange = _AuditExchange(answerer.service, line, logged, seed)
     try:
         actual = await answerer.ask(exchange)
     except ApiError as error:
@@ -81,6 +83,8 @@ async def _answer_again(
     if logged.answer is None:
         message = f"it ended with {shown(logged.error_code)}, and its tokens so far are right"
         return found("partial", message, num_tokens=num_tokens)
+    if "date" not in logged.answer:  # the format does not require it
+        actual.pop("date", None)
     if (field := first_difference(logged.answer, actual)) is not None:
         values = f"the log has {shown(field.logged)}, and the model gives {shown(field.actual)}"
         return found("differs", f"{field.path!r:.200}: {values}", field=field)

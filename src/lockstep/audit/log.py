@@ -1,5 +1,6 @@
 """Reads a record of the log, which `lockstep batch`, `--record` or anyone else may have written."""
 
+import contextlib
 import datetime
 from typing import Annotated, Any
 
@@ -17,7 +18,7 @@ class Origin(msgspec.Struct):
     max_context: Annotated[int, msgspec.Meta(ge=1, le=MAX_COUNT)] | None = None
     date: datetime.date | None = None
     # The rest counts only in a recording.
-    time: datetime.time = datetime.time()
+    time: datetime.time = datetime.time()  # of the day, which release 0.1.0 showed to templates
     seed: int | None = None
     token_ids: list[list[int]] | None = None
 
@@ -54,6 +55,12 @@ class Logged(msgspec.Struct):
     @property
     def fingerprint(self) -> object:
         return self.reported("system_fingerprint", self.origin.fingerprint)
+
+    @property
+    def date(self) -> datetime.date | None:
+        with contextlib.suppress(TypeError, ValueError):
+            return datetime.date.fromisoformat(self.reported("date", None))
+        return self.origin.date
 
     @property
     def seed(self) -> object:

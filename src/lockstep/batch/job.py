@@ -1,6 +1,5 @@
 """What a run is asked to do, whichever machine does it."""
 
-import datetime
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from lockstep.checks import MAX_COUNT
 from lockstep.options import EngineOptions
 from lockstep.server.settings import ServerSettings
 from lockstep.server.starting import parse_options
+from lockstep.text.prompts.clock import today
 
 
 class Context(NamedTuple):
@@ -31,7 +31,7 @@ class Job:
     @classmethod
     def parse(cls, model: str, flags: Mapping[str, Any], earlier: Origin | None) -> Self:
         """What the flags leave open is as it was in the run that began the output."""
-        defaults = {"default_seed": 0, "date": datetime.date.today(), "max_queue": MAX_COUNT}
+        defaults = {"default_seed": 0, "date": today(), "max_queue": MAX_COUNT}
         name, context = model, None
         if earlier is not None:
             defaults |= {"default_seed": earlier.seed, "date": earlier.date}

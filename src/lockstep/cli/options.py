@@ -53,7 +53,7 @@ ENGINE_FLAGS = {
     ),
     "chat_template": Flag(str, "FILE", "A Jinja template in place of the model's."),
     "modalities": Flag(str, "FILE", "JSON that says which ids are vision, video or audio."),
-    "date": Flag(str, "YYYY-MM-DD", "The date that a chat template sees. Default: today."),
+    "date": Flag(str, "YYYY-MM-DD", "The date that a chat template sees. Default: today in UTC."),
 }
 
 SAMPLING_FLAGS = {

@@ -47,6 +47,8 @@ def print_answer(pieces: Iterable["Completion"]) -> str:
     facts = [f"{num_tokens} tokens", f"seed {piece.seed}"]
     if len(times) > 1:
         facts.insert(1, f"{(num_tokens - 1) / (times[-1] - times[0]):.1f} tokens/s")
+    if piece.date is not None:
+        facts.append(f"date {piece.date}")
     if piece.finish_reason == "length":
         facts.append("ended by the length limit")
     note(f"[{', '.join(facts)}]")

@@ -51,7 +51,7 @@ class Exchange(Ticket):
     def take_place(self) -> None:
         super().take_place()
         if self.service.recorder is not None:
-            self._template_time = self.service.recorder.admit()
+            self.service.recorder.admit()
 
     def record(self, transcript: Transcript) -> None:
         """With --record, once the request ends, however it does."""
@@ -62,7 +62,7 @@ class Exchange(Ticket):
         super().close()
         transcript, self._transcript = self._transcript, None  # which refers to this exchange
         if transcript and self.run and self.service.recorder:
-            asked = self.id, self._template_time, self.data, transcript
+            asked = self.id, self.date, self.data, transcript
             self.service.recorder.add(Entry(*asked, self.run.pieces, self.failure))
 
     def _gateway_salts(self) -> list[str]:

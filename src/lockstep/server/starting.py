@@ -58,7 +58,7 @@ def open_server(
         stack.callback(engine.close)
         service = stack.enter_context(contextlib.closing(Service(model, engine, settings)))
         if files is not None:
-            service.recorder = Recorder(files, model, settings, options.date)
+            service.recorder = Recorder(files, model, settings)
             stack.callback(service.recorder.close)
         listener = Listener(service, stream)
         listen(sock)

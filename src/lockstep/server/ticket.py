@@ -1,5 +1,6 @@
 """One request's way through the server, whatever brought it: its place, its seed, its run."""
 
+import datetime
 import json
 import time
 import uuid
@@ -7,13 +8,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from lockstep.api.answers import Piece, Reader
-from lockstep.checks import shown
+from lockstep.checks import Checker, shown
+from lockstep.errors import RequestError
 from lockstep.server.errors import ApiError, as_api_error, invalid
 from lockstep.server.run import Run
 from lockstep.server.service import Service
 
 RETRY_AFTER_SECONDS = 1
 MAX_SALT_CHARS = 1024
+
+_check = Checker(RequestError)
 
 
 class Ticket:
@@ -22,6 +26,8 @@ class Ticket:
         self.id = uuid.uuid4().hex
         self.arrived_at = time.monotonic()
         self.seed: int | None = None
+        self.date = service.model.chat_template.default_date  # so that it never meets midnight
+        self.reported_date: str | None = None  # if the prompt may hold it
         self.failure: str | None = None  # an error's code
         self.run: Run[Any] | None = None
         self.is_generation = False
@@ -74,6 +80,11 @@ class Ticket:
 
     def pick_seed(self, given: int | None) -> int:
         return self.service.settings.pick_seed(given)
+
+    def pick_date(self, given: str | None) -> datetime.date:
+        if given is not None:
+            self.date = _check.date("date", given)
+        return self.date
 
     def report_seed(self, seed: int) -> None:
         self.seed = seed

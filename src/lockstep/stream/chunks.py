@@ -48,6 +48,7 @@ class Chunk(Scores):
     error: str | None
     code: str | None
     seed: int | None
+    date: str | None
     prompt_length: int
     cached: int
     prompt_scores: Scores | None

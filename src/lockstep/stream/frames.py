@@ -32,6 +32,7 @@ class Entry(msgspec.Struct, omit_defaults=True):
     text: str = ""
     reasoning: str = ""
     seed: int | None = None
+    date: str | None = None
     prompt_length: int = 0
     score: float | None = None
     code: str | None = None

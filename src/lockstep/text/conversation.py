@@ -1,5 +1,6 @@
 """What a chat model is asked and what it says, in the same form for every dialect and model."""
 
+import datetime
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Self
@@ -37,6 +38,7 @@ class Conversation:
     grammar: Grammar | None = None  # of the answer's text, after any reasoning
     ending: Ending = "new turn"
     template_values: Mapping[str, Any] = field(default_factory=dict)
+    date: datetime.date | None = None  # that the template sees, in place of the default
     # Of a grammar that is a JSON schema, which harmony shows to the model.
     format_name: str | None = None
     format_description: str | None = None

@@ -51,6 +51,8 @@ class Answer(ABC, Generic[Piece]):
             system_fingerprint=exchange.service.model.fingerprint,
             seed=readers[0].request.sampling.seed,
         )
+        if exchange.reported_date is not None:
+            self._envelope["date"] = exchange.reported_date
 
     def _begin(self) -> None:
         """Sets up all that writing changes."""

@@ -34,7 +34,7 @@ class ChatCompletionAnswer(Answer[TurnPart]):
 
     def __init__(self, exchange: Exchange, values: Json) -> None:
         service = self._service = exchange.service
-        body, conversation = read_conversation(service, values)
+        body, conversation = read_conversation(exchange, values)
         check_alternatives(service, "top_logprobs", body.top_logprobs)
         if body.top_logprobs and not body.logprobs:
             raise invalid("top_logprobs needs logprobs to be true", "top_logprobs")
@@ -44,6 +44,7 @@ class ChatCompletionAnswer(Answer[TurnPart]):
         params = sampling_params(service, body, max_tokens=max_tokens, logprobs=body.top_logprobs)
         check_counts(service.settings, 1, params.n)
         turn = Turn(service.builder, service.model, conversation)
+        exchange.reported_date = turn.date
         conventions = Conventions(exchange.cache_salt(body.cache_salt), grammar=turn.grammar)
         readers = choice_readers(exchange, [turn.prompt], params, conventions)
         super().__init__(exchange, body, [turn.reader(reader) for reader in readers])

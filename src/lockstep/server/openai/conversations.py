@@ -15,7 +15,7 @@ from lockstep.server.openai.common import (
 )
 from lockstep.server.openai.formats import read_grammar, read_tool_grammar
 from lockstep.server.openai.schemas import ChatBody, Role
-from lockstep.server.service import Service
+from lockstep.server.ticket import Ticket
 from lockstep.text.conversation import Conversation, Ending, Message, Tool
 
 _UNBUILT: Unbuilt = UNBUILT | {
@@ -47,9 +47,9 @@ def is_from_text_generation(values: Json) -> bool:
     return values.get("model") == "tgi" and values.keys() >= _TEXT_GENERATION_KEYS
 
 
-def read_conversation(service: Service, values: Json) -> tuple[ChatBody, Conversation]:
+def read_conversation(ticket: Ticket, values: Json) -> tuple[ChatBody, Conversation]:
     body = ChatBody.read(values)
-    check_model(service, body.model)
+    check_model(ticket.service, body.model)
     refuse_unbuilt(values, _UNBUILT | {"best_of": (1, body.n)})
     if isinstance(values.get("text"), dict) and values["text"].get("format") is not None:
         raise invalid("`text.format` is for Responses; here it is `response_format`", "text")
@@ -73,6 +73,7 @@ def read_conversation(service: Service, values: Json) -> tuple[ChatBody, Convers
         grammar=read_grammar(values),
         ending="open" if body.continue_final_message else ending,
         template_values=_object("chat_template_kwargs", body.chat_template_kwargs),
+        date=ticket.pick_date(body.date),
         format_name=optional_text("response_format.json_schema", labels, "name"),
         format_description=optional_text("response_format.json_schema", labels, "description"),
     )

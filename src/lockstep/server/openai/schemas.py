@@ -119,6 +119,7 @@ class ChatTool(TypedDict):
 class ChatBody(SamplingBody):
     messages: SkipValidation[list[ChatMessage]]
     max_completion_tokens: int | None = None
+    date: str | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
     add_generation_prompt: bool | None = None
@@ -155,6 +156,7 @@ class Envelope(TypedDict):
     model: str
     system_fingerprint: str
     seed: int
+    date: NotRequired[str]
 
 
 class CompletionLogprobs(TypedDict):

@@ -39,7 +39,7 @@ class Transcript(NamedTuple):
 @dataclass(frozen=True)
 class Entry:
     request_id: str
-    time: datetime.datetime  # as the chat template saw it
+    date: datetime.date  # as the chat template saw it
     data: bytearray  # the body
     transcript: Transcript
     pieces: list[list[Any]]  # of each reader
@@ -54,14 +54,15 @@ class Entry:
     def lines(self, model: Model, settings: ServerSettings) -> tuple[bytes, bytes]:
         id, readers = ID_PREFIX + self.request_id, self.transcript.readers
         body = self._body(settings.max_json_depth)
+        if model.chat_template.reads_date and self.transcript.url != "/v1/completions":
+            body["date"] = self.date  # so that a batch gives the same answer on another day
         request = {"custom_id": id, "method": "POST", "url": self.transcript.url, "body": body}
         origin = {
             "model": settings.served_model_name,
             "fingerprint": model.fingerprint,
             "max_context": model.max_context,
             "seed": readers[0].request.sampling.seed,
-            "date": self.time.date(),
-            "time": self.time.time(),
+            "date": self.date,
             "token_ids": [
                 [token.token_id for part in parts_in(own) for token in part.tokens]
                 for own in self.pieces

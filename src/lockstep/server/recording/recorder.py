@@ -1,6 +1,5 @@
 """Writes ended requests on a thread of its own, so that no answer waits for the disk."""
 
-import datetime
 import logging
 import queue
 import threading
@@ -10,7 +9,6 @@ from lockstep.server.errors import ApiError
 from lockstep.server.recording.entry import Entry
 from lockstep.server.recording.files import Files
 from lockstep.server.settings import ServerSettings
-from lockstep.text.prompts.clock import PINNED_TIME, template_time
 
 MAX_BACKLOG_BYTES = 256 << 20
 RETRY_SECONDS = 1
@@ -22,10 +20,8 @@ _log = logging.getLogger("lockstep.server")
 class Recorder:
     """While it cannot write, it keeps what it has and lets no new request in."""
 
-    def __init__(
-        self, files: Files, model: Model, settings: ServerSettings, date: datetime.date | None
-    ) -> None:
-        self._files, self._model, self._settings, self._date = files, model, settings, date
+    def __init__(self, files: Files, model: Model, settings: ServerSettings) -> None:
+        self._files, self._model, self._settings = files, model, settings
         self._backlog: queue.SimpleQueue[Entry | None] = queue.SimpleQueue()
         self._num_bytes_added = self._num_bytes_done = 0  # each has one thread that changes it
         self._trouble: str | None = None
@@ -40,12 +36,9 @@ class Recorder:
             return f"this server records every answer, and cannot at the moment: {why}"
         return None
 
-    def admit(self) -> datetime.datetime:
-        """In the request's task. Gives the time that its chat template is then going to see."""
+    def admit(self) -> None:
         if why := self.why_refusing:
             raise ApiError(503, "unavailable", why, headers={"retry-after": str(RETRY_SECONDS)})
-        PINNED_TIME.set(time := template_time(self._date))
-        return time
 
     def add(self, entry: Entry) -> None:
         self._num_bytes_added += entry.num_bytes

@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from lockstep.api.answers import BeamReader, PartReader
-from lockstep.api.params import SamplingParams
+from lockstep.api.params import SamplingParams, date_of
 from lockstep.api.requests import Conventions
 from lockstep.api.turns import Turn, TurnReader
 from lockstep.checks import Checker
@@ -24,7 +24,7 @@ AnyReader = PartReader | TurnReader | BeamReader
 
 _KEYS = ("version", "type", "id", "prompt", "params", "beam_width", "length_penalty", "cache_salt")
 _OPTIONS = [option.name for option in fields(SamplingParams)]
-_BEAM_OPTIONS = ("max_tokens", "stop_token_ids", "ignore_eos")
+_BEAM_OPTIONS = ("max_tokens", "stop_token_ids", "ignore_eos", "date")
 _DEFAULTS = SamplingParams()
 
 _check = Checker(RequestError)
@@ -48,7 +48,9 @@ def read_question(ticket: Ticket, data: bytes) -> list[AnyReader]:
         raise invalid("a submission needs a prompt")
     turn = None
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
-        turn = Turn(service.builder, service.model, Conversation(_as_json(prompt)))
+        conversation = Conversation(_as_json(prompt), date=date_of(params))
+        turn = Turn(service.builder, service.model, conversation)
+        ticket.reported_date = turn.date
     ids = service.builder.prompt_ids(prompt) if turn is None else turn.prompt
 
     if width is not None:

@@ -58,6 +58,8 @@ class Submission(Ticket):
     def _flush(self) -> None:
         for seq, entry in enumerate(self._unsent, self._num_sent):
             entry.id, entry.seq = self._client_id, seq
+        if self._num_sent == 0 and self._unsent:
+            self._unsent[0].date = self.reported_date
         self._num_sent += len(self._unsent)
         self._send(self._unsent.copy())
         self._unsent.clear()

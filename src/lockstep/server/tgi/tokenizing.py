@@ -26,7 +26,7 @@ async def chat_tokenize(exchange: Exchange) -> Response:
     service, values = exchange.service, await exchange.json()
 
     def respond() -> Response:
-        _, conversation = read_conversation(service, values)
+        _, conversation = read_conversation(exchange, values)
         template = service.model.chat_template
         try:
             # Counting a conversation that is too long is one use of this route.

@@ -8,7 +8,7 @@ import datetime
 import hashlib
 import re
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from lockstep.errors import RequestError, one_line
@@ -17,8 +17,7 @@ from lockstep.text.answers.parsing import AnswerFormat
 from lockstep.text.answers.tagged import CALL_END, THINKINGS, Calls, Expected, Thinking
 from lockstep.text.answers.tagged_parser import TaggedFormat
 from lockstep.text.conversation import Conversation, Ending, Message
-from lockstep.text.prompts import fitting, harmony
-from lockstep.text.prompts.clock import template_time
+from lockstep.text.prompts import clock, fitting, harmony
 from lockstep.text.prompts.guards import THINKING_TAGS, Guard, find_tags
 from lockstep.text.prompts.messages import all_text, checked, map_strings
 from lockstep.text.prompts.tool_support import Json, ToolSupport, find_tool_support
@@ -64,6 +63,17 @@ class ChatTemplate:
         self._date = date
         self._writes_harmony = harmony.is_harmony(tokenizer) and not is_given
 
+    @property
+    def default_date(self) -> datetime.date:
+        return self._date or clock.today()
+
+    @cached_property
+    def reads_date(self) -> bool:
+        """Whether its prompts may hold the date."""
+        if self._writes_harmony or "strftime_now" in (self.source or ""):
+            return True
+        return self._for_tools is not None and self._for_tools.reads_date
+
     def compile(self) -> None:
         """Now, and not on first use, so that a broken template stops a server's start."""
         for each in (self, self._for_tools):
@@ -74,7 +84,7 @@ class ChatTemplate:
         """Only the text, of messages that go to the template as they are."""
         conversation = checked(Conversation(messages, ending=ending))
         if self._writes_harmony:
-            return "".join(harmony.write(conversation, self._now()))
+            return "".join(harmony.write(conversation, self.default_date))
         return self._render(_Input(list(map(dict, conversation.messages)), [], {}), ending)
 
     def encode(
@@ -89,7 +99,7 @@ class ChatTemplate:
         """`check_length` sees the prompt's text before it is tokenised."""
         conversation = checked(conversation)
         if self._writes_harmony:
-            pieces = harmony.write(conversation, self._now())
+            pieces = harmony.write(conversation, conversation.date or self.default_date)
             check_length(text := all_text(pieces))
             ids = harmony.encode(pieces, self._tokenizer)
             return Prompt(ids, text, HarmonyFormat(self._tokenizer, conversation, ids))
@@ -144,7 +154,8 @@ class ChatTemplate:
         if (effort := conversation.reasoning_effort) is not None:
             values = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         tools = [fitting.template_tool(tool, support) for tool in conversation.tools]
-        return _Input(messages, tools, values | dict(conversation.template_values))
+        values |= conversation.template_values
+        return _Input(messages, tools, values | self._clock(conversation.date))
 
     def _protect(self, given: _Input, guard: Guard) -> _Input:
         protected = _Input(*map_strings(given, guard.protect))
@@ -207,14 +218,13 @@ class ChatTemplate:
 
     def _run(self, given: _Input, add_generation_prompt: bool) -> str:
         template = self._compiled
-        values = {**self._tokenizer.named_tokens, "documents": None, **given.values}
+        values = {**self._tokenizer.named_tokens, "documents": None} | self._clock() | given.values
         try:
             return template.render(
                 values,
                 messages=given.messages,
                 tools=given.tools or self._no_tools,
                 add_generation_prompt=add_generation_prompt,
-                strftime_now=self._now().strftime,
             )
         except RequestError:  # it was stopped, and would take as long over another form
             raise
@@ -223,8 +233,8 @@ class ChatTemplate:
                 f"the chat template refused the messages: {one_line(error)}"
             ) from None
 
-    def _now(self) -> datetime.date:
-        return template_time(self._date)
+    def _clock(self, date: datetime.date | None = None) -> Json:
+        return {"strftime_now": partial(clock.strftime, date or self.default_date)}
 
     @cached_property
     def _compiled(self) -> "Template":
@@ -243,7 +253,7 @@ class ChatTemplate:
         values = {**self._tokenizer.named_tokens, "messages": [{"role": "user", "content": "Hi"}]}
         for tools in (None, list[Json]()):
             with contextlib.suppress(Exception):
-                self._compiled.render(values, tools=tools, strftime_now=self._now().strftime)
+                self._compiled.render(values | self._clock(), tools=tools)
                 return tools
         return None
 

@@ -67,7 +67,8 @@ class ResponseAnswer:
         self._numbers = itertools.count()
         self._token_ids: list[int] = []
         self._num_cached_tokens = self._num_reasoning_tokens = 0
-        self._response = self._new_response()  # replaced and never altered, like the items
+        # It is replaced and never altered, like the items.
+        self._response = self._new_response() | ({"date": turn.date} if turn.date else {})
 
     async def whole(self, run: Run[list[TurnPart]]) -> Response:
         (pieces,) = await run.results()

@@ -93,6 +93,7 @@ class Question:
             reasoning_effort=body.reasoning.effort if body.reasoning else None,
             grammar=grammars[0] or grammars[1],
             template_values=body.chat_template_kwargs or {},
+            date=exchange.pick_date(body.date),
             format_name=self.format.get("name"),
             format_description=self.format.get("description"),
         )

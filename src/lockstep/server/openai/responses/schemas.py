@@ -115,6 +115,7 @@ class TextOptions(Body):
 class ResponseBody(SamplingBody):
     input: SkipValidation[str | list[OutputItem | CallOutputItem | ItemReference] | None] = None
     instructions: str | None = None
+    date: str | None = None
     previous_response_id: str | None = None
     store: bool | None = None
     tools: SkipValidation[list[OwnTool | Namespace] | None] = None
@@ -164,6 +165,7 @@ class ResponseObject(TypedDict):
     tool_choice: ToolChoice
     seed: int
     system_fingerprint: str
+    date: NotRequired[str]
     prompt_token_ids: NotRequired[list[int]]
     token_ids: NotRequired[list[int]]
 
