@@ -1,4 +1,4 @@
-"""Serves the playground's files. They say nothing about the model, so they need no API key."""
+"""Serves the playground: its files, and a description of the server."""
 
 import functools
 from importlib.resources import files
@@ -7,6 +7,8 @@ from pathlib import PurePath
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
+
+from lockstep.server.playground.description import describe
 
 # Not from `mimetypes`, which goes by the host's settings. A browser refuses a mistyped module.
 _MEDIA_TYPES = {
@@ -38,7 +40,7 @@ async def _send(data: bytes, media_type: str, request: Request) -> Response:
     return Response(data, headers=_HEADERS, media_type=media_type)
 
 
-ROUTES = [Route("/ui", _to_page)] + [
+_FILES = [Route("/ui", _to_page)] + [
     Route(
         "/ui/" + file.name.removesuffix("index.html"),
         functools.partial(_send, file.read_bytes(), media_type),
@@ -46,4 +48,6 @@ ROUTES = [Route("/ui", _to_page)] + [
     for file in (files(__package__) / "static").iterdir()
     if (media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix))
 ]
-PATHS = frozenset(route.path for route in ROUTES)
+ROUTES = [*_FILES, Route("/ui/server", describe)]
+# These say nothing about the model, so they need no API key.
+PATHS = frozenset(route.path for route in _FILES)

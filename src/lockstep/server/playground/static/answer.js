@@ -11,7 +11,9 @@ export class Answer {
   element = byId("answer").content.firstElementChild.cloneNode(true);
   tokens = [];
   text = { reasoning: "", content: "" };
+  request;
   seed;
+  date; // if the chat template printed it
   fingerprint;
   finishReason; // missing if it was stopped, or failed
 
@@ -20,18 +22,16 @@ export class Answer {
   #sentAt;
   #firstStep;
 
-  constructor(request, { onRepeat, onSeed }) {
-    this.request = request;
-    if (request.messages) {
-      this.#part(".question").append(request.messages.at(-1).content);
+  constructor({ messages, prompt }, { onRepeat, onSeed }) {
+    if (messages) {
+      this.#part(".question").append(messages.at(-1).content);
     } else {
       this.#part(".question").remove();
-      this.#boxes.content.append(element("span", "prompt", request.prompt));
+      this.#boxes.content.append(element("span", "prompt", prompt));
     }
     this.#part(".seed button").onclick = () => onSeed(this.seed);
-    for (const button of this.element.querySelectorAll(".repeat button")) {
-      button.onclick = () => onRepeat(this, Number(button.value));
-    }
+    this.#part(".alone").onclick = () => onRepeat(this, false);
+    this.#part(".in-batch").onclick = () => onRepeat(this, true);
   }
 
   /** What the next turn's request says of this one. */
@@ -40,20 +40,22 @@ export class Answer {
     return [this.request.messages.at(-1), { role: "assistant", content, reasoning_content: reasoning || undefined }];
   }
 
-  async run(signal) {
-    this.element.ariaBusy = "true";
+  /** `room` is the number of tokens that the context has left for the answer. */
+  async run({ request, room }, signal) {
+    this.request = request;
     this.#sentAt = performance.now();
     try {
       for await (const step of generate(this.request, signal)) this.#add(step);
     } finally {
       const unfinished = signal.aborted ? "stopped" : "failed";
-      this.#part(".ending").textContent = { stop: "", length: "cut at the limit" }[this.finishReason] ?? unfinished;
+      const length = this.tokens.length < room ? "cut at the limit" : "cut: the context is full";
+      this.#part(".ending").textContent = { stop: "", length }[this.finishReason] ?? unfinished;
       this.#part(".repeat").hidden = false;
       this.element.ariaBusy = "false";
     }
   }
 
-  async runAgain(batchSize, signal) {
+  async runAgain(isInBatch, signal) {
     const verdict = this.#part(".verdict");
     const say = (state, ...words) => {
       verdict.className = `verdict ${state}`;
@@ -64,7 +66,7 @@ export class Answer {
     this.#part(".parted")?.classList.remove("parted");
     showProgress(0);
     try {
-      const { isSame, reason, token } = await repeat(this, batchSize, signal, showProgress);
+      const { isSame, reason, token } = await repeat(this, isInBatch, signal, showProgress);
       say(isSame ? "same" : "different", element("strong", "", isSame ? "Same bits" : "Different"), " ", reason);
       const spans = [...this.element.querySelectorAll(".token")];
       spans.find((span) => tokensOf.get(span).includes(token))?.classList.add("parted");
@@ -76,6 +78,7 @@ export class Answer {
 
   #add(step) {
     ({ seed: this.seed, fingerprint: this.fingerprint, finishReason: this.finishReason } = step);
+    this.date ??= step.date;
     this.tokens.push(...step.tokens);
     for (const token of step.tokens) this.#alignment.add(token);
     if (step.finishReason) this.#alignment.finish();

@@ -1,4 +1,4 @@
-// The server's public routes. Both kinds of completion come out as one kind of step.
+// The server's routes. Both kinds of completion come out as one kind of step.
 
 const ROOT = new URL("..", import.meta.url);
 
@@ -9,29 +9,30 @@ export function useKey(key) {
 }
 
 export class ServerError extends Error {
-  constructor(message, status) {
+  constructor(message, { status, code, param } = {}) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, code, param });
   }
 }
 
-export async function describeModel() {
-  const info = await (await call("info")).json();
-  const tokenizer = await (await call("tokenizer_info")).json();
-  return {
-    name: info.model_id,
-    fingerprint: info.system_fingerprint,
-    hasTemplate: tokenizer.chat_template !== null,
-  };
+export async function describeServer(signal) {
+  return (await call("ui/server", { signal })).json();
+}
+
+/** Of a request's `messages` or `prompt`, as the model will see them. */
+export async function countTokens(input, signal) {
+  const options = { method: "POST", body: JSON.stringify(input), signal };
+  const counted = await (await call(input.messages ? "chat_tokenize" : "tokenize", options)).json();
+  return counted.count ?? counted.tokenize_response.length;
 }
 
 /**
- * Yields the steps of the first choice: `{tokens, reasoning, content, finishReason, seed, fingerprint}`.
- * A request has the API's own fields, and `numAlternatives`. Its `seed` is a BigInt or missing.
+ * Yields the steps of the first choice: `{tokens, reasoning, content, finishReason, seed, date, fingerprint}`.
+ * A request has the API's own fields, and `alternatives`. Its `seed` is a BigInt or missing.
  */
-export async function* generate({ seed, numAlternatives, ...fields }, signal) {
+export async function* generate({ seed, alternatives, ...fields }, signal) {
   const isChat = "messages" in fields;
-  const logprobs = isChat ? { logprobs: true, top_logprobs: numAlternatives } : { logprobs: numAlternatives };
+  const logprobs = isChat ? { logprobs: true, top_logprobs: alternatives } : { logprobs: alternatives };
   const json = JSON.stringify({ ...fields, ...logprobs, stream: true, return_token_ids: true });
   // A seed has 64 bits and a number here only 53, so it goes out as digits and comes back in a header.
   const body = `{"seed":${seed ?? null},${json.slice(1)}`;
@@ -39,29 +40,31 @@ export async function* generate({ seed, numAlternatives, ...fields }, signal) {
   const usedSeed = BigInt(response.headers.get("x-lockstep-seed"));
 
   for await (const chunk of events(response)) {
-    if (chunk.error) throw new ServerError(chunk.error.message);
+    if (chunk.error) throw new ServerError(chunk.error.message, chunk.error);
     const [choice] = chunk.choices;
     if (choice.index !== 0) continue;
     yield {
       ...(isChat ? chatStep(choice) : completionStep(choice)),
       finishReason: choice.finish_reason,
       seed: usedSeed,
+      date: chunk.date,
       fingerprint: chunk.system_fingerprint,
     };
     if (choice.finish_reason) return;
   }
-  throw new ServerError("The connection was lost before the answer ended.");
+  throw new Error("The connection was lost before the answer ended.");
 }
 
 async function call(path, options = {}) {
   const headers = { ...authorization, "content-type": "application/json" };
   const response = await fetch(new URL(path, ROOT), { ...options, headers }).catch((error) => {
-    throw options.signal?.aborted ? error : new ServerError("The server cannot be reached.");
+    throw options.signal?.aborted ? error : new Error("The server cannot be reached. Check that it runs, and try again.");
   });
   if (response.ok) return response;
   // OpenAI's shape, TGI's, or a proxy's own page.
-  const { error } = await response.json().catch(() => ({}));
-  throw new ServerError(error?.message ?? error ?? `The server answered ${response.status}.`, response.status);
+  const { error, error_type: code } = await response.json().catch(() => ({}));
+  const { status } = response;
+  throw new ServerError(error?.message ?? error ?? `status ${status}`, { status, code: error?.code ?? code, param: error?.param });
 }
 
 async function* events(response) {

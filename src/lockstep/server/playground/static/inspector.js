@@ -5,6 +5,7 @@ import { byId, element } from "./dom.js";
 import { exactly, percent } from "./probability.js";
 
 const GAP = 8; // pixels between the card and its token, or the window's edge
+const MIN_HEIGHT = 120; // pixels that a card needs to be worth scrolling
 const MAX_SHARED_ROWS = 2; // alternatives for each token of a split character, so that four fit a phone
 const SIGNS = { " ": "·", "\n": "↵", "\t": "⇥" };
 
@@ -14,17 +15,34 @@ let inspected = null;
 /** For each span of an answer, the tokens that spell it. */
 export const tokensOf = new WeakMap();
 
+/** The card is for the token under the pointer or the one with the focus, whichever moved last. */
 export function watchTokens(scroller) {
+  let [pointed, focused, isPointing] = [null, null, false];
   const spanOf = (target) => (tokensOf.has(target) ? target : null);
-  const inspectFocused = () => inspect(spanOf(document.activeElement));
-  scroller.addEventListener("pointerover", ({ target }) => (spanOf(target) ? inspect(target) : inspectFocused()));
-  scroller.addEventListener("pointerleave", inspectFocused);
-  scroller.addEventListener("focusin", inspectFocused); // a tap gives the focus too
-  scroller.addEventListener("focusout", () => inspect(null));
-  scroller.addEventListener("keydown", (event) => spanOf(event.target) && moveFocus(event));
+  const focus = (target) => {
+    [pointed, focused, isPointing] = [null, spanOf(target), false];
+    inspect(focused);
+  };
+  const point = ({ type, target, pointerType }) => {
+    isPointing ||= type !== "pointerover"; // which also comes when the text moves under a pointer at rest
+    if (!isPointing || pointerType === "touch" || target === pointed) return; // a tap gives the focus
+    pointed = target;
+    if (!card.contains(target)) inspect(spanOf(target) ?? focused);
+  };
+  for (const type of ["pointermove", "pointerover", "wheel"]) addEventListener(type, point);
+  document.documentElement.addEventListener("pointerleave", point);
+  addEventListener("focusin", ({ target }) => focus(target));
+  addEventListener("focusout", () => focus(null));
+  addEventListener("keydown", (event) => {
+    if (event.key === "Escape") return inspect((focused = null));
+    if (!spanOf(event.target)) return;
+    if (focused !== event.target || isPointing) focus(event.target);
+    moveFocus(event);
+    scrollCard(event);
+  });
+  card.onmousedown = (event) => event.preventDefault(); // the token keeps the focus
   scroller.addEventListener("scroll", position);
-  addEventListener("resize", position);
-  addEventListener("keydown", ({ key }) => key === "Escape" && inspect(null));
+  new ResizeObserver(position).observe(scroller);
 }
 
 /** A text is one stop for Tab, and the arrows move within it. */
@@ -39,7 +57,15 @@ function moveFocus(event) {
   next.focus();
 }
 
+function scrollCard(event) {
+  const direction = { ArrowUp: -1, PageUp: -1, ArrowDown: 1, PageDown: 1 }[event.key];
+  if (!direction || !card.classList.contains("scrolls") || card.hidden) return;
+  event.preventDefault();
+  card.scrollTop += (direction * card.clientHeight) / 2;
+}
+
 function inspect(span) {
+  if (span === inspected) return;
   inspected?.removeAttribute("aria-describedby");
   inspected = span;
   card.hidden = !span;
@@ -49,19 +75,40 @@ function inspect(span) {
   const isSplit = tokens.length > 1;
   card.replaceChildren(...tokens.map((token) => table(token, isSplit ? MAX_SHARED_ROWS : Infinity)));
   if (isSplit) card.prepend(element("p", "note", `${tokens.length} tokens make this character.`));
+  card.scrollTop = 0;
   position();
 }
 
 function position() {
   if (!inspected) return;
-  const lines = inspected.getClientRects();
-  if (lines.length === 0) return inspect(null);
-  const token = lines[lines.length - 1];
-  const { offsetWidth: width, offsetHeight: height } = card;
-  const { right } = inspected.parentElement.getBoundingClientRect();
-  const fitsBelow = token.bottom + height + 2 * GAP <= innerHeight;
-  card.style.top = `${Math.max(GAP, fitsBelow ? token.bottom + GAP : token.top - GAP - height)}px`;
-  card.style.left = `${Math.max(GAP, Math.min(token.left, right - width))}px`;
+  const token = [...inspected.getClientRects()].at(-1);
+  if (!token) return inspect(null);
+  const view = byId("scroller").getBoundingClientRect();
+  card.hidden = inspected.getBoundingClientRect().top > view.bottom || token.bottom < view.top;
+  if (card.hidden) return;
+
+  const height = card.scrollHeight + 2 * card.clientTop;
+  const { left, top, room = height } = findPlace(token, view, card.offsetWidth, height);
+  card.style.left = `${Math.max(GAP, left)}px`;
+  card.style.top = `${Math.max(GAP, top)}px`;
+  card.style.maxHeight = room < height ? `${room}px` : "";
+  card.classList.toggle("scrolls", room < height);
+}
+
+/** A card that may have to scroll touches its token, so that the pointer can cross to it. */
+function findPlace(token, view, width, height) {
+  const [first, last] = [GAP, innerHeight - GAP];
+  const left = Math.min(token.left, inspected.parentElement.getBoundingClientRect().right - width);
+  if (token.bottom + GAP + height <= last) return { left, top: token.bottom + GAP };
+  if (token.top - GAP - height >= first) return { left, top: token.top - GAP - height };
+
+  // One that scrolls takes the pointer, so it keeps off the buttons if that leaves it enough room.
+  const isWhole = height <= last - first;
+  const [from, to] = isWhole || view.height < 2 * MIN_HEIGHT ? [first, last] : [view.top, view.bottom];
+  const beside = [token.left - width, token.right].find((x) => x >= GAP && x + width + GAP <= innerWidth);
+  if (beside || isWhole) return { left: beside ?? left, top: Math.max(from, Math.min(token.top, to - height)), room: to - from };
+  const [above, below] = [token.top - from, to - token.bottom];
+  return below > above ? { left, top: token.bottom, room: below } : { left, top: Math.max(from, token.top - height), room: above };
 }
 
 function table(token, maxAlternatives) {

@@ -1,112 +1,60 @@
-// The page: its two modes, the composer, the API key, and the one request that may be running.
+// The page: shows the current mode, and takes what is typed and pressed to it.
 
-import { Answer } from "./answer.js";
-import { describeModel, useKey } from "./api.js";
+import { useKey } from "./api.js";
 import { byId } from "./dom.js";
+import { goTo, place } from "./follow.js";
 import { watchTokens } from "./inspector.js";
+import { keep, kept } from "./kept.js";
+import { Mode } from "./mode.js";
+import { dropRepeatedPresses } from "./presses.js";
 import { legend } from "./probability.js";
-import { readSettings, systemMessages, useSeed } from "./settings.js";
+import { explain } from "./refusals.js";
+import { connect } from "./server.js";
 
-const FOLLOW_DISTANCE = 40; // pixels from the end within which the view follows an answer
+const [draft, error, send, stop, unlock] = ["draft", "error", "send", "stop", "unlock"].map(byId);
+const [chat, completion] = ["chat", "completion"].map((name) => new Mode(name, show));
+let mode = kept("mode") === completion.name ? completion : chat;
 
-const [draft, scroller, unlock] = ["draft", "scroller", "unlock"].map(byId);
-const modes = Object.fromEntries([...byId("modes").querySelectorAll("input")].map((input) => [input.value, input]));
-const answers = { chat: [], completion: [] };
-let running = null; // its AbortController
-
-const mode = () => (modes.chat.checked ? "chat" : "completion");
-
-function showMode() {
-  const isChat = mode() === "chat";
+function show() {
+  const { name, isChat, isRunning } = mode;
+  byId("modes").querySelector(`[value=${name}]`).checked = true;
   byId("chat").hidden = byId("system-group").hidden = !isChat;
   byId("completion").hidden = isChat;
-  byId("send").textContent = isChat ? "Send" : "Continue";
   draft.ariaLabel = isChat ? "Message" : "Prompt";
   draft.placeholder = isChat ? "Write a message" : "Write the start of a text";
-}
+  // Setting them anew would end an input method's composition, and have the error read out again.
+  if (draft.value !== mode.draft) draft.value = mode.draft;
+  if (error.textContent !== mode.error) error.textContent = mode.error;
 
-async function connect() {
-  const { name, fingerprint, hasTemplate } = await describeModel();
-  document.title = `${name} · Lockstep`;
-  byId("model").textContent = name;
-  byId("fingerprint").textContent = fingerprint;
-  byId("no-template").hidden = hasTemplate;
-  modes.completion.checked ||= !hasTemplate; // chat stays in reach, since harmony needs no template
-  showMode();
-}
-
-function report(error) {
-  if (error.status === 401) unlock.showModal();
-  else byId("error").textContent = error.message;
-}
-
-/** Runs `work` with the signal of the Stop button. */
-async function stoppable(work) {
-  running = new AbortController();
-  byId("error").textContent = "";
-  showRunning(true);
-  try {
-    await work(running.signal);
-  } catch (error) {
-    if (!running.signal.aborted) report(error);
-  } finally {
-    running = null;
-    showRunning(false);
-  }
-}
-
-function showRunning(isRunning) {
-  const [shown, other] = (isRunning ? ["stop", "send"] : ["send", "stop"]).map(byId);
-  const hadFocus = document.activeElement === other;
-  [shown.hidden, other.hidden] = [false, true];
-  if (hadFocus) shown.focus();
+  // Stop never takes Send's place or hands it the focus, so a second press cannot undo the first.
+  send.textContent = isChat ? "Send" : "Continue";
+  send.ariaDisabled = String(isRunning);
+  if (!isRunning && document.activeElement === stop) byId("scroller").focus();
+  stop.hidden = !isRunning;
   document.body.classList.toggle("running", isRunning);
 }
 
-async function send(settings, signal) {
-  const [text, isChat, earlier] = [draft.value, mode() === "chat", answers[mode()]];
-  const input = isChat
-    ? { messages: [...systemMessages(), ...earlier.flatMap((turn) => turn.messages), { role: "user", content: text }] }
-    : { prompt: text };
-  const answer = new Answer({ ...settings, ...input }, { onRepeat: runAgain, onSeed: useSeed });
-  byId(mode()).append(answer.element);
-  scroller.scrollTop = scroller.scrollHeight;
-  if (isChat) draft.value = "";
-  byId("progress").textContent = "Answering.";
-  try {
-    await answer.run(signal);
-  } finally {
-    byId("progress").textContent = answer.text.content;
-    if (answer.tokens.length > 0) {
-      earlier.push(answer);
-      byId("fingerprint").textContent = answer.fingerprint; // the server may have been restarted
-    } else if (answer.element.isConnected) {
-      answer.element.remove();
-      if (isChat) draft.value = [text, draft.value].filter(Boolean).join("\n");
-    }
-  }
+function switchTo(other) {
+  mode.place = place();
+  mode = other;
+  keep("mode", mode.name);
+  show();
+  goTo(mode.place);
 }
 
-function runAgain(answer, batchSize) {
-  if (!running) stoppable((signal) => answer.runAgain(batchSize, signal));
-}
-
-/** Keeps the end in view as it grows, unless the reader has scrolled away from it. */
-function followAnswers() {
-  let height = 0;
-  const observer = new ResizeObserver(() => {
-    const wasAtEnd = height - scroller.scrollTop - scroller.clientHeight < FOLLOW_DISTANCE;
-    height = scroller.scrollHeight;
-    if (wasAtEnd) scroller.scrollTop = height;
-  });
-  for (const name in answers) observer.observe(byId(name));
+async function start() {
+  const { canChat } = await connect();
+  if (!canChat && !chat.draft && !chat.isRunning) switchTo(completion);
 }
 
 byId("composer").onsubmit = (event) => {
   event.preventDefault();
-  const settings = running ? null : readSettings();
-  if (settings) stoppable((signal) => send(settings, signal));
+  if (mode.isRunning) return;
+  mode.send();
+  goTo(Infinity);
 };
+
+draft.oninput = () => (mode.draft = draft.value);
 
 draft.onkeydown = (event) => {
   // A phone's keyboard has no Shift+Enter, and an input method takes Enter for itself.
@@ -114,16 +62,13 @@ draft.onkeydown = (event) => {
   const isComposing = event.isComposing || event.keyCode === 229; // Safari gives only the code
   if (event.key !== "Enter" || isComposing || isNewLine) return;
   event.preventDefault();
-  byId("composer").requestSubmit();
+  if (!event.repeat) byId("composer").requestSubmit();
 };
 
-byId("stop").onclick = () => running?.abort();
+stop.onclick = () => mode.stop();
 
 byId("clear").onclick = () => {
-  running?.abort();
-  answers[mode()] = [];
-  byId(mode()).replaceChildren();
-  byId("error").textContent = "";
+  mode.clear();
   draft.focus();
 };
 
@@ -131,18 +76,20 @@ unlock.onsubmit = async (event) => {
   event.preventDefault();
   useKey(byId("key").value.trim());
   try {
-    await connect();
-    byId("key").value = byId("key-error").textContent = "";
+    await start();
+    byId("key").value = byId("key-error").textContent = chat.error = completion.error = "";
+    show();
     unlock.close();
-  } catch (error) {
-    byId("key-error").textContent = error.status === 401 ? "That is not this server’s key." : error.message;
+  } catch (refusal) {
+    byId("key-error").textContent = refusal.status === 401 ? "That is not this server’s key." : explain(refusal);
     byId("key").select();
   }
 };
 
-byId("modes").onchange = showMode;
+byId("modes").onchange = ({ target }) => switchTo(target.value === chat.name ? chat : completion);
 byId("legend").append(...legend());
-watchTokens(scroller);
-followAnswers();
-showMode();
-connect().catch(report);
+watchTokens(byId("scroller"));
+dropRepeatedPresses();
+if (draft.value) mode.draft = draft.value; // typed while the scripts were loading
+show();
+start().catch((refusal) => mode.report(refusal));

@@ -4,19 +4,22 @@ import { areSame } from "./alignment.js";
 import { generate } from "./api.js";
 import { counted } from "./dom.js";
 import { exactly } from "./probability.js";
+import { connect } from "./server.js";
 
 /**
  * Gives `{isSame, reason, token}`, where `token` is the answer's first that did not come again.
  * The other choices of a request share its steps, and its first choice must not depend on them.
  */
-export async function repeat(answer, batchSize, signal, onProgress) {
-  const { request, seed, tokens, fingerprint, finishReason } = answer;
-  const limit = finishReason ? {} : { max_tokens: tokens.length }; // as far as it got
+export async function repeat(answer, isInBatch, signal, onProgress) {
+  const server = await connect(signal);
+  const batchSize = isInBatch ? server.batchSize : 1;
+  const { request, seed, date, tokens, fingerprint } = answer;
+  const again = { ...request, seed, date, n: batchSize, max_tokens: tokens.length }; // as far as it got
   let count = 0;
   let otherFingerprint = "";
   const parted = (reason) => ({ isSame: false, reason: reason + otherFingerprint, token: tokens[count] });
 
-  for await (const step of generate({ ...request, ...limit, seed, n: batchSize }, signal)) {
+  for await (const step of generate(again, signal)) {
     if (step.fingerprint !== fingerprint) {
       otherFingerprint = ` The fingerprint was ${fingerprint}, and is now ${step.fingerprint}.`;
     }

@@ -12,78 +12,12 @@ import pytest
 from playwright.sync_api import expect
 
 from support import tiny
-from support.browser import chromium
 from support.formats import chat_in, save_tokenizer, says
-from support.serving import PATIENCE, eventually, serve, serve_script
+from support.playground import CHAT, COMPLETIONS, tamper
+from support.serving import eventually, serve, serve_script
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HTML = "<img src=x onerror=\"document.title=1\"><script>alert(1)</script> &amp; </div><b>'b'</b>"
 KEY = "s3cret&key"
-
-
-class Playground:
-    def __init__(self, page):
-        self.page = page
-        self.answer = page.locator("article").last
-        self.tokens = self.answer.locator(".content .token")
-        self.verdict = self.answer.locator(".verdict")
-        self.card = page.get_by_role("tooltip")
-        self.error = page.locator("#error")
-        self.draft = page.locator("#draft")
-
-    def button(self, name):
-        return self.page.get_by_role("button", name=name, exact=True).last
-
-    def fill(self, **fields):
-        for label, value in fields.items():
-            self.page.get_by_label(label.replace("_", " ").capitalize(), exact=True).fill(
-                str(value)
-            )
-
-    def send(self, text):
-        """Gives the request's body."""
-        self.draft.fill(text)
-        with self.page.expect_request("**/completions") as sent:
-            self.page.locator("#send").click()
-        return sent.value.post_data_json
-
-    def ask(self, text):
-        body = self.send(text)
-        expect(self.answer).to_have_attribute("aria-busy", "false")
-        return body
-
-    def texts(self, selector):
-        return self.answer.locator(selector).all_text_contents()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=1000 * PATIENCE)
-    with chromium() as opened:
-        yield opened
-
-
-@pytest.fixture
-def visit(browser):
-    """Afterwards, checks that the page kept to its server and logged only the given refusals."""
-
-    @contextlib.contextmanager
-    def visiting(url, refusals=(), **options):
-        urls, errors = [], []
-        with browser.new_context(**options) as context:
-            context.set_default_timeout(1000 * PATIENCE)
-            context.on("request", lambda request: urls.append(request.url))
-            context.on("console", lambda message: errors.append(message.text))
-            context.on("weberror", lambda error: errors.append(str(error.error)))
-            page = context.new_page()
-            page.goto(url + "/ui")
-            yield Playground(page)
-        assert [x for x in urls if not x.startswith(url + "/") or "?" in x] == []
-        logged = r"Failed to load resource: the server responded with a status of (\d+) .*"
-        assert [re.sub(logged, r"\1", error) for error in errors] == list(map(str, refusals))
-
-    with contextlib.ExitStack() as stack:
-        yield lambda *args, **options: stack.enter_context(visiting(*args, **options))
 
 
 def test_a_chat_shows_the_models_own_probabilities_to_pointer_and_keys(visit, server):
@@ -145,18 +79,6 @@ def test_a_drawn_seed_gives_the_same_bits_again_and_can_be_reused(visit, server,
     expect(ui.page.get_by_label("Seed")).to_have_value(seed)
 
 
-def tamper(page, change):
-    """From now on, `change` gets the chunks of each chat answer on their way to the page."""
-
-    def relay(route):
-        response = route.fetch()
-        chunks = [json.loads(x) for x in re.findall(r"^data: (\{.*)$", response.text(), re.M)]
-        change(chunks)
-        route.fulfill(response=response, body="".join(f"data: {json.dumps(x)}\n\n" for x in chunks))
-
-    page.route("**" + CHAT, relay)
-
-
 def entry_of(chunk):
     return chunk["choices"][0]["logprobs"]["content"][0]
 
@@ -186,6 +108,25 @@ def test_running_again_notices_any_difference(visit, server):
         ui.button("Run again").click()
         expect(ui.verdict).to_contain_text("Different " + reason)
         assert ui.texts(".parted") == [third]
+
+
+def test_running_again_sends_the_date_that_the_answer_had(visit, model_copy):
+    template = "{{ strftime_now('%d %B %Y') }}" + tiny.TEMPLATE
+    tiny.edit_json(model_copy / "tokenizer_config.json", chat_template=template)
+    with serve(model_copy) as server:
+        ui = visit(server.url)
+        ui.fill(max_tokens=3)
+
+        def ask_on_another_day(route):
+            body = route.request.post_data_json | {"date": "2024-02-29"}
+            route.continue_(post_data=json.dumps(body))
+
+        ui.page.route("**" + CHAT, ask_on_another_day, times=1)
+        ui.ask("Hi")
+        ui.button("Run again").click()
+        expect(ui.verdict).to_contain_text("Same bits")
+        assert ui.sent[-1]["date"] == "2024-02-29"
+        assert "date" not in ui.ask("And today?")
 
 
 def test_shades_follow_the_legend_in_order_of_lightness_and_stay_readable(visit, server):
@@ -235,19 +176,13 @@ def test_stop_cancels_the_request_and_what_came_can_be_run_again(visit, server):
     expect(ui.verdict).to_have_text("Same bits 3 tokens and every logprob.")
 
 
-def test_errors_are_shown_and_lose_nothing(visit, server):
-    ui = visit(server.url, refusals=[400])
-    ui.fill(temperature=5000)
-    body = ui.send("Hi")
-    expect(ui.error).to_have_text(server.post(CHAT, **body).json()["error"]["message"])
-    expect(ui.draft).to_have_value("Hi")
-    expect(ui.answer).to_have_count(0)
-
+def test_an_answer_that_fails_keeps_what_came(visit, server):
+    ui, messages = visit(server.url), [{"role": "user", "content": "Hi"}]
     server.says(*"abcdef")
-    ui.fill(temperature="", max_tokens=6)
-    whole = server.post(CHAT, messages=body["messages"], max_tokens=1, return_token_ids=True)
+    ui.fill(max_tokens=6)
+    whole = server.post(CHAT, messages=messages, max_tokens=1, return_token_ids=True)
     server.puppet.failing_prompt = whole.json()["prompt_token_ids"]
-    assert ui.ask("Hi")["messages"] == body["messages"]
+    assert ui.ask("Hi")["messages"] == messages
     expect(ui.error).to_contain_text("NaN")
     assert (ui.texts(".content"), ui.texts(".ending")) == (["ab"], ["failed"])
 
@@ -268,7 +203,9 @@ def test_reasoning_stands_apart_and_all_output_stays_text(visit, tmp_path, name)
     with serve_script(save_tokenizer(name, tmp_path), ids, served_model_name=HTML) as server:
         ui = visit(server.url)
         expect(ui.page.locator("#model")).to_have_text(HTML)
-        ui.page.get_by_label("Chat", exact=True).check()  # this harmony has no template
+        expect(
+            ui.page.get_by_label("Chat", exact=True)
+        ).to_be_checked()  # harmony needs no template
         ui.ask(HTML)
         assert ui.texts(".question, .tokens") == [HTML, thought, text]
         coloured = thought.replace("\n\n", "\n") if name == "harmony" else thought
@@ -347,7 +284,7 @@ def locked(tiny_model):
 def test_behind_a_prefix_it_asks_for_the_key_and_keeps_it_in_memory(visit, locked):
     locked.says("Yes", tiny.EOS)
     with proxy_to(locked, "/a/prefix") as url:
-        ui = visit(url, refusals=[401, 401])
+        ui = visit(url, refusals=[401, 401, 401])
         dialog, field = ui.page.get_by_role("dialog"), ui.page.locator("#key")
         field.fill("wrong")
         field.press("Enter")
@@ -359,8 +296,11 @@ def test_behind_a_prefix_it_asks_for_the_key_and_keeps_it_in_memory(visit, locke
         ui.draft.press("Enter")
         expect(ui.answer).to_have_attribute("aria-busy", "false")
         assert ui.texts(".content") == ["Yes"]
-        assert ui.page.evaluate("localStorage.length + sessionStorage.length") == 0
+        stored = ui.page.evaluate("({...localStorage, ...sessionStorage})")
+        assert stored == {"lockstep.draft.chat": ""}
         assert (ui.page.url, ui.page.context.cookies()) == (url + "/ui/", [])
+        ui.page.reload()
+        expect(dialog).to_be_visible()
 
 
 def test_only_the_pages_own_files_are_open(locked):
@@ -374,5 +314,6 @@ def test_only_the_pages_own_files_are_open(locked):
     assert locked.request("HEAD", "/ui/main.js").status_code == 200
     for method, path in [("POST", "/ui/"), ("GET", "/ui/routes.py"), ("GET", "/ui/..%2Finfo")]:
         assert locked.request(method, path).status_code == 401
+    assert locked.get("/ui/server").status_code == 401
     key = {"authorization": f"Bearer {KEY}"}
     assert locked.get("/ui/other.js", headers=key).status_code == 404
