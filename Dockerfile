@@ -16,4 +16,5 @@ EXPOSE 8000
 # The first start may have to download a model.
 HEALTHCHECK --start-period=30m --timeout=10s CMD no_proxy='*' python -c \
   "import urllib.request; urllib.request.urlopen('http://127.0.0.1:${PORT:-8000}/health')"
+# That address needs LOCKSTEP_API_KEY, or the argument --no-api-key.
 ENTRYPOINT ["lockstep", "serve", "--host", "0.0.0.0"]

@@ -17,6 +17,14 @@ class OptionError(LockstepError, ValueError):
     """An engine option is out of range, or does not suit this model or machine."""
 
 
+class FingerprintError(OptionError):
+    """No settings give the model the fingerprint that is wanted."""
+
+
+class IncompleteError(LockstepError):
+    """The work came to its end, but a part of it failed or is missing."""
+
+
 class RequestError(LockstepError, ValueError):
     """A prompt or a sampling option was refused. Nothing of that call has run."""
 
@@ -26,7 +34,7 @@ class ContextError(RequestError):
 
 
 class BackendLostError(LockstepError):
-    """A back end cannot go on, through no fault of the requests in its step."""
+    """A back end or a helper process cannot go on, through no fault of a request."""
 
 
 class GenerationError(LockstepError):

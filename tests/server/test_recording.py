@@ -1,5 +1,6 @@
 """`lockstep serve --record`: what it keeps, also through restarts, kills and full disks."""
 
+import contextlib
 import errno
 import json
 import os
@@ -12,6 +13,7 @@ import pytest
 import requests
 
 from lockstep import OptionError
+from lockstep.errors import IncompleteError
 from lockstep.server.recording import files, recorder
 from support import command
 from support.auditing import audit, batch, verdicts
@@ -80,7 +82,7 @@ def said(answer):
     return answer.get("choices") or [item["content"] for item in answer["output"]]
 
 
-def test_tgi_is_recorded_as_completions_and_the_rest_is_left_out(model, tmp_path, caplog):
+def test_tgi_is_recorded_as_completions(model, tmp_path):
     sampled = {"max_new_tokens": 12, "temperature": 0.7, "top_k": 50, "repetition_penalty": 1.3}
     regex = {"max_new_tokens": 8, "grammar": {"type": "regex", "value": "[a-z]+"}, "truncate": 2}
     with recording(model, tmp_path) as server:
@@ -90,13 +92,51 @@ def test_tgi_is_recorded_as_completions_and_the_rest_is_left_out(model, tmp_path
         ]
         stream = server.post("/generate_stream", inputs="The", parameters=sampled | {"seed": 1})
         texts.append(frames(stream)[-1]["generated_text"])
-        penalised = {"max_new_tokens": 2, "frequency_penalty": 1.0}
-        server.post("/generate", inputs="The", parameters=penalised).raise_for_status()
-        server.put("/api", prompts=["The"], tokens_to_generate=2).raise_for_status()
     for text, answer in zip(texts, answers(tmp_path / "out.jsonl").values(), strict=True):
         assert text in [choice["text"] for choice in answer["choices"]]
     assert verdicts(audit(model, tmp_path)) == ["confirmed"] * 4
-    assert "NOT recorded: no completion has TGI's frequency_penalty" in caplog.text
+
+
+def test_what_cannot_be_recorded_is_refused(model, tmp_path):
+    penalised = {"max_new_tokens": 2, "frequency_penalty": 1.0}
+    with recording(model, tmp_path) as server:
+        for refusal in [
+            server.post("/generate", inputs="The", parameters=penalised),
+            server.post("/generate_stream", inputs="The", parameters=penalised),
+            server.put("/api", prompts=["The"], tokens_to_generate=2),
+            server.put("/api", prompts=["The"], tokens_to_generate=2, beam_width=2),
+        ]:
+            assert "records every answer (--record)" in refusal.text
+        assert server.puppet.num_steps == 0
+    with pytest.raises(OptionError, match="--stream-bind"):
+        recording(model, tmp_path, stream_bind="tcp://127.0.0.1:0").__enter__()
+
+
+def test_without_its_folder_it_refuses_and_ends_with_a_failing_status(model, tmp_path):
+    folder = tmp_path / "traffic"
+    with command.started(model, "--port", 0, "--record", folder) as (process, url, _):
+        assert requests.post(url + COMPLETIONS, json=SHORT).ok
+        eventually(lambda: (folder / "out.jsonl").stat().st_size)
+        shutil.rmtree(folder)
+        for refusal in requests.post(url + COMPLETIONS, json=SHORT), requests.get(url + "/health"):
+            assert (refusal.status_code, "records every answer" in refusal.text) == (503, True)
+        folder.mkdir()
+        eventually(lambda: requests.get(url + "/health").ok)
+        assert requests.post(url + COMPLETIONS, json=SHORT).ok
+        process.terminate()
+        assert (process.wait(), "were deleted" in process.stderr.read()) == (5, True)
+    assert verdicts(audit(model, folder)) == ["confirmed"]
+
+
+def test_files_that_are_moved_away_are_followed_by_new_ones(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(recorder, "RETRY_SECONDS", 0.01)
+    with recording(model, folder := tmp_path / "now") as server:
+        assert server.post(COMPLETIONS, **SHORT).ok
+        eventually(lambda: (folder / "out.jsonl").stat().st_size)
+        folder.rename(tmp_path / "earlier")
+        folder.mkdir()
+        eventually(lambda: server.post(COMPLETIONS, **SHORT).ok)
+    assert [verdicts(audit(model, x)) for x in tmp_path.iterdir()] == [["confirmed"]] * 2
 
 
 @pytest.mark.parametrize("url", [COMPLETIONS, RESPONSES])
@@ -127,7 +167,8 @@ def test_a_full_disk_refuses_new_requests_and_loses_nothing(model, tmp_path, mon
         return data.startswith(b'{"custom_id"')
 
     monkeypatch.setattr(recorder, "RETRY_SECONDS", 0.01)
-    with recording(model, tmp_path) as server:
+    fails = pytest.raises(IncompleteError, match="lacks 1 of the answers")
+    with fails, recording(model, tmp_path) as server:
         with monkeypatch.context() as patch:
             patch.setattr(files, "_write", write_half)
             assert server.post(COMPLETIONS, **SHORT).status_code == 200
@@ -184,11 +225,11 @@ def test_files_that_are_not_its_own_are_left_alone(tmp_path):
     shutil.copytree(SAMPLE.with_name("batch-v1"), folder := tmp_path / "batch")
     before = [(folder / name).read_bytes() for name in NAMES]
     for taken, cause in [(folder, "is not a recording"), (folder / "in.jsonl", "cannot record in")]:
-        with pytest.raises(OptionError, match=cause), files.open_files(taken):
-            pass
+        with pytest.raises(OptionError, match=cause):
+            files.Files(taken)
     assert [(folder / name).read_bytes() for name in NAMES] == before
-    with files.open_files(tmp_path), pytest.raises(OptionError, match="another process"):
-        files.open_files(tmp_path).__enter__()
+    with contextlib.closing(files.Files(tmp_path)), pytest.raises(OptionError, match="another pro"):
+        files.Files(tmp_path)
 
 
 def test_the_command_keeps_private_files_with_no_secrets_through_a_kill(model, tmp_path):
@@ -198,7 +239,7 @@ def test_the_command_keeps_private_files_with_no_secrets_through_a_kill(model, t
         key = {"authorization": "Bearer sk-secret"}
         requests.post(url + COMPLETIONS, json=SHORT | {"cache_salt": "secret"}, headers=key)
         eventually(lambda: (folder / "out.jsonl").read_bytes().endswith(b"\n"))
-    assert f"in {folder}, but for Megatron" in banner
+    assert f"in {folder}\n" in banner
     paths = [folder / name for name in NAMES]
     assert [stat.S_IMODE(path.stat().st_mode) for path in [folder, *paths]] == [0o700, 0o600, 0o600]
     assert not any(b"secret" in path.read_bytes() for path in paths)

@@ -16,6 +16,7 @@ import requests
 from lockstep import OptionError
 from lockstep.server.openai.responses.database import open_database
 from support.command import started
+from support.disks import small_disk
 from support.responses import (
     checked,
     client_of,
@@ -48,7 +49,8 @@ def run_sql(path, script):
 
 
 def test_the_sdk_retrieves_pages_and_deletes(server):
-    responses, options = client_of(server).responses, {"model": "", "max_output_tokens": 2}
+    client, options = client_of(server), {"model": "", "max_output_tokens": 2}
+    responses, server = client.responses, server.as_caller(client.auth_headers)
     twins = [{"id": "mine", "role": "user", "content": text} for text in "ab"]
     first = responses.create(input=twins, **options)
     second = responses.create(input="c", previous_response_id=first.id, **options)
@@ -138,7 +140,7 @@ def test_memory_keeps_a_response_while_it_is_being_continued(tiny_model):
         )
         for number in range(20):  # as other requests do when they finish
             response = {"id": str(number), "previous_response_id": None, "output": [], **BULK}
-            asyncio.run(server.service.store.save(response, [], ()))
+            asyncio.run(server.service.store.save("", response, [], ()))
         server.puppet.allow(None)
         assert len(input_items(server, running.result())["data"]) == 3
         assert not is_stored(server, other)
@@ -176,13 +178,59 @@ def test_a_busy_file_holds_up_only_what_needs_it(tiny_model, tmp_path):
         ThreadPoolExecutor() as pool,
     ):
         other.execute("BEGIN EXCLUSIVE")
-        server.service.store._database.execute(f"PRAGMA busy_timeout = {1000 * PATIENCE}")
         waiting = pool.submit(ask, server)
         eventually(lambda: server.puppet.num_steps > 0 and server.service.num_queued == 0)
         ask(server, store=False)
+        assert server.get(f"{PATH}/absent").status_code == 404
         assert not waiting.done()
         other.rollback()
         assert is_stored(server, waiting.result())
+
+
+def test_a_program_that_reads_the_file_holds_up_nothing(tiny_model, tmp_path):
+    with (
+        serve(tiny_model("llama"), store=str(path := tmp_path / "store")) as server,
+        contextlib.closing(sqlite3.connect(path)) as reader,
+    ):
+        first = ask(server, "a secret")
+        reader.execute("BEGIN")
+        assert reader.execute("SELECT id FROM responses").fetchall() == [(first,)]
+        assert is_stored(server, ask(server))
+        assert server.request("DELETE", f"{PATH}/{first}").ok
+        reader.rollback()
+        ask(server)
+        assert not any(b"a secret" in file.read_bytes() for file in tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("filler", ["the store", "another program", "another before the start"])
+def test_a_response_is_deleted_on_a_full_disk(tiny_model, tmp_path, filler):
+    def fill():
+        with contextlib.suppress(OSError), (disk / "filler").open("ab", buffering=0) as file:
+            while True:
+                file.write(bytes(4096))
+
+    def start():
+        arguments = tiny_model("llama"), "--port", 0, "--store", tmp_path / "store"
+        return stack.enter_context(started(*arguments, prefix=enter))[1] + PATH
+
+    def store(text):
+        body = {"input": "a", "max_output_tokens": 1, "user": text}
+        return requests.post(url, json=body, timeout=PATIENCE)
+
+    with small_disk(tmp_path, "2m") as (disk, enter), contextlib.ExitStack() as stack:
+        url = start()
+        id = checked(store("a secret" * 20_000))["id"]
+        if filler != "the store":
+            fill()
+        if filler == "another before the start":
+            stack.close()
+            fill()
+            url = start()
+        replies = [store("x" * 99_000) for _ in range(25)]
+        assert "has filled its disk" in refusal(replies[-1], 507)
+        assert requests.delete(f"{url}/{id}", timeout=PATIENCE).ok
+        assert requests.get(f"{url}/{id}", timeout=PATIENCE).status_code == 404
+        assert not any(b"a secret" in file.read_bytes() for file in disk.iterdir())
 
 
 def test_whatever_a_client_saw_outlasts_a_kill(tiny_model, tmp_path):
@@ -238,7 +286,7 @@ def test_a_file_of_version_1_opens(tiny_model, tmp_path):
         assert "store of responses failed" in refusal(server.get(PATH + "/resp_1"), 500)
 
 
-def test_a_new_file_has_the_schema_of_version_1(tmp_path):
+def test_a_new_file_has_the_schema_of_a_migrated_one(tmp_path):
     run_sql(tmp_path / "old", VERSION_1.read_text())
     (tmp_path / "new").touch(0o644)
     schemas = []
@@ -257,7 +305,7 @@ def overwrite_second_page(path):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda path: run_sql(path, "PRAGMA user_version = 2"), "has version 2"),
+        (lambda path: run_sql(path, "PRAGMA user_version = 3"), "has version 3"),
         (
             lambda path: run_sql(path, "PRAGMA application_id = 0; PRAGMA journal_mode = WAL"),
             "not one",

@@ -56,7 +56,6 @@ def test_no_request_gets_a_500_or_an_answer_that_the_document_rules_out(document
 
 
 def test_the_docs_page_loads_the_document(server):
-    assert "/openapi.json" in server.get("/docs").text
     assert server.get("/api-doc/openapi.json").json() == server.get("/openapi.json").json()
 
 

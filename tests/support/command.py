@@ -11,9 +11,9 @@ COMMAND = [sys.executable, "-m", "lockstep", "serve"]
 
 
 @contextlib.contextmanager
-def started(*arguments, drains_log=False, **variables):
+def started(*arguments, drains_log=False, prefix=(), **variables):
     """Yields the process, its URL and what it printed on the way. A long log must be drained."""
-    command = [*COMMAND, *map(str, arguments)]
+    command = [*prefix, *COMMAND, *map(str, arguments)]
     environment = os.environ | {name: str(value) for name, value in variables.items()}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
         try:

@@ -1,6 +1,7 @@
 """A server on a real socket in this process, whose steps a test may hold up or script."""
 
 import contextlib
+import copy
 import functools
 import json
 import socket
@@ -71,8 +72,15 @@ class Server:
     def __init__(self, service, puppet, listener, sock):
         self.service, self.puppet, self.listener = service, puppet, listener
         self.model, self.url, self._address = service.model, url_of(sock), sock.getsockname()
+        self._headers = {}
+
+    def as_caller(self, headers):
+        other = copy.copy(self)
+        other._headers = headers
+        return other
 
     def request(self, method, path, body=None, **options):
+        options.setdefault("headers", self._headers)
         return requests.request(method, self.url + path, json=body, timeout=PATIENCE, **options)
 
     def get(self, path, **options):

@@ -169,7 +169,7 @@ def test_a_difference_is_shown_and_exits_with_1(tiny_model, monkeypatch):
     monkeypatch.setattr(ModelVerification, "rows", lambda self: [next(rows(self))])
     FAULTS["batch"](monkeypatch)
     result = verify(tiny_model("llama"), "--threads", 1)
-    assert result.exit_code == 1
+    assert result.exit_code == 3
     for part in ("0 (0%) in their text", "logprobs part at token", "The answers differ"):
         assert part in result.stdout
 
@@ -210,8 +210,8 @@ def test_a_model_with_one_head_has_no_ranks(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "status", "message"),
     [
-        (["--max-context", 100], 3, "verify needs a context of 282 tokens, and this one is 100"),
-        (["--threads", 0], 3, "threads must be"),
+        (["--max-context", 100], 1, "verify needs a context of 282 tokens, and this one is 100"),
+        (["--threads", 0], 1, "threads must be"),
         (["--api-key", "k"], 2, "for a URL"),
     ],
 )

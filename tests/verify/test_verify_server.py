@@ -88,7 +88,7 @@ FAULTS = {
 @pytest.mark.parametrize("axis", AXES)
 def test_an_axis_catches_a_fault_of_its_kind_and_the_others_do_not(axis):
     result = verify_mock(Mock(shifts=FAULTS[axis]), "--json")
-    assert (result.exit_code, verdicts(result)) == (1, SAME | {axis: "different"})
+    assert (result.exit_code, verdicts(result)) == (3, SAME | {axis: "different"})
     found = json.loads(result.stdout)["axes"][AXES.index(axis)]["comparison"]
     assert (found["largest_logprob_difference"], found["num_parted"]) == (0.25, 0)
 
@@ -106,7 +106,7 @@ def test_it_shows_where_the_text_parts(settings, place):
     assert (
         f"text parts at {place} after 'The keeper of the lock at Marlow' (greedy)" in result.stdout
     )
-    assert (result.exit_code, "other" in result.stdout.partition(" became ")[2][:8]) == (1, True)
+    assert (result.exit_code, "other" in result.stdout.partition(" became ")[2][:8]) == (3, True)
 
 
 def test_rows_say_so_if_streams_have_none_of_the_logprobs_that_the_heading_promises():
@@ -116,12 +116,12 @@ def test_rows_say_so_if_streams_have_none_of_the_logprobs_that_the_heading_promi
 
 def test_a_seed_that_is_ignored_is_blamed_on_no_other_axis():
     result = verify_mock(Mock(ignored=["seed"]), "--json")
-    assert (result.exit_code, verdicts(result)) == (1, SAME | {"seed": "different"})
+    assert (result.exit_code, verdicts(result)) == (3, SAME | {"seed": "different"})
 
 
 def test_a_server_that_says_nothing_has_not_passed():
     result = verify_mock(Mock(intercepts=lambda _: (200, {"choices": [{"text": ""}]})), "--json")
-    assert (result.exit_code, "same" in verdicts(result).values()) == (3, False)
+    assert (result.exit_code, "same" in verdicts(result).values()) == (5, False)
 
 
 @pytest.mark.parametrize("flags", [[], ["--json"]])
@@ -141,18 +141,18 @@ def test_a_servers_text_stays_text(flags):
 def test_the_key_comes_from_the_flag_or_the_environment_and_is_never_shown(monkeypatch):
     mock = Mock(key="secret", refused=["stream", "seed"])
     wrong = verify_mock(mock, "--api-key", "hunter2")
-    assert (wrong.exit_code, "401" in wrong.stderr, "hunter2" in wrong.output) == (3, True, False)
+    assert (wrong.exit_code, "401" in wrong.stderr, "hunter2" in wrong.output) == (1, True, False)
     monkeypatch.setenv("API_KEY", "secret")
     assert verify_mock(mock, path="/v1/chat/completions/").exit_code == 0
     assert {body["model"] for body in mock.bodies} == {"mock"}
     broken = verify_mock(mock, "--api-key", "hunter2\nX: y")
-    assert (broken.exit_code, "hunter2" in broken.output) == (3, False)
+    assert (broken.exit_code, "hunter2" in broken.output) == (1, False)
 
 
 def test_a_server_that_lists_no_model_needs_one_named():
     mock = Mock(routes=["/completions"], refused=["stream", "seed"])
     result = verify_mock(mock)
-    assert (result.exit_code, "name one with --model" in result.stderr) == (3, True)
+    assert (result.exit_code, "name one with --model" in result.stderr) == (1, True)
     assert verify_mock(mock, "--model", "mine", path="/v1").exit_code == 0
     assert {body["model"] for body in mock.bodies} == {"mine"}
 
@@ -171,9 +171,9 @@ def test_a_server_that_lists_no_model_needs_one_named():
     ],
     ids=range(8),
 )
-def test_a_bad_response_is_one_line_and_status_3(response, message):
+def test_a_bad_response_is_one_line_and_status_1(response, message):
     result = verify_mock(Mock(intercepts=lambda _: response))
-    assert (result.exit_code, result.stderr.count("\n"), message in result.stderr) == (3, 1, True)
+    assert (result.exit_code, result.stderr.count("\n"), message in result.stderr) == (1, 1, True)
 
 
 def test_a_busy_server_is_asked_again_and_a_broken_stream_is_no_difference():
@@ -184,7 +184,7 @@ def test_a_busy_server_is_asked_again_and_a_broken_stream_is_no_difference():
         return refusals.pop() if refusals else cut_off if body.get("stream") else None
 
     result = verify_mock(Mock(intercepts=intercepts), "--json")
-    assert (result.exit_code, verdicts(result)) == (3, SAME | {"streaming": "failed", "load": IDLE})
+    assert (result.exit_code, verdicts(result)) == (5, SAME | {"streaming": "failed", "load": IDLE})
 
 
 def test_a_port_where_nothing_listens_and_urls_that_are_none():
@@ -192,7 +192,7 @@ def test_a_port_where_nothing_listens_and_urls_that_are_none():
         ours.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{ours.getsockname()[1]}"
         result = verify(f"http://user:hunter2@{address}")
-        assert (result.exit_code, f"no answer from http://{address}/" in result.stderr) == (3, True)
+        assert (result.exit_code, f"no answer from http://{address}/" in result.stderr) == (1, True)
         assert verify(address).exit_code == verify(f"http://{address}", "--tp", "2").exit_code == 2
     assert "names no host" in verify("http://").stderr
 

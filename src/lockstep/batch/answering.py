@@ -111,6 +111,7 @@ def _repeatable(body: Json, request_id: str) -> Json:
     if body["object"] != "response":
         body["created"] = body["usage"]["prompt_tokens_details"]["cached_tokens"] = 0
         return body
+    body["id"] = f"resp_{request_id}"
     body["created_at"] = body["usage"]["input_tokens_details"]["cached_tokens"] = 0
     body["completed_at"] = body["completed_at"] and 0
     for index, item in enumerate(body["output"]):

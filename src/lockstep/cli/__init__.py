@@ -16,6 +16,7 @@ from lockstep.cli.chat import chat
 from lockstep.cli.evaluate import CONTEXT_SETTINGS, evaluate
 from lockstep.cli.generate import generate
 from lockstep.cli.serve import serve
+from lockstep.cli.status import Status
 from lockstep.cli.verify import verify
 from lockstep.cli.vllm_flags import ServeCommand
 from lockstep.errors import LockstepError, one_line
@@ -57,7 +58,8 @@ def main() -> None:
     try:
         app(prog_name="lockstep")
     except LockstepError as error:
-        sys.exit(f"error: {error}")
+        typer.echo(f"error: {error}", err=True)
+        sys.exit(Status.of(error))
     except OSError as error:  # such as a full disk behind standard output
         with contextlib.suppress(OSError):
             sys.stdout.close()  # or Python fails to flush it again on exit

@@ -12,22 +12,22 @@ import typer
 
 from lockstep.cli.options import ENGINE_FLAGS, Model, with_flags
 from lockstep.cli.server_flags import LINE_LIMIT_FLAGS, SERVER_FLAGS
+from lockstep.cli.status import Status
 
 if TYPE_CHECKING:
     from lockstep.audit.findings import Finding, Verdict
 
-DIFFERS, OTHER_FINGERPRINT, INCOMPLETE = 3, 4, 5  # 1 is an error, and 2 a wrong command line
 # Each verdict's words in the summary, and its exit status. The lowest that is not 0 counts.
-_VERDICTS: dict["Verdict", tuple[str, int]] = {
-    "confirmed": ("confirmed", 0),
-    "partial": ("confirmed as far as they got", 0),
-    "differs": ("not as the model answers", DIFFERS),
-    "other_fingerprint": ("with another fingerprint", OTHER_FINGERPRINT),
-    "unchecked": ("unchecked", INCOMPLETE),
-    "no_answer": ("with no answer", INCOMPLETE),
-    "no_request": ("with no request", INCOMPLETE),
-    "failed": ("logged as errors", 0),
-    "torn": ("torn", 0),
+_VERDICTS: dict["Verdict", tuple[str, Status]] = {
+    "confirmed": ("confirmed", Status.OK),
+    "partial": ("confirmed as far as they got", Status.OK),
+    "differs": ("not as the model answers", Status.DIFFERS),
+    "other_fingerprint": ("with another fingerprint", Status.OTHER_FINGERPRINT),
+    "unchecked": ("unchecked", Status.INCOMPLETE),
+    "no_answer": ("with no answer", Status.INCOMPLETE),
+    "no_request": ("with no request", Status.INCOMPLETE),
+    "failed": ("logged as errors", Status.INCOMPLETE),
+    "torn": ("torn", Status.OK),
 }
 
 
@@ -84,7 +84,7 @@ def _sum_up(counts: "Counter[Verdict]", num_tokens: int) -> str:
     return f"Of {counts.total()}: {', '.join(parts)}. Tokens confirmed: {num_tokens}."
 
 
-def _status(counts: "Counter[Verdict]") -> int:
+def _status(counts: "Counter[Verdict]") -> Status:
     """An audit that confirms nothing does not pass."""
-    passed = 0 if counts["confirmed"] or counts["partial"] else INCOMPLETE
+    passed = Status.OK if counts["confirmed"] or counts["partial"] else Status.INCOMPLETE
     return min(filter(None, (_VERDICTS[verdict][1] for verdict in counts)), default=passed)

@@ -43,9 +43,12 @@ def serve(
     tgi: dict[str, Any],
 ) -> None:
     """Serve a model to OpenAI, TGI and Megatron clients, and to lm-eval."""
+    from lockstep.server.settings import key_from_environment
     from lockstep.server.starting import open_server, parse_options
 
     own = server | limits | engine | ({} if model is None else {"model": model})
+    if "api_key" not in own and (key := key_from_environment()):
+        own["api_key"] = key
     flags = apply_tgi_flags(own, tgi)
     check_vllm_key(flags.get("api_key"))
     model = flags.pop("model", None)
@@ -104,12 +107,11 @@ def _log_to_stderr() -> None:
 def _banner(ready: "Ready") -> str:
     from importlib.metadata import version
 
-    from lockstep.server.recording.recorder import NOT_RECORDED
+    from lockstep.server.listener import is_loopback
 
     model, settings, url = ready.service.model, ready.service.settings, ready.url
-    is_private = url.startswith(("http://127.", "http://[::1]"))
+    is_private = is_loopback(ready.sock.getsockname()[0])
     access = "to whoever reaches it, with no API key" if not is_private else "to this machine"
-    recording = {"recording": f"in {settings.record}, but for {NOT_RECORDED}"}
     facts = {
         "model": settings.served_model_name + (f" at {model.commit}" if model.commit else ""),
         **ready.facts,
@@ -118,7 +120,7 @@ def _banner(ready: "Ready") -> str:
         "grammars": f"llguidance {version('llguidance')}",
         **({"stream": ready.listener.stream.endpoint} if ready.listener.stream else {}),
         "playground": f"{url}/ui",
-        **(recording if settings.record else {}),
+        **({"recording": f"in {settings.record}"} if settings.record else {}),
         "listening": f"{url}, open {'with the API key' if settings.api_key else access}",
     }
     return "\n".join(f"{name:12} {fact}" for name, fact in facts.items())

@@ -8,12 +8,15 @@ SERVER_FLAGS = {
     "stream_bind": Flag(
         str, "ENDPOINT", "Also serve tokens over ZeroMQ, at tcp://HOST:PORT or ipc://PATH."
     ),
-    "api_key": Flag(str, "KEY", "Needed for all but health and /ui. Also read from API_KEY."),
+    "api_key": Flag(
+        str, "KEY", "Needed for all but health and /ui. Also read from LOCKSTEP_API_KEY."
+    ),
+    "no_api_key": Flag(bool, None, "Serve other machines even though there is no key."),
     "served_model_name": Flag(str, "NAME", "What clients call the model. Default: MODEL."),
     "cors_allow_origin": Flag(list[str], "ORIGIN", "Let pages from there call. May be repeated."),
     "log_prompts": Flag(bool, None, "Log the body of each request."),
     "record": Flag(str, "DIR", "Keep requests and answers there, for `lockstep audit`."),
-    "expect_fingerprint": Flag(str, "FP", "Refuse to start with any other."),
+    "expect_fingerprint": Flag(str, "FP", "Take the settings that give it, or refuse to start."),
     "drain_timeout": Flag(
         int, "SECONDS", "How long requests may go on after SIGTERM. Default: 90."
     ),

@@ -11,12 +11,13 @@ from typing import Annotated
 import typer
 
 from lockstep.cli.options import ENGINE_FLAGS, with_flags
+from lockstep.cli.status import Status
 from lockstep.errors import LockstepError, one_line
 from lockstep.options import EngineArguments, EngineOptions
 from lockstep.verify import report
-from lockstep.verify.rows import Verdict, Verification, overall
+from lockstep.verify.rows import Verification, overall
 
-_STATUSES = {"same": 0, "different": 1, "failed": 3}  # 2 is a wrong flag's
+_STATUSES = {"same": Status.OK, "different": Status.DIFFERS, "failed": Status.INCOMPLETE}
 _TARGET_HELP = "A model as for the other commands, or the URL of an OpenAI-style server."
 
 
@@ -29,11 +30,11 @@ def verify(
         str | None, typer.Option(metavar="NAME", help="For a URL. Default: the first it lists.")
     ] = None,
     api_key: Annotated[
-        str | None, typer.Option(metavar="KEY", help="For a URL. Also read from API_KEY.")
+        str | None, typer.Option(metavar="KEY", help="For a URL. Also read from LOCKSTEP_API_KEY.")
     ] = None,
     engine: EngineArguments,
 ) -> None:
-    """Test that answers keep their bits. Exits with 1 if they differ, or 3 if it cannot check."""
+    """Test that answers keep their bits. Exits with 3 if they differ."""
     is_url = target.lower().startswith(("http://", "https://"))
     if is_url and engine:
         flag = "--" + next(iter(engine)).replace("_", "-")
@@ -42,20 +43,20 @@ def verify(
         raise typer.BadParameter("a URL starts with http:// or https://")
     if not is_url and (model or api_key):
         raise typer.BadParameter("--model and --api-key are for a URL")
-    verdict: Verdict = "failed"
+    status = Status.ERROR
     try:
         with contextlib.ExitStack() as stack:
             if is_url:
-                verdict = _run(_of_server(stack, target, model, api_key), as_json)
+                status = _run(_of_server(stack, target, model, api_key), as_json)
             else:
-                verdict = _run(_of_model(target, engine), as_json)
-    # Left to the other commands' handling, any error would read as a difference.
+                status = _run(_of_model(target, engine), as_json)
+    # An error may quote a server, whose text must not reach the terminal as it is.
     except (LockstepError, OSError) as error:
         typer.echo(report.printable(f"error: {one_line(error)}"), err=True)
     except Exception:
         for line in traceback.format_exc().splitlines():
             typer.echo(report.printable(line), err=True)
-    raise typer.Exit(_STATUSES[verdict])
+    raise typer.Exit(status)
 
 
 def _of_model(name: str, engine: EngineArguments) -> Verification:
@@ -71,23 +72,24 @@ def _of_server(
     from lockstep.verify.server.connection import Connection
     from lockstep.verify.server.verification import ServerVerification
 
-    connection = Connection(url, api_key or os.environ.get("API_KEY"))
+    key = api_key or os.environ.get("LOCKSTEP_API_KEY") or os.environ.get("API_KEY")
+    connection = Connection(url, key)
     stack.callback(connection.close)
     return ServerVerification(Client(connection, model))
 
 
-def _run(verification: Verification, as_json: bool) -> Verdict:
+def _run(verification: Verification, as_json: bool) -> Status:
     if as_json:
         rows = list(verification.rows())
         print(report.as_json(verification.facts | verification.identity, rows), flush=True)
-        return overall(rows)
+        return _STATUSES[overall(rows)]
     _print([*report.fact_lines(verification.facts), "", report.HEADING])
     rows = []
     for row in verification.rows():
         rows.append(row)
         _print(report.row_lines(row))
     _print(["", *report.fact_lines(verification.identity), report.summary(rows)])
-    return overall(rows)
+    return _STATUSES[overall(rows)]
 
 
 def _print(lines: Iterable[str]) -> None:

@@ -73,5 +73,5 @@ def check_vllm_key(api_key: str | None) -> None:
     """Whoever relies on vLLM's variable would otherwise get a server that needs no key."""
     if api_key is None and os.environ.get("VLLM_API_KEY"):
         raise OptionError(
-            "Lockstep does not read VLLM_API_KEY; name it API_KEY, or unset it to need no key"
+            "Lockstep does not read VLLM_API_KEY; name it LOCKSTEP_API_KEY, or unset it"
         )

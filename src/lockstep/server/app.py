@@ -44,8 +44,9 @@ def build_app(service: Service) -> FastAPI:
     app = FastAPI(
         title="Lockstep",
         version=version("lockstep-llm"),
+        # Both pages would run a third party's script in the server's origin.
+        docs_url=None,
         redoc_url=None,
-        swagger_ui_oauth2_redirect_url=None,
         redirect_slashes=False,
         exception_handlers={HTTPException: _refuse_unknown_route},
     )
@@ -97,7 +98,7 @@ async def _refuse_unknown_route(request: Request, error: Exception) -> NoReturn:
     methods = {x.method: None for x in ROUTES if compile_path(x.path)[0].fullmatch(path)}
     if allowed := ", ".join(methods) or ("GET" if getattr(error, "status_code", 0) == 405 else ""):
         raise ApiError(405, "method", f"{path} takes {allowed}", headers={"allow": allowed})
-    raise ApiError(404, "not_found", f"there is no route {shown(path)}; /docs lists them")
+    raise ApiError(404, "not_found", f"there is no route {shown(path)}; /openapi.json lists them")
 
 
 def _describe(outline: Callable[[], dict[str, Any]]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 
-from lockstep.errors import ContextError, GenerationError, RequestError
+from lockstep.errors import BackendLostError, ContextError, GenerationError, RequestError
 
 _log = logging.getLogger("lockstep.server")
 
@@ -45,6 +45,8 @@ def as_api_error(error: Exception) -> ApiError:
             return invalid(str(error))
         case GenerationError():
             return ApiError(500, "generation", str(error))
+        case BackendLostError():
+            return ApiError(503, "unavailable", str(error))
         case _:
             _log.error("a request met a bug in Lockstep", exc_info=error)
             return ApiError(500, "internal", "an internal error; the server's log has the details")

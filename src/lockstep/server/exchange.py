@@ -2,25 +2,31 @@
 
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from starlette.requests import Request
 
+from lockstep.api.answers import Piece, Reader
 from lockstep.server.bodies import Json, parse_object
+from lockstep.server.callers import caller_of
+from lockstep.server.errors import invalid
 from lockstep.server.recording.entry import Entry, Transcript
+from lockstep.server.redacting import without_ids, without_secrets
+from lockstep.server.run import Run
 from lockstep.server.service import Result, Service
 from lockstep.server.ticket import Ticket
 from lockstep.server.wire import ErrorWriter
 
 # Parsing this much takes less time than handing it to a thread.
 _INLINE_BYTES = 8 << 10
+_NOT_RECORDABLE = "a recording has no place for Megatron's /api or TGI's frequency_penalty"
 
 _log = logging.getLogger("lockstep.server")
 
 
 class Exchange(Ticket):
     def __init__(self, service: Service, request: Request, write_error: ErrorWriter) -> None:
-        super().__init__(service)
+        super().__init__(service, caller_of(request.headers, service.settings))
         self.request = request
         self.write_error = write_error  # a route that serves several dialects changes it
         self.headers = {
@@ -39,7 +45,8 @@ class Exchange(Ticket):
         else:
             values = await self.offload(lambda: parse_object(self.data, max_depth))
         if self.service.settings.log_prompts and values.get("no_log") is not True:
-            _log.info("%s body %s", self.id, await self.offload(lambda: json.dumps(values)))
+            text = await self.offload(lambda: without_ids(json.dumps(without_secrets(values))))
+            _log.info("%s body %s", self.id, text)
         return values
 
     async def offload(self, work: Callable[[], Result]) -> Result:
@@ -58,15 +65,17 @@ class Exchange(Ticket):
         if self.service.recorder is not None:
             self._transcript = transcript
 
+    def admit(self, readers: Sequence[Reader[Piece]]) -> Run[Piece]:
+        if self.service.recorder is not None and self._transcript is None:
+            raise invalid(f"this server records every answer (--record), and {_NOT_RECORDABLE}")
+        return super().admit(readers)
+
     def close(self) -> None:
         super().close()
         transcript, self._transcript = self._transcript, None  # which refers to this exchange
         if transcript and self.run and self.service.recorder:
             asked = self.id, self.date, self.data, transcript
             self.service.recorder.add(Entry(*asked, self.run.pieces, self.failure))
-
-    def _gateway_salts(self) -> list[str]:
-        return self.request.headers.getlist("x-cache-salt")
 
     def report_seed(self, seed: int) -> None:
         super().report_seed(seed)

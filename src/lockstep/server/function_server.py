@@ -10,6 +10,7 @@ from typing import Any, Self
 from lockstep.api.scripted import load_function
 from lockstep.api.starting import start_here
 from lockstep.errors import OptionError
+from lockstep.server.settings import key_from_environment
 from lockstep.server.starting import open_server, parse_options
 
 
@@ -28,6 +29,8 @@ class FunctionServer:
         """
         if options.get("ray") is not None:
             raise OptionError("a function runs in the server's process, so leave out ray")
+        if options.get("api_key") is None:
+            options["api_key"] = key_from_environment()
         load = functools.partial(load_function, infer_next_token, tokenizer)
         self._stack = contextlib.ExitStack()
         self._server = self._stack.enter_context(

@@ -11,6 +11,7 @@ from lockstep.server.errors import ApiError
 from lockstep.server.exchange import Exchange
 from lockstep.server.origins import check_origin
 from lockstep.server.playground.routes import PATHS as PLAYGROUND_PATHS
+from lockstep.server.redacting import without_ids
 from lockstep.server.service import Service
 from lockstep.server.wire import ErrorWriter
 
@@ -77,5 +78,5 @@ class Gate:
 
 def _summary(exchange: Exchange) -> str:
     scope = exchange.request.scope
-    path = scope["path"][:100].encode("unicode_escape").decode()
+    path = without_ids(scope["path"])[:100].encode("unicode_escape").decode()
     return exchange.summary(scope["method"], path, str(exchange.status or "-"))

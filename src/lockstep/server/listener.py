@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import ipaddress
 import socket
 from typing import TYPE_CHECKING, cast
 
@@ -11,6 +12,7 @@ from lockstep.errors import OptionError, one_line
 from lockstep.server.app import build_app
 from lockstep.server.connections import Connection, Places
 from lockstep.server.service import Service
+from lockstep.server.settings import KEY_VARIABLE, ServerSettings
 
 if TYPE_CHECKING:
     from lockstep.server.stream.server import StreamServer
@@ -21,13 +23,18 @@ _KEEP_ALIVE_SECONDS = 120
 _LAST_WORDS_SECONDS = 2
 
 
-def bind(host: str, port: int) -> socket.socket:
+def bind(host: str, port: int, settings: ServerSettings) -> socket.socket:
     """Fails early if a server is on the port. Connections are refused until `listen`."""
     sock = None
     try:
         # IPv4 first, which is what most clients try first for "localhost".
         found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
         family, kind, protocol, _, address = min(found, key=lambda x: x[0] != socket.AF_INET)
+        if not (settings.api_key or settings.no_api_key or is_loopback(str(address[0]))):
+            raise OptionError(
+                f"other machines can reach {host}, so the server needs a key: set {KEY_VARIABLE}, "
+                "or give --no-api-key to serve whoever reaches it"
+            )
         sock = socket.socket(family, kind, protocol)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         sock.bind(address)
@@ -36,6 +43,11 @@ def bind(host: str, port: int) -> socket.socket:
             sock.close()
         raise OptionError(f"cannot listen on {host}, port {port}: {one_line(error)}") from None
     return sock
+
+
+def is_loopback(address: str) -> bool:
+    parsed = ipaddress.ip_address(address)
+    return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback
 
 
 def listen(sock: socket.socket) -> None:
@@ -54,6 +66,7 @@ class Listener(uvicorn.Server):
     def __init__(self, service: Service, stream: "StreamServer | None" = None) -> None:
         self._service = service
         self.stream = stream
+        self.why_failed: str | None = None
         protocol = functools.partial(Connection, Places(service.settings.max_connections))
         super().__init__(
             uvicorn.Config(
@@ -74,6 +87,11 @@ class Listener(uvicorn.Server):
         if self.stream is not None:
             self.stream.start(self._service)
         await super().startup(sockets)
+
+    async def on_tick(self, counter: int) -> bool:
+        """A server whose engine has stopped for good exits, so that it can be started anew."""
+        self.why_failed = self._service.engine.why_stopped
+        return await super().on_tick(counter) or self.why_failed is not None
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Accepts no more, and lets the requests finish until the timeout."""

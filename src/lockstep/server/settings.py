@@ -12,6 +12,8 @@ from lockstep.checks import MAX_COUNT, Checker
 from lockstep.errors import OptionError
 from lockstep.sizes import parse_size
 
+KEY_VARIABLE = "LOCKSTEP_API_KEY"
+
 _RANGES = {
     "port": (0, 65535),
     "drain_timeout": (0, MAX_COUNT),
@@ -40,6 +42,7 @@ class ServerSettings:
     port: int = 8000
     stream_bind: str | None = None
     api_key: str | None = None
+    no_api_key: bool = False  # it may listen beyond loopback without one
     cors_allow_origin: tuple[str, ...] = ()
     log_prompts: bool = False
     record: str | None = None  # a folder
@@ -77,6 +80,13 @@ class ServerSettings:
             values.setdefault("max_tokenize_size", values["max_body_size"])
         if "replicas" in values and "ray" not in values:
             raise OptionError("--replicas needs --ray, with a cluster's address or `local`")
+        if "api_key" in values and values.get("no_api_key"):
+            raise OptionError("an API key is given, so leave out --no-api-key")
+        if "record" in values and "stream_bind" in values:
+            raise OptionError(
+                "--record keeps every answer, and a recording has no place for those of "
+                "--stream-bind; give only one"
+            )
         return cls(**values)
 
     def pick_seed(self, given: int | None) -> int:
@@ -84,6 +94,12 @@ class ServerSettings:
         if given is not None:
             return given
         return draw_seed() if self.default_seed is None else self.default_seed
+
+
+def key_from_environment() -> str | None:
+    if (key := os.environ.get(KEY_VARIABLE)) == "":
+        raise OptionError(f"the variable {KEY_VARIABLE} is empty; give it a key, or unset it")
+    return key
 
 
 def _parse(name: str, value: Any) -> Any:
@@ -100,7 +116,7 @@ def _parse(name: str, value: Any) -> Any:
             return tuple(origin.strip().rstrip("/") for origin in origins)
         case "store" | "record" if isinstance(value, os.PathLike):
             return os.fspath(value)
-        case "log_prompts":
+        case "log_prompts" | "no_api_key":
             return _check.flag(name, value)
         # An empty one is most likely an unset shell variable, and would leave the server open.
         case "api_key" if not (isinstance(value, str) and re.fullmatch(r"[!-~]+", value)):

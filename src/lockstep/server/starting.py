@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lockstep.api.starting import Started
+from lockstep.errors import LockstepError
 from lockstep.options import EngineOptions
 from lockstep.server.listener import Listener, bind, listen, url_of
-from lockstep.server.recording.files import open_files
+from lockstep.server.recording.files import Files
 from lockstep.server.recording.recorder import Recorder
 from lockstep.server.service import Service
 from lockstep.server.settings import ServerSettings
@@ -32,6 +33,8 @@ class Ready(NamedTuple):
     def run(self) -> None:
         """Until `listener.should_exit`, which on the main thread a signal sets."""
         self.listener.run([self.sock])
+        if (why := self.listener.why_failed) is not None:
+            raise LockstepError(why)
 
 
 def parse_options(
@@ -51,9 +54,13 @@ def open_server(
     start: Callable[[EngineOptions], Started], options: EngineOptions, settings: ServerSettings
 ) -> Iterator[Ready]:
     with contextlib.ExitStack() as stack:
-        sock = stack.enter_context(bind(settings.host, settings.port))  # before a long load
+        sock = stack.enter_context(
+            bind(settings.host, settings.port, settings)
+        )  # before a long load
         stream = stack.enter_context(open_stream(settings))
-        files = stack.enter_context(open_files(Path(settings.record))) if settings.record else None
+        files = None
+        if settings.record is not None:
+            files = stack.enter_context(contextlib.closing(Files(Path(settings.record))))
         model, engine, facts = start(options)
         stack.callback(engine.close)
         service = stack.enter_context(contextlib.closing(Service(model, engine, settings)))

@@ -10,6 +10,7 @@ from typing import Any
 from lockstep.api.answers import Piece, Reader
 from lockstep.checks import Checker, shown
 from lockstep.errors import RequestError
+from lockstep.server.callers import ANONYMOUS
 from lockstep.server.errors import ApiError, as_api_error, invalid
 from lockstep.server.run import Run
 from lockstep.server.service import Service
@@ -21,9 +22,10 @@ _check = Checker(RequestError)
 
 
 class Ticket:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, caller: str = ANONYMOUS) -> None:
         self.service = service
-        self.id = uuid.uuid4().hex
+        self.caller = caller
+        self.id = uuid.uuid4().hex  # for the log, so it must give access to nothing
         self.arrived_at = time.monotonic()
         self.seed: int | None = None
         self.date = service.model.chat_template.default_date  # so that it never meets midnight
@@ -34,7 +36,7 @@ class Ticket:
         self._holds_place = False
 
     def cache_salt(self, in_body: object) -> bytes:
-        """A gateway's salts and the client's own field both count."""
+        """The prefix cache is the caller's own, and the body's field divides it further."""
         if in_body is not None and not (
             isinstance(in_body, str) and 0 < len(in_body) <= MAX_SALT_CHARS
         ):
@@ -43,10 +45,7 @@ class Ticket:
                 f"not {shown(in_body)}",
                 "cache_salt",
             )
-        return json.dumps([self._gateway_salts(), in_body]).encode()
-
-    def _gateway_salts(self) -> list[str]:
-        return []
+        return json.dumps([self.caller, in_body]).encode()
 
     def take_place(self) -> None:
         """Refuses now, before the work of tokenising, if the queue is full."""

@@ -15,6 +15,7 @@ from lockstep.api.answers import Reader
 from lockstep.api.model import Model
 from lockstep.api.turns import parts_in
 from lockstep.server.bodies import Json, parse_as
+from lockstep.server.redacting import without_secrets
 from lockstep.server.settings import ServerSettings
 from lockstep.server.wire import encode, on_one_line
 
@@ -77,8 +78,10 @@ class Entry:
         return on_one_line(msgspec.json.format(encode(request), indent=-1)) + b"\n", record
 
     def _body(self, max_depth: int) -> Json:
-        body = self.transcript.body(parse_as(dict[str, msgspec.Raw], self.data, max_depth))
-        body.pop("cache_salt", None)  # it is a secret, and changes no answer
+        body: Json = parse_as(dict[str, msgspec.Raw], self.data, max_depth)
+        if "tools" in body:
+            body["tools"] = msgspec.json.decode(body["tools"])
+        body = without_secrets(self.transcript.body(body))
         # A prompt that an unseeded request repeats gets several, which no one seed would give.
         seeds = {reader.request.sampling.seed for reader in self.transcript.readers}
         if len(seeds) == 1 and encode(body.get("seed")) in _NO_SEED:

@@ -1,11 +1,11 @@
 """The two files of a recording. They only ever hold whole pairs of lines, but for the last."""
 
 import contextlib
+import errno
 import fcntl
 import mmap
 import os
 import re
-from collections.abc import Iterator
 from io import FileIO
 from pathlib import Path
 
@@ -21,12 +21,40 @@ _ID = re.compile(rf'{{"\w+":"({ID_PREFIX}\w+)"'.encode())
 
 
 class Files:
-    def __init__(self, requests: FileIO, answers: FileIO) -> None:
-        self._files = requests, answers
+    """Creates them if need be, holds them against other writers, and mends what a kill left."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
         self._sizes: list[int] | None = None  # before a pair that is not wholly written
+        self._files: list[FileIO] = []
+        self._identities: list[os.stat_result] = []
+        self.were_deleted = False  # with records in them
+        try:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            self._open()
+        except OSError as error:
+            raise OptionError(f"cannot record in {folder}: {error.strerror}") from None
+
+    @property
+    def are_in_place(self) -> bool:
+        """Any thread may ask. What is written to a deleted file is lost without an error."""
+        found, own = ((self._folder / name).stat() for name in _STARTS), self._identities
+        with contextlib.suppress(OSError):
+            return bool(own) and all(map(os.path.samestat, found, own))
+        return False
+
+    def reopen(self) -> None:
+        """Goes on with new files if these were moved or deleted, once their folder is there."""
+        if self.are_in_place:
+            return
+        self.close()
+        if not self._folder.is_dir():
+            raise OSError(errno.ENOENT, "its folder is gone")
+        self._open()
 
     def append(self, request: bytes, answer: bytes) -> None:
-        """Both lines, or else neither and an OSError."""
+        """Both lines, or else neither and an error."""
+        self.reopen()
         self._take_back()
         self._sizes = [file.seek(0, os.SEEK_END) for file in self._files]
         try:
@@ -37,6 +65,25 @@ class Files:
             raise
         self._sizes = None
 
+    def close(self) -> None:
+        files, self._files, self._sizes = self._files, [], None
+        self._identities = []
+        with contextlib.ExitStack() as stack:
+            for file in map(stack.enter_context, files):
+                status = os.fstat(file.fileno())
+                self.were_deleted |= status.st_nlink == 0 and status.st_size > 0
+                os.fsync(file)
+
+    def _open(self) -> None:
+        with contextlib.ExitStack() as stack:
+            requests, answers = (stack.enter_context(_open(self._folder / x)) for x in _STARTS)
+            last_asked, last_answered = _drop_torn_line(requests), _drop_torn_line(answers)
+            if last_asked not in (None, last_answered):
+                _write(answers, unfinished(last_asked, "killed", {}))
+            stack.pop_all()
+        self._files = [requests, answers]
+        self._identities = [os.fstat(file.fileno()) for file in self._files]
+
     def _take_back(self) -> None:
         if self._sizes is not None:
             for file, size in zip(self._files, self._sizes, strict=True):
@@ -45,26 +92,10 @@ class Files:
             self._sizes = None
 
 
-@contextlib.contextmanager
-def open_files(folder: Path) -> Iterator[Files]:
-    """Creates them if need be, holds them against other writers, and mends what a kill left."""
-    with contextlib.ExitStack() as stack:
-        try:
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-            requests, answers = (stack.enter_context(_open(folder / name)) for name in _STARTS)
-            last_asked, last_answered = _drop_torn_line(requests), _drop_torn_line(answers)
-            if last_asked not in (None, last_answered):
-                _write(answers, unfinished(last_asked, "killed", {}))
-        except OSError as error:
-            raise OptionError(f"cannot record in {folder}: {error.strerror}") from None
-        yield Files(requests, answers)
-        os.fsync(requests)
-        os.fsync(answers)
-
-
-@contextlib.contextmanager
-def _open(path: Path) -> Iterator[FileIO]:
-    with FileIO(path, "a+", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+def _open(path: Path) -> FileIO:
+    file = FileIO(path, "a+", opener=lambda name, flags: os.open(name, flags, 0o600))
+    with contextlib.ExitStack() as on_failure:
+        on_failure.enter_context(file)
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -72,7 +103,8 @@ def _open(path: Path) -> Iterator[FileIO]:
         start = _STARTS[path.name]
         if not (path.is_file() and start.startswith(os.pread(file.fileno(), len(start), 0))):
             raise OptionError(f"{path} is not a recording; give --record another folder")
-        yield file
+        on_failure.pop_all()
+    return file
 
 
 def _drop_torn_line(file: FileIO) -> str | None:

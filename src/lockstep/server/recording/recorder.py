@@ -1,10 +1,13 @@
 """Writes ended requests on a thread of its own, so that no answer waits for the disk."""
 
+import functools
 import logging
 import queue
 import threading
+from collections.abc import Callable
 
 from lockstep.api.model import Model
+from lockstep.errors import IncompleteError, OptionError
 from lockstep.server.errors import ApiError
 from lockstep.server.recording.entry import Entry
 from lockstep.server.recording.files import Files
@@ -12,7 +15,6 @@ from lockstep.server.settings import ServerSettings
 
 MAX_BACKLOG_BYTES = 256 << 20
 RETRY_SECONDS = 1
-NOT_RECORDED = "Megatron's routes, the ZeroMQ stream, and TGI's with a frequency_penalty"
 
 _log = logging.getLogger("lockstep.server")
 
@@ -24,6 +26,7 @@ class Recorder:
         self._files, self._model, self._settings = files, model, settings
         self._backlog: queue.SimpleQueue[Entry | None] = queue.SimpleQueue()
         self._num_bytes_added = self._num_bytes_done = 0  # each has one thread that changes it
+        self._num_lost = 0
         self._trouble: str | None = None
         self._is_closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="lockstep-record", daemon=True)
@@ -31,10 +34,15 @@ class Recorder:
 
     @property
     def why_refusing(self) -> str | None:
-        is_behind = self._num_bytes_added - self._num_bytes_done > MAX_BACKLOG_BYTES
-        if why := self._trouble or (is_behind and "the disk is too slow"):
-            return f"this server records every answer, and cannot at the moment: {why}"
-        return None
+        if self._trouble is not None:
+            why = self._trouble
+        elif not self._files.are_in_place:
+            why = "its files were moved or deleted"
+        elif self._num_bytes_added - self._num_bytes_done > MAX_BACKLOG_BYTES:
+            why = "the disk is too slow"
+        else:
+            return None
+        return f"this server records every answer, and cannot at the moment: {why}"
 
     def admit(self) -> None:
         if why := self.why_refusing:
@@ -45,39 +53,59 @@ class Recorder:
         self._backlog.put(entry)
 
     def close(self) -> None:
-        """Writes what is left, with one try for each."""
+        """Writes what is left, with one try for each. Raises IncompleteError if any is missing."""
         self._is_closing.set()
         self._backlog.put(None)
         self._thread.join()
+        self._files.close()
+        folder = self._settings.record
+        if self._num_lost:
+            raise IncompleteError(
+                f"the recording in {folder} lacks {self._num_lost} of the answers"
+            )
+        if self._files.were_deleted:
+            raise IncompleteError(f"files of the recording in {folder} were deleted while in use")
 
     def _run(self) -> None:
-        while self._record(self._backlog.get()):  # an entry is freed before the next is awaited
+        while self._take_turn():  # an entry is freed before the next is awaited
             pass
 
-    def _record(self, entry: Entry | None) -> bool:
+    def _take_turn(self) -> bool:
+        try:
+            entry = self._backlog.get(timeout=RETRY_SECONDS)
+        except queue.Empty:
+            self._keep_trying(self._files.reopen)
+            return True
         if entry is None:
             return False
         try:
-            self._write(*entry.lines(self._model, self._settings))
-        except Exception as error:
-            is_bug = not isinstance(error, OSError)
-            _log.error("%s was NOT recorded: %s", entry.request_id, error, exc_info=is_bug)
+            lines = entry.lines(self._model, self._settings)
+            is_written = self._keep_trying(functools.partial(self._files.append, *lines))
+        except Exception:
+            _log.exception("a record met a bug in Lockstep")
+            is_written = False
+        if not is_written:
+            _log.error("%s was NOT recorded", entry.request_id)
+            self._num_lost += 1
         self._num_bytes_done += entry.num_bytes
         return True
 
-    def _write(self, request: bytes, answer: bytes) -> None:
+    def _keep_trying(self, work: Callable[[], None]) -> bool:
+        """Returns false if the server stops before it succeeds."""
         while True:
             try:
-                self._files.append(request, answer)
+                work()
                 break
-            except OSError as error:
-                if self._is_closing.is_set():
-                    raise
-                if self._trouble is None:
-                    message = "cannot record in %s: %s; new requests get 503 until that is mended"
-                    _log.error(message, self._settings.record, error.strerror)
-                self._trouble = str(error.strerror)
+            except (OSError, OptionError) as error:
+                cause = getattr(error, "strerror", None) or str(error)
+            if self._trouble is None:
+                message = "cannot record in %s: %s; new requests get 503 until that is mended"
+                _log.error(message, self._settings.record, cause)
+            self._trouble = cause
+            if self._is_closing.is_set():
+                return False
             self._is_closing.wait(RETRY_SECONDS)
         if self._trouble is not None:
             self._trouble = None
             _log.warning("recording in %s again", self._settings.record)
+        return True

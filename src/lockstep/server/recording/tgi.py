@@ -1,6 +1,5 @@
 """The batch format has no place for TGI's routes, so they are recorded as completions."""
 
-import logging
 import time
 from collections.abc import Sequence
 
@@ -24,17 +23,13 @@ _SAME_IN_BODY = (
     "include_stop_str_in_output",
 )
 
-_log = logging.getLogger("lockstep.server")
-
 
 def record_as_completion(
     exchange: Exchange, body: GenerateBody, readers: Sequence[PartReader]
 ) -> None:
-    if exchange.service.recorder is None:
-        return
     given, request = parameters_of(body), readers[0].request
-    if given.frequency_penalty:
-        _log.warning("%s is NOT recorded: no completion has TGI's frequency_penalty", exchange.id)
+    # A completion's frequency_penalty has another formula.
+    if exchange.service.recorder is None or given.frequency_penalty:
         return
     prompt = body.inputs if given.truncate is None else request.prompt
     completion: Json = {

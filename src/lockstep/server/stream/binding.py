@@ -10,6 +10,7 @@ from pathlib import Path
 from lockstep.errors import OptionError, one_line
 from lockstep.server.connections import allow_descriptors
 from lockstep.server.listener import bind, url_of
+from lockstep.server.settings import ServerSettings
 from lockstep.stream.endpoints import Tcp, parse_endpoint
 
 # Linux's usual ceiling. ZeroMQ aborts the process if none is left for a Unix socket's connection.
@@ -17,14 +18,14 @@ _MOST_DESCRIPTORS = 1 << 20
 
 
 @contextlib.contextmanager
-def listening(endpoint: str) -> Iterator[tuple[socket.socket, str]]:
+def listening(endpoint: str, settings: ServerSettings) -> Iterator[tuple[socket.socket, str]]:
     """Yields the socket and its endpoint, in which port 0 has become a real one."""
     address = parse_endpoint("stream_bind", endpoint)
     with contextlib.ExitStack() as stack:
         try:
             if isinstance(address, Tcp):
                 host = "0.0.0.0" if address.host == "*" else address.host
-                sock = stack.enter_context(bind(host, address.port))
+                sock = stack.enter_context(bind(host, address.port, settings))
                 endpoint = url_of(sock).replace("http", "tcp", 1)
             else:
                 sock = stack.enter_context(_private_socket(Path(address)))

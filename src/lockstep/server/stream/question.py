@@ -15,6 +15,7 @@ from lockstep.server.bodies import MAX_VALUES
 from lockstep.server.choices import check_counts, choice_readers, require_logits
 from lockstep.server.errors import check_limit, invalid
 from lockstep.server.openai.common import MAX_LISTED_IDS, check_alternatives
+from lockstep.server.redacting import without_secrets
 from lockstep.server.service import Service
 from lockstep.server.stream.messages import read_values
 from lockstep.server.ticket import Ticket
@@ -37,7 +38,7 @@ def read_question(ticket: Ticket, data: bytes) -> list[AnyReader]:
     max_values = MAX_VALUES + service.model.max_context
     values = read_values(data, service.settings.max_json_depth, max_values)
     if service.settings.log_prompts:
-        _log.info("%s body %s", ticket.id, ascii(values))
+        _log.info("%s body %s", ticket.id, ascii(without_secrets(values)))
     for key in values:
         _check.choice("a key of a submission", key, _KEYS)
     params = _params(service, values.get("params"))

@@ -66,7 +66,7 @@ def open_stream(settings: ServerSettings) -> Iterator[StreamServer | None]:
         return
     if settings.api_key is not None:
         check_key(settings.api_key)
-    with listening(endpoint) as (sock, bound):
+    with listening(endpoint, settings) as (sock, bound):
         context = zmq.asyncio.Context()
         try:
             yield StreamServer(context, sock, bound)

@@ -88,7 +88,7 @@ class Connection:
         if response.is_redirect:
             why = f"it redirects to {excerpt(response.headers.get('location', ''))}"
         elif status in (401, 403):  # the body may quote the key
-            why = "give a key that it accepts with --api-key or API_KEY"
+            why = "give a key that it accepts with --api-key or LOCKSTEP_API_KEY"
         else:
             why = excerpt(_read(response).decode(errors="replace"))
         return ServerError(f"{self.describe(path)} answered {status}: {why}", status)

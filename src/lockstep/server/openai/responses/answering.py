@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import re
+import secrets
 import time
 from collections.abc import AsyncIterator, Iterator
 
@@ -153,8 +154,8 @@ class ResponseAnswer:
 
     async def _store(self) -> None:
         if self._question.is_stored:
-            store = self._exchange.service.store
-            await store.save(self._response, self._question.items, self._own_ids)
+            store, caller = self._exchange.service.store, self._exchange.caller
+            await store.save(caller, self._response, self._question.items, self._own_ids)
 
     def _with_token_ids(self) -> Json:
         """They are not stored, since a chain's prompts grow with the square of its length."""
@@ -168,7 +169,7 @@ class ResponseAnswer:
         service, question = self._exchange.service, self._question
         body, sampling = question.body, self.reader.request.sampling
         return {
-            "id": f"resp_{self._exchange.id}",
+            "id": f"resp_{secrets.token_hex(16)}",
             "object": "response",
             "created_at": int(time.time()),
             "completed_at": None,

@@ -10,11 +10,8 @@ from pathlib import Path
 from lockstep.errors import OptionError, one_line
 
 APPLICATION_ID = int.from_bytes(b"LkSt")
-# Every later release must open a file of this version.
-VERSION = 1
-_SCHEMA = [
+_VERSION_1 = [
     f"PRAGMA application_id = {APPLICATION_ID}",
-    f"PRAGMA user_version = {VERSION}",
     """CREATE TABLE responses (
     number INTEGER PRIMARY KEY,
     id TEXT NOT NULL UNIQUE,
@@ -31,12 +28,35 @@ _SCHEMA = [
     PRIMARY KEY (response, position)
 )""",
 ]
+# Each leads from one version of the format to the next. A new file has version 0.
+_MIGRATIONS = [_VERSION_1, ["ALTER TABLE responses ADD COLUMN caller TEXT"]]
+VERSION = len(_MIGRATIONS)
 _COLUMNS = [
-    "SELECT number, id, previous_id, body FROM responses LIMIT 0",
+    "SELECT number, id, previous_id, body, caller FROM responses LIMIT 0",
     "SELECT response, position, is_output, id, body FROM items LIMIT 0",
 ]
 _MAGIC = b"SQLite format 3\0"
 _PRIVATE = 0o600
+# Deleting rewrites a response's pages, and those of some indexes. One more may wait in the log.
+_RESERVE_PER_BYTE, _RESERVE_FOR_INDEXES = 3, 96 << 10
+
+
+class Reserve:
+    """Disk space that is set aside for deleting, which has to write to the log first."""
+
+    def __init__(self, database_path: str) -> None:
+        self._path = Path(f"{database_path}-reserve").absolute()
+        self._largest_bytes = 0
+
+    def keep(self, response_bytes: int = 0) -> None:
+        """Takes enough to delete a response of that size. Raises OSError if the disk is full."""
+        largest = max(self._largest_bytes, response_bytes)
+        with os.fdopen(os.open(self._path, os.O_RDWR | os.O_CREAT, _PRIVATE), "rb") as file:
+            os.posix_fallocate(file.fileno(), 0, _RESERVE_PER_BYTE * largest + _RESERVE_FOR_INDEXES)
+        self._largest_bytes = largest
+
+    def release(self) -> None:
+        self._path.unlink(missing_ok=True)
 
 
 def open_database(path: str | None) -> sqlite3.Connection:
@@ -45,6 +65,7 @@ def open_database(path: str | None) -> sqlite3.Connection:
         with contextlib.ExitStack() as on_failure:
             if path is not None:
                 _check_file(Path(path))
+                Reserve(path).release()  # opening the log takes space too
             # SQLite gives some relative names a meaning of their own.
             name = ":memory:" if path is None else Path(path).absolute()
             database = sqlite3.connect(name, isolation_level=None, check_same_thread=False)
@@ -59,10 +80,15 @@ def open_database(path: str | None) -> sqlite3.Connection:
 
 @contextlib.contextmanager
 def transaction(database: sqlite3.Connection, *, writes: bool) -> Iterator[None]:
-    # A writer takes its lock at once, or it could not wait for another process's.
+    # A writer takes its lock at once, so that it finds the file busy before it has done anything.
     database.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
     with database:
         yield
+    if writes:
+        # The log holds deleted text too. If a reader or a full disk prevents this, the next write
+        # makes up for it.
+        with contextlib.suppress(sqlite3.OperationalError):
+            database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
 
 def _check_file(path: Path) -> None:
@@ -75,23 +101,24 @@ def _check_file(path: Path) -> None:
             return
     if not header.startswith(_MAGIC) or int.from_bytes(header[68:72]) != APPLICATION_ID:
         raise ValueError("it is not one of Lockstep's stores")
-    if (version := int.from_bytes(header[60:64])) != VERSION:
-        raise ValueError(
-            f"its format has version {version}, and this release of Lockstep reads {VERSION}"
-        )
+    if (version := int.from_bytes(header[60:64])) > VERSION:
+        raise ValueError(f"its format has version {version}, which needs a later Lockstep")
 
 
 def _set_up(database: sqlite3.Connection) -> None:
-    # EXTRA also syncs the removal of the journal, which is what commits.
-    for pragma in ("foreign_keys = ON", "secure_delete = ON", "synchronous = EXTRA"):
+    for pragma in ("foreign_keys = ON", "secure_delete = ON", "synchronous = FULL"):
         database.execute(f"PRAGMA {pragma}")
-    with transaction(database, writes=True):
-        # It is new, or a crash interrupted its making.
-        if database.execute("PRAGMA user_version").fetchone() == (0,):
-            for statement in _SCHEMA:
-                database.execute(statement)
+    database.execute("BEGIN IMMEDIATE")
+    with database:
         (verdict,) = database.execute("PRAGMA quick_check(1)").fetchone()
         if verdict != "ok":
             raise ValueError(f"it is damaged: {verdict}")
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+        for number, statements in enumerate(_MIGRATIONS[version:], version + 1):
+            for statement in [*statements, f"PRAGMA user_version = {number}"]:
+                database.execute(statement)
         for statement in _COLUMNS:
             database.execute(statement)
+    # With a write-ahead log, another program that reads the file holds up no write.
+    database.execute("PRAGMA journal_mode = WAL")
+    database.execute("PRAGMA busy_timeout = 0")  # the store waits without holding its thread

@@ -135,11 +135,15 @@ async def read_question(exchange: Exchange, values: Json) -> Question:
     store, items = exchange.service.store, question.items
     if (previous_id := question.body.previous_response_id) is not None:
         store.favour(previous_id, question)
-        question.earlier_items, size = await store.history(previous_id, with_output=True)
+        question.earlier_items, size = await store.history(
+            exchange.caller, previous_id, with_output=True
+        )
         exchange.num_stored_bytes += size
     if places := [index for index, item in enumerate(items) if item["type"] == "item_reference"]:
         ids = [items[index]["id"] for index in places]
-        found, size = await store.items(ids, exchange.service.settings.max_body_size)
+        found, size = await store.items(
+            exchange.caller, ids, exchange.service.settings.max_body_size
+        )
         exchange.num_stored_bytes += size
         for index, item in zip(places, found, strict=True):
             items[index] = item

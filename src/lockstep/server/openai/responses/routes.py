@@ -47,22 +47,21 @@ async def retrieve_response(exchange: Exchange) -> Response:
     refuse_unbuilt(
         dict(exchange.request.query_params), {"stream": ("false",), "starting_after": ()}
     )
-    response = await exchange.service.store.response(exchange.request.path_params["id"])
+    id = exchange.request.path_params["id"]
+    response = await exchange.service.store.response(exchange.caller, id)
     return await exchange.offload(lambda: json_response(response))
 
 
 async def delete_response(exchange: Exchange) -> Response:
     id = exchange.request.path_params["id"]
-    await exchange.service.store.delete(id)
+    await exchange.service.store.delete(exchange.caller, id)
     return json_response(DeletedResponse(id=id, object="response", deleted=True))
 
 
 async def list_input_items(exchange: Exchange) -> Response:
-    paging, id = (
-        Paging.read(dict(exchange.request.query_params)),
-        exchange.request.path_params["id"],
-    )
-    items, exchange.num_stored_bytes = await exchange.service.store.history(id, with_output=False)
+    paging = Paging.read(dict(exchange.request.query_params))
+    store, id = exchange.service.store, exchange.request.path_params["id"]
+    items, exchange.num_stored_bytes = await store.history(exchange.caller, id, with_output=False)
 
     def respond() -> Response:
         rest = items if paging.order == "asc" else items[::-1]

@@ -1,11 +1,13 @@
 """Stored responses. Each holds only its own items, and names the response that it follows."""
 
 import asyncio
+import contextlib
+import errno
 import logging
 import sqlite3
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import msgspec
@@ -13,13 +15,18 @@ import msgspec
 from lockstep.errors import one_line
 from lockstep.server.bodies import Json
 from lockstep.server.errors import ApiError
-from lockstep.server.openai.responses.database import open_database, transaction
+from lockstep.server.openai.responses.database import Reserve, open_database, transaction
 from lockstep.server.wire import encode
 from lockstep.sizes import format_size
 
 Result = TypeVar("Result")
 
 DEFAULT_MEMORY_SIZE = 256 << 20
+
+_BUSY_SECONDS = 0.02  # between two tries while another program writes to the file
+_ROW_BYTES = 200  # what a row takes beside its body, with its index entries
+# Those of release 0.1.0 have no caller, and are open to whoever has their id.
+_IS_CALLERS = "coalesce(caller = :caller, TRUE)"
 
 _log = logging.getLogger("lockstep.server")
 
@@ -39,6 +46,9 @@ class Store:
         self._thread = ThreadPoolExecutor(1, "lockstep-store")
         self._has_evicted = False
         self._favoured: WeakKeyDictionary[object, str] = WeakKeyDictionary()
+        self._reserve = None if path is None else Reserve(path)
+        with contextlib.suppress(OSError):  # each save tries again
+            self._keep_reserve(self._size_of_largest())
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
@@ -53,22 +63,27 @@ class Store:
         if self._is_file and self._size is not None and await self._run(self._is_over_size):
             raise self._full("delete some responses")
 
-    async def save(self, response: Json, inputs: Sequence[Json], own_ids: Collection[str]) -> None:
+    async def save(
+        self, caller: str, response: Json, inputs: Sequence[Json], own_ids: Collection[str]
+    ) -> None:
         """Of the inputs, a reference finds only `own_ids`: a client's ids may be anyone's."""
         favoured = list(self._favoured.values())
 
         def work() -> None:
-            rest = {key: value for key, value in response.items() if key != "output"}
+            rest = encode({key: value for key, value in response.items() if key != "output"})
+            items = [*inputs, *response["output"]]
+            bodies = list(map(encode, items))
+            self._keep_reserve(sum(len(body) + _ROW_BYTES for body in [rest, *bodies]))
             number = self._database.execute(
-                "INSERT INTO responses (id, previous_id, body) VALUES (?, ?, ?)",
-                (response["id"], response["previous_response_id"], encode(rest).decode()),
+                "INSERT INTO responses (id, previous_id, body, caller) VALUES (?, ?, ?, ?)",
+                (response["id"], response["previous_response_id"], rest.decode(), caller),
             ).lastrowid
-            for position, item in enumerate([*inputs, *response["output"]]):
+            for position, (item, body) in enumerate(zip(items, bodies, strict=True)):
                 is_output = position >= len(inputs)
                 id = item["id"] if is_output or item["id"] in own_ids else None
                 self._database.execute(
                     "INSERT INTO items VALUES (?, ?, ?, ?, ?)",
-                    (number, position, is_output, id, encode(item).decode()),
+                    (number, position, is_output, id, body.decode()),
                 )
             while not self._is_file and self._is_over_size():
                 if not (self._evict([response["id"], *favoured]) or self._evict([response["id"]])):
@@ -76,10 +91,10 @@ class Store:
 
         await self._run(work, writes=True)
 
-    async def response(self, id: str) -> Json:
+    async def response(self, caller: str, id: str) -> Json:
         def work() -> Json:
-            query = "SELECT number, body FROM responses WHERE id = ?"
-            if (row := self._database.execute(query, (id,)).fetchone()) is None:
+            query = f"SELECT number, body FROM responses WHERE id = :id AND {_IS_CALLERS}"
+            if (row := self._find(query, caller, id)) is None:
                 raise self._missing(f"response {_quoted(id)}")
             query = "SELECT body FROM items WHERE response = ? AND is_output ORDER BY position"
             output = [_decode(body) for (body,) in self._database.execute(query, (row[0],))]
@@ -87,7 +102,7 @@ class Store:
 
         return await self._run(work)
 
-    async def history(self, id: str, *, with_output: bool) -> History:
+    async def history(self, caller: str, id: str, *, with_output: bool) -> History:
         """All that went into a response, from the start of its chain."""
 
         def work() -> History:
@@ -96,21 +111,22 @@ class Store:
                 "SELECT body FROM items WHERE response = ? AND is_output <= ? "
                 "ORDER BY position DESC"
             )
-            for index, number in enumerate(self._chain(id)):
+            for index, number in enumerate(self._chain(caller, id)):
                 rows = self._database.execute(query, (number, with_output or index > 0))
                 bodies += [body for (body,) in rows]
             return History([_decode(body) for body in reversed(bodies)], sum(map(len, bodies)))
 
         return await self._run(work)
 
-    async def items(self, ids: Iterable[str], max_size: int) -> History:
+    async def items(self, caller: str, ids: Iterable[str], max_size: int) -> History:
         def work() -> History:
             items, size = [], 0
+            query = (
+                "SELECT items.body FROM items JOIN responses ON number = response "
+                f"WHERE items.id = :id AND {_IS_CALLERS}"
+            )
             for id in ids:
-                row = self._database.execute(
-                    "SELECT body FROM items WHERE id = ?", (id,)
-                ).fetchone()
-                if row is None:
+                if (row := self._find(query, caller, id)) is None:
                     raise self._missing(f"item {_quoted(id)}")
                 if (size := size + len(row[0])) > max_size:
                     message = f"the items that are referred to have more than {max_size} bytes"
@@ -120,35 +136,59 @@ class Store:
 
         return await self._run(work)
 
-    async def delete(self, id: str) -> None:
+    async def delete(self, caller: str, id: str) -> None:
         def work() -> None:
-            if not self._database.execute("DELETE FROM responses WHERE id = ?", (id,)).rowcount:
+            query = f"SELECT number FROM responses WHERE id = :id AND {_IS_CALLERS}"
+            if (row := self._find(query, caller, id)) is None:
                 raise self._missing(f"response {_quoted(id)}")
+            if self._reserve is not None:
+                self._reserve.release()
+            self._database.execute("DELETE FROM responses WHERE number = ?", row)
 
         await self._run(work, writes=True)
+        with contextlib.suppress(OSError):  # each save tries again
+            await asyncio.wrap_future(self._thread.submit(self._keep_reserve, 0))
 
     async def _run(self, work: Callable[[], Result], *, writes: bool = False) -> Result:
+        """Waits for as long as another program writes to the file."""
+
         def transact() -> Result:
+            with transaction(self._database, writes=writes):
+                return work()
+
+        while True:
             try:
-                with transaction(self._database, writes=writes):
-                    return work()
-            except (sqlite3.Error, msgspec.DecodeError) as error:
-                raise _failure(error) from None
+                return await asyncio.wrap_future(self._thread.submit(transact))
+            except (sqlite3.Error, msgspec.DecodeError, OSError) as error:
+                if _code_of(error) != sqlite3.SQLITE_BUSY:
+                    raise _failure(error) from None
+            await asyncio.sleep(_BUSY_SECONDS)
 
-        return await asyncio.get_running_loop().run_in_executor(self._thread, transact)
+    def _find(self, query: str, caller: str, id: str) -> Any:
+        return self._database.execute(query, {"caller": caller, "id": id}).fetchone()
 
-    def _chain(self, id: str) -> list[int]:
+    def _keep_reserve(self, response_bytes: int) -> None:
+        if self._reserve is not None:
+            self._reserve.keep(response_bytes)
+
+    def _size_of_largest(self) -> int:
+        size = f"length(CAST(body AS BLOB)) + {_ROW_BYTES}"
+        of_items = f"SELECT total({size}) FROM items WHERE response = number"
+        query = f"SELECT max({size} + ({of_items})) FROM responses"
+        return int(self._database.execute(query).fetchone()[0] or 0)
+
+    def _chain(self, caller: str, id: str) -> list[int]:
         """The latest first."""
         numbers: list[int] = []
         wanted: str | None = id
-        query = "SELECT number, previous_id FROM responses WHERE id = ?"
+        query = f"SELECT number, previous_id FROM responses WHERE id = :id AND {_IS_CALLERS}"
         while wanted is not None:
-            row = self._database.execute(query, (wanted,)).fetchone()
+            row = self._find(query, caller, wanted)
             if row is None:
                 later = f", which {_quoted(id)} continues," if numbers else ""
                 raise self._missing(f"response {_quoted(wanted)}{later}")
             if numbers and row[0] >= numbers[-1]:
-                raise sqlite3.DatabaseError(f"{_quoted(id)} has an ancestor that is no older")
+                raise sqlite3.DatabaseError("a response has an ancestor that is no older")
             numbers.append(row[0])
             wanted = row[1]
         return numbers
@@ -178,7 +218,7 @@ class Store:
         return True
 
     def _missing(self, what: str) -> ApiError:
-        causes = "it was deleted, or never stored"
+        causes = "it was deleted, or never stored, or stored with other credentials"
         if not self._is_file:
             causes += ", or lost to a restart or to --store-size (--store FILE keeps them all)"
         return ApiError(404, "not_found", f"the {what} is not in the store: {causes}")
@@ -202,8 +242,15 @@ def _no_room(state: str, remedy: str) -> ApiError:
     return ApiError(507, "store_full", message, headers={"x-should-retry": "false"})
 
 
+def _code_of(error: Exception) -> int:
+    """Returns SQLite's primary result code."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return sqlite3.SQLITE_FULL
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
 def _failure(error: Exception) -> ApiError:
     _log.error("the store of responses failed: %s", one_line(error))
-    if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+    if _code_of(error) == sqlite3.SQLITE_FULL:
         return _no_room("has filled its disk", "make room there")
     return ApiError(500, "store", f"the store of responses failed: {one_line(error)}")

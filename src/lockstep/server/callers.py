@@ -1,0 +1,22 @@
+"""Who sent a request. Callers share neither the prefix cache nor stored responses."""
+
+import hashlib
+import json
+
+from starlette.datastructures import Headers
+
+from lockstep.server.settings import ServerSettings
+
+# Whoever sends none of these headers, such as a client of the ZeroMQ stream.
+ANONYMOUS = ""
+# A proxy's credentials, and the header in which a gateway names a tenant. Stores hold their hash.
+_HEADERS = ("authorization", "api-key", "x-api-key", "x-cache-salt")
+
+
+def caller_of(headers: Headers, settings: ServerSettings) -> str:
+    """Returns a hash of the headers that tell callers apart."""
+    found = {name: headers.getlist(name) for name in _HEADERS if name in headers}
+    if settings.api_key is not None:
+        # Everyone sends this key, and replacing it must not cost them their stored responses.
+        found.pop("authorization", None)
+    return hashlib.sha256(json.dumps(found).encode()).hexdigest() if found else ANONYMOUS
