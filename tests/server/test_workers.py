@@ -15,9 +15,9 @@ import pytest
 import requests
 import zmq
 
+from lockstep.processes import TICK_SECONDS
 from lockstep.progress import progress_bar
 from lockstep.workers.process import WorkerProcess
-from lockstep.workers.watchdog import TICK_SECONDS
 from support.command import started
 from support.crashing import QUESTIONS, ask, clients, descendants, is_gone, metric
 from support.serving import PATIENCE, eventually, frames
@@ -38,6 +38,11 @@ if "lockstep.workers.main" in sys.orig_argv:
     CpuBackend.run = run
 """
 # Likewise: once a file exists, new workers are of another version.
+NO_PAUSES = """
+from lockstep.workers import restarts
+
+restarts._PAUSES_SECONDS = [0] * 3
+"""
 UPGRADE = """
 import os, sys
 if "lockstep.workers.main" in sys.orig_argv and os.path.exists(__file__ + ".upgraded"):
@@ -163,17 +168,31 @@ def test_a_worker_may_die_while_it_is_idle_or_loading(tiny_model, expected):
         assert ask(url, "constrained") == expected["constrained"]
 
 
-def test_other_weights_never_take_over_an_answer(model_copy):
-    with started(model_copy, "--port", 0) as (server, url, _):
+def test_other_weights_never_take_over_an_answer_and_the_server_exits(model_copy, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(NO_PAUSES)
+    with started(model_copy, "--port", 0, PYTHONPATH=tmp_path) as (server, url, _):
         weights = model_copy / "model.safetensors"
         data = weights.read_bytes()
         weights.unlink()
         weights.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
         descendants(server, WORKER)[0].kill()
         response = complete(url, prompt="x")
-        assert requests.get(url + "/health", timeout=PATIENCE).status_code == 503
+        assert server.wait(PATIENCE) == 1
     assert response.status_code == 503
     assert "have changed since they were first read" in response.json()["error"]["message"]
+
+
+def test_it_recovers_when_the_models_folder_is_back(model_copy, expected):
+    def health():
+        return requests.get(url + "/health", timeout=PATIENCE).status_code
+
+    with started(model_copy, "--port", 0) as (server, url, _):
+        away = model_copy.rename(model_copy.with_name("away"))
+        descendants(server, WORKER)[0].kill()
+        eventually(lambda: health() == 503)
+        away.rename(model_copy)
+        assert ask(url, "constrained") == expected["constrained"]
+        assert health() == 200
 
 
 def test_other_arithmetic_never_takes_over_an_answer(tiny_model, tmp_path):

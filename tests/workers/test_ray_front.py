@@ -126,6 +126,8 @@ def test_with_no_replica_it_is_unhealthy_until_there_is_one(blueprint):
         eventually(lambda: not engine.is_healthy)
         node.has_room.set()
         eventually(lambda: engine.is_healthy)
+        assert engine.load.num_restarts == 1
+        assert node.replica._worker.ready  # one that is still loading answers nothing
 
 
 def test_tenants_share_the_memory_and_a_successor_needs_none_to_be_free(blueprint, monkeypatch):

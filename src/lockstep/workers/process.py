@@ -10,11 +10,10 @@ import zmq
 
 from lockstep.api.model import Capacity
 from lockstep.errors import BackendLostError, LockstepError, ModelError, one_line
-from lockstep.processes import Child
+from lockstep.processes import TICK_SECONDS, Child
 from lockstep.workers.greetings import Ready, Refusal
 from lockstep.workers.messages import Order, Report
 from lockstep.workers.sockets import MeetingPlace, is_ready_for, open_socket
-from lockstep.workers.watchdog import TICK_SECONDS, Watchdog
 
 _MAIN = "lockstep.workers.main"
 _GREETINGS: msgspec.msgpack.Decoder[Any] = msgspec.msgpack.Decoder(Ready | Refusal)
@@ -31,7 +30,8 @@ class WorkerProcess:
         self._capacity: Capacity | None = None
         self._recipe: str | None = None
         self._how_ended: str | None = None
-        self._next_tick = 0.0
+        self._step_timeout = step_timeout
+        self._next_tick = self._silent_seconds = 0.0
 
         def note_exit(how: str) -> None:
             self._how_ended = how
@@ -49,7 +49,6 @@ class WorkerProcess:
                 number = place.listener.fileno()
                 self._child = Child(_MAIN, [str(number)], note_exit, descriptors=[number])
             undo.pop_all()
-        self._watchdog = Watchdog(self._child.pid, step_timeout)
 
     @property
     def can_send(self) -> bool:
@@ -97,8 +96,11 @@ class WorkerProcess:
             self._reset_watchdog()
         elif (now := time.monotonic()) >= self._next_tick:
             self._next_tick = now + TICK_SECONDS
-            if how := self._watchdog.tick(is_loading=self.ready is None):
-                raise BackendLostError(how)
+            self._silent_seconds += TICK_SECONDS
+            # A load may wait for a disk or the hub, and takes as long as the model is large.
+            self._child.note_silence(None if self.ready else self._step_timeout)
+            if self.ready and self._silent_seconds >= (limit := self._step_timeout):
+                raise BackendLostError(f"took more than {limit} s for a step (--step-timeout)")
 
     def kill(self) -> None:
         self._child.kill()
@@ -106,7 +108,8 @@ class WorkerProcess:
         self._place.close()
 
     def _reset_watchdog(self) -> None:
-        self._watchdog.reset()
+        self._child.note_reply()
+        self._silent_seconds = 0.0
         self._next_tick = time.monotonic() + TICK_SECONDS
 
     def _send(self, message: bytes) -> None:

@@ -1,7 +1,7 @@
 """When to start a worker again after starts that failed, and when to give up."""
 
 # By the number of failures in a row.
-_PAUSES_SECONDS = (0.0, 0.1, 0.5, 2.0, 5.0, 60.0)
+_PAUSES_SECONDS = (0.0, 0.1, 0.5, 2.0, 5.0, 10.0, 10.0, 60.0)
 
 
 class FailedStarts:
@@ -20,7 +20,8 @@ class FailedStarts:
         return self._count == len(_PAUSES_SECONDS) - 1
 
     def add(self) -> None:
-        self._count += not self.is_hopeless
+        if not self.is_hopeless:
+            self._count += 1
 
     def clear(self) -> None:
         self._count = 0

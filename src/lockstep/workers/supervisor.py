@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import os
-import time
+import threading
 import weakref
 
 import zmq
@@ -11,10 +11,10 @@ import zmq
 from lockstep.engine.handle import Cancellation, EngineHandle, Message, Submission
 from lockstep.engine.request import Load
 from lockstep.errors import BackendLostError, LockstepError
+from lockstep.processes import TICK_SECONDS
 from lockstep.workers.dispatch import Dispatcher
 from lockstep.workers.process import WorkerProcess
 from lockstep.workers.restarts import FailedStarts
-from lockstep.workers.watchdog import TICK_SECONDS
 
 _log = logging.getLogger("lockstep.server")
 
@@ -48,10 +48,19 @@ class Supervisor(EngineHandle):
         self._dispatcher = Dispatcher()
         self._reported = self._before = Load()  # by this worker, and by all before it
         self._failed_starts = FailedStarts()
+        self._cannot_load = False
+        self._is_closing = threading.Event()
         super().__init__(self._serve)
+
+    @property
+    def is_healthy(self) -> bool:
+        """Also while a lost worker is replaced, unless the last one could not load the model."""
+        return super().is_healthy and not self._cannot_load
 
     def _post(self, message: Message) -> None:
         super()._post(message)
+        if message is None:
+            self._is_closing.set()
         self._alarm.ring()
 
     def _serve(self) -> None:
@@ -86,10 +95,13 @@ class Supervisor(EngineHandle):
             self._reported = report.load
             self._update_load()
             self._deliver(updates)
+        if worker.ready:
+            self._cannot_load = False
         worker.watch(is_awaited=dispatcher.is_awaited)
 
     def _replace_worker(self, error: LockstepError) -> None:
-        how = str(error) if isinstance(error, BackendLostError) else f"could not load: {error}"
+        self._cannot_load = not isinstance(error, BackendLostError)
+        how = f"could not load: {error}" if self._cannot_load else str(error)
         self._worker.kill()
         self._deliver(self._dispatcher.lose_worker(how))
         if self._worker.ready:
@@ -113,7 +125,7 @@ class Supervisor(EngineHandle):
         self._failed_starts.add()
         if self._failed_starts.is_hopeless:
             raise LockstepError(f"its process cannot be started again: it {how}")
-        time.sleep(self._failed_starts.pause_seconds)
+        self._is_closing.wait(self._failed_starts.pause_seconds)
 
     def _update_load(self) -> None:
         now, before = self._reported, self._before

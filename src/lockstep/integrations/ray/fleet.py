@@ -47,6 +47,10 @@ class Fleet:
         unfinished += len(self._waiting) + len(self._suspects)
         return total._replace(num_waiting=max(0, unfinished - total.num_running))
 
+    @property
+    def has_members(self) -> bool:
+        return bool(self._members)
+
     def join(self, index: int, num_cached_pages: int, page_size: int) -> None:
         self._members[index] = _Member(CacheGuess(num_cached_pages, page_size))
         self._page_size = page_size

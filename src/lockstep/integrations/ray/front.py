@@ -50,7 +50,6 @@ class Front(EngineHandle):
         self._fleet = Fleet()
         self._first: list[Ready] = []  # the greetings before `ready`
         self._failed_starts = [FailedStarts() for _ in remotes]
-        self._present: set[int] = set()  # replicas whose worker runs or loads
         self._has_order = [asyncio.Event() for _ in remotes]
         self._has_message = asyncio.Event()
         self._loop = asyncio.new_event_loop()
@@ -59,7 +58,7 @@ class Front(EngineHandle):
     @property
     def is_healthy(self) -> bool:
         """A cluster may have no room for a replica for any length of time."""
-        return super().is_healthy and bool(self._present)
+        return super().is_healthy and self._fleet.has_members
 
     def close(self) -> None:
         super().close()
@@ -111,13 +110,11 @@ class Front(EngineHandle):
             else:
                 failures.clear()
                 await self._use(index, session)
-            self._present.discard(index)
             await asyncio.sleep(failures.pause_seconds)
 
     async def _admit(self, index: int) -> str:
         """Starts a worker, and lets it join if it suits. Gives its session."""
         session = await self._remotes[index].start(self._recipe, self._step_timeout)
-        self._present.add(index)
         while (ready := (news := await self._receive(index, session)).ready) is None:
             if news.refusal:
                 raise news.refusal.as_error()
@@ -126,10 +123,10 @@ class Front(EngineHandle):
         if self.ready.done():
             _check_suits(ready.capacity, self.ready.result().capacity)
             _log.info("replica %d is ready", index)
-        else:
-            self._greet(ready)
         num_pages = ready.capacity.num_pages if self._blueprint.options.prefix_cache else 0
         self._fleet.join(index, num_pages, ready.capacity.page_size)
+        if not self.ready.done():
+            self._greet(ready)
         self._note_changes()
         return session
 

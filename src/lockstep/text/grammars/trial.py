@@ -17,8 +17,8 @@ from multiprocessing.connection import Connection, Pipe
 
 from llguidance import LLTokenizer
 
-from lockstep.errors import LockstepError
-from lockstep.processes import Child, bind_to_parent
+from lockstep.errors import BackendLostError
+from lockstep.processes import TICK_SECONDS, Child, bind_to_parent
 from lockstep.text.grammars.grammar import GrammarLimitError
 from lockstep.text.grammars.library import NOT_TEXT, compile_source, index_tokens
 
@@ -27,27 +27,38 @@ _MAX_BYTES = 1 << 30
 # Half of the least that Python's threads get, so what passes here is safe on any of them.
 _STACK_BYTES = 1 << 20
 _MAX_IDLE = 2
+_MAX_TRIES = _MAX_IDLE + 2  # every idle helper may have been stopped
+_WARM_UP = [60, 'start: "a"', 0, []]
 
 
-class _Worker:
+class _Helper:
     def __init__(self) -> None:
+        self.how_ended = ""
         self._connection, theirs = Pipe()
         with theirs:
             file = theirs.fileno()
-            self.child = Child(
-                __name__, [str(file)], lambda _: None, descriptors=[file], is_quiet=True
-            )
+            note_exit = functools.partial(setattr, self, "how_ended")
+            self.child = Child(__name__, [str(file)], note_exit, descriptors=[file], is_quiet=True)
 
     def has_died(self) -> bool:
         """An idle one has nothing to say, so all that can be read is the end."""
         return self._connection.poll()
 
     def finishes(self, job: object) -> bool:
+        """If it does not, it is gone."""
         try:
             self._connection.send_bytes(json.dumps(job).encode())
+            while not self._connection.poll(TICK_SECONDS):
+                self.child.note_silence()
             self._connection.recv_bytes()
         except (EOFError, OSError):
+            self.child.wait()
+            self._connection.close()
             return False
+        except BaseException:
+            self.end()
+            raise
+        self.child.note_reply()
         return True
 
     def end(self) -> None:
@@ -55,37 +66,44 @@ class _Worker:
         self._connection.close()
 
 
-_idle: list[_Worker] = []  # each thread takes its own, so none waits for another
+_idle: list[_Helper] = []  # each thread takes its own, so none waits for another
 
 
 def try_compiling(source: str, vocab_size: int, markers: Mapping[int, str]) -> None:
-    """Raises GrammarLimitError unless compiling comes to an end, be it with an error."""
-    worker = _take_worker()
-    try:
-        if not worker.finishes([MAX_CPU_SECONDS, source, vocab_size, list(markers.items())]):
+    """Raises GrammarLimitError unless compiling comes to an end, be it with an error.
+
+    A helper may also be killed from outside. So the grammar is blamed only if it uses up its time,
+    or if two helpers crash on it.
+    """
+    job = [MAX_CPU_SECONDS, source, vocab_size, list(markers.items())]
+    num_crashes = 0
+    for _ in range(_MAX_TRIES):
+        helper, is_new = _take_helper()
+        if is_new and not helper.finishes(_WARM_UP):
+            continue
+        if helper.finishes(job):
+            if len(_idle) < _MAX_IDLE:
+                _idle.append(helper)
+            else:
+                helper.end()
+            return
+        if helper.child.status != -signal.SIGKILL:
+            num_crashes += 1
+        if helper.child.status == -signal.SIGPROF or num_crashes == 2:
             raise GrammarLimitError(
                 "the schema or grammar is too complex: compiling it takes more than "
                 f"{MAX_CPU_SECONDS:g} s or {_MAX_BYTES >> 30} GiB, or goes too deep"
             )
-    except BaseException:
-        worker.end()
-        raise
-    if len(_idle) < _MAX_IDLE:
-        _idle.append(worker)
-    else:
-        worker.end()
+    raise BackendLostError(f"cannot compile grammars: the helper process {helper.how_ended}")
 
 
-def _take_worker() -> _Worker:
+def _take_helper() -> tuple[_Helper, bool]:
+    """Also returns whether it is new."""
     with contextlib.suppress(IndexError):
-        while (worker := _idle.pop()).has_died():
-            worker.end()
-        return worker
-    worker = _Worker()
-    if not worker.finishes([60, 'start: "a"', 0, []]):
-        worker.end()
-        raise LockstepError(f"cannot compile grammars: `{sys.executable} -m {__name__}` failed")
-    return worker
+        while (helper := _idle.pop()).has_died():
+            helper.end()
+        return helper, False
+    return _Helper(), True
 
 
 os.register_at_fork(after_in_child=_idle.clear)
