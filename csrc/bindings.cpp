@@ -240,7 +240,8 @@ using SegmentFields = std::tuple<Vector<const int32_t>, std::vector<int32_t>, in
                                  int, int, int, const SamplerOptions*, std::optional<Masks>>;
 
 nb::list step(Program& program, nb::list segment_fields,
-              const std::vector<std::pair<int, int>>& page_copies) {
+              const std::vector<std::pair<int, int>>& page_copies,
+              const std::vector<size_t>& long_segments) {
   std::vector<Segment> segments;
   std::vector<Vector<const int32_t>> borrowed;  // an array cannot grow while it is held here
   std::vector<Masks> borrowed_masks;
@@ -255,6 +256,7 @@ nb::list step(Program& program, nb::list segment_fields,
     segments.back().masks = {static_cast<const uint32_t*>(masks->data()), masks->size()};
     borrowed_masks.push_back(*masks);
   }
+  for (const size_t index : long_segments) segments.at(index).is_long = true;
   std::vector<TokenScore> scores;
   {
     const nb::gil_scoped_release release;
@@ -303,6 +305,12 @@ void bind_program(nb::module_& m) {
             self.rope = {std::move(frequencies), amplitude};
           },
           "frequencies"_a, "amplitude"_a)
+      .def(
+          "set_long_rope",
+          [](AttentionLayer& self, std::vector<float> frequencies) {
+            self.rope.long_frequencies = std::move(frequencies);
+          },
+          "frequencies"_a)
       .def_rw("window", &AttentionLayer::window)
       .def_rw("query_gains", &AttentionLayer::query_gains)
       .def_rw("key_gains", &AttentionLayer::key_gains)
@@ -338,7 +346,7 @@ void bind_program(nb::module_& m) {
            nb::keep_alive<1, 3>())
       .def("calibrate_with", &Program::calibrate_with, "fill"_a)
       .def("follow", &Program::follow, Computing())
-      .def("step", step, "segments"_a, "page_copies"_a);
+      .def("step", step, "segments"_a, "page_copies"_a, "long_segments"_a = std::vector<size_t>());
 }
 
 }  // namespace

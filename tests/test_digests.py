@@ -64,6 +64,13 @@ def test_small_models(tiny_model, monkeypatch, tmp_path, variant, arithmetic, is
     assert actual == RECORDED[f"{variant} {arithmetic}"]
 
 
+@pytest.mark.parametrize("max_context", [100, None])
+def test_longropes_short_factors(tiny_model, max_context):
+    with LLM(tiny_model("phi3-longrope"), quantize="q4", max_context=max_context) as llm:
+        actual = digest_of_answers(llm, tiny.token_ids(0, 88), 12)
+    assert actual == RECORDED["phi3-longrope q4, short"]
+
+
 @pytest.mark.parametrize("isa", FAST_ISAS)
 @pytest.mark.parametrize(("model", "arithmetic"), with_arithmetics(PUBLISHED))
 def test_published_models(model, arithmetic, isa):

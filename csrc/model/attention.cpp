@@ -30,6 +30,9 @@ int Attention::add_layer(AttentionLayer settings) {
   require(index < shape_.num_layers, "too many layers");
   require(2 * std::ssize(settings.rope.frequencies) <= shape_.head_size,
           "too many RoPE frequencies");
+  require(settings.rope.long_frequencies.empty() ||
+              settings.rope.long_frequencies.size() == settings.rope.frequencies.size(),
+          "each RoPE frequency needs a long one");
   require(settings.window > 0, "a window cannot be empty");
   require(settings.sinks.empty() || std::ssize(settings.sinks) == shape_.num_heads,
           "each head needs a sink");
@@ -60,11 +63,13 @@ void Attention::compute_angles(Angles& angles) const {
   angles.rows.resize((last.first_row + last.stop - last.start) * 2 * num_pairs);
   runtime_.pool.for_each(static_cast<int>(blocks.size()), [&](int index, int) {
     const Block& block = blocks[index];
+    const bool is_long = block.segment->is_long && !rope.long_frequencies.empty();
+    const std::vector<float>& frequencies = is_long ? rope.long_frequencies : rope.frequencies;
     float* row = angles.rows.data() + block.first_row * 2 * num_pairs;
     for (int position = block.start; position < block.stop; ++position, row += 2 * num_pairs) {
       for (size_t i = 0; i < num_pairs; ++i) {
         // The angle is rounded to a float, as it was when these models were trained.
-        const auto [sin, cos] = precise::sincos(static_cast<float>(position) * rope.frequencies[i]);
+        const auto [sin, cos] = precise::sincos(static_cast<float>(position) * frequencies[i]);
         row[i] = static_cast<float>(cos) * rope.amplitude;
         row[num_pairs + i] = static_cast<float>(sin) * rope.amplitude;
       }

@@ -15,6 +15,7 @@ namespace lockstep {
 struct Rope {
   std::vector<float> frequencies;  // one for each rotated pair; none without RoPE
   float amplitude = 1;
+  std::vector<float> long_frequencies = {};  // LongRoPE's, for the segments that are long
   bool operator==(const Rope&) const = default;
 };
 

@@ -18,6 +18,7 @@ struct Segment {
   int num_drafts;  // the last tokens are guesses, and the sampler picks in their places too
   const SamplerOptions* sampler;         // picks the next token, unless null
   std::span<const uint32_t> masks = {};  // for each pick, a bit for each token that it may be
+  bool is_long = false;                  // the sequence uses LongRoPE's long factors
 
   bool picks(int position) const { return sampler && position >= stop - num_drafts; }
 };

@@ -14,6 +14,7 @@ void Step::write(std::vector<int32_t>& words) const {
   put_size(segments.size());
   for (const Segment& segment : segments) {
     for (const int word : {segment.start, segment.stop, segment.num_stored}) words.push_back(word);
+    words.push_back(segment.is_long);
     put_list(segment.pages);
   }
   put_size(page_copies.size());
@@ -31,6 +32,7 @@ void Step::read(std::span<const int32_t> words) {
   read_segments_.resize(*next++);
   for (Segment& segment : read_segments_) {
     for (int* word : {&segment.start, &segment.stop, &segment.num_stored}) *word = *next++;
+    segment.is_long = *next++;
     take_list(segment.pages);
   }
   read_copies_.resize(*next++);

@@ -23,8 +23,8 @@ class PageChecker:
     seconds_to_read_weights = 0.02
     costs = Costs(per_key=0.0002, per_result=0.15)
 
-    def __init__(self, num_pages):
-        self.num_pages = num_pages
+    def __init__(self, num_pages, short_context=0):
+        self.num_pages, self.short_context = num_pages, short_context
         self.slots = [[None] * PAGE for _ in range(num_pages)]
         self.plans = []
         self.seconds = 0.0
@@ -48,6 +48,10 @@ class PageChecker:
         for segment, own in zip(plan.segments, hashes, strict=True):
             seen = [self.slots[segment.pages[p // PAGE]][p % PAGE] for p in range(segment.stop)]
             assert seen == own
+            first_pick = segment.stop - segment.num_drafts
+            picks = range(first_pick, segment.stop + 1) if segment.sampling else []
+            for position in (*segment.scored, *picks):
+                assert segment.is_long == (0 < self.short_context < position)
             for position in segment.scored:
                 assert segment.start < position <= segment.stop
                 best = _alternatives(own[position - 1], segment.num_score_alternatives)
@@ -62,7 +66,7 @@ class PageChecker:
 
     @staticmethod
     def _hashes(segment):
-        hashes = [0]
+        hashes = [1000 if segment.is_long else 0]
         for token in segment.tokens[: segment.stop]:
             hashes.append(zlib.crc32(token.to_bytes(4, "little"), hashes[-1] + 1))
         return hashes[1:]
@@ -96,12 +100,14 @@ def plain(id, prompt, max_tokens, num_prompt_alternatives=None):
     return Request(id, prompt, max_tokens, Sampling(), num_prompt_alternatives)
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_random_arrivals_cancellations_and_preemptions(seed):
+@pytest.mark.parametrize(
+    ("seed", "short_context"), [*((seed, 0) for seed in range(30)), *enumerate(range(1, 31))]
+)
+def test_random_arrivals_cancellations_and_preemptions(seed, short_context):
     rng = random.Random(seed)
     arrivals = [(rng.randrange(150), random_request(rng, id)) for id in range(60)]
     cancellations = [(step + rng.randrange(30), r.id) for step, r in rng.sample(arrivals, 12)]
-    backend = PageChecker(rng.choice([17, 18, 25, 60]))
+    backend = PageChecker(rng.choice([17, 18, 25, 60]), short_context)
     drafter = rng.choice([None, PromptLookup(), DraftModel(Sloppy(backend.num_pages), 100, 0.05)])
     engine = Engine(backend, rng.choice([1, 2, 5, 16, 100]), seed % 5 > 0, drafter)
     updates = drive(engine, arrivals, cancellations)
@@ -109,9 +115,8 @@ def test_random_arrivals_cancellations_and_preemptions(seed):
     assert engine.scheduler.pool.num_available == backend.num_pages
     cancelled_at = {id: step for step, id in cancellations}
     for arrival, request in arrivals:
-        expected = drive(Engine(PageChecker(20), 100, prefix_cache=False), [(0, request)])[
-            request.id
-        ]
+        plainest = Engine(PageChecker(20, short_context), 100, prefix_cache=False)
+        expected = drive(plainest, [(0, request)])[request.id]
         assert expected[-1].error is None
         actual = updates[request.id]
         if request.id in cancelled_at:
@@ -129,6 +134,12 @@ def test_requests_that_arrive_together_compute_their_prefix_once(alternatives):
     drive(Engine(backend, 16, prefix_cache=True), arrivals)
     # Scoring repeats the prefix's last row, which scores the first token after it.
     assert backend.num_rows == 42 + 9 * (2 if alternatives is None else 3)
+
+
+def test_choices_that_outgrow_the_short_factors_compute_their_prompt_once_more():
+    backend = PageChecker(100, short_context=42)
+    drive(Engine(backend, 100, True), [(0, plain(id, [*range(41)], 4)) for id in range(5)])
+    assert backend.num_rows == 2 * 40 + 5 * (2 + 4)
 
 
 def test_a_scoring_hit_needs_stored_scores_with_enough_alternatives():

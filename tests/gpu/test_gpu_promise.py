@@ -25,7 +25,7 @@ from lockstep.engine.engine import Engine
 from lockstep.engine.limits import EXTRA_PLACES, MAX_RUNNING
 from lockstep.engine.plan import Plan, Segment
 from lockstep.options import EngineOptions
-from support import command, gpu, tiny
+from support import command, gpu, gpu_models, tiny
 from support.bits import bits
 from support.drive import drive, outcome
 from support.gpu_models import load_on_gpu, on_gpu
@@ -80,6 +80,16 @@ def test_decoding_ahead_of_the_scheduler_equals_scoring(small_model, computed, m
         assert [order.takes_picks for order in computed] == [False] * 2 + [True] * 5
         (scores,) = llm.score(STEM[:13] + answers[0].token_ids)
     assert bits(scores.logprobs[13:]) == bits(answers[0].logprobs)
+
+
+def test_short_and_long_sequences_share_steps_and_one_crosses_longropes_switch(tmp_path):
+    folder = gpu_models.save("phi3-longrope", "float16", tmp_path)
+    tiny.edit_json(folder / "config.json", original_max_position_embeddings=16)
+    with LLM(folder, **on_gpu()) as llm:
+        prompts = [STEM[:13], STEM[5:8], STEM[2:20]]
+        for prompt, answer in zip(prompts, llm.generate(prompts, sampled(6)), strict=True):
+            (scores,) = llm.score(prompt + answer.token_ids)
+            assert bits(scores.logprobs[len(prompt) :]) == bits(answer.logprobs)
 
 
 def test_a_new_prompt_does_not_waste_the_step_that_was_computed_ahead(small_model, computed):

@@ -1,4 +1,4 @@
-"""Experts, windows and LongRoPE, and the layouts in which the families are published."""
+"""Experts and windows, and the layouts in which the families are published."""
 
 import json
 
@@ -79,22 +79,6 @@ def test_a_window_shows_in_the_first_token_past_it(tiny_model, copy_of):
     usual = scores(tiny_model("gpt-oss"))
     assert wider[:128] == usual[:128]
     assert wider[128] != usual[128]
-
-
-def test_a_short_context_gets_longropes_short_factors_and_another_fingerprint(tiny_model, tmp_path):
-    folder, ids = tiny_model("phi3-longrope"), IDS[:100]
-    short = scores(folder, ids, max_context=100, kv_dtype="f32")
-    assert oracle.errors(oracle.load(folder), ids, short).max() < ROUNDING
-    file = tiny_gguf.save(folder, tmp_path / "model.gguf")
-    assert scores(file, ids, max_context=100, kv_dtype="f32") == short
-
-    def fingerprint(**options):
-        with LLM(folder, **options) as llm:
-            return llm.fingerprint
-
-    assert fingerprint(max_context=99) == fingerprint(max_context=100) != fingerprint()
-    # A small cache shortens the context too, but must not change the bits.
-    assert fingerprint(max_context=101) == fingerprint(kv_cache_size=50_000) == fingerprint()
 
 
 _YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096}

@@ -24,8 +24,14 @@ def load(model):
 
 @torch.no_grad()
 def logprobs(model, ids):
-    """Row i is the distribution of token i + 1."""
-    return model(torch.tensor([ids])).logits[0].double().log_softmax(-1)
+    """Row i is the distribution of token i + 1, as it is when the text ends at token i."""
+    rows = model(torch.tensor([ids])).logits[0].double().log_softmax(-1)
+    rope = getattr(model.config, "rope_parameters", None) or {}
+    rope = rope.get("full_attention", rope)
+    short = rope.get("original_max_position_embeddings")
+    if rope.get("rope_type") == "longrope" and len(ids) > short:
+        rows[:short] = logprobs(model, ids[:short])
+    return rows
 
 
 def scores(model, ids):

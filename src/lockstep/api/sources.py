@@ -57,7 +57,8 @@ class Source(TextSource):
     def identity(self, spec: ModelSpec) -> dict[str, Any]:
         """Returns the weights' part of the fingerprint. `spec` is for the chosen context."""
         identity = {"weights": self.tensors.digest, "config": self.config}
-        if spec.ropes != self.spec.ropes:
+        # A short sequence gets LongRoPE's short factors, whether or not a long one would fit.
+        if spec.short_context or spec.ropes != self.spec.ropes:
             identity["rope"] = "short"
         return identity
 

@@ -10,7 +10,7 @@ from lockstep.api.params import SamplingParams
 from lockstep.api.requests import RequestBuilder
 from lockstep.engine.limits import MAX_RUNNING
 from lockstep.engine.pages import PagePool
-from lockstep.engine.plan import Backend, Plan, Segment
+from lockstep.engine.plan import Backend, Plan, Segment, short_context_of
 from lockstep.engine.request import Sampling, TokenScore
 from lockstep.engine.sequence import TokenSequence
 from lockstep.errors import GenerationError
@@ -32,7 +32,9 @@ class Stepper:
         self._backend = backend
         self._max_batch_tokens = options.max_batch_tokens
         self._seed = seed
-        self._pool = PagePool(backend.num_pages, backend.page_size, options.prefix_cache)
+        self._pool = PagePool(
+            backend.num_pages, backend.page_size, options.prefix_cache, short_context_of(backend)
+        )
         self._open: list[TokenSequence] = []  # the least recently used first
         self._lock = threading.Lock()
 
@@ -49,10 +51,13 @@ class Stepper:
                 ids = [*tokens[:-1], *self._builder.token_ids("a token id", tokens[-1:])]
             (request,) = self._builder.choices(ids, params)
             if earlier is None:
-                sequence = self._start(ids)
+                self._start(sequence := TokenSequence(ids, self._pool))
             else:
                 self._open.remove(sequence := earlier)
                 sequence.tokens.append(ids[-1])
+                if sequence.needs_long:
+                    sequence.switch_to_long()
+                    self._start(sequence)
             try:
                 picked = self._compute(sequence, request.sampling)
             except BaseException:
@@ -71,12 +76,10 @@ class Stepper:
             return None
         return next((s for s in reversed(self._open) if s.tokens == known), None)
 
-    def _start(self, ids: list[int]) -> TokenSequence:
-        sequence = TokenSequence(ids, self._pool)
+    def _start(self, sequence: TokenSequence) -> None:
         pages = [hit.page for hit in self._pool.match(sequence.page_keys())]
         # The last token is always computed: its logits are the point.
-        sequence.start_on(pages, min(len(pages) * self._pool.page_size, len(ids) - 1))
-        return sequence
+        sequence.start_on(pages, min(len(pages) * self._pool.page_size, len(sequence.tokens) - 1))
 
     def _compute(self, sequence: TokenSequence, sampling: Sampling) -> int:
         while (
@@ -91,6 +94,7 @@ class Stepper:
             stop = start + min(sequence.num_pending, self._max_batch_tokens)
             segment = Segment(sequence.tokens, sequence.pages, start, stop, sequence.num_stored)
             segment.sampling = sampling if stop == len(sequence.tokens) else None
+            segment.is_long = sequence.is_long
             results = self._backend.run(Plan([segment], []))
             sequence.advance(stop)
         if math.isnan(results[0].logprob):

@@ -11,6 +11,7 @@ class LoadedBackend(Backend, Protocol):
 
     spec: ModelSpec
     arithmetic: dict[str, Any]  # everything of the back end's that changes the bits
+    short_context: int  # the spec's
     weight_bytes: int
     page_bytes: int
 

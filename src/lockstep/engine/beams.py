@@ -87,6 +87,7 @@ class BeamSearch(Job):
             stop,
             sequence.num_stored,
             sampling=self._sampling if stop == len(sequence.tokens) else None,
+            is_long=sequence.is_long,
         )
 
     def accept(self, sequence: TokenSequence, results: list[TokenScore]) -> Update | None:

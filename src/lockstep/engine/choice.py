@@ -27,7 +27,6 @@ class Choice(Job):
     )
 
     def __init__(self, request: Request, pool: PagePool) -> None:
-        super().__init__(request, pool)
         self._sampling = request.sampling if request.max_tokens > 0 else None
         self._stop_token_ids = request.sampling.stop_token_ids
         self._num_prompt_tokens = len(request.prompt)
@@ -42,6 +41,7 @@ class Choice(Job):
         # Of late: how many drafts were right, and how many the drafter expected to be.
         self._num_right = self._num_expected = 0.0
         self._follows_draft = False
+        super().__init__(request, pool)  # last, since it asks whether this is scoring
 
     @property
     def is_scoring(self) -> bool:
@@ -87,6 +87,7 @@ class Choice(Job):
         )
         segment.sampling = self._sampling if stop == len(sequence.tokens) else None
         segment.follows_draft = self._follows_draft
+        segment.is_long = sequence.is_long
         if (num_wanted := self._num_wanted_scores) and self.is_scoring:
             segment.scored = range(len(self._prompt_scores) + 1, min(stop, num_wanted) + 1)
             segment.num_score_alternatives = self._num_alternatives
@@ -109,7 +110,7 @@ class Choice(Job):
         """Makes room for one more in this step, if the answer and the spare pages allow."""
         (sequence,) = self.sequences
         length = len(sequence.tokens) + len(self._draft_chances) + 1
-        if length >= self._max_length:
+        if length >= self._max_length or length > sequence.max_stop:
             return False
         if self.pool.pages_for(length) > len(sequence.pages):
             if self.pool.num_available == 0:

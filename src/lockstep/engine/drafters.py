@@ -5,6 +5,8 @@ import math
 from array import array
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from lockstep.engine.plan import Backend, Plan, Segment
 from lockstep.engine.request import TokenScore
 from lockstep.engine.speculation import Draft, Guess
@@ -79,10 +81,13 @@ class DraftModel:
         for draft in drafts:
             tokens = draft.segment.tokens + array("i", draft.token_ids)
             if (stop := len(tokens)) <= self._max_context:
-                pages, sampling = draft.segment.pages, draft.segment.sampling
-                masks = draft.job.masks(first=len(draft.token_ids))
-                segments[draft] = Segment(
-                    tokens, pages, stop - 1, stop, stop - 1, sampling=sampling, masks=masks
+                segments[draft] = replace(
+                    draft.segment,
+                    tokens=tokens,
+                    start=stop - 1,
+                    stop=stop,
+                    num_stored=stop - 1,
+                    masks=draft.job.masks(first=len(draft.token_ids)),
                 )
         picks = dict(zip(segments, self._run(Plan(list(segments.values()), [])), strict=True))
         return [_as_guess(picks[draft]) if draft in picks else None for draft in drafts]
@@ -102,6 +107,7 @@ def _mirrored(segment: Segment, picks: bool) -> Segment:
     start = segment.start - segment.follows_draft
     num_stored = start if segment.follows_draft else segment.num_stored
     mirrored = Segment(segment.tokens, segment.pages, start, segment.stop, num_stored)
+    mirrored.is_long = segment.is_long
     if picks:
         mirrored.sampling, mirrored.masks = segment.sampling, segment.masks
     return mirrored

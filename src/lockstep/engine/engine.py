@@ -6,7 +6,7 @@ import time
 from lockstep.engine.budget import StepBudget
 from lockstep.engine.expected import Expectations
 from lockstep.engine.pages import PagePool
-from lockstep.engine.plan import Backend, Plan
+from lockstep.engine.plan import Backend, Plan, short_context_of
 from lockstep.engine.request import TokenScore, Update
 from lockstep.engine.scheduler import Scheduler
 from lockstep.engine.speculation import Drafter, Speculation
@@ -25,7 +25,9 @@ class Engine:
     ) -> None:
         self._backend = backend
         self._budget = StepBudget(max_batch_tokens, backend.costs)
-        pool = PagePool(backend.num_pages, backend.page_size, prefix_cache)
+        pool = PagePool(
+            backend.num_pages, backend.page_size, prefix_cache, short_context_of(backend)
+        )
         self.scheduler = Scheduler(pool, self._budget)
         self._expectations = Expectations(max_batch_tokens)
         self._speculation = (

@@ -26,8 +26,8 @@ class Job(ABC):
     def __init__(self, request: Request, pool: PagePool) -> None:
         self.request = request
         self.pool = pool
-        self.sequences = [TokenSequence(request.prompt, pool, request.cache_salt)]
-        self.sequences[0].tokens.extend(request.answered)
+        tokens = [*request.prompt, *request.answered] if request.answered else request.prompt
+        self.sequences = [TokenSequence(tokens, pool, request.cache_salt, self.is_scoring)]
         self.call_id = request.id  # the same for requests that came in one call
         self.width = request.beams.width if request.beams else 1
         self.started_at = 0.0

@@ -30,10 +30,13 @@ class CachedPage(msgspec.Struct, gc=False):  # or each full collection would wal
 
 
 class PagePool:
-    def __init__(self, num_pages: int, page_size: int, prefix_cache: bool) -> None:
+    def __init__(
+        self, num_pages: int, page_size: int, prefix_cache: bool, short_context: int
+    ) -> None:
         self.num_pages = num_pages
         self.page_size = page_size
         self.prefix_cache = prefix_cache
+        self.short_context = short_context  # see `TokenSequence`
         self._num_holders: list[int] = []  # grows as pages are first used
         self._free: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unheld, oldest first

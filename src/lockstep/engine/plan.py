@@ -26,6 +26,7 @@ class Segment(msgspec.Struct, gc=False):  # several times as quick to make as a 
     follows_draft: bool = False  # the token before `start` was the last guess of a step
     # A row for each pick: bit id % 32 of word id // 32 is set if that token may be picked.
     masks: NDArray[np.uint32] | NDArray[np.int32] | None = None
+    is_long: bool = False  # its rows and its pages use LongRoPE's long factors
     failure: str | None = None  # set by a back end that can say why it gave a NaN
 
     @property
@@ -58,3 +59,8 @@ class Backend(Protocol):
         A segment may read pages that an earlier one of the same plan fills. A row of logits that
         is no distribution gives a NaN logprob.
         """
+
+
+def short_context_of(backend: Backend) -> int:
+    """The most tokens that LongRoPE's short factors serve. A back end without any need not say."""
+    return getattr(backend, "short_context", 0)

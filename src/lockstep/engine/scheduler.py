@@ -56,6 +56,8 @@ class Scheduler:
 
     def plan(self) -> Plan:
         self._plan, self.owners = Plan([], []), []
+        if self.pool.short_context:
+            self._restart_long()
         self._grow_running()
         streams: list[Job] = []
         prompts: list[Job] = []
@@ -109,6 +111,14 @@ class Scheduler:
             self.remove(request_id)
         return [Update(request_id, error=message) for request_id in request_ids]
 
+    def _restart_long(self) -> None:
+        """Jobs that have outgrown LongRoPE's short factors start again, as after a preemption."""
+        outgrown = [job for job in self.running.values() if job.sequences[0].needs_long]
+        for job in reversed(outgrown):
+            for sequence in job.sequences:
+                sequence.switch_to_long()
+            self.waiting.add(self.running.pop(job.request.id), in_front=True)
+
     def _grow_running(self) -> None:
         for job in [job for job in self.running.values() if job.may_grow()]:
             request_id = job.request.id
@@ -143,7 +153,8 @@ class Scheduler:
             if self._budget.is_spent:
                 return
             start = sequence.num_computed
-            count = self._budget.take_for_prompt(start, sequence.num_pending, job.is_scoring)
+            num_wanted = min(sequence.num_pending, sequence.max_stop - start)
+            count = self._budget.take_for_prompt(start, num_wanted, job.is_scoring)
             if count > 0:
                 self._plan.segments.append(job.segment(sequence, start + count))
                 self.owners.append((job, sequence))

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import sys
 from array import array
 from collections.abc import Iterable
 from copy import copy
@@ -19,19 +20,27 @@ def _chain_keys(parent: bytes, content: bytes, page_bytes: int) -> tuple[bytes, 
 
 
 class TokenSequence:
+    """With LongRoPE, a token that follows more than `short_context` others is predicted with the
+    long factors, for all of them. So a sequence that grows that long is computed again.
+    """
+
     __slots__ = (
         "_keys",
         "_original",
         "_pool",
         "_root",
         "inherited_page",
+        "is_long",
+        "max_stop",
         "num_computed",
         "num_stored",
         "pages",
         "tokens",
     )
 
-    def __init__(self, tokens: Iterable[int], pool: PagePool, salt: bytes = b"") -> None:
+    def __init__(
+        self, tokens: Iterable[int], pool: PagePool, salt: bytes = b"", is_scored: bool = False
+    ) -> None:
         self.tokens = array("i", tokens)
         self.pages: list[int] = []
         self.num_computed = 0
@@ -44,18 +53,33 @@ class TokenSequence:
         self._keys: list[bytes] = []
         # Longer than a key, so that no salt can pose as the key of someone's earlier page.
         self._root = hashlib.sha512(salt).digest()
+        self.is_long = False
+        self.max_stop = pool.short_context or sys.maxsize  # how far its present factors serve
+        if len(self.tokens) > self.max_stop and not is_scored:  # the first scores need short ones
+            self.switch_to_long()
 
     @property
     def num_pending(self) -> int:
         return len(self.tokens) - self.num_computed
 
+    @property
+    def needs_long(self) -> bool:
+        return self.num_computed == self.max_stop < len(self.tokens)
+
+    def switch_to_long(self) -> None:
+        """Gives up the pages, whose keys and values are of no use with the long factors."""
+        self.release()
+        self.is_long, self.max_stop = True, sys.maxsize
+        self._keys, self._root = [], self._root + b"long"
+
     def page_keys(self) -> list[bytes]:
         """The cache key of each full page. There are none if the prefix cache is off."""
         page_bytes = self._pool.page_size * self.tokens.itemsize
         start = len(self._keys) * self._pool.page_size
-        if self._pool.prefix_cache and len(self.tokens) - start >= self._pool.page_size:
+        stop = min(len(self.tokens), self.max_stop)
+        if self._pool.prefix_cache and stop - start >= self._pool.page_size:
             parent = self._keys[-1] if self._keys else self._root
-            self._keys += _chain_keys(parent, self.tokens[start:].tobytes(), page_bytes)
+            self._keys += _chain_keys(parent, self.tokens[start:stop].tobytes(), page_bytes)
         return self._keys
 
     def start_on(self, pages: list[int], num_computed: int) -> None:

@@ -43,7 +43,7 @@ def read_gguf_rope(
     if _LONG_DIVISORS in tensors or settings.values.get("rope.scaling.type") == "longrope":
         long, short = divided_by(_LONG_DIVISORS), divided_by(_SHORT_DIVISORS)
         return replace(
-            rope, frequencies=long, short_frequencies=short, short_context=trained_context
+            rope, frequencies=short, long_frequencies=long, short_context=trained_context
         )
     return rope
 

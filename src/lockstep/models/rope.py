@@ -21,14 +21,12 @@ class Rope:
     frequencies: tuple[float, ...]  # radians per position, for each rotated pair
     amplitude: float = 1.0
     stretched_context: int = 0  # what scaling reaches, which a config may leave unsaid
-    # LongRoPE's frequencies for a context of at most so many tokens.
-    short_frequencies: tuple[float, ...] = ()
+    # LongRoPE's frequencies for all of a sequence that has more tokens than `short_context`.
+    long_frequencies: tuple[float, ...] = ()
     short_context: int = 0
 
     def within(self, context: int) -> "Rope":
-        if context > self.short_context:
-            return self
-        return Rope(self.short_frequencies, self.amplitude)
+        return self if context > self.short_context else Rope(self.frequencies, self.amplitude)
 
 
 def read_rope(
@@ -104,7 +102,6 @@ def _llama3(base: list[float], settings: Config, trained_context: int) -> Rope:
 
 
 def _longrope(base: list[float], settings: Config, trained_context: int, max_context: int) -> Rope:
-    """transformers switches factors once a text is long, which would change its earlier tokens."""
     factor = settings.positive("factor", max_context / trained_context)
     gain = 1.0
     if factor > 1 and trained_context > 1:
@@ -112,7 +109,7 @@ def _longrope(base: list[float], settings: Config, trained_context: int, max_con
     long, short = (
         slowed(base, settings.positives(key, len(base))) for key in ("long_factor", "short_factor")
     )
-    return Rope(long, settings.positive("attention_factor", gain), 0, short, trained_context)
+    return Rope(short, settings.positive("attention_factor", gain), 0, long, trained_context)
 
 
 def slowed(frequencies: Sequence[float], divisors: Sequence[float]) -> tuple[float, ...]:

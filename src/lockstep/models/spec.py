@@ -177,11 +177,17 @@ class ModelSpec:
     def ropes(self) -> list[Rope]:
         return [layer.attention.rope for layer in self.layers if layer.attention.rope]
 
+    @property
+    def short_context(self) -> int:
+        """A longer sequence uses LongRoPE's long factors. It is 0 if length changes nothing."""
+        switching = (x for x in self.ropes if x.long_frequencies != x.frequencies)
+        return max((rope.short_context for rope in switching), default=0)
+
     def with_layers(self, change: Callable[[int, Layer], Layer]) -> Self:
         return replace(self, layers=tuple(change(*pair) for pair in enumerate(self.layers)))
 
     def within(self, context: int) -> Self:
-        """With LongRoPE's factors for short texts, if no text can be longer than they suit."""
+        """Without LongRoPE's long factors, if no sequence is long enough for them."""
         return self.with_layers(
             lambda _, layer: (
                 layer.with_attention(rope=rope.within(context))

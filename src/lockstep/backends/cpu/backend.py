@@ -56,7 +56,7 @@ class CpuBackend:
         team: Team,
         beside: "CpuBackend | None" = None,
     ) -> None:
-        self.spec, self.team = spec, team
+        self.spec, self.team, self.short_context = spec, team, spec.short_context
         kv_dtype = options.kv_dtype or spec.kv_dtype
         # Everything of the back end's that changes the bits.
         self.arithmetic = {
@@ -132,7 +132,12 @@ class CpuBackend:
             )
             for s in plan.segments
         ]
-        results = self.team.lead(self._program.step, segments, plan.page_copies)
+        step = self._program.step
+        if self.short_context:
+            step = partial(
+                step, long_segments=[i for i, s in enumerate(plan.segments) if s.is_long]
+            )
+        results = self.team.lead(step, segments, plan.page_copies)
         return list(map(tuple.__new__, repeat(TokenScore), results))  # with no call of Python code
 
     def follow(self) -> NoReturn:

@@ -106,8 +106,10 @@ class _Recorder:
         columns = range(heads.start * head_size, heads.stop * head_size)
         settings = _native.AttentionLayer(attention.scale)
         settings.first_column = columns.start
-        if attention.rope:
-            settings.set_rope(attention.rope.frequencies, attention.rope.amplitude)
+        if rope := attention.rope:
+            settings.set_rope(rope.frequencies, rope.amplitude)
+            if rope.long_frequencies:
+                settings.set_long_rope(rope.long_frequencies)
         if attention.window:
             settings.window = attention.window
         if attention.head_norms:

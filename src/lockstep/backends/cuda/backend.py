@@ -45,6 +45,7 @@ class CudaBackend:
         beside: LoadedBackend | None = None,
     ) -> None:
         self.spec, self.team, self._device = spec, team, team.device
+        self.short_context = spec.short_context
         if len(architectures := set(team.collect(self._device.architecture))) > 1:
             raise OptionError(f"the ranks' cards differ: {' and '.join(sorted(architectures))}")
         kv_dtype = options.kv_dtype or spec.kv_dtype
@@ -158,7 +159,7 @@ class CudaBackend:
 
 def _run_of(segment: Segment) -> Run:
     token_ids = segment.tokens[segment.start : segment.stop].tolist()
-    return Run(token_ids, segment.pages, segment.start, segment.num_stored)
+    return Run(token_ids, segment.pages, segment.start, segment.num_stored, segment.is_long)
 
 
 def _rows_to_read(

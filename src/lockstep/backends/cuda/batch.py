@@ -1,7 +1,7 @@
 """A step's rows, pages and attention tasks, as the one array of words that the kernels read.
 
     directories   for each window: where its tasks start, and how many there are
-    rows          token, position, and slot in the cache or -1
+    rows          token, position, slot in the cache or -1, and row of LongRoPE's angles
     pages         of each run
     tasks         see `_Task`
 
@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from lockstep.backends.cuda import tiles
 
 PAGE_SIZE = 16
-ROW_WORDS = 3
+ROW_WORDS = 4
 
 
 class Run(NamedTuple):
@@ -30,6 +30,7 @@ class Run(NamedTuple):
     pages: list[int]
     start: int
     num_stored: int
+    is_long: bool = False
 
 
 class _Task(NamedTuple):
@@ -56,25 +57,30 @@ class BatchLayout:
     group: int  # query heads for each KV head
     num_lanes: int  # programs for each task
     max_partials: int
+    max_rows: int
 
     @property
     def first_row_word(self) -> int:
         return 2 * len(self.windows)
 
-    def count_words(self, max_rows: int, max_runs: int, max_pages_of_run: int) -> int:
-        max_tasks = max_runs + max_rows * self.group // tiles.QUERY_TILE + self.max_partials
+    def count_words(self, max_runs: int, max_pages_of_run: int) -> int:
+        max_tasks = max_runs + self.max_rows * self.group // tiles.QUERY_TILE + self.max_partials
         task_words = len(self.windows) * max_tasks * TASK_WORDS
-        return self.first_row_word + max_rows * ROW_WORDS + max_runs * max_pages_of_run + task_words
+        row_words = self.max_rows * ROW_WORDS
+        return self.first_row_word + row_words + max_runs * max_pages_of_run + task_words
 
     def pack(self, runs: Sequence[Run], num_rows: int) -> NDArray[np.int32]:
         """Rows past those of the runs are padding, which stores nothing and attends to nothing."""
         words = array("i", [0] * self.first_row_word)
-        for token_ids, pages, start, num_stored in runs:
+        row = 0
+        for token_ids, pages, start, num_stored, is_long in runs:
+            first_angles = self.max_rows if is_long else 0
             for position, token_id in enumerate(token_ids, start):
                 page, offset = divmod(position, PAGE_SIZE)
                 slot = pages[page] * PAGE_SIZE + offset if position >= num_stored else -1
-                words.extend((token_id, position, slot))
-        words.extend([0, 0, -1] * (num_rows - sum(len(run.token_ids) for run in runs)))
+                words.extend((token_id, position, slot, first_angles + row))
+                row += 1
+        words.extend([0, 0, -1, 0] * (num_rows - row))
         page_starts = []
         for run in runs:
             page_starts.append(len(words))

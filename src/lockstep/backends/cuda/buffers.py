@@ -36,12 +36,14 @@ class Buffers:
         self.scratch = Scratch(device.zeros(_SCRATCH_FLOATS), counters)
 
         windows = tuple(dict.fromkeys(layer.attention.window for layer in spec.layers))
-        self.layout = BatchLayout(windows, num_heads // num_kv_heads, num_lanes, max_partials)
+        group = num_heads // num_kv_heads
+        self.layout = BatchLayout(windows, group, num_lanes, max_partials, self.max_rows)
         max_runs = min(self.max_rows, MAX_RUNS)
-        num_words = self.layout.count_words(self.max_rows, max_runs, -(-context // PAGE_SIZE))
+        num_words = self.layout.count_words(max_runs, -(-context // PAGE_SIZE))
         self.words = device.zeros(num_words, dtype=torch.int32)
         rows = self.words[self.layout.first_row_word :][: self.max_rows * ROW_WORDS]
-        self.token_ids, self.positions, self.slots = rows.view(-1, ROW_WORDS).unbind(1)
+        columns = rows.view(-1, ROW_WORDS).unbind(1)
+        self.token_ids, self.positions, self.slots, self.angle_rows = columns
         self.read_rows = device.zeros(self.max_read_rows, dtype=torch.int32)
         self.page_pairs = device.zeros(2 * MAX_RUNS, dtype=torch.int32)  # a copy for each sequence
 

@@ -41,7 +41,7 @@ class Foresight:
         if len(segments) <= len(self._spare_pages) and all(map(self._can_go_on, segments)):
             for segment, spare in zip(segments, self._spare_pages, strict=False):
                 pages = [*segment.pages, spare][: segment.stop // PAGE_SIZE + 1]
-                self._runs.append(Run([0], pages, segment.stop, segment.stop))
+                self._runs.append(Run([0], pages, segment.stop, segment.stop, segment.is_long))
         self._is_computed = self._was_right
         return self._runs if self._is_computed else []
 

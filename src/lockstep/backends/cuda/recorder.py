@@ -1,7 +1,7 @@
 """Records the forward pass as launches over fixed buffers, each reused once its value is dead."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -206,11 +206,21 @@ class _Recorder:
 
     def _angles_for(self, settings: Rope) -> Tensor | None:
         if settings not in self._angles and settings.frequencies:
-            frequencies = self._device.copy_of(np.array(settings.frequencies, np.float32))
-            out = self._angles[settings] = self._device.zeros(self._max_rows, 2, len(frequencies))
-            given = self._buffers.positions, frequencies, settings.amplitude
-            self._add(lambda n: rope.compute_angles(*given, out, n))
+            out = self._device.zeros(self._max_rows, 2, len(settings.frequencies))
+            self._angles[settings] = out
+            if settings.long_frequencies:  # every row gets both sets, and then takes its own
+                both, indices = self._device.zeros(2, *out.shape), self._buffers.angle_rows
+                self._compute_angles(settings.frequencies, settings.amplitude, both[0])
+                self._compute_angles(settings.long_frequencies, settings.amplitude, both[1])
+                flat = out.flatten(1)
+                self._add(lambda n: rows.look_up(both, indices, flat, n))
+            else:
+                self._compute_angles(settings.frequencies, settings.amplitude, out)
         return self._angles.get(settings)
+
+    def _compute_angles(self, frequencies: Sequence[float], amplitude: float, out: Tensor) -> None:
+        given = self._buffers.positions, self._device.copy_of(np.array(frequencies, np.float32))
+        self._add(lambda n: rope.compute_angles(*given, amplitude, out, n))
 
     def _routing_for(self, num_experts: int, num_active: int) -> tuple[Tensor, Tensor, Tensor]:
         if (key := (num_experts, num_active)) not in self._routing:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from lockstep.engine.engine import Engine
-from lockstep.engine.plan import Backend, Plan
+from lockstep.engine.plan import Backend, Plan, short_context_of
 from lockstep.engine.request import Request, TokenScore, Update
 from lockstep.engine.sequence import TokenSequence
 from lockstep.engine.speculation import Drafter
@@ -47,6 +47,7 @@ class _Watched:
     def __init__(self, backend: Backend, num_pages: int) -> None:
         self._backend = backend
         self.page_size, self.num_pages, self.costs = backend.page_size, num_pages, backend.costs
+        self.short_context = short_context_of(backend)
         self.steps: list[Step] = []
 
     def run(self, plan: Plan) -> list[TokenScore]:
