@@ -4,10 +4,11 @@ import ctypes
 import ctypes.util
 import functools
 import platform
+from collections import Counter
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from lockstep import LLM, SamplingParams, _native
@@ -51,7 +52,7 @@ STEM = tiny.token_ids(0, 530)
 @st.composite
 def prompts(draw):
     """Most share a stem, and many part from it at or beside the edge of a page or a split."""
-    edges = [0, 1, 15, 16, 17, 31, 32, 33, 48, 250, 255, 256, 257, 511]
+    edges = [0, 1, 15, 16, 17, 31, 32, 33, 48, 90, 250, 255, 256, 257, 511]
     stem = STEM[: draw(st.sampled_from(edges) | st.integers(0, 80))]
     return stem + tiny.token_ids(draw(st.integers(1, 3)), draw(st.integers(0 if stem else 1, 20)))
 
@@ -114,7 +115,7 @@ class SmallCache:
 
     def __init__(self, backend, num_pages):
         self.run, self.costs, self.page_size = backend.run, backend.costs, backend.page_size
-        self.num_pages = num_pages
+        self.num_pages, self.short_context = num_pages, backend.short_context
 
 
 def pages_needed(request):
@@ -141,32 +142,56 @@ def loaded(tiny_model):
     return load_once
 
 
+# It can only pick among two tokens, so that any model gives prompt lookup its chance.
+REFRAIN = SamplingParams(max_tokens=30, seed=1, temperature=5, logit_bias={5: 100, 6: 100})
+DRAFTED = {
+    "arrivals": [(0, (STEM[:78] + [5, 6, 6, 5, 5, 6] * 2, REFRAIN, Conventions()))],
+    "isa": FAST_ISAS[0],
+    "threads": 2,
+    "chunk": 17,
+    "prefix_cache": True,
+    "spare_pages": 2,
+}
+
+
 @pytest.mark.parametrize(("variant", "arithmetic"), MODELS)
-@settings(max_examples=40)
-@given(
-    arrivals=st.lists(st.tuples(st.integers(0, 30), calls), min_size=2, max_size=8),
-    isa=st.sampled_from(FAST_ISAS),
-    threads=st.sampled_from([1, 2, 3, 7]),
-    chunk=st.sampled_from([512, 1, 3, 16, 17, 50]),
-    prefix_cache=st.sampled_from([True, True, False]),
-    spare_pages=st.sampled_from([0, 2, 6, 200]),
-    drafts=st.sampled_from([None, None, "lookup", "itself"]),
-)
-def test_a_request_gives_the_bits_that_it_gives_alone(
-    loaded, variant, arithmetic, arrivals, isa, threads, chunk, prefix_cache, spare_pages, drafts
-):
+def test_a_request_gives_the_bits_that_it_gives_alone(loaded, monkeypatch, variant, arithmetic):
+    # Every draft is worth its row, however long the steps took.
+    monkeypatch.setattr("lockstep.engine.speculation._LEAST_FREE_ROWS", 1000)
     model, plain = loaded(variant, arithmetic)
-    _, backend = loaded(variant, arithmetic, isa, threads)
     builder = RequestBuilder(model)
-    timed = [(step, r) for step, call in arrivals for r in requests_for(builder, *call)]
-    num_pages = max(pages_needed(request) for _, request in timed) + spare_pages
     # The same weights in other arithmetic, so that its drafts are mostly right.
     other = "stored" if arithmetic == "q8" or variant.endswith(".gguf") else "q8"
-    twin = loaded(variant, other)[1] if drafts == "itself" else None
-    drafter = drafts and (DraftModel(twin, tiny.CONTEXT, 0.05) if twin else PromptLookup())
-    updates = drive(Engine(SmallCache(backend, num_pages), chunk, prefix_cache, drafter), timed)
-    for _, request in timed:
-        assert bits(outcome(request, updates[request.id])) == alone(plain, request)
+    num_drafted, num_accepted = Counter(), Counter()
+
+    @settings(max_examples=40)
+    @example(**DRAFTED, drafts="lookup")
+    @example(**DRAFTED, drafts="itself")
+    @given(
+        arrivals=st.lists(st.tuples(st.integers(0, 30), calls), min_size=2, max_size=8),
+        isa=st.sampled_from(FAST_ISAS),
+        threads=st.sampled_from([1, 2, 3, 7]),
+        chunk=st.sampled_from([512, 1, 3, 16, 17, 50]),
+        prefix_cache=st.sampled_from([True, True, False]),
+        spare_pages=st.sampled_from([0, 2, 6, 200]),
+        drafts=st.sampled_from([None, None, "lookup", "itself"]),
+    )
+    def check(arrivals, isa, threads, chunk, prefix_cache, spare_pages, drafts):
+        _, backend = loaded(variant, arithmetic, isa, threads)
+        timed = [(step, r) for step, call in arrivals for r in requests_for(builder, *call)]
+        num_pages = max(pages_needed(request) for _, request in timed) + spare_pages
+        twin = loaded(variant, other)[1] if drafts == "itself" else None
+        drafter = drafts and (DraftModel(twin, tiny.CONTEXT, 0.05) if twin else PromptLookup())
+        engine = Engine(SmallCache(backend, num_pages), chunk, prefix_cache, drafter)
+        updates = drive(engine, timed)
+        for _, request in timed:
+            assert bits(outcome(request, updates[request.id])) == alone(plain, request)
+        num_drafted[drafts] += engine.scheduler.num_drafted
+        num_accepted[drafts] += engine.scheduler.num_accepted
+
+    check()
+    assert num_drafted["lookup"] > num_accepted["lookup"] > 0
+    assert num_accepted["itself"] > 0
 
 
 @pytest.mark.parametrize(("variant", "arithmetic"), MODELS)

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from lockstep import LLM, ModelError, OptionError
-from lockstep.backends.cuda import memory
+from lockstep import LLM, ModelError, OptionError, SamplingParams
+from lockstep.backends.cuda import memory, tiles
 from lockstep.backends.cuda.device import Device
 from lockstep.backends.cuda.team import Team
 from lockstep.cli import app
@@ -20,13 +20,18 @@ from support import tiny, tiny_gguf
 from support.gpu_models import on_gpu
 from support.oracle import ROUNDING
 
-IDS = tiny.token_ids(0, 15)
+# Past many pages, tiles of queries and keys, every window, LongRoPE's switch and a split of keys.
+IDS = tiny.token_ids(0, tiles.KEYS_PER_SPLIT + 14)
+# The bias leaves one token to pick, and is not in the logprobs.
+DECODING = SamplingParams(max_tokens=3, logit_bias={7: 100}, temperature=0, prompt_logprobs=0)
 
 
 @functools.cache
 def scores(model, **options):
-    with LLM(model, **options) as llm:
-        return np.array(llm.score(IDS)[0].logprobs[1:])
+    """Of a prompt in two steps, and of some tokens that are decoded after it."""
+    with LLM(model, **options | {"max_batch_tokens": 192}) as llm:
+        (answer,) = llm.generate([IDS], DECODING)
+    return np.array([*answer.prompt_scores.logprobs[1:], *answer.logprobs])
 
 
 # Between them: every op, activation and setting. Mistral is Llama with a window.

@@ -1,5 +1,6 @@
-"""Every kernel of the forward pass compiles for an H100, at real shapes, to the code that is meant.
+"""Every kernel of the forward pass compiles for an H100, at real shapes.
 
+The code is read only for what would change a result. Its speed is for the benchmarks to judge.
 CI takes one launch of each kind. With LOCKSTEP_ALL_TILES=1, every tile and family is compiled.
 """
 
@@ -8,13 +9,16 @@ import re
 
 import pytest
 import torch
+import triton
 
 from lockstep.backends.cuda import tiles
+from lockstep.backends.cuda.batch import ROW_WORDS
 from lockstep.backends.cuda.kernels import attention, experts, matmul, pages, rope, rows
 from support import gpu
 from support.gpu_models import load_on_gpu
 
 EVERY_TILE = os.environ.get("LOCKSTEP_ALL_TILES") == "1"
+PTXAS = tuple(map(int, triton.knobs.nvidia.ptxas.version.split(".")))
 BF16, F16, F32, I32 = torch.bfloat16, torch.float16, torch.float32, torch.int32
 
 
@@ -24,7 +28,7 @@ def empty(*shape, dtype=F32):
 
 
 SCRATCH = matmul.Scratch(empty(1), empty(1, dtype=I32))
-COLUMN = empty(8, 3, dtype=I32)[:, 1]
+COLUMN = empty(8, ROW_WORDS, dtype=I32)[:, 1]
 
 
 def product(num_outputs, depth, num_rows, gated=False, dtype=BF16):
@@ -61,27 +65,26 @@ def compiled(launch_all):
 
 
 def checked(kernel):
-    """What holds of every kernel of the forward pass."""
+    """What any kernel of the forward pass needs in order to give the right bits."""
     before, waits, _ = kernel.ptx.partition("griddepcontrol.wait")
     assert waits, kernel.name
     assert not re.search(r"(ld|st|atom|cp\.async)\S*\.global", before), kernel.name
     assert not re.search(r"(atom|red)\.\S*f(16|32)", kernel.ptx), kernel.name
-    assert "mma.sync" not in kernel.ptx, kernel.name
-    for operand, meanwhile in products_from_registers(kernel):
-        assert not [x for x in meanwhile if re.search(r"\b(BRA|EXIT)\b", x)], kernel.name
-        assert not [x for x in meanwhile if operand & written_by(x)], kernel.name
+    assert not (PTXAS < (13, 3) and endangers_an_operand(kernel.instructions)), kernel.name
     return kernel
 
 
-def products_from_registers(kernel):
-    """Each `wgmma`'s first operand, if in registers, and the code until all have been waited for.
-
-    ptxas before CUDA 13.3 may overwrite such an operand while it is still being read.
-    """
-    for index, instruction in enumerate(code := kernel.instructions):
+def endangers_an_operand(code):
+    """Whether a `wgmma`'s first operand is in registers that may be written while it is read."""
+    for index, instruction in enumerate(code):
         if found := re.match(r"HGMMA\S* R\d+, R(\d+),", instruction):
-            end = code.index("WARPGROUP.DEPBAR.LE gsb0, 0x0", index)
-            yield {int(found[1]) + i for i in range(4)}, code[index + 1 : end]
+            operand = {int(found[1]) + i for i in range(4)}
+            for later in code[index + 1 :]:
+                if re.match(r"WARPGROUP\.DEPBAR.* 0x0$", later):
+                    break
+                if re.search(r"\b(BRA|EXIT)\b", later) or operand & written_by(later):
+                    return True
+    return False
 
 
 def written_by(instruction):
@@ -98,7 +101,15 @@ def written_by(instruction):
     return {int(found[2]) + i for i in range(count)}
 
 
-def test_products_and_attention_use_wgmma_and_wide_copies_and_keep_their_sums_in_registers():
+def test_an_endangered_operand_is_found():
+    multiply = "HGMMA.64x16x16.F32.BF16 R24, R8, gdesc[UR4], R24, gsb0"
+    wait = "WARPGROUP.DEPBAR.LE gsb0, 0x0"
+    for harm in ("MOV R11, R2", "@P0 LDS.128 R5, [R3]", "@P1 BRA `(.L_x_1)"):
+        assert endangers_an_operand([multiply, harm, wait])
+        assert not endangers_an_operand([multiply, "MOV R12, R2", wait, harm])
+
+
+def test_products_and_attention_compile_with_one_kind_of_instruction_for_any_number_of_rows():
     def launch_all():
         product(4096, 14336, 1)
         product(28672, 4096, 2048, gated=True)
@@ -112,18 +123,9 @@ def test_products_and_attention_use_wgmma_and_wide_copies_and_keep_their_sums_in
                 expert_product(num_rows)
             attend(64, 128, empty(32))
 
-    kernels = compiled(launch_all)
-    assert [any(products_from_registers(x)) for x in kernels[:4]] == [0, 0, 1, 1]
-    assert "prefetch.global.L2" in kernels[0].ptx.partition("griddepcontrol.wait")[0]
-    for kernel in kernels:
-        assert "wgmma.mma_async" in kernel.ptx
-        assert re.search(r"cp\.async\.c[ag]\.shared\.global .*, 0x10", kernel.ptx)
-        # Some loads are still on their way while a product runs.
-        assert re.search(r"cp\.async\.wait_group\s+[1-9]", kernel.ptx), kernel.name
-        # Attention fills the registers. Triton 3.7 keeps four words on the stack, outside its loop.
-        assert kernel.stack_bytes <= (16 if kernel.name.endswith("_attend") else 0), kernel[:4]
-        from_first_to_last = re.search(r"HGMMA.*HGMMA", " ".join(kernel.instructions))[0]
-        assert not re.search(r"\b(LDL|STL)", from_first_to_last), kernel.name
+    # Two kinds may round differently, and the batch chooses among the products' tiles.
+    products = [x for x in compiled(launch_all) if not x.name.endswith("_attend")]
+    assert len({("wgmma" in x.ptx, "mma.sync" in x.ptx) for x in products}) == 1
 
 
 def test_the_other_kernels_compile_and_wait_for_their_inputs():
@@ -154,7 +156,7 @@ def test_fp32_weights_and_caches_and_the_widest_heads_compile():
             attend(head_size, dtype=F32)
         attend(256, 512)
 
-    assert all("wgmma.mma_async" in kernel.ptx for kernel in compiled(launch_all))
+    assert len(compiled(launch_all)) == 7
 
 
 @pytest.mark.skipif(not EVERY_TILE, reason="slow to compile; set LOCKSTEP_ALL_TILES=1")

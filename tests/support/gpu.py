@@ -34,9 +34,6 @@ assert isinstance(tl.sum, interpreter.InterpretedFunction) == INTERPRETED, "see 
 
 class Compiled(NamedTuple):
     name: str
-    shared_bytes: int
-    num_registers: int
-    stack_bytes: int  # for each thread: registers that were spilled
     ptx: str
     instructions: list[str]  # of the machine, if it has a product
 

@@ -23,15 +23,10 @@ def _compile(launch):
     with tempfile.NamedTemporaryFile() as binary:
         binary.write(kernel.asm["cubin"])
         binary.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", binary.name]
-        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
         command = [triton.knobs.nvidia.nvdisasm.path, "--print-code", binary.name]
         listing = subprocess.check_output(command, text=True) if "wgmma" in ptx else ""
     return {
         "name": name,
-        "shared_bytes": kernel.metadata.shared,
-        "num_registers": int(usage["REG"]),
-        "stack_bytes": int(usage["STACK"]),
         "ptx": ptx,
         "instructions": re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", listing),
     }
