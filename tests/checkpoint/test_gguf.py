@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from lockstep import LLM, ModelError, SamplingParams
+from lockstep import LLM, ModelError, SamplingParams, exact
+from lockstep.api.blueprint import read_blueprint
+from lockstep.api.gguf_generation import read_gguf_generation
+from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.files import open_model
 from lockstep.checkpoint.gguf import read_gguf
 from lockstep.checkpoint.gguf_header import read_header
@@ -15,11 +18,13 @@ from lockstep.checkpoint.gguf_names import choose_gguf
 from lockstep.checkpoint.tensors import BLOCKS
 from lockstep.disk_cache import DiskCache
 from lockstep.models.gguf import describe_gguf
+from lockstep.options import EngineOptions
 from support import tiny, tiny_gguf
 from support.oracle import ROUNDING
 from support.serving import serve
 
 IDS = tiny.token_ids(0, 150)
+YARN_AMPLITUDE = 0.1 * exact.log(7) + 1
 
 
 def scores(model, **options):
@@ -72,10 +77,74 @@ def test_other_spellings_of_the_settings(tiny_model, write, variant, metadata):
 
 
 def test_the_factors_on_attention_are_applied(write):
-    factors = {"rope.scaling.yarn_attn_factor": 1.5, "rope.scaling.attn_factor": 3.0}
-    metadata = {f"llama.{key}": x for key, x in (factors | {"attention.scale": 0.25}).items()}
+    metadata = {"llama.rope.scaling.attn_factor": 3.0, "llama.attention.scale": 0.25}
     spec = describe_gguf(opened(write("llama-yarn", metadata=metadata)))
-    assert (spec.ropes[0].amplitude, spec.layers[0].attention.scale) == (4.5, 0.25)
+    assert (spec.ropes[0].amplitude, spec.layers[0].attention.scale) == (3 * YARN_AMPLITUDE, 0.25)
+
+
+def test_yarn_attn_factor_changes_nothing_as_in_llama_cpp(tiny_model, write):
+    def with_factor(factor):
+        return write("qwen3", metadata={"qwen3.rope.scaling.yarn_attn_factor": factor})
+
+    assert scores(with_factor(0.878)) == scores(tiny_model("qwen3"))
+    # Only where applying it would give other bits does the fingerprint say that it was not.
+    for factor, is_said in [(0.878, True), (YARN_AMPLITUDE, False)]:
+        source = read_blueprint(with_factor(factor), EngineOptions()).source
+        assert bool(source.identity(source.spec)["config"]) == is_said
+
+
+@pytest.mark.parametrize(
+    ("variant", "options"),
+    [("llama", {"tp": 2}), ("llama-tied-biased", {}), ("qwen2", {}), ("gpt-oss", {})],
+)
+def test_queries_keys_and_values_may_be_fused(tiny_model, write, variant, options):
+    def fuse(tensors):
+        for name in [name for name in tensors if ".attn_q." in name]:
+            parts = [tensors.pop(name.replace("_q.", f"_{part}.")) for part in "qkv"]
+            tensors[name.replace("_q.", "_qkv.")] = np.concatenate(parts)
+
+    assert scores(write(variant, edit=fuse), **options) == scores(tiny_model(variant))
+
+
+@pytest.mark.parametrize(
+    ("variant", "metadata", "name"),
+    [
+        ("phi3-longrope", {"scaling.type": "longrope", "scaling.factor": 2.0}, "scaling.factor"),
+        ("llama", {"scaling.factor": 0.0, "scale_linear": 2.0}, "scale_linear"),
+        ("gemma3", {"scaling.attn_factor": 2.0}, "scaling.attn_factor"),
+        ("gemma3", {"dimension_count": 12}, "dimension_count"),
+    ],
+)
+def test_rope_that_llama_cpp_would_read_otherwise_is_refused(write, variant, metadata, name):
+    prefix = variant.partition("-")[0]
+    path = write(variant, metadata={f"{prefix}.rope.{key}": x for key, x in metadata.items()})
+    with pytest.raises(ModelError, match=name):
+        LLM(path)
+
+
+def test_an_end_of_turn_that_is_typed_as_a_word_ends_the_answer_unseen(write):
+    types = list(read_header(write())[0]["tokenizer.ggml.token_type"])
+    types[tiny.END] = int(gguf.TokenType.NORMAL)
+    with LLM(write(metadata={"tokenizer.ggml.token_type": types})) as llm:
+        params = SamplingParams(max_tokens=3, logit_bias={tiny.END: 100})
+        (answer,) = llm.chat([{"role": "user", "content": "x"}], params)
+    assert (answer.text, answer.finish_reason) == ("", "stop")
+    assert tiny.END in answer.prompt_token_ids
+
+
+@pytest.mark.parametrize(
+    ("settings", "handed_on"),
+    [
+        ({"xtc_probability": 0.5, "mirostat": 2}, {"xtc_probability", "mirostat"}),
+        ({"sequence": "top_k", "penalty_last_n": 64}, {"sequence"}),
+        ({"penalty_repeat": 1.5, "penalty_last_n": 64}, {"penalty_last_n"}),
+        ({"xtc_probability": 0.0, "xtc_threshold": 0.2, "mirostat": 0, "mirostat_tau": 3.0}, set()),
+    ],
+)
+def test_sampling_that_only_llama_cpp_has_keeps_its_name(settings, handed_on):
+    metadata = Config("x.gguf", {f"general.sampling.{key}": x for key, x in settings.items()})
+    keys = {key for key in read_gguf_generation(metadata, []).values if "." in key}
+    assert keys == {f"general.sampling.{key}" for key in handed_on}
 
 
 def test_a_split_model_is_found_from_any_of_its_files(tiny_model, write):

@@ -114,6 +114,7 @@ def test_other_tensor_types_are_refused_by_their_names(tmp_path):
         ("tokenizer.ggml.pre", "falcon", "not 'falcon'"),
         ("tokenizer.ggml.pre", None, "lacks tokenizer.ggml.pre"),
         ("tokenizer.ggml.normalizer.lowercase", True, "sets tokenizer.ggml.normalizer.lowercase"),
+        ("tokenizer.ggml.metaspace.prepend_scheme", "first", "prepend_scheme in x.gguf must be"),
         ("tokenizer.ggml.tokens", [1, 2], "must be a list of str"),
         ("tokenizer.ggml.tokens", ["a"] * tiny.VOCAB_SIZE, "has the token 'a' twice"),
         ("tokenizer.ggml.token_type", [1], "has 1 items for 405 tokens"),

@@ -184,6 +184,22 @@ def test_the_ends_of_a_turn_are_known_by_their_text(byte_level):
     }
 
 
+@pytest.mark.parametrize("kind", [TokenType.NORMAL, TokenType.USER_DEFINED, TokenType.UNUSED])
+@pytest.mark.parametrize("text", ["<|im_end|>", "<end_of_turn>", "<|return|>", "[EOT]"])
+def test_an_end_of_turn_of_any_type_is_a_marker(metadata, text, kind):
+    metadata = with_tokens(metadata, {text: kind})
+    assert 400 in vocabulary(metadata).end_ids
+    assert 400 in build(metadata).marker_ids
+    assert build(metadata).encode(text, add_special_tokens=False) == [400]
+
+
+def test_an_end_may_be_known_from_a_key_or_the_template(byte_level):
+    metadata = with_tokens(byte_level, {"</s>": TokenType.NORMAL, "<m>": TokenType.UNUSED})
+    assert 400 in vocabulary(metadata | {"tokenizer.chat_template": "{{ x }}</s>"}).end_ids
+    for role in ("eos", "fim_sep"):
+        assert 401 in vocabulary(metadata, **{f"{role}_token_id": 401}).end_ids
+
+
 def test_beside_gemmas_end_the_html_tag_is_an_ordinary_word(pieces):
     kinds = {"<eos>": TokenType.CONTROL, "</s>": TokenType.USER_DEFINED}
     tokens = ["<other>" if x == "</s>" else x for x in pieces["tokenizer.ggml.tokens"]]

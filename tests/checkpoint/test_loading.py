@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 
-from lockstep import LLM, SamplingParams, _native
+from lockstep import LLM, ModelError, SamplingParams, _native
 from support import tiny
 from support.bits import bits
 
@@ -69,11 +69,43 @@ def test_names_without_the_models_prefix_are_found(tiny_model, tmp_path):
     assert scores_of(folder) == scores_of(tiny_model("gpt2"))
 
 
-def test_a_tensor_that_the_config_has_no_use_for_is_reported(model_copy, caplog):
-    name = "model.layers.0.self_attn.q_proj.bias"
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model.layers.0.self_attn.q_proj.bias",
+        "model.layers.1.self_attn.q_norm.weight",
+        "score.weight",
+    ],
+)
+def test_a_tensor_that_the_config_has_no_use_for_is_refused(model_copy, name):
     tiny.edit_weights(model_copy, lambda tensors: tensors.update({name: torch.ones(168)}))
-    scores_of(model_copy)
-    assert name in caplog.text
+    with pytest.raises(ModelError, match=f"have {name}, which config.json has no use for"):
+        LLM(model_copy)
+
+
+@pytest.mark.parametrize(("variant", "key"), [("llama", "num_hidden_layers"), ("gpt2", "n_layer")])
+def test_a_config_with_fewer_layers_than_the_weights_is_refused(tiny_model, tmp_path, variant, key):
+    folder = tiny.copy(tiny_model(variant), tmp_path / "model")
+    tiny.edit_json(folder / "config.json", **{key: 1})
+    with pytest.raises(
+        ModelError, match=f"{key} in config.json is 1, but the weights have 2 layers"
+    ):
+        LLM(folder)
+
+
+def test_tensors_that_are_known_to_be_spare_change_nothing(tiny_model, model_copy, caplog):
+    names = [
+        "model.layers.0.self_attn.rotary_emb.inv_freq",
+        "model.vision_tower.encoder.layers.7.mlp.fc1.weight",
+        "model.mtp_layers.0.input_proj.weight",
+        "mtp.layers.0.mlp.up_proj.weight",
+        "model.layers.2.eh_proj.weight",
+        "v_head.summary.weight",
+    ]
+    tiny.edit_weights(model_copy, lambda x: x.update({name: torch.ones(3) for name in names}))
+    tiny.edit_json(model_copy / "config.json", num_nextn_predict_layers=1)
+    assert scores_of(model_copy) == scores_of(tiny_model("llama"))
+    assert caplog.text == ""
 
 
 def test_every_end_of_text_id_in_the_models_files_ends_an_answer(model_copy):

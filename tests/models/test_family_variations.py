@@ -82,6 +82,8 @@ def test_a_window_shows_in_the_first_token_past_it(tiny_model, copy_of):
 
 
 _YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096}
+_LINEAR = {"rope_type": "linear", "factor": 8.0}
+_ORIGINAL = "original_max_position_embeddings"
 _FACTORS = tiny.VARIANTS["phi3-longrope"]["rope_parameters"]
 
 
@@ -90,7 +92,9 @@ _FACTORS = tiny.VARIANTS["phi3-longrope"]["rope_parameters"]
     [
         ("gpt-oss", {"rope_theta": 150000, "rope_scaling": _YARN | {"truncate": False}}),
         ("gpt-oss", {}),
-        ("gemma3", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+        ("gpt-oss", {"rope_parameters": None, "rope_scaling": _YARN | {"truncate": False}}),
+        ("gemma3", {"rope_scaling": _LINEAR, "rope_parameters": {"full_attention": _LINEAR}}),
+        ("gemma3", {"rope_scaling": _LINEAR}),
         ("qwen2", {"rope_theta": 10000.0, "sliding_window": 4, "use_sliding_window": False}),
         ("qwen2-windowed", {}),
         ("qwen3-moe", {"num_experts": 7}),
@@ -186,6 +190,16 @@ def test_a_broken_router_fails_the_load_or_else_the_request(copy_of, monkeypatch
         ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping .* left out"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("phi3-longrope", {"rope_parameters": _FACTORS | {"long_factor": [1]}}, "a list of 7"),
+        ("llama", {"is_causal": False}, "is_causal in config.json must be True"),
+        ("phi3-longrope", {_ORIGINAL: None}, f"lacks {_ORIGINAL}"),
+        ("phi3-longrope", {"rope_parameters": _FACTORS | _YARN}, "rope_type .* not 'yarn'"),
+        ("gpt-oss", {"rope_parameters": None}, "rope_parameters in config.json is null"),
+        ("llama", {"rope_scaling": _YARN | {"truncate": None}}, "truncate in config.json is null"),
+        (
+            "gemma3",
+            {"rope_scaling": _YARN, "rope_parameters": {"full_attention": {"rope_theta": 50}}},
+            "rope_scaling in config.json disagrees with rope_parameters",
+        ),
     ],
 )
 def test_what_is_not_built_or_does_not_fit_is_refused(copy_of, variant, changes, message):

@@ -1,13 +1,12 @@
 """What a model's files give, in the same form for safetensors and for GGUF."""
 
-import logging
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from lockstep import models
+from lockstep import exact, models
 from lockstep.api.generation_config import find_eos_ids, read_sampling_defaults
+from lockstep.api.gguf_generation import read_gguf_generation
 from lockstep.api.text_source import TextSource, read_text_source
 from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.files import ModelFiles
@@ -23,28 +22,15 @@ from lockstep.media.finding import GivenModalities, find_modalities
 from lockstep.media.modalities import Modalities
 from lockstep.media.tokenizers import NoTokenizer
 from lockstep.models.gguf import describe_gguf
+from lockstep.models.gguf_rope import YARN_ATTN_FACTOR
 from lockstep.models.qwen import stack_if_stored_so
 from lockstep.models.spec import ModelSpec
+from lockstep.models.unused import refuse_unused
 from lockstep.text.prompts.template_files import read_given_template
 from lockstep.text.tokenizers.base import NO_TOKENIZER, Tokenizer, has_tokenizer, load_tokenizer
 
-# Masks and tables that older versions of transformers saved, and the parts that read images.
-_NOT_NEEDED = re.compile(
-    r"\.(attn\.bias|attention\.bias|masked_bias|inv_freq)$|\b(vision_tower|multi_modal_projector)\."
-)
-# With our names for them.
-_GGUF_SAMPLING = {
-    "temp": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "penalty_repeat": "repetition_penalty",
-}
-
 # Sees the spec, and whether the weights are quantised, as soon as both are known.
 Check = Callable[[ModelSpec, bool], None]
-
-_log = logging.getLogger("lockstep")
 
 
 @dataclass(frozen=True)
@@ -78,13 +64,11 @@ class Source(TextSource):
                 raise ModelError(f"the weights are damaged: {tensor.name} holds NaN or infinity")
 
     def _check_all_used(self) -> None:
-        unused = sorted(name for name in self.tensors.unused if not _NOT_NEEDED.search(name))
-        if unused and self.is_gguf:  # there, a tensor's presence is what says to apply it
-            raise ModelError(f"the model has {unused[0]}, which Lockstep does not support")
-        if unused:
-            _log.warning(
-                "config.json has no use for %d tensors, such as %s", len(unused), unused[0]
-            )
+        if not self.is_gguf:
+            config = Config("config.json", self.config)
+            refuse_unused(self.tensors.unused, config, len(self.spec.layers))
+        elif unused := self.tensors.unused:  # there, a tensor's presence is what says to apply it
+            raise ModelError(f"the model has {min(unused)}, which Lockstep does not support")
 
 
 def read_source(
@@ -134,16 +118,20 @@ def _from_gguf(
         tool_template = metadata.text("tokenizer.chat_template.tool_use", "") or None
     else:
         template, tool_template = read_given_template(template_path), None
-    values = {
-        ours: metadata.values.get(f"general.sampling.{key}") for key, ours in _GGUF_SAMPLING.items()
-    }
-    values["eos_token_id"] = sorted(vocabulary.end_ids)
-    values["suppress_tokens"] = metadata.values.get("tokenizer.ggml.suppress_tokens")
-    generation = Config(metadata.filename, values)
+    generation = read_gguf_generation(metadata, vocabulary.end_ids)
     eos_token_ids = find_eos_ids([generation], tokenizer, spec.vocab_size)
     defaults = read_sampling_defaults(generation)
     text = TextSource(tokenizer, template, tool_template, eos_token_ids, defaults, modalities)
-    return Source(**vars(text), spec=spec, tensors=gguf.tensors, config={}, is_gguf=True)
+    config = _reading_of(metadata, spec)
+    return Source(**vars(text), spec=spec, tensors=gguf.tensors, config=config, is_gguf=True)
+
+
+def _reading_of(metadata: Config, spec: ModelSpec) -> dict[str, Any]:
+    """Where the same bytes could give other bits, the fingerprint says how they were read."""
+    given = metadata.values.get(f"{metadata.text('general.architecture')}.{YARN_ATTN_FACTOR}")
+    if given and exact.to_float32(given) != exact.to_float32(max(x.amplitude for x in spec.ropes)):
+        return {YARN_ATTN_FACTOR: "not applied"}
+    return {}
 
 
 def _modalities_of(

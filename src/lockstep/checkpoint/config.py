@@ -55,10 +55,15 @@ class Config:
         name, values = self._list(key, count)
         return [_check.number(f"each of {name}", x, 1e-15, 1e15) for x in values]
 
-    def require(self, key: str, value: float | None) -> None:
+    def require(self, key: str, value: float | str | None) -> None:
         """For a setting of which only that value is built."""
         if key in self and (field := self._field(key, None))[1] != value:
             raise _check.refuse(field[0], "left out" if value is None else str(value), field[1])
+
+    def refuse_null(self, key: str) -> None:
+        """For a key whose null could mean either its default or the opposite."""
+        if key in self._nulls:
+            raise ModelError(f"{key} in {self.filename} is null; give it a value or leave it out")
 
     def text(self, key: str, default: str | None = None) -> str:
         return _check.text(*self._field(key, default))

@@ -6,6 +6,7 @@ from lockstep.checkpoint.config import Config
 from lockstep.checks import shown
 from lockstep.errors import ModelError
 from lockstep.models import gemma3, gpt2, gpt_neox, gpt_oss, imagegpt, llama, mistral, phi3, qwen
+from lockstep.models.settings import check_common
 from lockstep.models.spec import ModelSpec
 
 _NAME = re.compile(r"[\w -]{1,64}")
@@ -27,6 +28,7 @@ _FAMILIES = {
 
 def describe(config: Config) -> ModelSpec:
     family = config.choice("model_type", _FAMILIES)
+    check_common(config)
     if "quantization_config" in config:
         method = config.section("quantization_config").values.get("quant_method", "another tool")
         if (family, method) != ("gpt_oss", "mxfp4"):

@@ -4,9 +4,10 @@ import math
 from dataclasses import replace
 
 from lockstep.checkpoint.config import Config
+from lockstep.errors import ModelError
 from lockstep.models import llama
 from lockstep.models.rope import Rope, read_rope
-from lockstep.models.settings import read_activation, read_windows
+from lockstep.models.settings import check_common, read_activation, read_windows
 from lockstep.models.spec import Layer, ModelSpec, Norm
 
 # The published configs leave out whatever has these values.
@@ -32,8 +33,10 @@ _RENAMES = (
 
 def describe_beside_vision(config: Config) -> ModelSpec:
     tied = config.flag("tie_word_embeddings", True)
-    spec = describe(config.section("text_config").with_values(tie_word_embeddings=tied))
-    return replace(spec, renames=_RENAMES)
+    text = config.section("text_config").with_values(tie_word_embeddings=tied)
+    text.require("model_type", "gemma3_text")
+    check_common(text)
+    return replace(describe(text), renames=_RENAMES)
 
 
 def describe(config: Config) -> ModelSpec:
@@ -45,16 +48,7 @@ def describe(config: Config) -> ModelSpec:
     windows = read_windows(config, lambda index: (index + 1) % period > 0)
     spec = llama.describe(config.with_values(rope_parameters=None, hidden_act=None), windows)
     scale = 1 / math.sqrt(config.positive("query_pre_attn_scalar", 256))
-
-    def rope_of(kind: str, scaling: object, theta: float) -> Rope:
-        parameters = config.section("rope_parameters").section(kind).values
-        own = Config(config.filename, {"rope_parameters": parameters, "rope_scaling": scaling})
-        rope = read_rope(own, spec.head_size, spec.max_context, theta=theta, rotated_share=None)
-        return replace(rope, stretched_context=0)  # its context is given as stretched
-
-    scaling = config.values.get("rope_scaling")
-    far = rope_of("full_attention", scaling, config.positive("rope_theta", 1e6))
-    near = rope_of("sliding_attention", None, config.positive("rope_local_base_freq", 1e4))
+    far, near = _read_ropes(config, spec)
 
     def norm(module: str) -> Norm:
         return replace(spec.final_norm, module=module, adds_one=True)
@@ -81,3 +75,35 @@ def describe(config: Config) -> ModelSpec:
         embedding_scale=math.sqrt(spec.embedding.num_inputs),
         final_norm=norm(spec.final_norm.module),
     )
+
+
+def _read_ropes(config: Config, spec: ModelSpec) -> tuple[Rope, Rope]:
+    """For the layers without a window, and for those with one."""
+
+    def rope_of(settings: Config, theta: float) -> Rope:
+        if not settings.flag("truncate", True):  # which transformers would not find there
+            raise ModelError(
+                f"truncate is false in rope_scaling or rope_parameters in {config.filename}, "
+                "and this family always truncates"
+            )
+        own = Config(config.filename, {"rope_scaling": settings.values})
+        rope = read_rope(own, spec.head_size, spec.max_context, theta=theta, rotated_share=None)
+        return replace(rope, stretched_context=0)  # its context is given as stretched
+
+    parameters, scaling = config.section("rope_parameters"), config.section("rope_scaling")
+    parameters.refuse_null("truncate")
+    parameters.require("truncate", True)
+    full, theta = parameters.section("full_attention"), config.positive("rope_theta", 1e6)
+    far = rope_of(scaling if scaling.values else full, theta)
+    if scaling.values:  # transformers lays the old layout over the new, or else over plain RoPE
+        merged = (full.values or {"rope_type": "default"}) | scaling.values
+        if far != rope_of(Config(config.filename, merged), theta):
+            raise ModelError(
+                f"rope_scaling in {config.filename} disagrees with rope_parameters, "
+                "or lacks rope_type"
+            )
+    local_theta = config.positive("rope_local_base_freq", 1e4)
+    near = rope_of(parameters.section("sliding_attention"), local_theta)
+    if near.long_frequencies:  # a sequence switches at one length
+        raise ModelError(f"rope_parameters in {config.filename} has longrope for sliding_attention")
+    return far, near

@@ -130,12 +130,13 @@ class _Reader:
         scale = settings.positive("attention.scale", usual_scale)
         if not kind.has_rope:
             return [Attention(scale)] * self._num_layers
-        if kind.pairs_side_by_side:
+        if kind.pairs_side_by_side or kind.is_gemma:
             settings.require("rope.dimension_count", size)
         far = near = read_gguf_rope(
             settings, self._tensors, size, self._max_context, kind.yarn_truncates
         )
         if kind.is_gemma:
+            settings.require("rope.scaling.attn_factor", 1)
             far = replace(far, stretched_context=0)  # its context is given as stretched
             theta = settings.positive("rope.freq_base_swa", 10000)
             near = make_rope(Config(settings.filename, {}), size, size, theta, self._max_context)
@@ -160,8 +161,9 @@ class _Reader:
             Part(f"{name}.attn_k", kv_width, paired_size=paired),
             Part(f"{name}.attn_v", kv_width),
         ]
-        if f"{name}.attn_qkv.weight" in self._tensors and not paired:
-            qkv = [Part(f"{name}.attn_qkv", query_width + 2 * kv_width)]
+        if f"{name}.attn_qkv.weight" in self._tensors:
+            total = query_width + 2 * kv_width
+            qkv = [Part(f"{name}.attn_qkv", total, paired_size=paired, num_unpaired=kv_width)]
         if kind.has_head_norms:
             norms = self._norm(f"{name}.attn_q_norm"), self._norm(f"{name}.attn_k_norm")
             attention = replace(attention, head_norms=norms)

@@ -10,12 +10,9 @@ from lockstep.errors import ModelError
 from lockstep.models.gguf_settings import Settings
 from lockstep.models.rope import Rope, make_rope, slowed
 
-# With transformers' names for them.
-_YARN_KEYS = {
-    "yarn_attn_factor": "attention_factor",
-    "yarn_beta_fast": "beta_fast",
-    "yarn_beta_slow": "beta_slow",
-}
+# The converter also fills it from a config's attn_factor, which transformers does not apply.
+# llama.cpp reads it for none of these architectures.
+YARN_ATTN_FACTOR = "rope.scaling.yarn_attn_factor"
 _LLAMA3_DIVISORS = "rope_freqs.weight"
 _LONG_DIVISORS, _SHORT_DIVISORS = "rope_factors_long.weight", "rope_factors_short.weight"
 
@@ -51,16 +48,20 @@ def read_gguf_rope(
 def _read_scaling(settings: Settings, trained_context: int, yarn_truncates: bool) -> dict[str, Any]:
     """As transformers would have it."""
     kind = settings.choice("rope.scaling.type", ["none", "linear", "yarn", "longrope"], "linear")
-    factor_keys = ["rope.scaling.factor", "rope.scale_linear"]  # the second is the older
-    settings.skip(*factor_keys)
-    factor_key = next((key for key in factor_keys if settings.values.get(key)), None)
-    if kind in ("none", "longrope") or factor_key is None:
+    factor_key = "rope.scaling.factor" if "rope.scaling.factor" in settings else "rope.scale_linear"
+    settings.skip(factor_key)
+    settings.positive(YARN_ATTN_FACTOR, 1)
+    if kind == "none" or settings.values.get(factor_key):
+        settings.skip("rope.scale_linear")  # the older name
+    if kind == "none" or not settings.values.get(factor_key):
+        return {}
+    if kind == "longrope":
+        settings.require(factor_key, 1)
         return {}
     scaling: dict[str, Any] = {"rope_type": kind, "factor": settings.positive(factor_key)}
     if kind == "yarn":
         scaling["original_max_position_embeddings"] = trained_context
         scaling["truncate"] = settings.flag("rope.scaling.yarn_truncate", yarn_truncates)
-        for ours, theirs in _YARN_KEYS.items():
-            if (key := f"rope.scaling.{ours}") in settings:
-                scaling[theirs] = settings.positive(key)
+        scaling["beta_fast"] = settings.positive("rope.scaling.yarn_beta_fast", 32)
+        scaling["beta_slow"] = settings.positive("rope.scaling.yarn_beta_slow", 1)
     return scaling

@@ -13,6 +13,7 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
     "expert_used_count": (0,),
     "final_logit_softcapping": (0,),
     "pooling_type": (0,),
+    "rope.scale_linear": (0,),
     "rope.scaling.finetuned": (False, True),
     "rope.scaling.yarn_ext_factor": (1,),
     "tensor_data_layout": ("Meta AI original pth",),

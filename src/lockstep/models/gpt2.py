@@ -33,6 +33,12 @@ def describe(config: Config) -> ModelSpec:
         )
 
     vocab_size, max_context = config.size("vocab_size"), config.size("n_positions", 1024)
+    num_layers = config.size("n_layer", limit=MAX_LAYERS)
+    # transformers also takes the usual names, and prefers them.
+    config.require("hidden_size", width)
+    config.require("num_attention_heads", num_heads)
+    config.require("num_hidden_layers", num_layers)
+    config.require("max_position_embeddings", max_context)
     embedding = single("transformer.wte", vocab_size, width)
     tied = config.flag("tie_word_embeddings", True)
     return ModelSpec(
@@ -43,7 +49,7 @@ def describe(config: Config) -> ModelSpec:
         activation=read_activation(config, "activation_function", "gelu_new"),
         embedding=embedding,
         position_embedding=single("transformer.wpe", max_context, width),
-        layers=tuple(map(layer, range(config.size("n_layer", limit=MAX_LAYERS)))),
+        layers=tuple(map(layer, range(num_layers))),
         final_norm=Norm("transformer.ln_f", epsilon, centered=True),
         head=embedding if tied else single("lm_head", vocab_size, width),
         renames=(("transformer.", ""),),

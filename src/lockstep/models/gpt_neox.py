@@ -12,6 +12,7 @@ def describe(config: Config) -> ModelSpec:
     width, mlp_width = config.size("hidden_size"), config.size("intermediate_size")
     num_heads = config.size("num_attention_heads")
     head_size = divide(config, "hidden_size", "num_attention_heads")
+    config.require("head_dim", head_size)
     epsilon = config.positive("layer_norm_eps", 1e-5)
     attention_bias = config.flag("attention_bias", True)
     max_context = config.size("max_position_embeddings", 2048)

@@ -25,6 +25,8 @@ _DEFAULTS = {
 
 
 def describe(config: Config) -> ModelSpec:
+    if not config.section("rope_scaling").values:
+        config.refuse_null("rope_parameters")
     config = config.with_defaults(**_DEFAULTS)
     config.require("swiglu_alpha", 1.702)
     config.require("swiglu_limit", 7)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.tensors import Tensors
 from lockstep.models import llama
-from lockstep.models.settings import read_experts, read_windows
+from lockstep.models.settings import read_experts, read_shared_window, read_windows
 from lockstep.models.spec import Layer, Matrix, Mixture, Mlp, ModelSpec, Norm, Part, single
 
 
@@ -23,7 +23,7 @@ def describe_qwen3(config: Config) -> ModelSpec:
 
 def describe_qwen3_moe(config: Config) -> ModelSpec:
     config = config.with_defaults(num_key_value_heads=4)
-    spec = _like_llama(config, first_with_window=0).with_layers(_with_head_norms)
+    spec = _like_llama(config, first_with_window=None).with_layers(_with_head_norms)
     count_key = "num_local_experts" if "num_local_experts" in config else "num_experts"
     count, num_active = read_experts(config, count_key, "num_experts_per_tok", len(spec.layers))
     width, inner_width = config.size("hidden_size"), config.size("moe_intermediate_size")
@@ -67,10 +67,13 @@ def stack_if_stored_so(spec: ModelSpec, tensors: Tensors) -> ModelSpec:
     return spec.with_layers(stacked)
 
 
-def _like_llama(config: Config, first_with_window: int) -> ModelSpec:
+def _like_llama(config: Config, first_with_window: int | None) -> ModelSpec:
+    """With None, the layers cannot differ."""
     config = config.with_defaults(max_position_embeddings=32768, sliding_window=4096)
     if not config.flag("use_sliding_window", False):
         return llama.describe(config)
+    if first_with_window is None:
+        return llama.describe(config, read_shared_window(config))
     return llama.describe(config, read_windows(config, lambda index: index >= first_with_window))
 
 

@@ -47,7 +47,7 @@ def read_rope(
         raise ModelError(f"this family turns whole heads, but partial_rotary_factor is {share:g}")
     key = "original_max_position_embeddings"
     if key in config:
-        settings = Config(config.filename, settings.values | {key: config.values[key]})
+        settings = settings.with_values(**{key: config.values[key]})
     return make_rope(settings, int(head_size * share), head_size, theta, max_context)
 
 
@@ -126,6 +126,7 @@ def _yarn(
 
     low = pair_that_turns(settings.positive("beta_fast", 32))
     high = pair_that_turns(settings.positive("beta_slow", 1))
+    settings.refuse_null("truncate")
     if settings.flag("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * len(base) - 1)

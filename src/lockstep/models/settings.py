@@ -20,6 +20,18 @@ _ACTIVATIONS = {
 }
 
 
+def check_common(config: Config) -> None:
+    """Refuses the keys by which transformers changes a model of any family."""
+    config.refuse_null("is_causal")
+    config.require("is_causal", True)
+    config.require("is_encoder_decoder", False)
+    config.require("configuration_files", None)  # which would stand in for this one
+    if config.values.get("per_layer_config"):
+        config.require("per_layer_config", None)
+    if config.values.get("transformers_weights") != "model.safetensors.index.json":
+        config.require("transformers_weights", "model.safetensors")
+
+
 def read_activation(config: Config, key: str, default: str) -> str:
     return _ACTIVATIONS[config.choice(key, _ACTIVATIONS, default)]
 
@@ -52,6 +64,17 @@ def read_windows(config: Config, is_windowed: Callable[[int], bool]) -> list[int
         kinds = config.choices("layer_types", ["full_attention", "sliding_attention"], num_layers)
         windowed = [kind == "sliding_attention" for kind in kinds]
     return [config.size("sliding_window") if each else None for each in windowed]
+
+
+def read_shared_window(config: Config) -> list[int | None]:
+    """For a family that gives every layer the same window, whatever `layer_types` says."""
+    windows = read_windows(config.with_values(layer_types=None), lambda _: True)
+    if read_windows(config, lambda _: True) != windows:
+        raise ModelError(
+            f"layer_types in {config.filename} leaves some layers without the window, "
+            "but in this family all of them have it"
+        )
+    return windows
 
 
 def divide(config: Config, total_key: str, parts_key: str) -> int:

@@ -19,6 +19,7 @@ class Part(NamedTuple):
     # If set, each run of so many outputs is stored with its two halves shuffled into each other:
     # the dimensions that RoPE pairs, or gates and their values.
     paired_size: int | None = None
+    num_unpaired: int = 0  # of the last outputs, which are in order all the same
     # If set, the tensors hold all experts along a first axis: this one's index, and their number.
     expert: tuple[int, int] | None = None
     suffixes: tuple[str, str] = (".weight", ".bias")  # after the module, in its tensors' names
@@ -33,7 +34,8 @@ class Part(NamedTuple):
         if self.interleaved_head_size is not None:
             return outputs.reshape(3, -1, self.interleaved_head_size).swapaxes(0, 1).ravel()
         if self.paired_size is not None:
-            return outputs.reshape(-1, 2, self.paired_size // 2).swapaxes(1, 2).ravel()
+            paired = outputs[: self.num_outputs - self.num_unpaired]
+            paired[:] = paired.reshape(-1, 2, self.paired_size // 2).swapaxes(1, 2).ravel()
         return outputs
 
 

@@ -39,6 +39,7 @@ def _byte_level(vocabulary: Vocabulary, digest: str) -> Tokenizer:
     metadata = vocabulary.metadata
     usual = SPLIT_OF_ARCHITECTURE.get(metadata.text("general.architecture"))
     split = SPLITS[metadata.choice("tokenizer.ggml.pre", SPLITS, usual)]
+    metadata.require("tokenizer.ggml.metaspace.prepend_scheme", "never")
     ids = {text: id for id, text in enumerate(vocabulary.texts)}
     merges = [merge.partition(" ")[::2] for merge in metadata.array("tokenizer.ggml.merges", str)]
     split = split._replace(composes=_composes(metadata, split))

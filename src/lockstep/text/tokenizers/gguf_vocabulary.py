@@ -12,20 +12,36 @@ from lockstep.text.tokenizers.settings import AddedToken
 # With transformers' names for them.
 _NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _PADDING = re.compile(r"\[PAD\d+\]")  # older converters called these user-defined
-# A file keeps one id of a model's several for the end of text, so the others are known by sight.
+# A file keeps one id of a model's several for the end of text, so the others are known by sight,
+# whatever their type, as in llama.cpp.
 _END_TEXTS = {
     "</s>",
     "<EOT>",
     "<end_of_turn>",
+    "<end_of_utterance>",
     "<eos>",
+    "<turn|>",
+    "<|call|>",
+    "<|calls|>",
     "<|end|>",  # Phi-3's; find_eos_ids takes it out again for harmony
     "<|end_of_text|>",
     "<|endoftext|>",
     "<|eom_id|>",
     "<|eot_id|>",
+    "<|eot|>",
+    "<|flush|>",
+    "<|ifm|im_end|>",
     "<|im_end|>",
+    "<|return|>",
+    "<|tool_response>",
     "<｜end▁of▁sentence｜>",
+    "[EOS]",
+    "[EOT]",
+    "[e~[",
+    "_<EOT>",
 }
+_END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_HARMONY_TEXTS = {"<|channel|>", "<|constrain|>", "<|message|>", "<|start|>"}  # markers of any type
 
 
 class Kind(IntEnum):
@@ -47,8 +63,11 @@ class Vocabulary:
         kinds = list(self.column("token_type", int, int(Kind.NORMAL)))
         if not set(kinds) <= {0, *Kind}:
             raise ModelError(f"{metadata.filename} has a token type that is not from 0 to 6")
+        self.end_ids = self._find_ends(texts, kinds)
         # Those at the end only pad the model's table. They have no text, as in the original.
-        while kinds and (kinds[-1] == Kind.UNUSED or _PADDING.fullmatch(texts[len(kinds) - 1])):
+        while len(kinds) - 1 > max(self.end_ids, default=-1) and (
+            kinds[-1] == Kind.UNUSED or _PADDING.fullmatch(texts[len(kinds) - 1])
+        ):
             kinds.pop()
         self.kinds = [kind or Kind.UNUSED for kind in kinds]
         self.texts = [text or f"[EMPTY{id}]" for id, text in enumerate(texts[: len(kinds)])]
@@ -60,16 +79,12 @@ class Vocabulary:
 
         whole = (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
         added = {id for id, kind in enumerate(kinds) if kind in whole}
-        self.end_ids = {id for key in ("eos", "eot", "eom") for id in self._ids(key)}
-        ends = {self.texts[id]: id for id in added if self.texts[id] in _END_TEXTS}
-        if "<eos>" in ends:  # in Gemma's vocabulary, the other is HTML's tag
-            ends.pop("</s>", None)
-        self.end_ids |= set(ends.values())
+        added |= {id for id, text in enumerate(self.texts) if text in _HARMONY_TEXTS}
         # Some files pad with an ordinary token, which has to stay one.
         self.named_ids = {
             name: id
             for key, name in _NAMED.items()
-            for id in self._ids(key)
+            for id in self._ids(key, len(kinds))
             if id in added or key in ("bos", "eos")
         }
         markers = {*self.end_ids, *self.named_ids.values()}
@@ -91,6 +106,20 @@ class Vocabulary:
             )
         return values
 
+    def _find_ends(self, texts: list[str], kinds: list[int]) -> set[int]:
+        ends = {text: id for id, text in enumerate(texts) if text in _END_TEXTS}
+        if "</s>" in ends:  # in Gemma's vocabulary and in Qwen's, it is only HTML's tag
+            is_word = (
+                kinds[ends["</s>"]] == Kind.NORMAL
+                and self.metadata.values.get("tokenizer.ggml.model") == "gpt2"
+                and "</s>" not in self.metadata.text("tokenizer.chat_template", "")
+            )
+            if is_word or "<eos>" in ends:
+                del ends["</s>"]
+        if "<|calls|>" in ends and "<|flush|>" in ends:  # an answer is then several messages
+            ends.pop("<|end|>", None)
+        return {*ends.values(), *(id for role in _END_ROLES for id in self._ids(role, len(texts)))}
+
     def _is_marker(self, token_id: int) -> bool:
         """Older converters called a chat format's markers user-defined."""
         text = self.texts[token_id]
@@ -103,8 +132,8 @@ class Vocabulary:
         keeps = self.texts[token_id] in ("<unk>", "<s>", "<|endoftext|>")
         return kind == ("phi3", "llama") and not keeps
 
-    def _ids(self, role: str) -> list[int]:
+    def _ids(self, role: str, num_tokens: int) -> list[int]:
         key = f"tokenizer.ggml.{role}_token_id"
         if self.metadata.values.get(key) == 2**32 - 1:  # -1, stored without its sign
             return []
-        return [id for id in self.metadata.token_ids(key) if id < len(self.texts)]
+        return [id for id in self.metadata.token_ids(key) if id < num_tokens]
