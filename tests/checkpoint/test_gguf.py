@@ -265,7 +265,7 @@ def test_the_header_is_read_as_the_package_reads_it(tmp_path):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    (metadata, entries), theirs = read_header(path), gguf.GGUFReader(path)
+    (metadata, entries, _), theirs = read_header(path), gguf.GGUFReader(path)
     assert metadata == {k: f.contents() for k, f in theirs.fields.items() if "GGUF" not in k}
     assert {name: (e.dtype, e.shape[::-1], e.offset) for name, e in entries.items()} == {
         t.name: (t.tensor_type.name, tuple(t.shape), t.data_offset) for t in theirs.tensors

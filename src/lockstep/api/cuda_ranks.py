@@ -53,7 +53,9 @@ def _join(recipe: str, rank: str, link: str, store: str) -> CudaBackend:
     with loading(blueprint.name):
         team = Team(int(rank), blueprint.options.tp, [Connection(int(link))])
         team.connect(int(store))
-        return _load(blueprint, team)
+        backend = _load(blueprint, team)
+    blueprint.source.tensors.check_unchanged()
+    return backend
 
 
 if __name__ == "__main__":

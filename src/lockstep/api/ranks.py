@@ -44,10 +44,12 @@ def start_ranks(blueprint: Blueprint) -> Iterator[Team]:
 
 def _load(recipe: str, rank: str, memory: str) -> CpuBackend:
     blueprint = follow_recipe(recipe)
-    options = blueprint.options
+    options, tensors = blueprint.options, blueprint.source.tensors
     with loading(blueprint.name):
         team = Team(int(rank), options.tp, int(memory))
-        return CpuBackend(blueprint.spec, blueprint.source.tensors, options, DiskCache(), team)
+        backend = CpuBackend(blueprint.spec, tensors, options, DiskCache(), team)
+    tensors.check_unchanged()
+    return backend
 
 
 if __name__ == "__main__":

@@ -51,8 +51,11 @@ class Source(TextSource):
     def check_weights(self, cache: DiskCache) -> None:
         """Once the back end has taken its tensors."""
         self._check_all_used()
-        if cache.read(key := f"finite {self.tensors.digest} {self.config}") is None:
+        is_known = cache.read(key := f"all finite {self.tensors.digest} {self.config}") is not None
+        if not is_known:
             self._check_finite()
+        self.tensors.check_unchanged()
+        if not is_known:
             cache.write(key, b"yes")
 
     def _check_finite(self) -> None:

@@ -1,6 +1,5 @@
-"""Finds a model's files by name, and reads and hashes them."""
+"""Finds a model's files by name, and reads its settings."""
 
-import hashlib
 import os
 import re
 from abc import ABC, abstractmethod
@@ -21,7 +20,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 class ModelFiles(ABC):
     def __init__(self, name: str, cache: DiskCache) -> None:
         self.name = name
-        self._cache = cache
+        self.cache = cache
         self.filename: str | None = None  # of a GGUF file that was given by its path
         self.tag: str | None = None  # what follows the colon in repo:Q4_K_M
 
@@ -56,18 +55,6 @@ class ModelFiles(ABC):
         if not isinstance(values := read_json(path), dict):
             raise ModelError(f"{path} must hold a JSON object")
         return Config(filename, values)
-
-    def digest(self, path: Path) -> str:
-        """A file's SHA-256, remembered for as long as the file stays as it is."""
-        status = path.stat()
-        stamp = (status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
-        key = f"sha256 {path.resolve()} {stamp}"
-        digest = self._cache.read(key)
-        if digest is None:
-            with path.open("rb") as file:
-                digest = hashlib.file_digest(file, "sha256").digest()
-            self._cache.write(key, digest)
-        return digest.hex()
 
 
 class FolderFiles(ModelFiles):
@@ -120,7 +107,7 @@ def _open_local(name: str, revision: str | None, cache: DiskCache) -> FolderFile
         raise OptionError(f"revision applies to hub models, and {name} is a {kind}")
     if path.is_dir():
         return FolderFiles(name, cache)
-    if not (path.is_file() and (path.suffix == ".gguf" or _starts_as_gguf(path))):
+    if not (path.is_file() and (path.suffix == ".gguf" or starts_as_gguf(path))):
         raise ModelError(
             f"{name} is a file, and not GGUF; "
             "give the folder with config.json and safetensors weights"
@@ -130,7 +117,7 @@ def _open_local(name: str, revision: str | None, cache: DiskCache) -> FolderFile
     return files
 
 
-def _starts_as_gguf(path: Path) -> bool:
+def starts_as_gguf(path: Path) -> bool:
     """Some programs keep their files under a hash."""
     with path.open("rb") as file:
         return file.read(len(GGUF_MAGIC)) == GGUF_MAGIC

@@ -19,17 +19,17 @@ class Gguf:
 
 def read_gguf(files: ModelFiles, filename: str) -> Gguf:
     shards = shards_of(filename)
-    paths, headers = [], []
+    headers = []
     for index, shard in enumerate(shards):
-        paths.append(path := files.require(shard))
-        headers.append(header := read_header(path))
+        headers.append(header := read_header(path := files.require(shard)))
         number, count = header[0].get("split.no", 0), header[0].get("split.count") or 1
         if (number, count) != (index, len(shards)):
             raise ModelError(
                 f"{path} has split.no {shown(number)} and split.count {shown(count)}, "
                 "which its name does not match; split files end in -00001-of-00003.gguf and so on"
             )
-    metadata = Config(paths[0].name, headers[0][0])
+    values, _, first = headers[0]
+    metadata = Config(first.path.name, values)
     metadata.choice("general.type", ["model"], "model")  # not an adapter or a projector
-    entries = {path: header[1] for path, header in zip(paths, headers, strict=True)}
-    return Gguf(metadata, Tensors(files, entries, metadata.filename, "its metadata"))
+    entries = {file: own for _, own, file in headers}
+    return Gguf(metadata, Tensors(files.cache, entries, metadata.filename, "its metadata"))

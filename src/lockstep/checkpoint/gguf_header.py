@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from lockstep.checkpoint.contents import refuse_failed_download
-from lockstep.checkpoint.files import GGUF_MAGIC
+from lockstep.checkpoint.files import GGUF_MAGIC, starts_as_gguf
 from lockstep.checkpoint.tensors import BLOCKS, Entry
+from lockstep.checkpoint.weight_file import WeightFile
 from lockstep.checks import shown
 from lockstep.errors import ModelError
 
@@ -37,12 +38,12 @@ _SIZES = {"F32": (1, 4), "F16": (1, 2), "BF16": (1, 2)} | BLOCKS
 READABLE_TYPES = ", ".join(_SIZES)
 
 
-def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
-    with path.open("rb") as file:
-        if file.read(len(GGUF_MAGIC)) != GGUF_MAGIC:
-            refuse_failed_download(path)
-            raise ModelError(f"{path} is not a GGUF file: it does not start with GGUF")
-        reader = _Reader(path, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Entry], WeightFile]:
+    file = WeightFile(path)
+    if not starts_as_gguf(path):
+        refuse_failed_download(path)
+        raise ModelError(f"{path} is not a GGUF file: it does not start with GGUF")
+    reader = _Reader(path, file.map())
     version = reader.number("I")
     if version and not version & 0xFFFF:
         raise ModelError(f"{path} is big-endian; Lockstep reads little-endian GGUF")
@@ -53,7 +54,7 @@ def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
     for _ in range(num_keys):
         key = reader.new_name(metadata)
         metadata[key] = reader.value(key)
-    return metadata, reader.tensors(num_tensors, metadata.get("general.alignment", 32))
+    return metadata, reader.tensors(num_tensors, metadata.get("general.alignment", 32)), file
 
 
 class _Reader:

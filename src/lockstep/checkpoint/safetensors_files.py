@@ -1,7 +1,6 @@
 """Finds a model's safetensors files, and reads their headers."""
 
 import json
-import mmap
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import safetensors
 from lockstep.checkpoint.contents import refuse_failed_download
 from lockstep.checkpoint.files import ModelFiles
 from lockstep.checkpoint.tensors import Entry, Tensors
+from lockstep.checkpoint.weight_file import WeightFile
 from lockstep.checks import shown
 from lockstep.errors import ModelError, one_line
 
@@ -23,8 +23,8 @@ def has_safetensors(files: ModelFiles) -> bool:
 
 
 def read_safetensors(files: ModelFiles, renames: Sequence[tuple[str, str]]) -> Tensors:
-    entries = {path: _read_header(path) for path in _weight_paths(files)}
-    return Tensors(files, entries, files.name, "config.json", renames)
+    entries = dict(map(_read_header, _weight_paths(files)))
+    return Tensors(files.cache, entries, files.name, "config.json", renames)
 
 
 def _weight_paths(files: ModelFiles) -> list[Path]:
@@ -46,11 +46,13 @@ def _is_file_name(name: str) -> bool:
     return is_plain and len(name.encode()) <= _MAX_NAME_BYTES
 
 
-def _read_header(path: Path) -> dict[str, Entry]:
+def _read_header(path: Path) -> tuple[WeightFile, dict[str, Entry]]:
     try:
+        file = WeightFile(path)
         # The library checks the header against the file, but cannot give bf16 data to NumPy.
-        with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
-            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        with safetensors.safe_open(path, "numpy"):
+            file.check_unchanged()
+            mapping = file.map()
     except safetensors.SafetensorError as error:
         refuse_failed_download(path)
         raise ModelError(f"{path} is truncated or damaged: {one_line(error)}") from None
@@ -66,4 +68,4 @@ def _read_header(path: Path) -> dict[str, Entry]:
                 entries[name] = Entry(mapping, data_start + start, dtype, tuple(shape))
             case _:  # the library also takes a list for an entry, and an object for a type
                 raise ModelError(f"{path} is damaged: the entry for {shown(name)} is malformed")
-    return entries
+    return file, entries

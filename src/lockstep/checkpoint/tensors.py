@@ -6,13 +6,13 @@ import mmap
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lockstep.checkpoint.files import ModelFiles
+from lockstep.checkpoint.weight_file import WeightFile
+from lockstep.disk_cache import DiskCache
 from lockstep.errors import ModelError
 
 _ROWS_PER_COMPARISON = 2048
@@ -76,8 +76,8 @@ class Entry:
 class Tensors:
     def __init__(
         self,
-        files: ModelFiles,
-        entries: Mapping[Path, Mapping[str, Entry]],
+        cache: DiskCache,
+        entries: Mapping[WeightFile, Mapping[str, Entry]],
         model_name: str,
         settings_name: str,
         renames: Sequence[tuple[str, str]] = (),
@@ -92,12 +92,17 @@ class Tensors:
                 raise ModelError(f"{model_name} has {min(repeated)} in two of its files")
             self._entries |= own
         self.unused = set(self._entries)
-        self._files, self._paths = files, list(entries)
+        self._cache, self._files = cache, list(entries)
 
     @cached_property
     def digest(self) -> str:
         """On first use, so that a refusal does not wait for gigabytes to be hashed."""
-        return hashlib.sha256(" ".join(map(self._files.digest, self._paths)).encode()).hexdigest()
+        digests = [file.digest(self._cache) for file in self._files]
+        return hashlib.sha256(" ".join(digests).encode()).hexdigest()
+
+    def check_unchanged(self) -> None:
+        for file in self._files:
+            file.check_unchanged()
 
     @property
     def block_types(self) -> set[str]:

@@ -94,6 +94,7 @@ class PackedWeights:
             def fill(matrix: Matrix) -> None:
                 self._fill(runtime, matrix)
                 if key := self._cache_key(matrix):
+                    self._tensors.check_unchanged()
                     cache.write(key, self._storage[matrix].data)
                 advance(self.sizes[matrix])
 
@@ -162,7 +163,8 @@ class PackedWeights:
             return None
         # Calibration runs the whole model, so all of its settings count.
         settings = self._spec_digest if format.scales_inputs else ""
-        return f"{format} {_native.ARITHMETIC_VERSION} {self._tensors.digest} {settings} {matrix}"
+        made_of = f"{self._tensors.digest} {settings} {matrix}"
+        return f"packed {format} {_native.ARITHMETIC_VERSION} {made_of}"
 
     def _fill(self, runtime: _native.Runtime, matrix: Matrix) -> None:
         packed = self._packed[matrix]

@@ -1,0 +1,74 @@
+"""An open file of weights. The bytes that are hashed are the bytes that are used."""
+
+import hashlib
+import mmap
+import os
+import time
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+import xxhash
+
+from lockstep.disk_cache import DiskCache
+from lockstep.errors import ModelError
+
+_CHUNK_BYTES = 1 << 20
+# How long a file's times may stay the same while it is written: a tick of the kernel's clock, or
+# two seconds on a file system that keeps no fractions.
+_FINE_TICK_SECONDS, _COARSE_TICK_SECONDS = 0.02, 2.0
+
+
+class WeightFile:
+    """It is mapped and hashed through one descriptor, so replacing its path changes neither."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._file = path.open("rb", buffering=0)
+        weakref.finalize(self, self._file.close)
+        self._stamp = self._current_stamp()
+        changed_at = self._stamp[-1]
+        tick = _FINE_TICK_SECONDS if changed_at % 10**9 else _COARSE_TICK_SECONDS
+        if 0 <= (age := time.time() - changed_at / 1e9) < tick:
+            time.sleep(tick - age)
+
+    def map(self) -> mmap.mmap:
+        return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def digest(self, cache: DiskCache) -> str:
+        """Its SHA-256, which is remembered for as long as the file stays as it is."""
+        key = f"sha256 of {self.path.resolve()} {self._stamp}"
+        if (known := cache.read(key)) is not None:
+            return known.hex()
+        digest, first, second = hashlib.sha256(), xxhash.xxh3_128(), xxhash.xxh3_128()
+        for chunk in self._chunks():
+            digest.update(chunk)
+            first.update(chunk)
+        # A write sets the file's times when it begins, so one under way shows only in the bytes.
+        for chunk in self._chunks():
+            second.update(chunk)
+        if first.digest() != second.digest():
+            raise self._changed()
+        self.check_unchanged()
+        cache.write(key, digest.digest())
+        return digest.hexdigest()
+
+    def check_unchanged(self) -> None:
+        """Comes between reading the file and trusting or keeping what was made of it."""
+        if self._current_stamp() != self._stamp:
+            raise self._changed()
+
+    def _current_stamp(self) -> tuple[int, ...]:
+        """No program can set the last one back."""
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+
+    def _chunks(self) -> Iterator[memoryview]:
+        """Not from the mapping, where a file that has shrunk would end the process."""
+        buffer = memoryview(bytearray(_CHUNK_BYTES))
+        self._file.seek(0)
+        while count := self._file.readinto(buffer):
+            yield buffer[:count]
+
+    def _changed(self) -> ModelError:
+        return ModelError(f"{self.path} changed while it was being loaded; try again")
