@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from lockstep import LLM, machine
 from support import blocks, oracle, tiny
-from support.hub import stand_in_for_the_hub
+from support.hub import local_hub
 from support.serving import serve
 
 os.environ["HF_DATASETS_OFFLINE"] = "1"  # lm-eval's tasks are local files
@@ -78,7 +78,8 @@ def model_copy(tiny_model, tmp_path):
 
 @pytest.fixture
 def hub(model_copy, tmp_path, monkeypatch):
-    return stand_in_for_the_hub(model_copy, tmp_path, monkeypatch)
+    with local_hub(model_copy, tmp_path, monkeypatch) as opened:
+        yield opened
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,8 @@
-"""Hub ids, against a stand-in for the hub's client that serves a small model."""
+"""Hub ids, with the real client and a local hub that serves a small model."""
 
 import shutil
 
+import huggingface_hub
 import pytest
 
 from lockstep import LLM, ModelError
@@ -24,14 +25,65 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub, llm):
     assert fingerprint() == llm.fingerprint
     assert hub.calls == []
     fingerprint(revision="main")
-    assert hub.calls == ["list", "config.json"]
+    assert hub.calls == ["list"]
 
 
-def test_without_the_hub_earlier_downloads_serve(hub, llm, tmp_path, monkeypatch, caplog):
-    fingerprint()
-    hub.is_up = False
-    monkeypatch.setenv("LOCKSTEP_CACHE_DIR", str(tmp_path / "empty"))
+@pytest.fixture
+def keep_only_the_hubs_cache(hub, tmp_path, monkeypatch):
+    """As a copy to a machine with no network does. It returns the snapshot."""
+
+    def keep():
+        moved = hub.cache.rename(tmp_path / "moved")
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(moved))
+        monkeypatch.setenv("LOCKSTEP_CACHE_DIR", str(tmp_path / "empty"))
+        hub.go_offline()
+        return moved / "models--org--tiny" / "snapshots" / COMMIT
+
+    return keep
+
+
+def download_as_the_first_release_did(hub):
+    for file in hub.folder.iterdir():
+        huggingface_hub.hf_hub_download("org/tiny", file.name, revision=COMMIT)
+
+
+DOWNLOADS = {
+    "Lockstep": lambda hub: fingerprint(),
+    "Lockstep 0.1.0": download_as_the_first_release_did,
+    "hf download": lambda hub: huggingface_hub.snapshot_download("org/tiny"),
+}
+
+
+@pytest.mark.parametrize("program", DOWNLOADS)
+def test_the_hubs_cache_alone_serves_offline(hub, llm, keep_only_the_hubs_cache, program):
+    DOWNLOADS[program](hub)
+    keep_only_the_hubs_cache()
     assert fingerprint() == llm.fingerprint
+
+
+@pytest.mark.parametrize("program", DOWNLOADS)
+@pytest.mark.parametrize("name", ["generation_config.json", "tokenizer_config.json"])
+def test_a_partly_filled_cache_is_refused(hub, keep_only_the_hubs_cache, program, name):
+    DOWNLOADS[program](hub)
+    (keep_only_the_hubs_cache() / name).unlink()
+    with pytest.raises(ModelError, match=f"cannot download {name} of org/tiny"):
+        fingerprint()
+
+
+def test_other_programs_find_a_download_and_do_not_prune_it(hub):
+    fingerprint()
+    found = huggingface_hub.scan_cache_dir(hub.cache)
+    ((revision,),) = (repository.revisions for repository in found.repos)
+    assert (revision.commit_hash, revision.refs, found.warnings) == (COMMIT, {"main"}, [])
+    hub.go_offline()
+    assert huggingface_hub.hf_hub_download("org/tiny", "model.safetensors")
+
+
+def test_a_busy_hub_is_asked_again_but_not_waited_for_needlessly(hub, llm, caplog):
+    hub.statuses += [429, 503]
+    assert (fingerprint(), hub.statuses) == (llm.fingerprint, [])
+    hub.statuses += [429, 429]
+    assert (fingerprint(revision="main"), hub.statuses) == (llm.fingerprint, [429])
     assert "using the files downloaded earlier" in caplog.text
 
 
@@ -42,14 +94,13 @@ def test_a_new_worker_keeps_to_its_servers_commit(hub):
     hub.commit = "d" * 40
     tiny.edit_json(hub.folder / "config.json", rms_norm_eps=0.5)
     assert read_blueprint("org/tiny", EngineOptions(revision="main")).commit == hub.commit
-    hub.is_up = False
+    hub.go_offline()
     assert follow_recipe(recipe).commit == COMMIT
 
 
 def test_an_unknown_id_is_named(hub):
-    hub.is_up = False
-    with pytest.raises(ModelError, match=r"org/tiny is not a folder.*no route to host"):
-        fingerprint()
+    with pytest.raises(ModelError, match=r"org/other is not a folder.*no such model"):
+        fingerprint("org/other")
 
 
 @pytest.mark.parametrize(
@@ -86,7 +137,7 @@ def test_a_tag_downloads_only_its_files_and_only_once(gguf_hub):
 @pytest.mark.parametrize("revision", [None, COMMIT])
 def test_without_the_hub_an_earlier_gguf_serves(gguf_hub, tmp_path, monkeypatch, revision):
     expected = fingerprint("org/tiny:BF16")
-    gguf_hub.is_up = False
+    gguf_hub.go_offline()
     monkeypatch.setenv("LOCKSTEP_CACHE_DIR", str(tmp_path / "empty"))
     assert fingerprint("org/tiny:BF16", revision=revision) == expected
 

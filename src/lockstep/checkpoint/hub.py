@@ -4,62 +4,61 @@ The repository's listing is remembered, so a later start needs no network and ge
 Naming a revision asks the hub again.
 """
 
-import contextlib
 import json
 import logging
-import re
-from dataclasses import asdict, dataclass
+import time
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import constants
 
-from lockstep.checkpoint.files import TOKENIZER_FILES, ModelFiles
+from lockstep.checkpoint.files import ModelFiles
+from lockstep.checkpoint.hub_cache import COMMIT, HubCache, Listing
 from lockstep.disk_cache import DiskCache
 from lockstep.errors import ModelError, one_line
 
-_COMMIT = re.compile(r"[0-9a-f]{40}")
 _TIMEOUT_SECONDS = 30
-_FIRST_FILES = ("config.json", *TOKENIZER_FILES)
+# The client tries downloads again by itself, but not a listing.
+_BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
+_PAUSES_SECONDS = (1, 2, 4, 8, 16)
+_MAX_PAUSE_SECONDS = 300  # the hub counts requests in windows of five minutes
 
 _log = logging.getLogger("lockstep")
-
-
-@dataclass(frozen=True)
-class _Listing:
-    folder: str  # the snapshot in the hub's cache, named after its commit
-    filenames: list[str]
 
 
 class HubFiles(ModelFiles):
     def __init__(self, name: str, revision: str | None, cache: DiskCache) -> None:
         super().__init__(name, cache)
-        key = f"hub {constants.ENDPOINT} {constants.HF_HUB_CACHE} {name} {revision or 'main'}"
+        self._repository, ref = HubCache(name), revision or "main"
+        # Another program may move the ref, and the model must stay at its commit all the same.
+        key = f"hub {constants.ENDPOINT} {constants.HF_HUB_CACHE} {name} {ref}"
         stored = cache.read(key)
-        remembered = None if stored is None else _Listing(**json.loads(stored))
-        if remembered and (revision is None or _COMMIT.fullmatch(revision)):
-            self._listing = remembered
-            return
-        try:
-            self._listing = self._ask_hub(revision)
-        except ModelError as error:
-            listing = remembered or self._list_downloaded(revision)
-            if listing is None:
-                raise
-            if not constants.HF_HUB_OFFLINE:
-                _log.warning("%s; using the files downloaded earlier", error)
-            self._listing = listing
+        known = (
+            self._repository.own_listing(ref) if stored is None else Listing(**json.loads(stored))
+        )
+        if known and (revision is None or COMMIT.fullmatch(revision)):
+            self._listing = known
         else:
-            cache.write(key, json.dumps(asdict(self._listing)).encode())
+            try:
+                self._listing = self._ask_hub(revision, is_patient=known is None)
+            except ModelError as error:
+                self._listing = known or self._list_downloaded(ref, error)
+                if not constants.HF_HUB_OFFLINE:
+                    _log.warning("%s; using the files downloaded earlier", error)
+                return
+        self._repository.note(ref, self._listing, is_latest=self._listing is not known)
+        if stored is None or self._listing is not known:
+            cache.write(key, self._listing.as_json())
 
     @property
     def commit(self) -> str:
-        return Path(self._listing.folder).name
+        return self._listing.commit
 
     def find(self, filename: str) -> Path | None:
         if filename not in self._listing.filenames:
             return None
         path = Path(self._listing.folder, filename)
-        return path if path.exists() else self._download(filename, self.commit)
+        return path if path.exists() else self._download(filename)
 
     def has(self, filename: str) -> bool:
         return filename in self._listing.filenames
@@ -67,52 +66,48 @@ class HubFiles(ModelFiles):
     def gguf_filenames(self) -> list[str]:
         return [name for name in self._listing.filenames if name.endswith(".gguf")]
 
-    @property
-    def _repository(self) -> Path:
-        """Its folder in the hub's cache."""
-        return Path(constants.HF_HUB_CACHE, "--".join(["models", *self.name.split("/")]))
-
-    def _download(self, filename: str, commit: str) -> Path:
+    def _download(self, filename: str) -> Path:
         from huggingface_hub import hf_hub_download
 
         try:
-            return Path(hf_hub_download(self.name, filename, revision=commit))
+            return Path(hf_hub_download(self.name, filename, revision=self.commit))
         except Exception as error:  # the hub client passes on its HTTP library's errors
             raise ModelError(
                 f"cannot download {filename} of {self.name}: {_explain(error)}"
             ) from None
 
-    def _ask_hub(self, revision: str | None) -> _Listing:
-        from huggingface_hub import model_info
-
+    def _ask_hub(self, revision: str | None, is_patient: bool) -> Listing:
         try:
-            info = model_info(self.name, revision=revision, timeout=_TIMEOUT_SECONDS)
+            info = _model_info(self.name, revision, _PAUSES_SECONDS if is_patient else ())
         except Exception as error:
             raise ModelError(
                 f"{self.name} is not a folder, and the hub did not give it: {_explain(error)}"
             ) from None
-        filenames = [sibling.rfilename for sibling in info.siblings or []]
-        if "config.json" in filenames:
-            return _Listing(str(self._download("config.json", str(info.sha)).parent), filenames)
-        if not any(map(_is_usable, filenames)):
+        listing = self._repository.listing(info.sha, [x.rfilename for x in info.siblings or []])
+        if not listing.is_usable:
             raise ModelError(f"{self.name} has no config.json and no GGUF file")
-        return _Listing(str(self._repository / "snapshots" / str(info.sha)), filenames)
+        return listing
 
-    def _list_downloaded(self, revision: str | None) -> _Listing | None:
-        """What other programs have left in the hub's cache."""
-        commit = revision or "main"
-        with contextlib.suppress(OSError, ValueError):
-            commit = (self._repository / "refs" / commit).read_text().strip()
-        if not _COMMIT.fullmatch(commit):
-            return None
-        folder = self._repository / "snapshots" / commit
-        names = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
-        return _Listing(str(folder), names) if any(map(_is_usable, names)) else None
+    def _list_downloaded(self, ref: str, why: ModelError) -> Listing:
+        if (listing := self._repository.others_listing(ref)) is None:
+            raise why
+        return listing
 
 
-def _is_usable(filename: str) -> bool:
-    """A script needs only a tokenizer."""
-    return filename in _FIRST_FILES or filename.endswith(".gguf")
+def _model_info(name: str, revision: str | None, pauses: tuple[float, ...]) -> Any:
+    from huggingface_hub import errors, model_info
+
+    for pause in pauses:
+        try:
+            return model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code not in _BUSY_STATUSES:
+                raise
+            asked = error.response.headers.get("retry-after", "")
+            seconds = min(int(asked), _MAX_PAUSE_SECONDS) if asked.isdecimal() else pause
+            _log.warning("%s; trying again in %d s", _explain(error), seconds)
+            time.sleep(seconds)
+    return model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)
 
 
 def _explain(error: Exception) -> str:

@@ -1,0 +1,119 @@
+"""A repository's folder in the hub's cache, which is shared with other programs.
+
+A file that is missing there may be absent from the model, or only not downloaded. Taking one for
+the other would change the answers, so a snapshot is used only with a listing of its files.
+"""
+
+import contextlib
+import json
+import re
+import secrets
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from lockstep.checkpoint.files import TOKENIZER_FILES
+
+COMMIT = re.compile(r"[0-9a-f]{40}")
+
+# Most models have these, and would load without them.
+_USUAL_FILES = ("generation_config.json", "tokenizer_config.json")
+_TEMPLATE = "chat_template.jinja"
+
+
+@dataclass(frozen=True)
+class Listing:
+    folder: str  # the snapshot, named after its commit
+    filenames: list[str]
+
+    @property
+    def commit(self) -> str:
+        return Path(self.folder).name
+
+    @property
+    def is_usable(self) -> bool:
+        """A script needs only a tokenizer."""
+        first_files = ("config.json", *TOKENIZER_FILES)
+        return any(name in first_files or name.endswith(".gguf") for name in self.filenames)
+
+    def as_json(self) -> bytes:
+        return json.dumps(asdict(self)).encode()
+
+
+class HubCache:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._folder = Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
+
+    def listing(self, commit: str, filenames: list[str]) -> Listing:
+        return Listing(str(self._folder / "snapshots" / commit), filenames)
+
+    def note(self, ref: str, listing: Listing, *, is_latest: bool) -> None:
+        """Keeps the listing beside the files, and points the ref at it.
+
+        Without a ref, no program finds the snapshot offline, and `hf cache prune` deletes it.
+        """
+        with contextlib.suppress(OSError):  # the cache may be read-only
+            Path(listing.folder).mkdir(parents=True, exist_ok=True)
+            if not (path := self._listing_path(listing.commit)).exists():
+                _write(path, json.dumps(listing.filenames))
+            path = self._folder / "refs" / ref
+            if ref != listing.commit and (is_latest or not path.exists()):
+                _write(path, listing.commit)
+
+    def own_listing(self, ref: str) -> Listing | None:
+        """Returns the one that `note` kept."""
+        with contextlib.suppress(OSError, ValueError):
+            if commit := self._commit_of(ref):
+                return self.listing(commit, json.loads(self._listing_path(commit).read_bytes()))
+        return None
+
+    def others_listing(self, ref: str) -> Listing | None:
+        """Returns that of a snapshot which another program has downloaded."""
+        from huggingface_hub import errors, get_cached_repo_tree
+
+        if (commit := self._commit_of(ref)) is None:
+            return None
+        try:
+            filenames = [file.path for file in get_cached_repo_tree(self._name, revision=commit)]
+        except errors.CachedRepoTreeNotFoundError:
+            filenames = self._likely_filenames(commit)
+        listing = self.listing(commit, filenames)
+        return listing if listing.is_usable else None
+
+    def _likely_filenames(self, commit: str) -> list[str]:
+        """Those that are there, and the usual ones that the hub has not said to be absent."""
+        snapshot = self._folder / "snapshots" / commit
+        present = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")]
+        if "config.json" not in present:
+            return present
+        usual = list(_USUAL_FILES)
+        settings = snapshot / "tokenizer_config.json"
+        if settings.exists() and b'"chat_template"' not in settings.read_bytes():
+            usual.append(_TEMPLATE)
+        if ".gitattributes" in present and not any(self._folder.glob("blobs/*.incomplete")):
+            usual = []  # only a download of the whole repository brings that file
+        absent = self._folder / ".no_exist" / commit
+        return present + [name for name in usual if not (absent / name).exists()]
+
+    def _commit_of(self, ref: str) -> str | None:
+        commit = ref
+        with contextlib.suppress(OSError, ValueError):
+            commit = (self._folder / "refs" / ref).read_text().strip()
+        # Release 0.1.0 wrote no ref. A commit that was asked for by name has a listing.
+        snapshots = [path.name for path in self._folder.glob("snapshots/*")]
+        is_lone = len(snapshots) == 1 and not (self._folder / "refs").exists()
+        if commit == "main" and is_lone and not self._listing_path(snapshots[0]).exists():
+            commit = snapshots[0]
+        return commit if COMMIT.fullmatch(commit) else None
+
+    def _listing_path(self, commit: str) -> Path:
+        return self._folder / f"lockstep-{commit}.json"
+
+
+def _write(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}.tmp")
+    draft.write_text(text)
+    draft.replace(path)
