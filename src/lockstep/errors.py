@@ -48,6 +48,10 @@ class GenerationError(LockstepError):
         self.results = list(results)
 
 
+class CacheTooSmallError(RequestError, GenerationError):
+    """A request fits the model's context, but it or its answer outgrows the KV cache."""
+
+
 @contextlib.contextmanager
 def naming_prompt(index: int, num_prompts: int) -> Iterator[None]:
     """Says which of several prompts a refusal is about."""

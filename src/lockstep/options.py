@@ -21,6 +21,7 @@ class EngineArguments(TypedDict, total=False):
     """The options as keyword arguments. None stands for the default."""
 
     revision: str | None
+    expect_fingerprint: str | None
     device: str | None
     threads: int | None
     tp: int | None
@@ -43,6 +44,7 @@ class EngineOptions:
     """The options once checked. None leaves the choice to the model or the machine."""
 
     revision: str | None = None
+    expect_fingerprint: str | None = None  # it fills in the arithmetic options that are None
     device: str = "cpu"
     threads: int | None = None
     tp: int = 1

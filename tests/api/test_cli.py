@@ -21,7 +21,8 @@ PARAMS = SamplingParams(seed=3, max_tokens=12)
 
 def lockstep(*arguments, stdin=""):
     command = [*COMMAND, *map(str, arguments)]
-    done = subprocess.run(command, input=stdin.encode(), capture_output=True, check=False)
+    data = stdin.encode() if isinstance(stdin, str) else stdin
+    done = subprocess.run(command, input=data, capture_output=True, check=False)
     return done.returncode, done.stdout.decode(), done.stderr.decode()
 
 
@@ -58,6 +59,38 @@ def test_generate_prints_the_answer_alone_on_standard_output(llm, model):
     assert "seed 3, ended by the length limit" in facts
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_standard_input_is_read_like_any_text_file(llm, model, encoding):
+    saved = "é x\r\ny\r\n".encode(encoding)
+    for prompt, whole in [("-", "é x\ny\n"), ("Sum up:", "Sum up:\n\né x\ny\n")]:
+        text = lockstep("generate", model, prompt, "--json", *SEEDED, stdin=saved)[1]
+        assert json.loads(text)["prompt_token_ids"] == llm.tokenize(whole)
+    chats = [lockstep("chat", model, *SEEDED, stdin=x)[:2] for x in (saved, "é x\ny\n")]
+    assert chats[0] == chats[1]
+
+
+@pytest.mark.parametrize("keys", [b"one\rtwo\rthree\r", b"\x1b[200~one\r\ntwo\r\nthree\x1b[201~\r"])
+def test_lines_that_are_pasted_into_a_chat_are_one_turn(llm, model, keys):
+    def read_until(text):
+        screen = b""
+        while text not in screen:
+            screen += os.read(ours, 4096)
+
+    ours, theirs = pty.openpty()
+    command, environment = [*COMMAND, "chat", model, *SEEDED], os.environ | {"TERM": "xterm"}
+    streams = {"stdin": theirs, "stderr": theirs, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env=environment, **streams) as process:
+        os.close(theirs)
+        read_until(b">")
+        os.write(ours, keys)
+        read_until(b"seed 3")
+        os.write(ours, b"/exit\r")
+        text = process.stdout.read().decode()
+    os.close(ours)
+    (answer,) = llm.chat([{"role": "user", "content": "one\ntwo\nthree"}], PARAMS)
+    assert (process.returncode, text) == (0, answer.text + "\n")
+
+
 def test_json_keeps_every_bit_and_flags_reach_the_sampler(llm, model):
     flags = "--json --n 2 --logprobs 2 --prompt-logprobs 1 --top-k 9 --logit-bias 7=3 --ignore-eos"
     _, text, _ = lockstep("generate", model, "Hi", "--system", "S", *SEEDED, *flags.split())
@@ -79,7 +112,7 @@ def test_chat_remembers_clears_and_survives_a_bad_turn(llm, model):
     first = llm.chat(messages, PARAMS)[0].text
     messages += [{"role": "assistant", "content": first}, {"role": "user", "content": "two"}]
     second = llm.chat(messages, PARAMS)[0].text
-    assert (status, text) == (1, f"{first}\n{second}\n{first}\n")
+    assert (status, text) == (5, f"{first}\n{second}\n{first}\n")
     assert notes.count("error: the prompt has") == 1
 
 

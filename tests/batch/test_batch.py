@@ -22,6 +22,7 @@ from lockstep.api.starting import load_weights, start_here
 from lockstep.batch import answering, ordering
 from lockstep.batch.lines import Line
 from lockstep.batch.running import run_batch
+from support import auditing
 from support.batches import CHAT, DATE, RESPONSES, command, line, mixed_lines, read, run, write
 from support.serving import Puppet, eventually
 
@@ -164,7 +165,8 @@ def test_marks_crlf_blank_lines_and_a_missing_last_newline_change_nothing(answer
     mark = codecs.BOM_UTF8
     records = answer(b"%b%b\r\n\r\n \t\n%b%b\r\n  %b" % (mark, a, mark, b, c))
     assert (len(records), records) == (3, answer(mixed_lines(3)))
-    assert answer(mark + b"\r\n") == []
+    with pytest.raises(LockstepError, match="has no request: it is empty"):
+        answer(mark + b"\r\n")
 
 
 def test_utf16_from_powershell_gives_the_records_of_utf8(answer):
@@ -177,10 +179,11 @@ def test_utf16_from_powershell_gives_the_records_of_utf8(answer):
 
 def test_another_kind_of_file_is_refused_before_there_is_an_output(answer, tmp_path):
     for data, cause in [
-        (GOOD.encode("utf-16")[:-1], "is not valid UTF-16: truncated data"),
+        (GOOD.encode("utf-16")[:-1], r"is not valid UTF-16-LE \(truncated data"),
         (f"[{GOOD}]".encode("utf-16"), "is a JSON array"),
         *((x.compress(GOOD.encode()), "is compressed") for x in (gzip, bz2, lzma)),
         (json.dumps([json.loads(GOOD)], indent=2).encode("utf-8-sig"), "is a JSON array"),
+        (b"id,prompt\n1,Hi\n", "has no request: on line 1, the line is not a JSON object"),
         (b"PAR1\x15\x04", "is a Parquet file"),
     ]:
         with pytest.raises(LockstepError, match=cause):
@@ -202,7 +205,7 @@ def test_an_engine_that_stops_ends_the_run_and_blames_no_line(answer, engines, t
     engines.prepare = prepare
     with pytest.raises(LockstepError, match="the engine is closed"):
         answer([line(str(n), prompt="A", ignore_eos=True) for n in range(5)])
-    assert read(tmp_path / "out.jsonl") == []
+    assert not (tmp_path / "out.jsonl").exists()
 
 
 @pytest.mark.parametrize(("n", "num_lines"), [(1, 100), (8, 20)])
@@ -247,16 +250,23 @@ def test_lines_go_on_behind_a_slow_one_until_their_records_fill_the_allowance(mo
 def test_the_command_reads_a_pipe_and_sums_up(tiny_model, tmp_path):
     target = tmp_path / "out.jsonl"
     status, words = run(tiny_model("llama"), "/dev/stdin", target, input=f"{GOOD}\n\n{{}}\n")
-    summary = f"2 records in {target}; 1 failed, the first on line 3: 'custom_id is required'\n"
-    assert (status, words, len(read(target))) == (0, summary, 2)
+    counts = f"2 records in {target}; 1 cut short by the length limit; 1 failed"
+    summary = f"error: {counts}, the first on line 3: 'custom_id is required'\n"
+    assert (status, words, len(read(target))) == (5, summary, 2)
 
 
-def test_the_command_fails_if_every_line_does(tiny_model, tmp_path):
+def test_a_run_with_no_answer_leaves_nothing_in_the_way_of_the_next(tiny_model, tmp_path):
     source = write(tmp_path / "in", [line("a", prompt="A", model="gpt-4o")])
-    status, words = run(tiny_model("llama"), source, tmp_path / "out")
-    assert (status, len(read(tmp_path / "out"))) == (1, 1)
-    assert words.startswith("error: no line was answered: 1 record in ")
-    assert "--served-model-name" in words
+    status, words = run(tiny_model("llama"), source, target := tmp_path / "out")
+    assert (status, target.exists(), "--served-model-name" in words) == (1, False, True)
+    assert run(tiny_model("llama"), source, target, "--served-model-name", "gpt-4o")[0] == 0
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o444])
+def test_the_output_is_no_more_open_than_the_input(tiny_model, tmp_path, mode):
+    write(source := tmp_path / "in", [GOOD]).chmod(mode)
+    auditing.batch(tiny_model("llama"), source, tmp_path / "out")
+    assert (tmp_path / "out").stat().st_mode & 0o077 & ~mode == 0
 
 
 def test_a_terminal_gets_a_progress_bar(tiny_model, tmp_path):

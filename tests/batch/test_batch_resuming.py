@@ -8,7 +8,6 @@ import resource
 import shutil
 import signal
 import subprocess
-from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -17,7 +16,7 @@ import pytest
 from lockstep import LockstepError
 from lockstep.api.starting import load_weights, start_here
 from lockstep.batch import answering
-from lockstep.batch.running import run_batch
+from lockstep.batch.running import run_batch, run_here
 from support.batches import CHAT, DATE, LONG, command, line, mixed_lines, read, run, write
 from support.serving import eventually
 
@@ -87,7 +86,7 @@ def test_kills_of_the_command_and_of_its_worker_change_no_byte(batch):
             # The worker has that pipe too, so its end shows that no process is left.
             assert (process.wait(), process.stderr.read().strip()) == (status, b"")
     write(batch.source, lines)
-    assert (run(*arguments)[0], batch.target.read_bytes()) == (0, whole)
+    assert (run(*arguments)[0], batch.target.read_bytes()) == (5, whole)  # some are bad
 
 
 def test_a_write_that_fails_gives_one_line_and_the_next_run_goes_on(batch):
@@ -122,13 +121,15 @@ def test_answered_lines_are_kept_and_added_lines_are_answered(batch):
 
 def test_a_template_sees_the_day_on_which_the_output_was_begun(batch, tmp_path):
     template = tmp_path / "template"
-    template.write_text("{{ raise_exception(strftime_now('%F %T')) }}")
+    template.write_text("{{ strftime_now('%F %T') }} {{ messages[0].content }}")
     batch.target.unlink()
-    lines = [line(id, CHAT, messages=[{"role": "user", "content": "Hi"}]) for id in "ab"]
+    lines = [
+        line(id, CHAT, messages=[{"role": "user", "content": "Hi"}], max_tokens=1) for id in "ab"
+    ]
     for count, flags in [(1, {"date": DATE}), (2, {})]:
         write(batch.source, lines[:count])
         batch.run(chat_template=template, **flags)
-    assert [x["error"]["message"][-19:] for x in read(batch.target)] == [f"{DATE} 00:00:00"] * 2
+    assert [x["response"]["body"]["date"] for x in read(batch.target)] == [DATE] * 2
 
 
 @pytest.mark.parametrize("size", [-20, None], ids=["torn", "finished"])
@@ -138,35 +139,76 @@ def test_an_output_of_other_settings_is_refused(batch, tiny_model, size):
     batch.refuses(f"its date is {DATE}, and this one is 2020-01-01", date="2020-01-01")
     batch.refuses("its model is .*, and this one is other", served_model_name="other")
     batch.refuses("its max_context is 700, and this one is 600", max_context=600)
-    batch.refuses("its fingerprint is fp_", kv_dtype="f32")
+    batch.refuses("with --activations f32 --kv-dtype f16, so leave out --kv-d", kv_dtype="f32")
     batch.model = tiny_model("gpt2")
-    batch.refuses("its fingerprint is fp_")
+    batch.refuses("cannot go on with .* they differ in the config and the weights")
 
 
-@pytest.mark.parametrize("num_pages", [(20, 30), (30, 20)], ids=["more", "less"])
-def test_it_goes_on_with_its_context_whatever_memory_is_free(batch, monkeypatch, num_pages):
-    start = answering.start_in_worker
-
-    def run_with(count):
-        def start_short(name, options, step_timeout):
-            started = start(name, options, step_timeout)
-            context = options.max_context or count * started.model.page_size
-            return started._replace(model=replace(started.model, max_context=context))
-
-        monkeypatch.setattr(answering, "start_in_worker", start_short)
-        batch.run(date=DATE)
-        return batch.target.read_bytes()
-
+def test_it_goes_on_with_its_settings_and_its_context(batch):
     batch.target.unlink()
-    whole = run_with(num_pages[0])
+    batch.run(date=DATE, quantize="q8", kv_dtype="f32", max_context=300)
+    whole = batch.target.read_bytes()
     batch.target.write_bytes(whole[: len(whole) // 2])
-    assert run_with(num_pages[1]) == whole
+    batch.run()
+    assert batch.target.read_bytes() == whole
+
+
+def test_the_size_of_the_kv_cache_changes_no_byte(batch):
+    write(batch.source, [*LINES, line("open", prompt=[5] * 660, ignore_eos=True, logprobs=0)])
+    batch.target.unlink()
+    flags = {"date": DATE, "default_seed": 3}
+    with pytest.raises(LockstepError, match=r"KV cache holds only 320 .* --max-context 320"):
+        batch.run(kv_cache_size="200KiB", **flags)
+    assert batch.whole.startswith(batch.target.read_bytes() if batch.target.exists() else b"")
+    batch.run(**flags)
+    assert batch.target.read_bytes().startswith(batch.whole)
+
+
+def test_an_output_of_errors_alone_is_begun_again(batch):
+    errors = [text for text in batch.whole.splitlines(True) if b'"error":null' not in text]
+    batch.target.write_bytes(b"".join(errors))
+    batch.run(date=DATE, default_seed=3)
+    assert (len(errors), batch.target.read_bytes()) == (1, batch.whole)
+
+
+DISTURBANCES = {
+    "input emptied": lambda batch: batch.source.write_bytes(b""),
+    "input overwritten": lambda batch: write(batch.source, LINES[::-1] * 2),
+    "output removed": lambda batch: batch.target.unlink(),
+    "output emptied": lambda batch: batch.target.write_bytes(b""),
+}
+
+
+@pytest.mark.parametrize("chunk_bytes", [100, 1 << 20])
+@pytest.mark.parametrize("what", DISTURBANCES)
+def test_a_file_that_changes_in_mid_run_is_an_error_and_spoils_nothing(
+    batch, monkeypatch, what, chunk_bytes
+):
+    def disturbed(job, lines):
+        with run_here(job, lines) as (origin, records):
+
+            def later():
+                yield next(records)
+                DISTURBANCES[what](batch)
+                yield from records
+
+            yield origin, later()
+
+    monkeypatch.setattr("lockstep.batch.input._CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr("lockstep.batch.running.MAX_QUEUED", 1)
+    flags, runner = {"date": DATE, "default_seed": 3}, contextlib.contextmanager(disturbed)
+    batch.target.unlink()
+    with pytest.raises(LockstepError, match="changed while it was being"):
+        run_batch(str(batch.model), batch.source, batch.target, flags, runner)
+    write(batch.source, LINES)
+    batch.run(**flags)
+    assert batch.target.read_bytes() == batch.whole
 
 
 def test_a_limit_that_changes_which_lines_are_read_is_named(batch):
-    batch.refuses("give the earlier --max-body-size", max_body_size=100)
+    batch.refuses("give the earlier --max-body-size", max_body_size=200)
     batch.target.unlink()
-    batch.run(max_body_size=100)
+    batch.run(max_body_size=200)
     batch.refuses("give the earlier --max-body-size")
 
 

@@ -137,6 +137,24 @@ def test_repeats_are_other_samples_and_themselves_repeat(evaluate, folder, tiny_
     assert (first == second, len(set(first["repeats"][0][1:]))) == (True, 3)
 
 
+def test_the_harness_seed_is_the_one_that_samples(evaluate, folder, tiny_model):
+    options = {"generation_kwargs": {"do_sample": True, "temperature": 1, "max_gen_toks": 9}}
+    eval_tasks.write_task(
+        folder, "sampled", [{"text": "a", "target": "b"}], "exact_match", **options
+    )
+    model = {"pretrained": str(tiny_model("llama"))}
+    samples = [evaluate("lockstep", model, ["sampled"], numpy_random_seed=x) for x in (1, 2)]
+    assert samples[0] != samples[1] == evaluate("lockstep", model | {"seed": 2}, ["sampled"])
+
+
+def test_a_small_kv_cache_gives_the_same_score_or_a_refusal(evaluate, tiny_model):
+    small = {"kv_cache_size": "28KiB"}
+    with pytest.raises(RequestError, match="--max-context 64"):
+        evaluate(LockstepLM(tiny_model("llama"), **small), tasks=["rolling"])
+    one, other = (LockstepLM(tiny_model("llama"), max_length=60, **x) for x in (small, {}))
+    assert evaluate(one, tasks=["rolling"]) == evaluate(other, tasks=["rolling"])
+
+
 def test_a_generation_option_that_would_be_ignored_is_refused(evaluate, tiny_model):
     with pytest.raises(RequestError, match="no_repeat_ngram_size in a task's"):
         evaluate(
@@ -161,14 +179,18 @@ def test_a_bad_model_argument_is_refused_before_the_model_is_read(name):
 
 def test_the_eval_command(evaluate, folder, tiny_model, tmp_path):
     model = tiny.copy(tiny_model("llama"), tmp_path / "a=b, c")
-    command = [sys.executable, "-c", LOCKSTEP, "eval", model, "--quantize", "q8", "--device=cpu"]
+    own = LockstepLM(model, quantize="q8")
+    fingerprint = own.get_model_info()["system_fingerprint"]
+    command = [sys.executable, "-c", LOCKSTEP, "eval", model, "--expect-fingerprint", fingerprint]
+    command += ["--seed", "7"]
     command += ["--include_path", folder, "--output_path", tmp_path / "out", "--tasks"]
     done = subprocess.run([*command, "rolling"], capture_output=True, text=True, check=False)
     assert (done.returncode, "word_perplexity" in done.stdout) == (0, True), done.stderr
     (path,) = tmp_path.glob("out/*/results*.json")
     results = json.loads(path.read_text())
-    own = LockstepLM(model, quantize="q8")
-    assert results["config"]["system_fingerprint"] == own.get_model_info()["system_fingerprint"]
+    config = results["config"]
+    assert (config["system_fingerprint"], config["device"]) == (fingerprint, "cpu")
+    assert (config["lockstep"]["seed"], config["lockstep"]["max_length"]) == (7, tiny.CONTEXT - 1)
     pairs = evaluate(own, tasks=["rolling"])["rolling"]
     mean = sum(score for _, score in pairs) / sum(len(text.split()) for text, _ in pairs)
     assert results["results"]["rolling"]["word_perplexity,none"] == pytest.approx(math.exp(-mean))

@@ -156,7 +156,7 @@ def test_the_fingerprint_covers_the_turns_and_not_the_file(folder, tmp_path):
     [
         (b"{", "is not valid JSON"),
         (b"[" * 100_000, "is not valid JSON"),
-        (b"{\xff}", "cannot read"),
+        (b"{\xff}", "is not valid UTF-8"),
         (b"[[1]]", "must be an object with tokenizer and turns"),
         (b'{"turns": [[1]]}', "lacks tokenizer"),
         ({"turn": []}, "must be one of tokenizer, turns, not 'turn'"),

@@ -62,7 +62,7 @@ def test_a_number_of_tokens_to_speculate_means_prompt_lookup(given, meant):
     ("arguments", "cause"),
     [
         ("", "name a model"),
-        ("MODEL --expect-fingerprint fp_other", "and fp_other is expected"),
+        ("MODEL --expect-fingerprint fp_other", "no settings give the fingerprint 'fp_other'"),
         ("MODEL --port BUSY", "Address already in use"),
         ("MODEL --api-key=", "api_key must be"),
         ("MODEL --max-queue 0", "max_queue must be an integer from 1"),
@@ -80,7 +80,8 @@ def test_a_bad_start_is_one_line(tiny_model, arguments, cause):
         done = subprocess.run(
             command, capture_output=True, text=True, timeout=PATIENCE, check=False
         )
-    assert (done.returncode, done.stderr.count("\n"), cause in done.stderr) == (1, 1, True)
+    status = 4 if "fingerprint" in arguments else 1
+    assert (done.returncode, done.stderr.count("\n"), cause in done.stderr) == (status, 1, True)
 
 
 def test_an_empty_key_in_the_environment_does_not_leave_the_server_open(monkeypatch):

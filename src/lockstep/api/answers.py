@@ -60,7 +60,8 @@ class PartReader:
             self.silent_ids = _OrNotText(self.silent_ids, model.modalities)
         self._detokenizer = Detokenizer(
             model.tokenizer,
-            params.stop,
+            # A stop string would cut the answer where its grammar does not let it end.
+            params.stop if request.constraint is None else (),
             keep_stop_string=params.include_stop_str_in_output,
             keep_markers=not params.skip_special_tokens,
         )

@@ -135,13 +135,16 @@ class BaseLLM:
     def _continuations(
         self, index: int, prompt: object, params: SamplingParams
     ) -> list[Reader[Completion]]:
-        requests = self._builder.choices(self._builder.prompt_ids(prompt), params)
+        ids = self._builder.prompt_ids(prompt)
+        params = self._builder.with_defaults(params, ids)
+        requests = self._builder.choices(ids, params)
         return [ChoiceReader(self._model, request, index, params) for request in requests]
 
     def _replies(
         self, index: int, messages: Sequence[Message], params: SamplingParams
     ) -> list[Reader[Completion]]:
         turn = Turn(self._builder, self._model, Conversation(messages, date=date_of(params)))
+        params = self._builder.with_defaults(params, turn.prompt)
         requests = self._builder.choices(turn.prompt, params)
         return [ChatChoiceReader(self._model, request, index, params, turn) for request in requests]
 

@@ -12,8 +12,9 @@ from typing import Any
 import msgspec
 
 from lockstep import _native
+from lockstep.api.fingerprints import Identity, identity_of_text, select_options
 from lockstep.api.sources import Source, read_source
-from lockstep.backends.cpu.backend import check_supported
+from lockstep.backends.cpu.backend import arithmetic_of, check_supported
 from lockstep.backends.cuda import limits as cuda_limits
 from lockstep.checkpoint.files import open_model
 from lockstep.disk_cache import DiskCache
@@ -35,7 +36,7 @@ class Blueprint:
         """For `follow_recipe` in another process, which reads no file but the model's own."""
         revision = self.options.revision and self.commit
         options = replace(self.options, chat_template=None, modalities=None, date=None)
-        options = replace(options, revision=revision, **changes)
+        options = replace(options, revision=revision, expect_fingerprint=None, **changes)
         # The standard library's JSON carries file names that are not UTF-8.
         found = asdict(self.source.modalities)
         return json.dumps([self.name, asdict(options), self.commit, found, self._contents()])
@@ -43,6 +44,11 @@ class Blueprint:
     def recipe_for_successor(self, kv_bytes: int) -> str:
         """Requests are checked against the first worker's cache, whatever memory is free later."""
         return self.recipe(kv_cache_size=kv_bytes, kv_is_promised=True)
+
+    def identity(self, arithmetic: dict[str, Any]) -> Identity:
+        """`arithmetic` is the back end's."""
+        of_text = identity_of_text(self.source, self.options)
+        return of_text | self.source.identity(self.spec) | {"arithmetic": arithmetic}
 
     def _contents(self) -> str:
         source = self.source
@@ -70,16 +76,25 @@ def read_blueprint(
         else:
             check_supported(spec, options, is_quantized)
 
+    # A GPU's fingerprint depends on the card, so it is only checked, once the model is loaded.
+    is_selecting = options.expect_fingerprint is not None and options.device == "cpu"
     with loading(model):
         files = open_model(model, options.revision, DiskCache())
-        source = read_source(files, options.chat_template, check, modalities or options.modalities)
+        # Weights that do not fit the memory as they are may do so with the selected options.
+        first_check = (lambda *_: None) if is_selecting else check
+        given = modalities or options.modalities
+        source = read_source(files, options.chat_template, first_check, given)
         spec = source.spec.within(options.max_context or source.spec.max_context)
+        blueprint = Blueprint(os.fspath(model), files.commit, source, spec, options)
+        if is_selecting:
+            options = select_options(options, lambda x: blueprint.identity(arithmetic_of(spec, x)))
+            check(source.spec, bool(source.tensors.block_types))
     if source.tensors.are_quantized and (options.quantize or options.activations == "bf16"):
         if not is_draft:
             option = "quantize" if options.quantize else "activations"
             raise OptionError(f"{model} is quantised already, so leave out {option}")
         options = replace(options, quantize=None)
-    return Blueprint(os.fspath(model), files.commit, source, spec, options)
+    return replace(blueprint, options=options)
 
 
 def follow_recipe(recipe: str) -> Blueprint:

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import Generic
 
+from msgspec.structs import replace
+
 from lockstep.api.answers import Piece, Reader
 from lockstep.engine.handle import EngineHandle, Sink
 from lockstep.engine.request import Update
-from lockstep.errors import GenerationError
+from lockstep.errors import CacheTooSmallError, GenerationError
 
 
 class Call(Generic[Piece]):
@@ -17,7 +19,7 @@ class Call(Generic[Piece]):
         self._readers = {reader.request.id: reader for reader in readers}
         self._pieces: dict[int, list[Piece]] = {id: [] for id in self._readers}
         self._unfinished = set(self._readers)
-        self._errors: dict[int, str] = {}
+        self._errors: dict[int, GenerationError] = {}
 
     @property
     def is_done(self) -> bool:
@@ -49,16 +51,23 @@ class Call(Generic[Piece]):
             if id not in self._unfinished:  # the engine ran on past a stop string
                 continue
             if update.error is not None:
-                self._errors[id] = update.error
+                self._errors[id] = GenerationError(update.error)
                 self._unfinished.remove(id)
                 continue
-            piece = self._readers[id].read(update)
+            reader = self._readers[id]
+            is_cut = update.finish_reason == "length" and reader.request.cache_limit is not None
+            # Its last tokens may still hold a stop string.
+            piece = reader.read(replace(update, finish_reason=None) if is_cut else update)
             pieces.append(piece)
             self._pieces[id].append(piece)
-            if self._readers[id].is_last(piece):
+            if reader.is_last(piece):
                 self._unfinished.remove(id)
                 if not update.is_final:
                     self._engine.cancel([id])
+            elif is_cut:
+                why = reader.request.cache_limit
+                self._errors[id] = CacheTooSmallError(f"the answer would go on, but {why}")
+                self._unfinished.remove(id)
         return pieces
 
     def results(self) -> list[Piece]:
@@ -70,7 +79,7 @@ class Call(Generic[Piece]):
         if not self._errors:
             return
         first = min(self._errors)
-        message = self._errors[first]
+        message = str(self._errors[first])
         if len(self._readers) > 1:
             message = (
                 f"{len(self._errors)} of {len(self._readers)} requests failed, "
@@ -80,4 +89,4 @@ class Call(Generic[Piece]):
             None if id in self._errors else reader.join(self._pieces[id])
             for id, reader in self._readers.items()
         ]
-        raise GenerationError(message, others)
+        raise type(self._errors[first])(message, others)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from lockstep.api.blueprint import Blueprint, loading, read_blueprint
+from lockstep.api.fingerprints import settle_fingerprint
 from lockstep.api.ranks import start_ranks
 from lockstep.backends.cpu.backend import CpuBackend
 from lockstep.backends.loaded import LoadedBackend
@@ -26,13 +27,28 @@ class Model:
     chat_template: ChatTemplate
     eos_token_ids: tuple[int, ...]
     sampling_defaults: dict[str, Any]
-    max_context: int
+    # The model's own, or the one that was asked for. An answer may depend on this, so it must not
+    # follow the free memory.
+    full_context: int
     page_size: int
     num_pages: int
     fingerprint: str
     commit: str | None  # on the hub
     is_scripted: bool = False  # a script or a function stands in for the weights
     modalities: Modalities = field(default_factory=Modalities)
+
+    @property
+    def max_context(self) -> int:
+        """How much of the context the KV cache holds. A request that needs more is refused."""
+        return min(self.full_context, self.num_pages * self.page_size)
+
+    @property
+    def cache_limit(self) -> str:
+        """For the end of a CacheTooSmallError's message."""
+        return (
+            f"the KV cache holds only {self.max_context} tokens of the context's "
+            f"{self.full_context}; raise --kv-cache-size, or give --max-context {self.max_context}"
+        )
 
     def named_id(self, name: str) -> int | None:
         """The id of the tokenizer's `bos_token`, `eos_token` or the like."""
@@ -92,27 +108,26 @@ def _load_on_cpu(blueprint: Blueprint, beside: CpuBackend | None) -> CpuBackend:
 
 def build_model(blueprint: Blueprint, capacity: Capacity) -> Model:
     source, spec, options = blueprint.source, blueprint.spec, blueprint.options
-    identity = source.identity(spec) | {"arithmetic": capacity.arithmetic}
+    _check_holds(capacity, options.max_context)
     return Model(
         vocab_size=spec.vocab_size,
         tokenizer=source.tokenizer,
         chat_template=source.build_template(options),
         eos_token_ids=source.eos_token_ids,
         sampling_defaults=source.sampling_defaults,
-        max_context=_fit_context(spec.max_context, capacity, options.max_context),
+        full_context=options.max_context or spec.max_context,
         page_size=capacity.page_size,
         num_pages=capacity.num_pages,
-        fingerprint=source.fingerprint(options, identity),
+        fingerprint=settle_fingerprint(blueprint.identity(capacity.arithmetic), options),
         commit=blueprint.commit,
         modalities=source.modalities,
     )
 
 
-def _fit_context(longest: int, capacity: Capacity, wanted: int | None) -> int:
+def _check_holds(capacity: Capacity, wanted: int | None) -> None:
     num_tokens = capacity.num_pages * capacity.page_size
     if wanted is not None and wanted > num_tokens:
         size = format_size(capacity.num_pages * capacity.page_bytes)
         raise OptionError(
             f"max_context is {wanted}, but a KV cache of {size} holds {num_tokens} tokens"
         )
-    return wanted or min(longest, num_tokens)

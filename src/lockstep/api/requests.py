@@ -4,14 +4,16 @@ import itertools
 import secrets
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
+from lockstep.api.generation_config import SAMPLER_DEFAULTS
 from lockstep.api.model import Model
 from lockstep.api.params import SamplingParams, grammar_of
 from lockstep.checks import Checker, shown
 from lockstep.engine.beams import count_beam_pages
 from lockstep.engine.constraint import Constraint
 from lockstep.engine.request import BeamSettings, Request, Sampling
-from lockstep.errors import ContextError, RequestError
+from lockstep.errors import CacheTooSmallError, ContextError, RequestError
 from lockstep.text.grammars.compiler import GrammarCompiler
 from lockstep.text.grammars.grammar import Grammar
 
@@ -46,12 +48,23 @@ def draw_seed() -> int:
     return secrets.randbits(52)  # it and its neighbours survive a trip through any JSON parser
 
 
+def _count(defaults: dict[str, Any], bound: str, prompt: list[int]) -> int | None:
+    """Returns the model's default for the `min` or `max` number of new tokens."""
+    if (length := defaults.get(f"{bound}_length")) is not None:
+        return int(length) - len(prompt)
+    return defaults.get(f"{bound}_new_tokens")
+
+
 class RequestBuilder:
     def __init__(self, model: Model, check_text: Callable[[str], None] | None = None) -> None:
         """`check_text` may refuse a text before it is tokenised."""
         self._check_text = check_text
         self._model = model
         self._ids = itertools.count()
+        # An id that the model cannot give needs no ban.
+        defaults, size = model.sampling_defaults, model.vocab_size
+        self._default_biases = {id: x for id, x in defaults.get("logit_bias", ()) if id < size}
+        self._default_pairs = tuple(x for x in defaults.get("barred_pairs", ()) if x[1] < size)
         self.grammars = GrammarCompiler(model.tokenizer, model.vocab_size)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -62,7 +75,7 @@ class RequestBuilder:
 
     def check_text_length(self, text: str) -> None:
         """Spares tokenising a text that could not fit even if all its tokens were the longest."""
-        context = self._model.max_context
+        context = self._model.full_context
         if len(text) > 8 * context and len(text) > context * self._model.tokenizer.max_token_chars:
             raise ContextError(
                 f"the prompt has {len(text)} characters, too many for a context of {context} tokens"
@@ -84,6 +97,27 @@ class RequestBuilder:
             for id in ids
         ]
 
+    def with_defaults(
+        self, params: SamplingParams, prompt: list[int], conventions: Conventions = _USUAL
+    ) -> SamplingParams:
+        """Fills in where the model says that an answer ends, if the request does not."""
+        defaults, changes = self._model.sampling_defaults, dict[str, Any]()
+        max_tokens, room = params.max_tokens, self._model.full_context - len(prompt)
+        if max_tokens is None and (count := _count(defaults, "max", prompt)) is not None:
+            if count < 1:
+                raise ContextError(
+                    f"the prompt has {len(prompt)} tokens, and the model's generation config has "
+                    f"a max_length of {defaults['max_length']}; give max_tokens"
+                )
+            if count < room:
+                max_tokens = changes["max_tokens"] = max(count, params.min_tokens)
+        is_free = not (conventions.grammar or grammar_of(params))  # or that says where it may end
+        if is_free and not params.min_tokens and (count := _count(defaults, "min", prompt)):
+            changes["min_tokens"] = max(0, min(count, room if max_tokens is None else max_tokens))
+        if not params.stop and "stop" in defaults:
+            changes["stop"] = defaults["stop"]
+        return replace(params, **changes) if changes else params
+
     def choices(
         self, prompt: list[int], params: SamplingParams, conventions: Conventions = _USUAL
     ) -> list[Request]:
@@ -104,13 +138,14 @@ class RequestBuilder:
                 f"all, and the limit is {MAX_ALTERNATIVES}; lower them, n or max_tokens"
             )
         self.token_ids("a token id in logit_bias", params.logit_bias)
-        defaults = {
-            name: default if (given := getattr(params, name)) is None else given
-            for name, default in self._model.sampling_defaults.items()
+        defaults = self._model.sampling_defaults
+        chosen = {
+            name: defaults[name] if (given := getattr(params, name)) is None else given
+            for name in SAMPLER_DEFAULTS
         }
         sampling = Sampling(
-            **defaults,
-            logit_bias=tuple(params.logit_bias.items()),
+            **chosen,
+            logit_bias=tuple({**self._default_biases, **params.logit_bias}.items()),
             frequency_penalty=params.frequency_penalty,
             presence_penalty=params.presence_penalty,
             stop_token_ids=self._stop_ids(params),
@@ -118,13 +153,16 @@ class RequestBuilder:
             seed=draw_seed() if params.seed is None else params.seed,
             num_prompt_tokens=len(prompt),
             num_alternatives=params.logprobs or 0,
-            barred_pairs=conventions.barred_pairs,
+            barred_pairs=conventions.barred_pairs + self._default_pairs,
             share_penalty=conventions.share_penalty,
             top_p_decay=conventions.top_p_decay,
             top_p_floor=conventions.top_p_floor,
             top_p_exceeds=conventions.top_p_exceeds,
             processed_logprobs=conventions.processed_logprobs,
         )
+        cache_limit = None
+        if params.max_tokens is None and self._model.max_context < self._model.full_context:
+            cache_limit = self._model.cache_limit
         constraint = self._constraint(conventions.grammar or grammar_of(params), params, sampling)
         return [
             Request(
@@ -136,6 +174,7 @@ class RequestBuilder:
                 stop_pairs=conventions.stop_pairs,
                 cache_salt=conventions.cache_salt,
                 constraint=constraint,
+                cache_limit=cache_limit,
             )
             for index in range(params.n)
         ]
@@ -203,7 +242,7 @@ class RequestBuilder:
         return tuple({*ids, *(() if params.ignore_eos else self._model.eos_token_ids)})
 
     def _fit_answer(self, prompt: list[int], max_tokens: int | None) -> int:
-        context = self._model.max_context
+        context = self._model.full_context
         room = context - len(prompt)
         if max_tokens is None and room == 0:
             raise ContextError(
@@ -214,7 +253,11 @@ class RequestBuilder:
                 f"the prompt's {len(prompt)} tokens and max_tokens of {max_tokens} "
                 f"do not fit the context of {context}"
             )
-        return room if max_tokens is None else max_tokens
+        held = self._model.max_context
+        if (needed := len(prompt) + (1 if max_tokens is None else max_tokens)) > held:
+            why = self._model.cache_limit
+            raise CacheTooSmallError(f"the prompt and its answer need {needed} tokens, and {why}")
+        return held - len(prompt) if max_tokens is None else max_tokens
 
     def _checked(self, ids: list[int]) -> list[int]:
         self._check_length(len(ids))
@@ -224,7 +267,7 @@ class RequestBuilder:
         return ids
 
     def _check_length(self, num_tokens: int) -> None:
-        context = self._model.max_context
+        context = self._model.full_context
         if num_tokens == 0:
             raise RequestError("the prompt is empty, and the model needs at least one token")
         if num_tokens > context:

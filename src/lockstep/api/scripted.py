@@ -10,6 +10,7 @@ from typing import Any
 
 from lockstep import _native
 from lockstep.api.blueprint import loading
+from lockstep.api.fingerprints import identity_of_text, settle_fingerprint
 from lockstep.api.model import Model
 from lockstep.api.starting import Loaded
 from lockstep.api.text_source import TextSource, read_text_source
@@ -31,6 +32,7 @@ _CACHED_TOKENS = 1 << 20
 # The other engine options are about weights, kernels and their speed.
 _USABLE = (
     "revision",
+    "expect_fingerprint",
     "max_context",
     "max_batch_tokens",
     "prefix_cache",
@@ -66,7 +68,7 @@ def load_function(
     # What a function does cannot be hashed, so no other server may claim the same answers.
     model = _load_without_weights(tokenizer, options, {"function": secrets.token_hex(16)})
     # Such functions keep the state of one sequence. With one page, requests run one at a time.
-    model = replace(model, page_size=model.max_context, num_pages=1)
+    model = replace(model, page_size=model.full_context, num_pages=1)
     next_token = NextTokenFunction(function, model.vocab_size)
     backend = ScriptedBackend(next_token, model.tokenizer.decode, model.page_size, model.num_pages)
     return Loaded(model, backend, None, {})
@@ -91,10 +93,10 @@ def _load_without_weights(
         chat_template=text.build_template(options),
         eos_token_ids=text.eos_token_ids,
         sampling_defaults=text.sampling_defaults,
-        max_context=context,
+        full_context=context,
         page_size=_native.PAGE_SIZE,
         num_pages=-(-max(context, _CACHED_TOKENS) // _native.PAGE_SIZE),
-        fingerprint=text.fingerprint(options, identity),
+        fingerprint=settle_fingerprint(identity_of_text(text, options) | identity, options),
         commit=files.commit,
         is_scripted=True,
         modalities=text.modalities,

@@ -25,13 +25,9 @@ from lockstep.server.run import Run
 from lockstep.server.service import Service
 
 
-async def check(answerer: Answerer, pair: Pair, date: datetime.date | None) -> Finding:
-    """`date` is the one that the auditor gave, which holds against the log's."""
-    line, entry = pair.line, pair.entry
-    custom_id = line.custom_id if line else entry and entry.custom_id
-    found = functools.partial(
-        Finding, custom_id, line.number if line else None, entry.number if entry else None
-    )
+def screen(pair: Pair) -> Finding | Logged:
+    """Returns the finding if it needs no model, and otherwise the record to check."""
+    line, entry, found = pair.line, pair.entry, finding_for(pair)
     if pair.is_torn:
         return found("torn", "the file ends in the middle of this line")
     if entry is None:
@@ -47,9 +43,23 @@ async def check(answerer: Answerer, pair: Pair, date: datetime.date | None) -> F
         return found("failed", f"the log has the error {shown(logged.error_code)}")
     if line.problem is not None:
         return found("unchecked", f"the request cannot be read: {line.problem.message}")
-    if logged.fingerprint != (own := answerer.origin.fingerprint):
-        message = f"the answer's is {logged.fingerprint!r:.60}, and this model's is {own!r}"
-        return found("other_fingerprint", message)
+    return logged
+
+
+def finding_for(pair: Pair) -> "functools.partial[Finding]":
+    line, entry = pair.line, pair.entry
+    custom_id = line.custom_id if line else entry and entry.custom_id
+    return functools.partial(
+        Finding, custom_id, line.number if line else None, entry.number if entry else None
+    )
+
+
+async def check(
+    answerer: Answerer, pair: Pair, logged: Logged, date: datetime.date | None
+) -> Finding:
+    """`date` is the one that the auditor gave, which holds against the log's."""
+    line, found = pair.line, finding_for(pair)
+    assert line is not None
     if not (type(seed := logged.seed) is int and 0 <= seed <= MAX_SEED):
         return found("unchecked", "the answer does not give its seed")
 

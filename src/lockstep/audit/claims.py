@@ -25,11 +25,11 @@ class Claim:
         """A model may spell a text with other tokens than its tokenizer does."""
         ids = self.token_ids
         if ids is None:
-            limit = model.max_context * model.tokenizer.max_token_chars
+            limit = model.full_context * model.tokenizer.max_token_chars
             encode = model.tokenizer.encode_continuation
             ids = [id for text in self.texts.values() if text for id in encode(text[:limit])]
         valid = itertools.takewhile(lambda id: 0 <= id < model.vocab_size, ids)
-        return list(itertools.islice(valid, model.max_context))
+        return list(itertools.islice(valid, model.full_context))
 
 
 def read_claims(logged: Logged) -> list[Claim]:

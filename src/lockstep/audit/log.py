@@ -53,8 +53,9 @@ class Logged(msgspec.Struct):
         return in_origin if self.answer is None else self.answer.get(name)
 
     @property
-    def fingerprint(self) -> object:
-        return self.reported("system_fingerprint", self.origin.fingerprint)
+    def fingerprint(self) -> str | None:
+        fingerprint = self.reported("system_fingerprint", self.origin.fingerprint)
+        return fingerprint if isinstance(fingerprint, str) and fingerprint else None
 
     @property
     def date(self) -> datetime.date | None:

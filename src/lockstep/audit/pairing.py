@@ -1,19 +1,21 @@
-"""Pairs each request with its record, whatever their order. The index of records is on disk."""
+"""Pairs each request with its record, whatever their order. The records are indexed on disk."""
 
-import codecs
 import contextlib
+import itertools
 import json
-import os
 import sqlite3
 from collections.abc import Iterator
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
+from lockstep.batch.input import Input
 from lockstep.batch.lines import Line, read_lines
 from lockstep.errors import LockstepError, one_line
 
 _DUPLICATE = "duplicate_custom_id"
+_ENTRIES = "SELECT number, id, text FROM records"
+_MAX_RECORD_BYTES = 999_000_000  # what SQLite takes
 
 
 class Entry(NamedTuple):
@@ -46,84 +48,73 @@ class _Head(msgspec.Struct):
 
 
 class Pairs:
-    """Of the files as they are at the start, so that a server may go on recording in them."""
+    """They may be gone through several times."""
 
-    def __init__(self, requests: BinaryIO, log: BinaryIO, max_line_bytes: int) -> None:
-        self._requests, self._log, self._max_line_bytes = requests, log, max_line_bytes
-        log_size = log.seek(0, os.SEEK_END)  # first, since a request is written before its record
-        self._requests_size = requests.seek(0, os.SEEK_END)
+    def __init__(self, requests: Input, log: Input, max_line_bytes: int) -> None:
+        self._requests, self._max_line_bytes = requests, max_line_bytes
         self._torn: Entry | None = None
         self._index = sqlite3.connect("")  # SQLite unlinks its file as soon as it is open
         with _using_index():
             self._index.executescript(
                 "PRAGMA journal_mode = OFF;"
-                "CREATE TABLE records (number INTEGER PRIMARY KEY, id, is_duplicate, start, size);"
-                "CREATE INDEX by_id ON records (id, is_duplicate);"
+                "CREATE TABLE records (number INTEGER PRIMARY KEY, id, is_duplicate, text);"
+                "CREATE TABLE unpaired (id, is_duplicate, number INTEGER PRIMARY KEY);"
+                "CREATE INDEX by_id ON unpaired (id, is_duplicate);"
             )
-            self._index.executemany("INSERT INTO records VALUES (?,?,?,?,?)", self._scan(log_size))
+            self._index.executemany("INSERT INTO records VALUES (?, ?, ?, ?)", self._scan(log))
 
-    def entries(self) -> Iterator[Entry]:
-        """Those that have no request so far."""
+    def entries(self, where: str = "") -> Iterator[Entry]:
         with _using_index():
-            for row in self._index.execute("SELECT number, id, start, size FROM records"):
-                yield self._entry(*row)
+            yield from map(Entry._make, self._index.execute(f"{_ENTRIES} {where}"))
 
     def __iter__(self) -> Iterator[Pair]:
         """In the order of the requests, and then the records that are left."""
-        for line in read_lines(self._requests, self._max_line_bytes):
-            if (end := self._requests.tell()) > self._requests_size:
-                break
-            is_last = end == self._requests_size
-            if (entry := self._take(line)) is None and is_last and self._torn is not None:
-                torn, self._torn = self._torn, None
-                yield Pair(line, torn, is_torn=True)
+        with _using_index():
+            self._index.execute(
+                "REPLACE INTO unpaired SELECT id, is_duplicate, number FROM records"
+            )
+        torn = self._torn
+        lines = itertools.chain(read_lines(self._requests, self._max_line_bytes), [None])
+        for line, following in itertools.pairwise(lines):
+            assert line is not None
+            if (entry := self._take(line)) is not None or following is not None:
+                yield Pair(line, entry)
             else:
-                yield Pair(line, entry, entry is None and is_last and self._is_torn(line))
-        for entry in self.entries():
+                is_broken = line.problem is not None and line.problem.code == "invalid_json_line"
+                yield Pair(line, torn, torn is not None or (is_broken and not line.is_ended))
+                torn = None
+        for entry in self.entries("WHERE number IN (SELECT number FROM unpaired)"):
             yield Pair(None, entry)
-        if self._torn is not None:
-            yield Pair(None, self._torn, is_torn=True)
+        if torn is not None:
+            yield Pair(None, torn, is_torn=True)
 
     def close(self) -> None:
         self._index.close()
 
-    def _scan(self, size: int) -> Iterator[tuple[int, str | None, bool, int, int]]:
-        number = start = self._log.seek(0)
-        while whole := self._log.readline(size - start):
-            number += 1
+    def _scan(self, log: Input) -> Iterator[tuple[int, str | None, bool, bytes]]:
+        for number, data, is_ended in log.texts(_MAX_RECORD_BYTES):
+            text = data or b""
             try:
-                head = msgspec.json.decode(_stripped(whole), type=_Head)
+                head = msgspec.json.decode(text, type=_Head)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                 head = _Head()
-                if not whole.endswith(b"\n") and _breaks_off(_stripped(whole)):
+                if not is_ended and _breaks_off(text):
                     self._torn = Entry(number, None, b"")
                     return
-            if _stripped(whole):
-                is_duplicate = head.error is not None and head.error.code == _DUPLICATE
-                yield number, head.custom_id, is_duplicate, start, len(whole)
-            start += len(whole)
+            is_duplicate = head.error is not None and head.error.code == _DUPLICATE
+            yield number, head.custom_id, is_duplicate, text
 
     def _take(self, line: Line) -> Entry | None:
         is_duplicate = line.problem is not None and line.problem.code == _DUPLICATE
         with _using_index():
-            row = self._index.execute(
-                "SELECT number, id, start, size FROM records WHERE id IS ? AND is_duplicate = ? "
-                "ORDER BY number LIMIT 1",
-                (line.custom_id, is_duplicate),
-            ).fetchone()
-            if row is None:
+            first = "SELECT min(number) FROM unpaired WHERE id IS ? AND is_duplicate = ?"
+            query = f"{_ENTRIES} WHERE number = ({first})"
+            if (
+                row := self._index.execute(query, (line.custom_id, is_duplicate)).fetchone()
+            ) is None:
                 return None
-            self._index.execute("DELETE FROM records WHERE number = ?", row[:1])
-        return self._entry(*row)
-
-    def _entry(self, number: int, custom_id: str | None, start: int, size: int) -> Entry:
-        self._log.seek(start)
-        return Entry(number, custom_id, _stripped(self._log.read(size)))
-
-    def _is_torn(self, last: Line) -> bool:
-        if last.problem is None or last.problem.code != "invalid_json_line":
-            return False
-        return os.pread(self._requests.fileno(), 1, self._requests_size - 1) != b"\n"
+            self._index.execute("DELETE FROM unpaired WHERE number = ?", row[:1])
+        return Entry(*row)
 
 
 def _breaks_off(text: bytes) -> bool:
@@ -133,10 +124,6 @@ def _breaks_off(text: bytes) -> bool:
     except (ValueError, RecursionError) as error:
         return bool(text) and isinstance(error, json.JSONDecodeError)
     return False
-
-
-def _stripped(text: bytes) -> bytes:
-    return text.removeprefix(codecs.BOM_UTF8).strip()
 
 
 @contextlib.contextmanager

@@ -1,22 +1,26 @@
 """From the two files to a finding for each request and each record."""
 
 import contextlib
-from collections.abc import Generator, Mapping
+from collections import Counter
+from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lockstep.audit.checking import check
+from lockstep.audit.checking import check, finding_for, screen
 from lockstep.audit.findings import Finding
-from lockstep.audit.log import read_logged
+from lockstep.audit.log import Logged, read_logged
 from lockstep.audit.pairing import Pair, Pairs
-from lockstep.batch.answering import MAX_QUEUED, open_answerer
-from lockstep.batch.job import Context, Job
-from lockstep.batch.lines import count_lines, open_input
+from lockstep.batch.answering import MAX_QUEUED, Answerer, open_answerer
+from lockstep.batch.input import open_input
+from lockstep.batch.job import Job
+from lockstep.batch.lines import count_lines
 from lockstep.batch.ordering import in_order
-from lockstep.errors import LockstepError
+from lockstep.errors import FingerprintError, LockstepError
 from lockstep.progress import progress_bar
+
+MAX_FINGERPRINTS = 16  # each takes a reading of the model's files
 
 _FINDING_BYTES = 1024
 
@@ -27,39 +31,94 @@ def run_audit(
     """`flags` are engine options and limits. All that needs no model is checked first."""
     job = Job.parse(model, flags, None)
     max_bytes = job.settings.max_body_size
-    date = job.options.date if "date" in flags else None
     with contextlib.ExitStack() as stack:
-        requests, records = (stack.enter_context(open_input(path)) for path in (source, log))
+        # The log comes first, since a server that is still recording writes the request first.
+        records, requests = (stack.enter_context(open_input(path)) for path in (log, source))
         pairs = stack.enter_context(contextlib.closing(Pairs(requests, records, max_bytes)))
-        job = replace(job, earlier=_first_context(pairs, log))
-        total = count_lines(requests, max_bytes)
-        answerer = stack.enter_context(open_answerer(job))
-        advance = stack.enter_context(progress_bar("Auditing", total))
-
-        def submit(pair: Pair) -> Future[Finding]:
-            return answerer.run(check(answerer, pair, date))
-
-        for finding in in_order(iter(pairs), submit, MAX_QUEUED, _size_of):
+        contexts = _survey(pairs, log)
+        advance = stack.enter_context(progress_bar("Auditing", count_lines(requests, max_bytes)))
+        audit = _Audit(job, pairs, has_date="date" in flags)
+        for finding in stack.enter_context(contextlib.closing(audit.findings(contexts))):
             yield finding
             advance(1)
 
 
-def _first_context(pairs: Pairs, log: Path) -> Context | None:
-    """Also refuses a log with no record in it, such as the requests given in its place."""
+class _Audit:
+    """Loads the model once for each of the log's fingerprints, with the settings that give it."""
+
+    def __init__(self, job: Job, pairs: Pairs, has_date: bool) -> None:
+        self._job, self._pairs = job, pairs
+        self._date = job.options.date if has_date else None
+        self._done: set[str | None] = set()
+        self._why_not: dict[str | None, str] = {None: "the answer names no fingerprint"}
+
+    def findings(self, contexts: Mapping[str, int | None]) -> Generator[Finding, None, None]:
+        """What needs no model comes with the last fingerprint, in the order of the requests."""
+        job, expected = self._job, self._job.options.expect_fingerprint
+        wanted = list(contexts) if expected is None else [expected]
+        for fingerprint in wanted:
+            options = replace(job.options, expect_fingerprint=fingerprint)
+            own = replace(job, options=options, earlier_context=contexts.get(fingerprint))
+            with contextlib.ExitStack() as stack:
+                try:
+                    answerer = stack.enter_context(open_answerer(own))
+                except FingerprintError as error:
+                    if expected is not None:
+                        raise
+                    self._why_not[fingerprint] = str(error)
+                    continue
+                yield from self._pass(answerer, is_last=fingerprint == wanted[-1])
+            if fingerprint == wanted[-1]:
+                return
+            self._done.add(fingerprint)
+        yield from self._pass(None, is_last=True)
+
+    def _pass(self, answerer: Answerer | None, is_last: bool) -> Iterator[Finding]:
+        own = answerer.origin.fingerprint if answerer else None
+
+        def chosen() -> Iterator[tuple[Pair, Finding | Logged]]:
+            for pair in self._pairs:
+                screened = screen(pair)
+                theirs = screened.fingerprint if isinstance(screened, Logged) else None
+                if theirs not in self._done and (is_last or theirs == own):
+                    yield pair, screened
+
+        def submit(item: tuple[Pair, Finding | Logged]) -> Future[Finding]:
+            pair, screened = item
+            if isinstance(screened, Logged):
+                if answerer is not None and screened.fingerprint == own:
+                    return answerer.run(check(answerer, pair, screened, self._date))
+                untried = f"its fingerprint {screened.fingerprint!r:.60} is not one that was tried"
+                why = self._why_not.get(screened.fingerprint, untried)
+                screened = finding_for(pair)("other_fingerprint", why)
+            future: Future[Finding] = Future()
+            future.set_result(screened)
+            return future
+
+        return in_order(chosen(), submit, MAX_QUEUED, _size_of)
+
+
+def _survey(pairs: Pairs, log: Path) -> dict[str, int | None]:
+    """Returns the log's fingerprints, the most common last, each with its first record's context.
+
+    It refuses a log with no record in it, such as the requests given in its place.
+    """
+    counts: Counter[str | None] = Counter()
+    contexts: dict[str | None, int | None] = {}
     first_problem = None
     for entry in pairs.entries():
         try:
-            origin = read_logged(entry.text).origin
+            logged = read_logged(entry.text)
         except ValueError as error:
             first_problem = first_problem or f"line {entry.number} of {log} {error}"
             continue
-        if origin.fingerprint is None or origin.max_context is None:
-            return None
-        return Context(origin.fingerprint, origin.max_context)
-    if first_problem is not None:
+        counts[logged.fingerprint] += 1
+        contexts.setdefault(logged.fingerprint, logged.origin.max_context)
+    if first_problem is not None and not counts:
         raise LockstepError(first_problem)
-    return None
+    common = [fingerprint for fingerprint, _ in counts.most_common() if fingerprint]
+    return {x: contexts[x] for x in reversed(common[:MAX_FINGERPRINTS])}
 
 
-def _size_of(held: Pair | Finding) -> int:
-    return held.num_bytes if isinstance(held, Pair) else _FINDING_BYTES
+def _size_of(held: tuple[Pair, object] | Finding) -> int:
+    return _FINDING_BYTES if isinstance(held, Finding) else held[0].num_bytes

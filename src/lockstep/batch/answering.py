@@ -17,7 +17,7 @@ from lockstep.batch.job import Job
 from lockstep.batch.lines import URLS, Line, Problem
 from lockstep.batch.records import Origin, Record, Reply
 from lockstep.engine.limits import MAX_RUNNING
-from lockstep.errors import LockstepError
+from lockstep.errors import CacheTooSmallError, LockstepError
 from lockstep.server.bodies import Json
 from lockstep.server.errors import ApiError, invalid
 from lockstep.server.exchange import Exchange
@@ -63,7 +63,8 @@ class Answerer:
             return msgspec.json.decode(response.body, type=Json)
         except Exception as error:
             failure = exchange.fail(error)
-            if failure.code == "unavailable":  # no fault of the line, so a later run answers it
+            # These are no fault of the line, so a later run is to answer it.
+            if failure.code == "unavailable" or isinstance(error, CacheTooSmallError):
                 raise LockstepError(failure.message) from None
             raise failure from None
         finally:
@@ -135,7 +136,7 @@ def open_answerer(job: Job) -> Iterator[Answerer]:
         origin = Origin(
             model=settings.served_model_name,
             fingerprint=model.fingerprint,
-            max_context=model.max_context,
+            max_context=model.full_context,
             seed=settings.default_seed,
             date=options.date,
         )
@@ -143,20 +144,18 @@ def open_answerer(job: Job) -> Iterator[Answerer]:
 
 
 def _start(job: Job) -> Started:
-    """By default the context may depend on the free memory, so an output's own comes first.
+    """Takes the context of earlier answers, if they had one of their own.
 
-    It is not asked for at once, since it may be another model's, or select another RoPE.
+    It is not asked for at once, since that would need a KV cache that holds all of it.
     """
     started = start_in_worker(job.model, job.options, job.settings.step_timeout)
-    model, earlier = started.model, job.earlier
-    if earlier is None or job.options.max_context is not None:
-        return started
-    if model.fingerprint != earlier.fingerprint or model.max_context == earlier.max_context:
+    own, earlier = started.model.full_context, job.earlier_context
+    if earlier in (None, own) or job.options.max_context is not None:
         return started
     started.engine.close()
     message = "taking the context of %d tokens from the earlier answers; the default is %d"
-    _log.warning(message, earlier.max_context, model.max_context)
-    return _start(replace(job, options=replace(job.options, max_context=earlier.max_context)))
+    _log.warning(message, earlier, own)
+    return _start(replace(job, options=replace(job.options, max_context=earlier)))
 
 
 @contextlib.contextmanager

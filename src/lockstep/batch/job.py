@@ -14,19 +14,12 @@ from lockstep.server.starting import parse_options
 from lockstep.text.prompts.clock import today
 
 
-class Context(NamedTuple):
-    """That of earlier answers, and the model that they were from."""
-
-    fingerprint: str
-    max_context: int
-
-
 @dataclass(frozen=True)
 class Job:
     model: str
     options: EngineOptions  # with a date, so that a run does not notice midnight
     settings: ServerSettings  # with a default seed
-    earlier: Context | None  # of the output, if it has been begun
+    earlier_context: int | None  # of the output, if it has been begun
 
     @classmethod
     def parse(cls, model: str, flags: Mapping[str, Any], earlier: Origin | None) -> Self:
@@ -35,7 +28,8 @@ class Job:
         name, context = model, None
         if earlier is not None:
             defaults |= {"default_seed": earlier.seed, "date": earlier.date}
-            name, context = earlier.model, Context(earlier.fingerprint, earlier.max_context)
+            defaults["expect_fingerprint"] = earlier.fingerprint
+            name, context = earlier.model, earlier.max_context
         return cls(model, *parse_options(defaults | dict(flags), name), context)
 
 

@@ -1,32 +1,18 @@
 """Reads the input: one request on each line, whose body is left for its dialect to check."""
 
-import codecs
 import contextlib
 import hashlib
-import itertools
-import json
-import re
-import shutil
 import sqlite3
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
-from typing import BinaryIO
 
 import msgspec
 
+from lockstep.batch.input import Input
 from lockstep.checks import shown
 from lockstep.errors import LockstepError, one_line
 from lockstep.server.errors import ApiError
 
 URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
-# How other kinds of file begin. Each would get an error record for every stray line break.
-_OTHER_KINDS = {
-    rb"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d|PK\x03\x04": "is compressed; unpack it first",
-    rb"PAR1": "is a Parquet file; write one JSON object on each line",
-    rb"(\xef\xbb\xbf)?\s*\[\s*{": "is a JSON array; `jq -c '.[]'` puts each request on a line",
-}
-_CHUNK_BYTES = 1 << 20
 
 
 class Problem(msgspec.Struct):
@@ -49,68 +35,24 @@ class Line(msgspec.Struct):
     url: str = ""
     body: bytes = b""
     problem: Problem | None = None
+    is_ended: bool = True  # by a line break
 
 
-@contextlib.contextmanager
-def open_input(path: Path) -> Iterator[BinaryIO]:
-    """In UTF-8. A pipe is copied to a file, so that it can be counted and never holds up a run."""
-    with contextlib.ExitStack() as stack:
-        file: BinaryIO = stack.enter_context(path.open("rb"))
-        if not file.seekable():
-            pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(pipe, file)
-            file.seek(0)
-        if (encoding := json.detect_encoding(file.read(4))).startswith(("utf-16", "utf-32")):
-            wide, file = file, stack.enter_context(tempfile.TemporaryFile())
-            _recode(wide, encoding, file, path)
-        file.seek(0)
-        start = file.read(64)
-        for pattern, cause in _OTHER_KINDS.items():
-            if re.match(pattern, start):
-                raise LockstepError(f"{path} {cause}")
-        yield file
+def count_lines(file: Input, max_bytes: int) -> int:
+    return sum(1 for _ in file.texts(max_bytes))
 
 
-def _recode(source: BinaryIO, encoding: str, target: BinaryIO, path: Path) -> None:
-    """Half a character stays one, so that only its own line fails."""
-    source.seek(0)
-    chunks = iter(lambda: source.read(_CHUNK_BYTES), b"")
-    try:
-        for text in codecs.iterdecode(chunks, encoding, "surrogatepass"):
-            target.write(text.encode(errors="surrogatepass"))
-    except UnicodeDecodeError as error:
-        raise LockstepError(f"{path} is not valid {encoding.upper()}: {error.reason}") from None
-
-
-def count_lines(file: BinaryIO, max_bytes: int) -> int:
-    return sum(1 for _ in _texts(file, max_bytes))
-
-
-def read_lines(file: BinaryIO, max_bytes: int) -> Iterator[Line]:
+def read_lines(file: Input, max_bytes: int) -> Iterator[Line]:
     with contextlib.closing(_CustomIds()) as custom_ids:
-        for index, (number, text) in enumerate(_texts(file, max_bytes)):
+        for index, (number, text, is_ended) in enumerate(file.texts(max_bytes)):
             # Outputs that are resumed hold this id, so the way to make it must never change.
             digest = hashlib.sha256(b"%d %b" % (index, text or b"")).hexdigest()
-            line = Line(number, f"batch_req_{digest[:32]}")
+            line = Line(number, f"batch_req_{digest[:32]}", is_ended=is_ended)
             try:
                 _fill(line, _fields(text, max_bytes), custom_ids)
             except ApiError as error:
                 line.problem = Problem.of(error, number)
             yield line
-
-
-def _texts(file: BinaryIO, max_bytes: int) -> Iterator[tuple[int, bytes | None]]:
-    """The lines that are not blank, by number. None stands for one that is too long."""
-    file.seek(0)
-    for number in itertools.count(1):
-        if not (text := file.readline(max_bytes + 1)):
-            return
-        if len(text.removesuffix(b"\n")) > max_bytes:
-            while text and not text.endswith(b"\n"):
-                text = file.readline(_CHUNK_BYTES)
-            yield number, None
-        elif text := text.removeprefix(codecs.BOM_UTF8).strip():  # joined files have several marks
-            yield number, text
 
 
 def _fields(text: bytes | None, max_bytes: int) -> dict[str, msgspec.Raw]:

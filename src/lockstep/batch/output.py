@@ -5,17 +5,18 @@ import contextlib
 import fcntl
 import itertools
 import os
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from lockstep.batch.lines import Line, Problem
 from lockstep.batch.records import Origin, Record, read_record, start_of
-from lockstep.errors import LockstepError
+from lockstep.errors import FingerprintError, LockstepError
 
 # Each field of an origin, and how a run gets the same one.
 _REMEDIES = {
-    "fingerprint": "use the model, arithmetic options and release that began it",
+    "fingerprint": "use the model and options that began it",
     "model": "leave out --served-model-name",
     "max_context": "give that as --max-context",
     "seed": "leave out --seed",
@@ -27,15 +28,19 @@ class Output:
     """Nothing in the file changes before `begin`."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self._file = file
+        self._file, self._path = file, Path(file.name)
+        self._size = os.fstat(file.fileno()).st_size
         self.origin: Origin | None = None
-        self.num_records = self.num_errors = 0
+        self.num_records = self.num_errors = self.num_cut_short = 0
         self.first_error: Problem | None = None
-        self._torn_at: int | None = None  # where a half-written record starts
-        self._lacks_newline = False
+        self._kept_bytes: int | None = None  # if not all are: a torn record is dropped
+        self._lacks_newline = self._has_begun = False
 
     def skip_answered(self, lines: Iterator[Line], input_name: str) -> Iterator[Line]:
         """Checks the file's records against their lines, and gives the lines that are left."""
+        if self._holds_only_errors():  # which must not stand in the way of a corrected run
+            self._kept_bytes = 0
+            return lines
         self._file.seek(0)
         for number, whole in enumerate(self._file, 1):
             if not (text := whole.removeprefix(codecs.BOM_UTF8).strip()):
@@ -46,7 +51,7 @@ class Output:
             except ValueError as error:
                 if line is None or whole.endswith(b"\n") or not _may_begin(line, text):
                     raise self._refuse(f"its line {number} {error}") from None
-                self._torn_at = self._file.tell() - len(whole)
+                self._kept_bytes = self._file.tell() - len(whole)
                 return itertools.chain([line], lines)
             if line is None:
                 raise self._refuse(f"it has more records than {input_name} has requests")
@@ -62,8 +67,9 @@ class Output:
     def begin(self, origin: Origin) -> None:
         """Makes the file end with a whole record, if this run may go on with it."""
         self._check(origin)
-        if self._torn_at is not None:
-            self._file.truncate(self._torn_at)
+        self._has_begun = True
+        if self._kept_bytes is not None:
+            self._size = self._file.truncate(self._kept_bytes)
         elif self._lacks_newline:
             self._write(b"\n")
 
@@ -71,8 +77,29 @@ class Output:
         self._count(read_record(text))  # on a cluster, a replica may differ from the others
         self._write(text)
 
+    @property
+    def is_worthless(self) -> bool:
+        """Whether it is known to hold no answer."""
+        return self._size == 0 or (self._has_begun and self.num_records == self.num_errors)
+
+    def check_in_place(self) -> None:
+        """Writing to a file that was removed or emptied gives no error by itself."""
+        own = os.fstat(self._file.fileno())
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.samestat(self._path.stat(), own) and own.st_size == self._size:
+                return
+        raise LockstepError(f"{self._path} was removed or changed while it was being written")
+
+    def _holds_only_errors(self) -> bool:
+        self._file.seek(0)
+        with contextlib.suppress(ValueError):
+            return all(read_record(text).error for text in self._file)
+        return False
+
     def _write(self, data: bytes) -> None:
         """Past the file's buffer, so that a kill loses nothing and a failure is met once."""
+        self.check_in_place()
+        self._size += len(data)
         try:
             while data:
                 data = data[os.write(self._file.fileno(), data) :]
@@ -84,13 +111,17 @@ class Output:
         self.origin = self.origin or origin
         for name, remedy in _REMEDIES.items():
             if (old := getattr(self.origin, name)) != (new := getattr(origin, name)):
-                raise self._refuse(f"its {name} is {old}, and this one is {new}", remedy)
+                error = self._refuse(f"its {name} is {old}, and this one is {new}", remedy)
+                raise FingerprintError(error) if name == "fingerprint" else error
 
     def _count(self, record: Record) -> None:
         self._check(record.lockstep)
         self.num_records += 1
-        self.num_errors += record.error is not None
-        self.first_error = self.first_error or record.error
+        if record.error is not None:
+            self.num_errors += 1
+            self.first_error = self.first_error or record.error
+        elif record.is_cut_short:
+            self.num_cut_short += 1
 
     def _refuse(self, cause: str, remedy: str | None = None) -> LockstepError:
         remedies = f"{remedy}, or name another output" if remedy else "name another output"
@@ -105,16 +136,32 @@ def _may_begin(line: Line, text: bytes) -> bool:
 
 @contextlib.contextmanager
 def open_output(path: Path, source: Path) -> Iterator[Output]:
-    """Creates it if need be, and holds it against other runs."""
+    """Creates it if need be, and holds it against other runs. It is not kept without an answer."""
     if path.exists():
         if path.samefile(source):
             raise LockstepError(f"{path} is the input; name another file for the output")
         if not path.is_file():
             raise LockstepError(f"the output must be a file, and {path} is not one")
-    with path.open("a+b") as file:
+    mode = _mode_like(source, path.parent)
+    with open(path, "a+b", opener=lambda name, flags: os.open(name, flags, mode)) as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise LockstepError(f"another run is writing {path}") from None
-        yield Output(file)
-        os.fsync(file)
+        output = Output(file)
+        try:
+            yield output
+            os.fsync(file)
+            output.check_in_place()
+        finally:
+            if output.is_worthless:
+                with contextlib.suppress(LockstepError):
+                    output.check_in_place()
+                    path.resolve().unlink()
+
+
+def _mode_like(source: Path, folder: Path) -> int:
+    """Answers repeat their prompts, so no one may read them who may not read the input."""
+    status, place = source.stat(), folder.stat()
+    group = place.st_gid if place.st_mode & stat.S_ISGID else os.getegid()
+    return 0o600 | (status.st_mode & (0o066 if status.st_gid == group else 0o006))

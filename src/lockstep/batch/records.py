@@ -1,6 +1,7 @@
 """A line of the output. This is a stored format: tests/data/batch-v1 must always resume."""
 
 import datetime
+import re
 
 import msgspec
 
@@ -8,6 +9,9 @@ from lockstep.batch.lines import Problem
 from lockstep.server.wire import encode, on_one_line
 
 VERSION = 1
+
+# Inside a string of JSON, these quotes would be escaped.
+_CUT_SHORT = re.compile(rb'"finish_reason":"length"|"reason":"max_output_tokens"')
 
 
 class Origin(msgspec.Struct, kw_only=True):
@@ -33,6 +37,13 @@ class Record(msgspec.Struct):
     response: Reply | None  # None if the line reached no route
     error: Problem | None
     lockstep: Origin
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether an answer in it was ended by its length limit."""
+        if self.error is not None or self.response is None:
+            return False
+        return _CUT_SHORT.search(self.response.body) is not None
 
     def text(self) -> bytes:
         return on_one_line(encode(self)) + b"\n"

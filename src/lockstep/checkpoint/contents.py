@@ -1,6 +1,5 @@
 """Reads a model's small files as editors and shells save them, and knows a failed download."""
 
-import io
 import json
 import re
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 from lockstep.checks import Checker
 from lockstep.errors import ModelError, one_line
 from lockstep.sizes import format_size
+from lockstep.text_files import decode_text
 
 MAX_FILE_BYTES = 256 << 20  # several times the largest tokenizer.json
 MAX_JSON_DEPTH = 64
@@ -37,11 +37,7 @@ def read_bytes(path: Path) -> bytes:
 
 def read_text(path: Path) -> str:
     """Neither the encoding nor the kind of line end shows in it, and so in a fingerprint."""
-    data = read_bytes(path)
-    try:
-        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
-    except UnicodeDecodeError as error:
-        raise ModelError(f"cannot read {path}: {one_line(error)}; save it as UTF-8") from None
+    return decode_text(read_bytes(path), path, ModelError)
 
 
 def read_json(path: Path) -> object:

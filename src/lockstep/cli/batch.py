@@ -10,17 +10,17 @@ import typer
 from lockstep.cli.options import ENGINE_FLAGS, Flag, Model, with_flags
 from lockstep.cli.output import note
 from lockstep.cli.server_flags import LINE_LIMIT_FLAGS, SERVER_FLAGS
-from lockstep.errors import LockstepError
+from lockstep.errors import IncompleteError, LockstepError
 
 if TYPE_CHECKING:
-    from lockstep.batch.running import Summary
+    from lockstep.batch.lines import Problem
 
 BATCH_FLAGS = {
     "default_seed": Flag(
         int, "S", "A line with no seed gets one from this and its custom_id. Default: 0.", "--seed"
     ),
     "served_model_name": Flag(str, "NAME", "What the lines call the model. Default: MODEL."),
-    **{name: SERVER_FLAGS[name] for name in ("expect_fingerprint", "step_timeout")},
+    "step_timeout": SERVER_FLAGS["step_timeout"],
     "ray": Flag(str, "ADDRESS", "Run on Ray Data: HOST:PORT, auto or local."),
     "replicas": SERVER_FLAGS["replicas"],
 }
@@ -47,17 +47,20 @@ def batch(
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     run = run_on_ray if "ray" in batch else run_here
     summary = run_batch(model, source, target, batch | limits | engine, run)
-    if 0 < summary.num_records == summary.num_errors:
-        raise LockstepError(f"no line was answered: {_describe(summary, target)}")
-    note(_describe(summary, target))
-
-
-def _describe(summary: "Summary", target: Path) -> str:
-    text = f"{summary.num_records} record{'s' * (summary.num_records != 1)} in {target}"
+    if (first := summary.first_error) is not None and summary.num_errors == summary.num_records:
+        raise LockstepError(f"there is no output, since every line failed, {_describe(first)}")
+    text = f"{summary.num_records} record{'' if summary.num_records == 1 else 's'} in {target}"
     if summary.num_earlier:
         text += f", {summary.num_earlier} of them from before"
-    if (first := summary.first_error) is not None:
-        text += f"; {summary.num_errors} failed, the first on line {first.line}: {first.message!r}"
-        if first.code == "model_not_found":
-            text += "; give the lines' name as --served-model-name, with a new output"
+    if summary.num_cut_short:
+        text += f"; {summary.num_cut_short} cut short by the length limit"
+    if first is not None:
+        raise IncompleteError(f"{text}; {summary.num_errors} failed, {_describe(first)}")
+    note(text)
+
+
+def _describe(first: "Problem") -> str:
+    text = f"the first on line {first.line}: {first.message!r}"
+    if first.code == "model_not_found":
+        text += "; give the lines' name as --served-model-name"
     return text

@@ -1,17 +1,21 @@
 """`lockstep chat`: a conversation in the terminal."""
 
 import contextlib
+import io
 import re
 import sys
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
 from lockstep.cli.options import ENGINE_FLAGS, SAMPLING_FLAGS, Model, sampling_params, with_flags
 from lockstep.cli.output import note, print_answer
+from lockstep.cli.status import Status
 from lockstep.errors import GenerationError, RequestError
+from lockstep.text_files import not_text, open_text
 
+_COMMAND = re.compile(r"/\w*")
 _HELP = "/clear starts again, /exit or Ctrl-D leaves, Ctrl-C drops the line or the answer."
 
 
@@ -29,18 +33,18 @@ def chat(
 
     params = sampling_params(sampling)
     opening = [] if system is None else [{"role": "system", "content": system}]
-    history, has_failed = opening, False
+    history, has_failed, is_terminal = opening, False, sys.stdin.isatty()
     with LLM(model, **engine) as llm:
         # A model that cannot chat says so before anyone types.
         llm.tokenize_chat([*opening, {"role": "user", "content": "Hi"}])
         note(_HELP)
-        for line in _read_lines():
+        for line in filter(str.strip, _typed_turns() if is_terminal else _piped_turns()):
             if line.strip() == "/exit":
                 break
             if line.strip() == "/clear":
                 history = opening
                 continue
-            if re.fullmatch(r"/\w*", line.strip()):
+            if _COMMAND.fullmatch(line.strip()):
                 note(_HELP)
                 continue
             asked = [*history, {"role": "user", "content": line}]
@@ -54,25 +58,40 @@ def chat(
                 typer.echo(f"error: {error}{advice}", err=True)
                 has_failed = True
     # A script must be able to tell; a person has seen it.
-    raise typer.Exit(int(has_failed and not sys.stdin.isatty()))
+    raise typer.Exit(Status.INCOMPLETE if has_failed and not is_terminal else Status.OK)
 
 
-def _read_lines() -> Iterator[str]:
-    is_terminal = sys.stdin.isatty()
-    if is_terminal:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401 - gives input() line editing and history
+def _piped_turns() -> Iterator[str]:
+    """Each line is one."""
+    pipe = cast(io.BufferedReader, sys.stdin.buffer)
+    try:
+        yield from (line.removesuffix("\n") for line in open_text(pipe))
+    except UnicodeDecodeError as error:
+        raise RequestError(not_text("standard input", error)) from None
+
+
+def _typed_turns() -> Iterator[str]:
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+
+    @keys.add("enter")
+    def send_unless_pasted(event: KeyPressEvent) -> None:
+        """Not every terminal marks a paste, but only in one has the next key already come."""
+        buffer = event.current_buffer
+        if event.key_processor.input_queue and not _COMMAND.fullmatch(buffer.text):
+            buffer.newline(copy_margin=False)
+        else:
+            buffer.validate_and_handle()
+
+    screen = create_output(sys.stderr)  # standard output has only the answers
+    session: PromptSession[str] = PromptSession("> ", key_bindings=keys, output=screen)
     while True:
         try:
-            line = input("> " if is_terminal else "")
+            yield session.prompt().rstrip("\n")
         except EOFError:
             return
         except KeyboardInterrupt:
-            if not is_terminal:
-                raise
-            print()
             continue
-        except UnicodeDecodeError:
-            raise RequestError(f"standard input is not valid {sys.stdin.encoding}") from None
-        if line.strip():
-            yield line.removeprefix("\ufeff").removesuffix("\r")

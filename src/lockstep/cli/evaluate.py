@@ -21,7 +21,7 @@ def evaluate(context: typer.Context, model: Model, *, engine: Any) -> None:
         raise OptionError("name the model first, as in `lockstep eval MODEL --tasks TASKS`")
     if {flag.partition("=")[0] for flag in context.args} & {"--model", "-M"}:
         raise OptionError("--model is the harness's flag for other engines; leave it out")
-    EngineOptions.parse(engine)
+    device = EngineOptions.parse(engine).device
     if find_spec("lm_eval") is None:
         raise LockstepError("lm-eval is not installed; install Lockstep with its [eval] extra")
     from lm_eval.__main__ import cli_evaluate
@@ -30,7 +30,7 @@ def evaluate(context: typer.Context, model: Model, *, engine: Any) -> None:
 
     arguments = json.dumps({"pretrained": model, **engine})
     sys.argv = ["lockstep eval", "run", "--model", "lockstep", "--model_args", arguments]
-    sys.argv += context.args
+    sys.argv += ["--device", device, *context.args]  # which the results name
     try:
         cli_evaluate()
     except LockstepError:

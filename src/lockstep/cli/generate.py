@@ -2,6 +2,7 @@
 
 import re
 import sys
+import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,11 +14,14 @@ from lockstep.checks import shown
 from lockstep.cli.options import ENGINE_FLAGS, SAMPLING_FLAGS, Model, sampling_params, with_flags
 from lockstep.cli.output import note, print_answer, print_json
 from lockstep.errors import RequestError
+from lockstep.text_files import decode_text
 
 if TYPE_CHECKING:
     from lockstep import LLM, Completion
 
 DEFAULT_CODEC = "hubertsiuzdak/snac_24khz"
+# A pipe that was only inherited may never end, and would look like a hang.
+_REMINDER_SECONDS = 3
 
 
 @with_flags("engine", ENGINE_FLAGS)
@@ -26,7 +30,7 @@ def generate(
     model: Model,
     prompt: Annotated[
         str | None,
-        typer.Argument(help="The text, or - to read standard input. A picture needs none."),
+        typer.Argument(help="The text, which any piped text follows; - is only standard input."),
     ] = None,
     *,
     chat: Annotated[
@@ -66,8 +70,6 @@ def generate(
     from lockstep import LLM
 
     suffix = None if output is None else Path(output).suffix.lower()
-    if prompt is None and (output is None or suffix == ".wav" or as_ids):
-        raise typer.BadParameter("it is missing", param_hint="PROMPT")
     params = sampling_params(sampling, n=n, logprobs=logprobs, prompt_logprobs=prompt_logprobs)
     if not as_json and (n > 1 or logprobs is not None or prompt_logprobs is not None):
         raise RequestError("--n, --logprobs and --prompt-logprobs need --json")
@@ -78,7 +80,9 @@ def generate(
         raise RequestError("--chat and --system cannot go with --ids or --output")
     if codec is not None and suffix != ".wav":
         raise RequestError("--codec needs --output FILE.wav")
-    text = _read_stdin() if prompt == "-" else prompt or ""
+    text = _whole_prompt(prompt)
+    if prompt is None and not text and (output is None or suffix == ".wav" or as_ids):
+        raise typer.BadParameter("it is missing", param_hint="PROMPT")
     given = _parse_ids(text) if as_ids else text
 
     if output is not None:
@@ -109,7 +113,7 @@ def _counting(
 
 
 def _parse_ids(text: str) -> list[int]:
-    words = text.strip().removeprefix("[").removesuffix("]").replace(",", " ").split()
+    words = re.findall(r"[^\s,\[\]]+", text)
     for word in words:
         if not re.fullmatch("[0-9]{1,18}", word):
             raise RequestError(f"with --ids the prompt is token ids, and {shown(word)} is not one")
@@ -118,8 +122,14 @@ def _parse_ids(text: str) -> list[int]:
     return list(map(int, words))
 
 
-def _read_stdin() -> str:
+def _whole_prompt(prompt: str | None) -> str:
+    """Text that is piped in follows the prompt, after a blank line."""
+    if prompt != "-" and sys.stdin.isatty():
+        return prompt or ""
+    reminder = threading.Timer(_REMINDER_SECONDS, note, ["[waiting for standard input to end]"])
+    reminder.start()
     try:
-        return sys.stdin.buffer.read().decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise RequestError(f"standard input is not UTF-8: byte {error.start} is invalid") from None
+        piped = decode_text(sys.stdin.buffer.read(), "standard input", RequestError)
+    finally:
+        reminder.cancel()
+    return "\n\n".join(filter(None, [None if prompt == "-" else prompt, piped]))

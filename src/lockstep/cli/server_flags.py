@@ -16,7 +16,6 @@ SERVER_FLAGS = {
     "cors_allow_origin": Flag(list[str], "ORIGIN", "Let pages from there call. May be repeated."),
     "log_prompts": Flag(bool, None, "Log the body of each request."),
     "record": Flag(str, "DIR", "Keep requests and answers there, for `lockstep audit`."),
-    "expect_fingerprint": Flag(str, "FP", "Take the settings that give it, or refuse to start."),
     "drain_timeout": Flag(
         int, "SECONDS", "How long requests may go on after SIGTERM. Default: 90."
     ),

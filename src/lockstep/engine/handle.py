@@ -38,6 +38,7 @@ class EngineHandle:
         self._submitting = threading.RLock()
         self.load = Load()  # as of the last step, submission or cancellation
         self.why_stopped: str | None = None
+        self.has_failed = False  # it has stopped, and was not closed
         self._process_id = os.getpid()
         self._thread = threading.Thread(
             target=self._run, args=[serve], name="lockstep", daemon=True
@@ -92,15 +93,16 @@ class EngineHandle:
             sink(own)
 
     def _run(self, serve: Callable[[], None]) -> None:
-        why = "the engine is closed"
+        why, has_failed = "the engine is closed", False
         try:
             serve()
         except Exception as error:
             is_bug = not isinstance(error, LockstepError)
             why = f"the engine stopped: {one_line(error)}"
             _log.error(why, exc_info=is_bug)
+            has_failed = True
         with self._submitting:
-            self.why_stopped = why
+            self.why_stopped, self.has_failed = why, has_failed
         while not self._inbox.empty():
             self._take()
         self._deliver([Update(request_id, error=why) for request_id in self._sinks])

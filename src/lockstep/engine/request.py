@@ -64,6 +64,8 @@ class Request:
     answered: Sequence[int] = ()
     # A guess at the whole answer, such as a log's. It is checked as drafts, so it changes no token.
     expected: Sequence[int] = ()
+    # If `max_tokens` is only what the KV cache holds: why an answer that reaches it fails.
+    cache_limit: str | None = None
 
 
 class Load(NamedTuple):

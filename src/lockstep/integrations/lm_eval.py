@@ -6,9 +6,11 @@ Texts are tokenised, cut and windowed as by the harness's `hf` model, so that sc
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from importlib.metadata import version
 from typing import Any, Self
 
 import lm_eval.models  # noqa: F401 - the built-in models register only while none is
+import numpy as np
 from lm_eval import utils
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
@@ -22,9 +24,11 @@ from lockstep.checks import Checker
 from lockstep.errors import ModelError, RequestError
 from lockstep.progress import progress_bar
 from lockstep.text.conversation import Ending
+from lockstep.text.prompts.clock import today
 
 # Enough to keep the engine full, and few enough that their logprobs take little memory.
 _REQUESTS_PER_CALL = 128
+_DEFAULT_SEED = 1234  # as the harness has
 _SAMPLING_KEYS = {"temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty"}
 _SAMPLING_KEYS |= {"frequency_penalty", "presence_penalty"}
 
@@ -40,7 +44,7 @@ class LockstepLM(TemplateLM):  # type: ignore[misc]
         self,
         pretrained: str,
         *,
-        seed: int = 1234,
+        seed: int = _DEFAULT_SEED,
         add_bos_token: bool = True,
         max_length: int | None = None,
         batch_size: object = None,
@@ -52,11 +56,13 @@ class LockstepLM(TemplateLM):  # type: ignore[misc]
         self._name = str(pretrained)
         self._seed = _check.integer("seed", seed, 0, MAX_SEED)
         self._add_bos_token = _check.flag("add_bos_token", add_bos_token)
-        self._llm = LLM(self._name, **options)
-        self._context = self._llm.max_context
+        # The date is fixed now, so that a run does not notice midnight.
+        self._options: Any = options | {"date": str(options.get("date") or today())}
+        self._llm = LLM(self._name, **self._options)
+        self._model = self._llm._model
+        self._context = self._model.full_context  # whatever the KV cache holds
         if max_length is not None:
             self._context = min(self._context, _check.integer("max_length", max_length, 1) + 1)
-        self._model = self._llm._model
         if self._model.end_of_text_id is None:
             raise ModelError(f"{pretrained} names no end-of-text token, and the harness needs one")
 
@@ -65,11 +71,12 @@ class LockstepLM(TemplateLM):  # type: ignore[misc]
     def create_from_arg_obj(
         cls, arg_dict: dict[str, Any], additional_config: object = None
     ) -> Self:
-        return cls(**arg_dict)
+        arguments: Any = {"seed": _harness_seed()} | arg_dict
+        return cls(**arguments)
 
     @classmethod
     def create_from_arg_string(cls, arg_string: str, additional_config: object = None) -> Self:
-        return cls(**utils.simple_parse_args_string(arg_string))
+        return cls.create_from_arg_obj(utils.simple_parse_args_string(arg_string))
 
     @property
     def eot_token_id(self) -> Any:
@@ -90,7 +97,17 @@ class LockstepLM(TemplateLM):  # type: ignore[misc]
         return self._name.replace("/", "__")
 
     def get_model_info(self) -> dict[str, Any]:
-        return {"system_fingerprint": self._llm.fingerprint, "model_sha": self._model.commit}
+        """With the task, this is all that a score depends on."""
+        own = {
+            "version": version("lockstep-llm"),
+            "device": self._options.get("device") or "cpu",
+            "seed": self._seed,
+            "max_length": self.max_length,
+            "add_bos_token": self._add_bos_token,
+            "date": self._options["date"] if self._model.chat_template.reads_date else None,
+        }
+        fingerprint = self._llm.fingerprint
+        return {"system_fingerprint": fingerprint, "model_sha": self._model.commit, "lockstep": own}
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         return self._model.chat_template.source if chat_template else None
@@ -198,6 +215,14 @@ class LockstepLM(TemplateLM):  # type: ignore[misc]
         if unknown := sorted(given.keys() - _SAMPLING_KEYS):
             raise RequestError(f"{unknown[0]} in a task's generation_kwargs is not supported")
         return SamplingParams(**params, **given)
+
+
+def _harness_seed() -> int:
+    """The harness does not pass its seed to a model, but gives it to NumPy just before."""
+    state: Any = np.random.get_state()
+    seed = int(state[1][0])
+    fresh: Any = np.random.RandomState(seed).get_state()
+    return seed if np.array_equal(state[1], fresh[1]) else _DEFAULT_SEED
 
 
 def _calls(label: str, prompts: Sequence[list[int]]) -> Iterator[list[int]]:

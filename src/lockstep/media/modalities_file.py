@@ -12,6 +12,7 @@ from lockstep.errors import OptionError, one_line
 from lockstep.media.layouts import modalities_of
 from lockstep.media.modalities import IdRange, Kind, Layout, Modalities
 from lockstep.sizes import format_size
+from lockstep.text_files import decode_text
 
 MAX_FILE_BYTES = 1 << 20
 MAX_RANGES = 1024  # they reach a rank in one argument of its command
@@ -78,8 +79,9 @@ def _read_json(path: str) -> object:
         raise OptionError(f"cannot read {path}: {one_line(error)}") from None
     if len(data) > MAX_FILE_BYTES:
         raise OptionError(f"{path} is larger than {format_size(MAX_FILE_BYTES)}")
+    text = decode_text(data, path, OptionError)
     try:
-        return json.loads(data, object_pairs_hook=_without_repeats)  # which minds a BOM
+        return json.loads(text, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         raise OptionError(f"{path} is not valid JSON: {one_line(error)}") from None
 

@@ -49,18 +49,21 @@ def choice_readers(
     num_logprobs = num_prompt_tokens = 0
     readers: list[PartReader] = []
     for index, prompt in enumerate(prompts):
-        own_seed, max_tokens = seed, params.max_tokens
+        own_seed = seed
         if params.seed is None:
             # Whoever repeats a prompt and names no seed wants another sample.
             key = tuple(prompt)
             own_seed = (seed + num_repeats[key]) & MAX_SEED
             num_repeats[key] += 1
-        room = service.model.max_context - len(prompt)
-        if max_tokens is None and default_max_tokens is not None and room > 0:
-            max_tokens = max(params.min_tokens, min(default_max_tokens, room))
-        own = params_with(seed=own_seed, max_tokens=max_tokens)
         with naming_prompt(index, len(prompts)):
             service.check_input_length(prompt)
+            own = service.builder.with_defaults(params, prompt, conventions)
+            max_tokens, room = own.max_tokens, service.model.full_context - len(prompt)
+            if max_tokens is None and default_max_tokens is not None and room > 0:
+                max_tokens = max(own.min_tokens, min(default_max_tokens, room))
+            own = params_with(
+                seed=own_seed, max_tokens=max_tokens, min_tokens=own.min_tokens, stop=own.stop
+            )
             requests = service.builder.choices(prompt, own, conventions)
         readers += [PartReader(service.model, request, own) for request in requests]
 

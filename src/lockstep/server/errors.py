@@ -3,7 +3,13 @@
 import logging
 from collections.abc import Mapping
 
-from lockstep.errors import BackendLostError, ContextError, GenerationError, RequestError
+from lockstep.errors import (
+    BackendLostError,
+    CacheTooSmallError,
+    ContextError,
+    GenerationError,
+    RequestError,
+)
 
 _log = logging.getLogger("lockstep.server")
 
@@ -39,7 +45,7 @@ def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
-        case ContextError():
+        case ContextError() | CacheTooSmallError():
             return ApiError(400, "context_length_exceeded", str(error))
         case RequestError():
             return invalid(str(error))

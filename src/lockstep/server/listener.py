@@ -66,7 +66,6 @@ class Listener(uvicorn.Server):
     def __init__(self, service: Service, stream: "StreamServer | None" = None) -> None:
         self._service = service
         self.stream = stream
-        self.why_failed: str | None = None
         protocol = functools.partial(Connection, Places(service.settings.max_connections))
         super().__init__(
             uvicorn.Config(
@@ -90,8 +89,7 @@ class Listener(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         """A server whose engine has stopped for good exits, so that it can be started anew."""
-        self.why_failed = self._service.engine.why_stopped
-        return await super().on_tick(counter) or self.why_failed is not None
+        return await super().on_tick(counter) or self._service.engine.has_failed
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Accepts no more, and lets the requests finish until the timeout."""

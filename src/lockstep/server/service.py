@@ -28,11 +28,6 @@ NUM_HELPER_THREADS = sum(_LANES.values())
 
 class Service:
     def __init__(self, model: Model, engine: EngineHandle, settings: ServerSettings) -> None:
-        if settings.expect_fingerprint not in (None, model.fingerprint):
-            raise OptionError(
-                f"the fingerprint is {model.fingerprint}, and {settings.expect_fingerprint} is "
-                "expected; the model's files, the arithmetic options or Lockstep's version differ"
-            )
         if (settings.max_input_tokens or 0) > model.max_context:
             raise OptionError(
                 f"max_input_tokens is {settings.max_input_tokens}, "
@@ -42,7 +37,7 @@ class Service:
         self.model = model
         self.engine = engine
         self.settings = settings
-        self._max_text_length = settings.max_text_length or max(10**6, 8 * model.max_context)
+        self._max_text_length = settings.max_text_length or max(10**6, 8 * model.full_context)
         self.builder = RequestBuilder(model, self.check_text_length)
         self.builder.grammars.vocabulary()  # indexing it holds the GIL, and would stall requests
         self.started_at = int(time.time())

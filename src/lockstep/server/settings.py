@@ -46,7 +46,6 @@ class ServerSettings:
     cors_allow_origin: tuple[str, ...] = ()
     log_prompts: bool = False
     record: str | None = None  # a folder
-    expect_fingerprint: str | None = None
     drain_timeout: int = 90
     step_timeout: int = 600
     ray: str | None = None

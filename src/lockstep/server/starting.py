@@ -33,8 +33,8 @@ class Ready(NamedTuple):
     def run(self) -> None:
         """Until `listener.should_exit`, which on the main thread a signal sets."""
         self.listener.run([self.sock])
-        if (why := self.listener.why_failed) is not None:
-            raise LockstepError(why)
+        if self.service.engine.has_failed:
+            raise LockstepError(self.service.engine.why_stopped)
 
 
 def parse_options(

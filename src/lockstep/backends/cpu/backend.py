@@ -4,7 +4,7 @@ import sys
 import weakref
 from functools import partial
 from itertools import repeat
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from lockstep import _native, machine
 from lockstep.backends.cpu.calibration import calibrate
@@ -44,6 +44,19 @@ def check_supported(spec: ModelSpec, options: EngineOptions, is_quantized: bool)
     _memory_left_after(num_weights * least_bits // 8, spec, options, least_bits == 16)
 
 
+def arithmetic_of(spec: ModelSpec, options: EngineOptions) -> dict[str, Any]:
+    """Returns everything of the back end's that changes the bits."""
+    arithmetic = {
+        "device": "cpu",
+        "version": _native.ARITHMETIC_VERSION,
+        "quantize": options.quantize,
+        "kv_dtype": options.kv_dtype or spec.kv_dtype,
+    }
+    if options.activations == "bf16":
+        arithmetic["activations"] = "bf16"
+    return arithmetic
+
+
 class CpuBackend:
     """One rank of a team. Its figures are those of all ranks together."""
 
@@ -57,17 +70,9 @@ class CpuBackend:
         beside: "CpuBackend | None" = None,
     ) -> None:
         self.spec, self.team, self.short_context = spec, team, spec.short_context
-        kv_dtype = options.kv_dtype or spec.kv_dtype
-        # Everything of the back end's that changes the bits.
-        self.arithmetic = {
-            "device": "cpu",
-            "version": _native.ARITHMETIC_VERSION,
-            "quantize": options.quantize,
-            "kv_dtype": kv_dtype,
-        }
-        if options.activations == "bf16":
-            self.arithmetic["activations"] = "bf16"
-        own, kv_format = shard(spec, team.rank, team.size), _native.Format[kv_dtype]
+        self.arithmetic = arithmetic_of(spec, options)
+        own = shard(spec, team.rank, team.size)
+        kv_format = _native.Format[self.arithmetic["kv_dtype"]]
         weights = PackedWeights(own, tensors, options)
         self.isa: str = (
             beside.isa

@@ -166,13 +166,13 @@ class _Job:
             except ContextError:
                 raise too_long from None
             self._service.check_input_length(ids)
-        room = self._model.max_context - len(ids)
+        room = self._model.full_context - len(ids)
         if self._beam_length(ids) < 1 if is_search else body.tokens_to_generate > room:
             raise too_long
         return ids
 
     def _beam_length(self, prompt: list[int]) -> int:
-        return min(self.body.tokens_to_generate, self._model.max_context - len(prompt))
+        return min(self.body.tokens_to_generate, self._model.full_context - len(prompt))
 
     def _texts(self, rows: Iterable[list[int]], padded_rows: list[list[int]]) -> Texts:
         return Texts(

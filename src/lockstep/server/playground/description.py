@@ -20,7 +20,7 @@ async def describe(request: Request) -> Response:
         "fingerprint": model.fingerprint,
         "canChat": model.chat_template.source is not None or is_harmony(model.tokenizer),
         "context": model.max_context,
-        "maxPromptTokens": max_input_tokens(service),
+        "maxPromptTokens": max_input_tokens(service, model.max_context),
         "maxChoices": settings.max_n,
         "maxAlternativesInAll": MAX_ALTERNATIVES,
         "ranges": {

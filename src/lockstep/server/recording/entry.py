@@ -61,7 +61,7 @@ class Entry:
         origin = {
             "model": settings.served_model_name,
             "fingerprint": model.fingerprint,
-            "max_context": model.max_context,
+            "max_context": model.full_context,
             "seed": readers[0].request.sampling.seed,
             "date": self.date,
             "token_ids": [

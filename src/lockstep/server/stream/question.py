@@ -35,7 +35,7 @@ _log = logging.getLogger("lockstep.server")
 def read_question(ticket: Ticket, data: bytes) -> list[AnyReader]:
     """On a helper thread. Gives a reader for each choice, or one for a whole beam search."""
     service = ticket.service
-    max_values = MAX_VALUES + service.model.max_context
+    max_values = MAX_VALUES + service.model.full_context
     values = read_values(data, service.settings.max_json_depth, max_values)
     if service.settings.log_prompts:
         _log.info("%s body %s", ticket.id, ascii(without_secrets(values)))

@@ -8,8 +8,8 @@ from lockstep.server.service import Service
 from lockstep.server.wire import STREAM_HEADERS, events, json_response
 
 
-def max_input_tokens(service: Service) -> int:
-    room = service.model.max_context - 1
+def max_input_tokens(service: Service, context: int) -> int:
+    room = context - 1
     return min(room, service.settings.max_input_tokens or room)
 
 

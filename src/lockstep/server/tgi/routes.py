@@ -59,7 +59,7 @@ async def info(exchange: Exchange) -> Response:
             max_concurrent_requests=settings.max_queue,
             max_best_of=settings.max_n,
             max_stop_sequences=settings.max_stop_strings,
-            max_input_tokens=max_input_tokens(exchange.service),
+            max_input_tokens=max_input_tokens(exchange.service, model.max_context),
             max_total_tokens=model.max_context,
             validation_workers=NUM_HELPER_THREADS,
             max_client_batch_size=settings.max_prompts,

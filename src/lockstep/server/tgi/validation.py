@@ -64,7 +64,7 @@ def make_readers(
 
 
 def _prompt(service: Service, inputs: str, given: Parameters) -> list[int]:
-    limit, context = max_input_tokens(service), service.model.max_context
+    limit = max_input_tokens(service, context := service.model.full_context)
     if not inputs:
         raise invalid("`inputs` cannot be empty")
     if (count := given.truncate) is None:

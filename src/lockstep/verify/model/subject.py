@@ -21,8 +21,8 @@ from lockstep.verify.rows import NotApplicableError
 
 class Subject:
     def __init__(self, name: str, options: EngineOptions) -> None:
-        self.name, self.options = name, options
         blueprint = read_blueprint(name, options)
+        self.name, self.options = name, blueprint.options
         self.backend = load_backend(blueprint)
         self.spec = blueprint.spec
         self.model = build_model(blueprint, Capacity.of(self.backend))

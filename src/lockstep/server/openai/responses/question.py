@@ -121,7 +121,7 @@ class Question:
         return template.prompt(conversation, self._service.check_text_length)[0]
 
     def _leaves_room(self, messages: list[Json]) -> bool:
-        context = self._service.model.max_context
+        context = self._service.model.full_context
         try:
             prompt = self.prompt_of(replace(self._conversation, messages=messages))
             self._service.check_input_length(prompt)
