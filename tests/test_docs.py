@@ -70,6 +70,14 @@ def test_the_examples_run(path, addresses, tiny_model, tmp_path, monkeypatch, ca
             run_shell(code.replace(".venv/bin/", ""), place)
 
 
+@pytest.mark.parametrize(("answer", "verdict"), [('{"token_logprobs":[-1]}', True), ("", False)])
+def test_the_first_demonstration_claims_nothing_without_a_server(tmp_path, answer, verdict):
+    (code,) = [x.code for x in read(ROOT / "docs/start.md").blocks if "the same bits" in x.code]
+    command = ["bash", "-c", f"curl() {{ echo '{answer}'; }}\n{code}"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert ("the same bits" in done.stdout) == verdict
+
+
 def run_shell(code, place):
     done = subprocess.run(
         ["bash", "-c", PRELUDE + code],
