@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from lockstep.api.generation_config import find_eos_ids, read_sampling_defaults
 from lockstep.checkpoint.files import ModelFiles
+from lockstep.errors import ModelError
 from lockstep.media import layouts
 from lockstep.media.finding import identity_of_modalities
 from lockstep.media.modalities import Modalities
@@ -51,13 +52,21 @@ class TextSource:
         )
 
     def build_template(self, options: EngineOptions) -> ChatTemplate:
-        return ChatTemplate(
+        """A given template is checked now. A model's own waits for a chat, as Jinja is slow."""
+        template = ChatTemplate(
             self.chat_template,
             self.tokenizer,
             options.date,
             is_given=options.chat_template is not None,
             tool_source=self.tool_template,
         )
+        if options.chat_template is not None:
+            try:
+                template.check()
+            except ModelError as error:
+                cause = f"{options.chat_template} is not a usable Jinja template: {error}"
+                raise ModelError(cause) from None
+        return template
 
 
 def read_text_source(

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from lockstep.errors import RequestError, one_line
+from lockstep.errors import ModelError, RequestError, one_line
 from lockstep.text.answers.harmony import HarmonyFormat
 from lockstep.text.answers.parsing import AnswerFormat
 from lockstep.text.answers.tagged import CALL_END, THINKINGS, Calls, Expected, Thinking
@@ -25,6 +25,9 @@ from lockstep.text.tokenizers.base import Tokenizer, any_of
 
 if TYPE_CHECKING:
     from lockstep.text.prompts.sandbox.environment import Template
+
+_SAMPLE = "70419285"  # a message that no template holds, and that no change of case alters
+_DROPS_QUESTION = "the chat template leaves out the user's message, which it gets in `messages`"
 
 
 class Prompt(NamedTuple):
@@ -79,6 +82,12 @@ class ChatTemplate:
         for each in (self, self._for_tools):
             if each is not None and each.source is not None:
                 each._compiled  # noqa: B018 - it is cached
+
+    def check(self) -> None:
+        """Raises ModelError for a template that is broken, or that drops a lone message."""
+        for each in filter(None, (self, self._for_tools)):
+            if each._prints_question is False:
+                raise ModelError(_DROPS_QUESTION)
 
     def render(self, messages: Sequence[Message], ending: Ending = "new turn") -> str:
         """Only the text, of messages that go to the template as they are."""
@@ -203,6 +212,20 @@ class ChatTemplate:
         return TaggedFormat(self._tokenizer, Expected(conversation, calls, thinking, is_thinking))
 
     def _render(self, given: _Input, ending: Ending) -> str:
+        text = self._render_ending(given, ending)
+        messages = list(given.messages)
+        last = max((i for i, m in enumerate(messages) if m["role"] == "user"), default=None)
+        if last is None:
+            return text
+        if messages[last]["content"].strip() in text and self._prints_question is not False:
+            return text
+        # A template may rewrite a message, so only a sample in its place shows that it is lost.
+        messages[last] = messages[last] | {"content": _SAMPLE}
+        if _SAMPLE not in self._render_ending(given._replace(messages=messages), ending):
+            raise _RefusalError(_DROPS_QUESTION)
+        return text
+
+    def _render_ending(self, given: _Input, ending: Ending) -> str:
         if ending != "open":
             return self._run(given, add_generation_prompt=ending == "new turn")
         *earlier, last = given.messages
@@ -256,6 +279,16 @@ class ChatTemplate:
                 self._compiled.render(values | self._clock(), tools=tools)
                 return tools
         return None
+
+    @cached_property
+    def _prints_question(self) -> bool | None:
+        """None if it refuses a lone message, but may take other conversations."""
+        try:
+            return _SAMPLE in self._run(
+                _Input([{"role": "user", "content": _SAMPLE}], [], {}), True
+            )
+        except RequestError:
+            return None if re.search("messages|raise_exception", self.source or "") else False
 
     @cached_property
     def _tool_support(self) -> ToolSupport | None:

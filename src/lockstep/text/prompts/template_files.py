@@ -1,15 +1,27 @@
-"""Finds a model's chat templates among its files."""
+"""Finds a model's chat templates among its files, or in the file that the user gave."""
 
+import contextlib
+import json
+import re
 from pathlib import Path
 
 from lockstep.checkpoint.config import Config
-from lockstep.checkpoint.contents import read_text
+from lockstep.checkpoint.contents import read_json, read_text
 from lockstep.checkpoint.files import ModelFiles
 from lockstep.errors import ModelError
 
+# Jinja would take damaged JSON for a template, and print its keys and quotes into every prompt.
+_TEMPLATE_IN_JSON = re.compile(r'[\s\[{]*(?=").*"(chat_)?template"\s*:', re.DOTALL)
+
 
 def read_given_template(path: str) -> str:
-    return read_text(Path(path))
+    if (template := _given_template(path, "default")) is None:
+        raise ModelError(f"{path} is JSON, but has no chat_template, or none named default")
+    return template
+
+
+def read_given_tool_template(path: str) -> str | None:
+    return _given_template(path, "tool_use")
 
 
 def find_chat_template(files: ModelFiles, settings: Config, override: str | None) -> str | None:
@@ -21,22 +33,45 @@ def find_chat_template(files: ModelFiles, settings: Config, override: str | None
 
 
 def find_tool_template(files: ModelFiles, settings: Config, override: str | None) -> str | None:
-    """The one named tool_use. A given template stands in for both."""
+    """The one named tool_use. A given file stands in for both."""
     if override is not None:
-        return None
+        return read_given_tool_template(override)
     if (path := files.find("additional_chat_templates/tool_use.jinja")) is not None:
         return read_text(path)
     is_configured = not files.has("chat_template.jinja")
     return _configured_template(files, settings, "tool_use") if is_configured else None
 
 
+def _given_template(path: str, name: str) -> str | None:
+    """The file holds Jinja, or JSON: a config with a chat_template, or that key's value alone."""
+    text = read_text(Path(path))
+    value = read_json(Path(path)) if _is_meant_as_json(text) else text
+    if isinstance(value, dict):
+        value = value.get("chat_template", value if "default" in value else None)
+    return _named_template(value, name, path)
+
+
+def _is_meant_as_json(text: str) -> bool:
+    with contextlib.suppress(ValueError, RecursionError):
+        json.loads(text)
+        return True
+    return _TEMPLATE_IN_JSON.match(text) is not None
+
+
 def _configured_template(files: ModelFiles, settings: Config, name: str) -> str | None:
-    template = (files.config("chat_template.json").values or settings.values).get("chat_template")
-    if isinstance(template, list):  # several, by name
-        named = (entry for entry in template if isinstance(entry, dict))
-        template = next((e.get("template") for e in named if e.get("name") == name), None)
+    value = (files.config("chat_template.json").values or settings.values).get("chat_template")
+    return _named_template(value, name, files.name)
+
+
+def _named_template(value: object, name: str, place: str) -> str | None:
+    """`value` is the default template alone, or several by name."""
+    if isinstance(value, list):
+        named = (entry for entry in value if isinstance(entry, dict))
+        value = next((e.get("template") for e in named if e.get("name") == name), None)
+    elif isinstance(value, dict) and "default" in value:
+        value = value.get(name)
     elif name != "default":
         return None
-    if template is None or isinstance(template, str):
-        return template
-    raise ModelError(f"the chat_template of {files.name} is not a string")
+    if value is None or isinstance(value, str):
+        return value
+    raise ModelError(f"the chat_template of {place} is not a string")
