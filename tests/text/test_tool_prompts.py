@@ -142,6 +142,66 @@ def test_the_answer_to_described_tools_is_read_as_hermes():
         ]
 
 
+def writing(call, start="{{ tools | tojson if tools }}", condition="true"):
+    """A template in which `call` writes the function `f`."""
+    return (
+        start + "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content or '' }}"
+        f"{{% for c in m.tool_calls if {condition} %}}{{% set f = c.function %}}{call}"
+        "{% endfor %}<|im_end|>{% endfor %}<|im_start|>assistant\n"
+    )
+
+
+PAIRS = "{% for k, v in f.arguments.items() %}<parameter={{ k }}>{{ v }}</parameter>{% endfor %}"
+NO_RESULTS = "{{ raise_exception('no') if 'tool' in messages | map(attribute='role') }}"
+UNKNOWN = {
+    "XML in Hermes' tags": writing("<tool_call><function={{ f.name }}>" + PAIRS + "</tool_call>"),
+    "Hermes' JSON in other tags": writing("<call>{{ f | tojson }}</call>"),
+    "Llama's JSON in tags": writing(
+        '<call>{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}</call>'
+    ),
+    "harmony with no markers": writing(
+        " to=functions.{{ f.name }}<|message|>{{ f.arguments | tojson }}"
+    ),
+    "calls with no content": writing("{{ f.name + f.arguments }}", "", "m.content is none"),
+    "calls and no results": writing("{{ f.name }}({{ f.arguments }})", NO_RESULTS),
+    "tools and no calls": writing(""),
+    "tools as a message's text": writing("", "{{ '<|tool|>' + messages[0].get('tools', '') }}"),
+    "tools as a message's list": writing(
+        "", "{% for t in messages[0].tools %}{{ t.function.name }}{% endfor %}"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNKNOWN)
+def test_tools_are_refused_if_the_template_has_an_unknown_format_for_them(name):
+    chat = chat_in("hermes", UNKNOWN[name])
+    second = chat_in("hermes", FORMATS["described"][0], tool_source=UNKNOWN[name])
+    for each, options in [
+        (chat, {"tools": [TIME]}),
+        (chat, {"tools": [TIME], "tool_choice": "required"}),
+        (chat, {"messages": [*HELLO, *exchange(call("x", "time", "{}"))]}),
+        (second, {"tools": [TIME]}),
+    ]:
+        with pytest.raises(RequestError, match=r"`tools`.*a format for tool calls"):
+            each.turn(**options)
+    assert "user\nHi" in chat.prompt()
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        writing("", "{# tools, tool_calls #}You have no tools.{% set tools = none %}"),
+        writing("<tool_call>{{ f | tojson }}</tool_call>", ""),
+        writing("", """{{ tools ~ 'Write <tool_call>{"name": NAME}</tool_call>' if tools }}"""),
+    ],
+    ids=["only the word", "calls and no tools", "tools and no calls"],
+)
+def test_tools_are_described_if_the_template_has_no_other_format_than_hermes(source):
+    chat = chat_in("hermes", source)
+    assert "# Tools" in chat.prompt(tools=[TIME])
+    assert chat.items(chat.turn(tools=[TIME]), says("hermes", ("time", "{}"))) == [("time", "{}")]
+
+
 @pytest.mark.parametrize("part", [False, True])
 def test_a_refusal_is_what_the_assistant_said(part):
     said = {"content": [{"type": "refusal", "refusal": "No."}]} if part else {"refusal": "No."}

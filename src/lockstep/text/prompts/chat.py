@@ -20,7 +20,7 @@ from lockstep.text.conversation import Conversation, Ending, Message
 from lockstep.text.prompts import clock, fitting, harmony
 from lockstep.text.prompts.guards import THINKING_TAGS, Guard, find_tags
 from lockstep.text.prompts.messages import all_text, checked, map_strings
-from lockstep.text.prompts.tool_support import Json, ToolSupport, find_tool_support
+from lockstep.text.prompts.tool_support import Json, ToolSupport, find_tool_support, has_own_format
 from lockstep.text.tokenizers.base import Tokenizer, any_of
 
 if TYPE_CHECKING:
@@ -28,6 +28,10 @@ if TYPE_CHECKING:
 
 _SAMPLE = "70419285"  # a message that no template holds, and that no change of case alters
 _DROPS_QUESTION = "the chat template leaves out the user's message, which it gets in `messages`"
+_UNKNOWN_CALLS = (
+    "this model cannot be given `tools`, calls or their results: its chat template has a format "
+    "for tool calls that Lockstep cannot read (it reads harmony, Hermes, Llama 3 and Mistral)"
+)
 
 
 class Prompt(NamedTuple):
@@ -121,6 +125,8 @@ class ChatTemplate:
                 except _RefusalError:  # Hermes 3's, for one, fails on a parameter that may be null
                     if self._imitates_harmony:
                         raise
+            elif own._has_own_format:
+                raise RequestError(_UNKNOWN_CALLS)
             if self._imitates_harmony:
                 raise RequestError("the chat template has no place for tools; harmony needs none")
         return self._write(conversation, None, check_length)
@@ -256,6 +262,9 @@ class ChatTemplate:
                 f"the chat template refused the messages: {one_line(error)}"
             ) from None
 
+    def _probe(self, messages: list[Json], tools: list[Json]) -> str:
+        return self._run(_Input(messages, tools, {}), add_generation_prompt=True)
+
     def _clock(self, date: datetime.date | None = None) -> Json:
         return {"strftime_now": partial(clock.strftime, date or self.default_date)}
 
@@ -284,15 +293,19 @@ class ChatTemplate:
     def _prints_question(self) -> bool | None:
         """None if it refuses a lone message, but may take other conversations."""
         try:
-            return _SAMPLE in self._run(
-                _Input([{"role": "user", "content": _SAMPLE}], [], {}), True
-            )
+            return _SAMPLE in self._probe([{"role": "user", "content": _SAMPLE}], [])
         except RequestError:
             return None if re.search("messages|raise_exception", self.source or "") else False
 
     @cached_property
     def _tool_support(self) -> ToolSupport | None:
-        return find_tool_support(lambda m, tools: self._run(_Input(m, tools, {}), True))
+        support = find_tool_support(self._probe)
+        lacks_markers = support and support.calls is None and not self._imitates_harmony
+        return None if lacks_markers else support
+
+    @cached_property
+    def _has_own_format(self) -> bool:
+        return has_own_format(self._probe)
 
     @cached_property
     def _imitates_harmony(self) -> bool:

@@ -4,6 +4,8 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 from typing import Any
 
 from lockstep.errors import RequestError
@@ -12,8 +14,17 @@ from lockstep.text.answers.tagged import Calls
 Json = dict[str, Any]
 Render = Callable[[list[Json], list[Json]], str]
 
+
+def _tool(name: str, **more: object) -> Json:
+    return {"type": "function", "function": {"name": name, **more}}
+
+
 _NAME, _OTHER, _RESULT = "probe_tool", "probe_other", "probe result"
 _ARGUMENTS = {"probe_key": "probe value"}
+_BOTH_WAYS = _ARGUMENTS, json.dumps(_ARGUMENTS)
+_SCHEMA = {"type": "object", "properties": {"probe_key": {"type": "string", "description": "k"}}}
+_TOOLS = [_tool(name, description="d", parameters=_SCHEMA) for name in (_NAME, _OTHER)]
+_QUESTION = {"role": "user", "content": "probe question"}
 _WRITTEN = r'\{\s*"probe_key":\s*"probe value"\s*\}'
 _OBJECT = rf'\{{\s*"name":\s*"{_NAME}",\s*"%s":\s*{_WRITTEN}'
 _FORMS = {
@@ -23,6 +34,8 @@ _FORMS = {
     Calls.LLAMA: _OBJECT % "parameters",
     None: rf"to=functions\.{_NAME}.*<\|message\|>{_WRITTEN}",
 }
+_LIKE_HERMES = re.compile(r"""<tool_call>\s*\{\s*["'](name|arguments)["']""")
+_OPTIONAL = re.compile(r"\s|</?think>|<\|python_tag\|>")
 
 
 @dataclass(frozen=True)
@@ -35,37 +48,57 @@ class ToolSupport:
 
 def find_tool_support(render: Render) -> ToolSupport | None:
     """None unless tools, calls and results all show, and the calls are in a known format."""
-    schema = {"type": "object", "properties": {"probe_key": {"type": "string", "description": "k"}}}
-    tools = [_tool(name, description="d", parameters=schema) for name in (_NAME, _OTHER)]
-    question = {"role": "user", "content": "Hi"}
-
-    def tried(messages: list[Json], tools: list[Json] = tools) -> str:
-        try:
-            return render([question, *messages], tools)
-        except RequestError:
-            return ""
-
-    if _NAME not in tried([]):
+    tried = partial(_tried, render)
+    if _NAME not in (opening := tried([_QUESTION])):
         return None
-    for arguments in (_ARGUMENTS, json.dumps(_ARGUMENTS)):
+    for arguments in _BOTH_WAYS:
         text = tried(_exchange([_NAME], arguments))
         for calls, form in _FORMS.items():
-            if _RESULT in text and re.search(form, text):
-                both = tried(_exchange([_NAME, _OTHER], arguments))
-                return ToolSupport(
-                    calls,
-                    takes_text=isinstance(arguments, str),
-                    takes_several=len(re.findall(_WRITTEN, both)) == 2,
-                    takes_bare_tools=bool(tried([], [_tool(_NAME)])),
-                )
+            if _RESULT not in text or not (found := re.search(form, text)):
+                continue
+            # Llama's call is the whole answer. With tags around it, it is another format.
+            if calls is Calls.LLAMA and not _lead(opening).startswith(_lead(text[: found.start()])):
+                continue
+            both = tried(_exchange([_NAME, _OTHER], arguments))
+            return ToolSupport(
+                calls,
+                takes_text=isinstance(arguments, str),
+                takes_several=len(re.findall(_WRITTEN, both)) == 2,
+                takes_bare_tools=bool(tried([_QUESTION], [_tool(_NAME)])),
+            )
     return None
 
 
-def _tool(name: str, **more: object) -> Json:
-    return {"type": "function", "function": {"name": name, **more}}
+def has_own_format(render: Render) -> bool:
+    """Whether a template shows that its model has learnt other calls than Hermes'."""
+    tried = partial(_tried, render)
+    # DeepSeek's write a call only if its message has no content.
+    for arguments, content, tools in product(_BOTH_WAYS, ("", None), (_TOOLS, [])):
+        exchange = _exchange([_NAME], arguments, content)
+        if _ARGUMENTS["probe_key"] in (
+            text := tried(exchange, tools) or tried(exchange[:2], tools)
+        ):
+            return not _LIKE_HERMES.search(text)
+    # Granite 3's only list the tools. Phi-4-mini's and GLM-4's take them in the system message.
+    system = {"role": "system", "content": "a"}
+    texts = [tried([system | {"tools": x}, _QUESTION], []) for x in (_TOOLS, json.dumps(_TOOLS))]
+    texts.append(tried([_QUESTION]))
+    return any(_NAME in text and not _LIKE_HERMES.search(text) for text in texts)
 
 
-def _exchange(names: list[str], arguments: object) -> list[Json]:
+def _tried(render: Render, messages: list[Json], tools: list[Json] = _TOOLS) -> str:
+    try:
+        return render(messages, tools)
+    except RequestError:
+        return ""
+
+
+def _lead(text: str) -> str:
+    """What follows the question, without what may or may not stand before an answer."""
+    return _OPTIONAL.sub("", text.rpartition(_QUESTION["content"])[2])
+
+
+def _exchange(names: list[str], arguments: object, content: str | None = "") -> list[Json]:
     calls = [_tool(name, arguments=arguments) | {"id": name[-5:] + "0000"} for name in names]
     results = [{"role": "tool", "tool_call_id": call["id"], "content": _RESULT} for call in calls]
-    return [{"role": "assistant", "content": "", "tool_calls": calls}, *results]
+    return [_QUESTION, {"role": "assistant", "content": content, "tool_calls": calls}, *results]
