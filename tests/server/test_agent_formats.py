@@ -9,7 +9,7 @@ from support.auditing import audit, verdicts
 from support.batches import CHAT, read
 from support.formats import CITY, HELLO, chat_in, save_tokenizer, says
 from support.responses import create, gist, streamed
-from support.serving import serve, serve_script
+from support.serving import frames, serve, serve_script
 
 FUNCTION = {"name": "weather", "parameters": CITY}
 TOOLS = [{"type": "function", **FUNCTION}]
@@ -37,6 +37,31 @@ def test_a_tool_loop_in_each_format(name, tmp_path):
             ]
             prompt = server.model.tokenizer.decode(second["prompt_token_ids"])
             assert (OSLO[1] in prompt, "Sleet" in prompt) == (True, True)
+
+
+CALL = says("hermes", OSLO)
+
+
+@pytest.mark.parametrize("is_strict", [False, True])
+@pytest.mark.parametrize(
+    "said",
+    [f"Ask.\n{CALL}\n</think>", f"Ask.\n{CALL}", f"Ask.</think>\n\n{CALL}\n{CALL}\n{CALL}"],
+    ids=["before the end of reasoning", "reasoning never closed", "repeated"],
+)
+def test_an_untidy_call_is_one_call_on_each_route(said, is_strict, tmp_path):
+    script, function = chat_in("thinking").ids(f"<think>{said}"), FUNCTION | {"strict": is_strict}
+    with serve_script(save_tokenizer("thinking", tmp_path), [script]) as server:
+        for ask in (create, streamed):
+            response = ask(server, input="Hi", tools=[{"type": "function", **function}])
+            assert gist(response) == [("reasoning", "Ask.", "completed"), (*OSLO, "completed")]
+        body = {"messages": HELLO, "tools": [{"type": "function", "function": function}]}
+        (whole,) = server.post(CHAT, **body).json()["choices"]
+        chunks = [x["choices"][0] for x in frames(server.post(CHAT, **body, stream=True))[:-1]]
+    for messages, last in [([whole["message"]], whole), ([c["delta"] for c in chunks], chunks[-1])]:
+        calls = [call["function"] for m in messages for call in m.get("tool_calls", ())]
+        assert "".join(call["arguments"] for call in calls) == OSLO[1]
+        assert "".join(m.get("reasoning_content", "") for m in messages) == "Ask."
+        assert last["finish_reason"] == "tool_calls"
 
 
 @pytest.mark.parametrize("has_ids", [True, False])

@@ -219,7 +219,8 @@ def test_an_agent_completes_a_tool_loop(oss, is_streamed, by_id):
 
     result = run_agent(oss, get_weather, is_streamed, {"auto_previous_response_id": by_id})
     assert (asked, result.final_output) == (["San Francisco"], ANSWER)
-    last = oss.get(f"/v1/responses/{result.last_response_id}").json()
+    headers = {"Authorization": "Bearer none"}  # a stored response is its caller's
+    last = oss.get(f"/v1/responses/{result.last_response_id}", headers=headers).json()
     assert (last["previous_response_id"] is not None) == by_id
 
 
@@ -287,7 +288,7 @@ def test_an_agent_makes_a_real_model_call_its_tool(smollm_server):
     options = {"temperature": 0, "parallel_tool_calls": False, "extra_body": {"stop": [".", "\n"]}}
     result = run_agent(smollm_server, get_weather, tool_choice="get_weather", **options)
     assert (asked, len(result.raw_responses)) == (["Paris"], 2)
-    assert result.final_output
+    assert "sunny" in result.final_output.lower()
 
 
 def test_the_sdk_parses_a_real_models_answer(smollm_server):

@@ -159,10 +159,21 @@ def test_random_weights_call_the_tool_that_is_forced(server, choice):
 
 @pytest.mark.parametrize(("choice", "count"), [(named("a"), 1), ("a", 1), ("required", 2)])
 def test_a_named_tool_is_called_once(server, choice, count):
+    tool = {"name": "a", "parameters": {"properties": {"n": {"enum": [*range(9)]}}}}
+    tool["parameters"] |= {"required": ["n"], "additionalProperties": False}
     shy = dict.fromkeys(server.model.eos_token_ids, -100)
-    body = {"tools": [named("a")], "tool_choice": choice, "logit_bias": shy, "max_tokens": 200}
-    (answer,) = server.post(CHAT, messages=HELLO, seed=1, **body).json()["choices"]
+    body = {"tools": [{"function": tool}], "tool_choice": choice, "logit_bias": shy, "seed": 1}
+    (answer,) = server.post(CHAT, messages=HELLO, max_tokens=200, **body).json()["choices"]
     assert len(answer["message"]["tool_calls"][:2]) == count
+
+
+def test_a_real_model_that_must_call_does_not_repeat_itself_to_the_limit(smollm_server):
+    messages = [{"role": "user", "content": "Is it raining in Oslo?"}]
+    body = {"tools": [WEATHER], "tool_choice": "required", "max_tokens": 120, "seed": 1, "n": 6}
+    for choice in smollm_server.post(CHAT, messages=messages, **body).json()["choices"]:
+        cities = [json.loads(c["function"]["arguments"]) for c in choice["message"]["tool_calls"]]
+        assert choice["finish_reason"] == "tool_calls"
+        assert len(cities) == len({arguments["city"] for arguments in cities})
 
 
 def test_text_generations_client_gets_its_own_dialect(server):

@@ -27,7 +27,9 @@ def items(name, said, **options):
 @pytest.mark.parametrize("name", TAGGED)
 @settings(max_examples=25)
 @given(
-    values=st.lists(AWKWARD, min_size=1, max_size=3), ascii=st.booleans(), step=st.integers(1, 9)
+    values=st.lists(AWKWARD, min_size=1, max_size=3, unique=True),
+    ascii=st.booleans(),
+    step=st.integers(1, 9),
 )
 def test_calls_come_out_as_they_went_in_however_they_are_cut(name, values, ascii, step):
     written, expected = [], []
@@ -104,7 +106,11 @@ def test_what_only_looks_like_a_call_is_text(name, said):
             for name in HERMES
         ),
         ("llama", '{"name": "time", "parameters": {}}}', [NOW]),
-        ("mistral", "[TOOL_CALLS]time[ARGS]{}}[TOOL_CALLS]time[ARGS]{}]", [NOW, NOW]),
+        (
+            "mistral",
+            f"[TOOL_CALLS]time[ARGS]{{}}}}[TOOL_CALLS]weather[ARGS]{OSLO[1]}]",
+            [NOW, OSLO],
+        ),
         ("mistral-list", '[TOOL_CALLS][{"name": "time", "arguments": {}}}]', [NOW]),
         ("mistral", "[TOOL_CALLS]time[CALL_ID]a1b2c3d4e[ARGS]{}", [NOW]),
         ("mistral", '[TOOL_CALLS][{"name": "time", "arguments": {}}]', [NOW]),

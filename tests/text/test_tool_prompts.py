@@ -126,9 +126,8 @@ def test_tools_that_a_template_fails_on_are_described():
     picky = "{% for t in tools %}{{ raise_exception('no') if 'é' in t | string }}{% endfor %}"
     chat = chat_in("hermes", picky + FORMATS["hermes"][0])
     history = [*HELLO, *exchange(call("x", "time", "{}"))]
-    assert chat.prompt(history, tools=[WEATHER]) == chat_in("described").prompt(
-        history, tools=[WEATHER]
-    )
+    described = chat_in("hermes", FORMATS["described"][0])
+    assert chat.prompt(history, tools=[WEATHER]) == described.prompt(history, tools=[WEATHER])
     for messages, tools in [(history, [TIME]), (history, []), (HELLO, [])]:
         assert chat.prompt(messages, tools=tools) == chat_in("hermes").prompt(messages, tools=tools)
 
@@ -225,8 +224,15 @@ def test_tools_are_described_where_the_template_has_no_place_for_them():
     )
     assert results == (
         "user\n<tool_response>\ngot x\n</tool_response>\n"
-        "<tool_response>\ngot y\n</tool_response><|im_end|>"
+        "<tool_response>\ngot y\n</tool_response>\n\nUse this result. "
+        "Give your final answer in plain sentences, without tags.<|im_end|>"
     )
+
+
+def test_a_model_that_knows_hermes_results_gets_them_alone():
+    chat = chat_in("hermes", FORMATS["described"][0])
+    prompt = chat.prompt([*HELLO, *exchange(call("x", "time", "{}"))], tools=[TIME])
+    assert "user\n<tool_response>\ngot x\n</tool_response><|im_end|>" in prompt
 
 
 def test_a_template_that_would_lose_the_tools_is_refused():

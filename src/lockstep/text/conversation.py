@@ -44,6 +44,16 @@ class Conversation:
     format_description: str | None = None
 
     @property
+    def uses_tools(self) -> bool:
+        """Whether it offers tools, or holds calls or results."""
+        has_calls = any("tool_calls" in m or m["role"] == "tool" for m in self.messages)
+        return bool(self.tools) or has_calls
+
+    @property
+    def follows_result(self) -> bool:
+        return bool(self.messages[-1]["role"] == "tool")
+
+    @property
     def callable_tools(self) -> list[Tool]:
         if self.tool_choice == "none":
             return []

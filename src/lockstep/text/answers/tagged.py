@@ -7,6 +7,7 @@ from typing import NamedTuple
 from lockstep.text.conversation import Conversation, Tool
 
 CALL_END = "</tool_call>"
+RESULT, RESULT_END = "<tool_response>", "</tool_response>"
 CALL_ID, ARGUMENTS = "[CALL_ID]", "[ARGS]"
 # Where calls are JSON, a custom tool is a function with these parameters.
 INPUT = "input"
@@ -31,6 +32,12 @@ class Calls(Enum):
         return {Calls.HERMES: "<tool_call>", Calls.LLAMA: "<|python_tag|>"}.get(
             self, "[TOOL_CALLS]"
         )
+
+    @property
+    def result_tags(self) -> list[str]:
+        """What opens and closes a tool's result. Llama's has no tags of its own."""
+        tags = {Calls.HERMES: [RESULT, RESULT_END], Calls.LLAMA: []}
+        return tags.get(self, ["[TOOL_RESULTS]", "[/TOOL_RESULTS]"])
 
 
 class Thinking(NamedTuple):

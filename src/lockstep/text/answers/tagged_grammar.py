@@ -1,5 +1,7 @@
 """The grammar of an answer in the Hermes, Llama 3 or Mistral format."""
 
+from typing import NamedTuple
+
 from lockstep.text.answers.rules import (
     ANY,
     Rules,
@@ -15,8 +17,10 @@ from lockstep.text.answers.tagged import (
     CALL_ID,
     INPUT,
     INPUT_SCHEMA,
+    RESULT,
     Calls,
     Expected,
+    Thinking,
 )
 from lockstep.text.conversation import Tool
 from lockstep.text.grammars.grammar import Grammar
@@ -26,6 +30,13 @@ from lockstep.text.tokenizers.base import Tokenizer
 _GAP = r"/[ \n]{1,2}/?"
 _SPACE = r"/[\s\x1c-\x1f]*/"  # as the parser knows it
 _ID = "/[a-zA-Z0-9]{9}/"
+
+
+class _CallRules(NamedTuple):
+    """Of calls, from just after the first opener. Each is empty if no tool is called so."""
+
+    usual: str
+    bare: str  # the last takes the rest of the answer as its input
 
 
 def needs_grammar(expected: Expected) -> bool:
@@ -41,17 +52,46 @@ def tagged_grammar(tokenizer: Tokenizer, expected: Expected) -> Grammar | None:
     if thinking is None and conversation.grammar is not None and not expected.tools:
         return conversation.grammar
     rules = Rules(tokenizer)
-    reasoning, barred = "", []
-    if thinking is not None:
-        reasoning = rules.text_until(thinking.closer)
-        reasoning += f" {literal(thinking.gap)}" if thinking.gap else ""
-        if not expected.is_thinking:
-            reasoning = f"({rules.tag(thinking.opener)} {reasoning})?"
-            barred.append(f"{_SPACE} {literal(thinking.opener)} {ANY}")
-    return rules.grammar(f"{reasoning} {either(_endings(rules, expected, barred))}")
+    calls = _calls(rules, expected)
+    if thinking is None:
+        return rules.grammar(_answer(rules, expected, calls, []))
+    gap = literal(thinking.gap) if thinking.gap else ""
+    opener, barred = "", []
+    if not expected.is_thinking:
+        opener = rules.tag(thinking.opener)
+        barred.append(f"{_SPACE} {literal(thinking.opener)} {ANY}")
+    answer = rules.rule(_answer(rules, expected, calls, barred))
+    if expected.tools and expected.calls is not Calls.LLAMA:
+        whole = _reasoning_with_calls(rules, expected, calls, thinking, f"{gap} {answer}")
+    else:
+        whole = f"{rules.text_until(thinking.closer)} {gap} {answer}"
+    return rules.grammar(f"{opener} {whole} | {answer}" if opener else whole)
 
 
-def _endings(rules: Rules, expected: Expected, barred: list[str]) -> list[str]:
+def _reasoning_with_calls(
+    rules: Rules, expected: Expected, calls: _CallRules, thinking: Thinking, rest: str
+) -> str:
+    """A call in the reasoning may turn out to be the answer, so it is held to the same rules."""
+    opener, closer = expected.calls.opener, thinking.closer
+    to_opener = rules.text_until(opener, holding(closer))
+    to_closer = rules.text_until(closer, holding(opener))
+    if expected.calls is Calls.HERMES:  # with no JSON after it, the tag is only mentioned
+        call = f'{_SPACE} "{{" {ANY}'
+        to_opener = rules.rule(f"{to_opener} ({rules.text_until(opener, holding(closer), call)})*")
+        after_mention = rules.text_until(closer, holding(opener), call)
+        to_closer = rules.rule(f"{to_closer} | {to_opener} {after_mention}")
+    endings = [f"{to_closer} {rest}"]
+    if calls.bare:
+        endings.append(f"{to_opener} {calls.bare}")
+    if not calls.usual:
+        return either(endings)
+    draft, gap = f"{to_opener} {calls.usual}", f"{literal(thinking.gap)}?" if thinking.gap else ""
+    unclosed = rules.text_without(holding(opener), holding(closer))
+    endings.append(f"{draft} ({unclosed} | {to_closer} {gap})")
+    return f"({draft})* {either(endings)}"
+
+
+def _answer(rules: Rules, expected: Expected, calls: _CallRules, barred: list[str]) -> str:
     """What may follow the reasoning. Free text matches none of `barred`."""
     conversation, opener = expected.conversation, expected.calls.opener
     lead, endings = rules.tag(opener), []
@@ -65,16 +105,21 @@ def _endings(rules: Rules, expected: Expected, barred: list[str]) -> list[str]:
     elif conversation.grammar is not None:
         endings.append(rules.part(conversation.grammar))
     else:
+        leads = []
+        is_spelt = expected.calls is Calls.HERMES and not rules.is_token(RESULT)
+        if is_spelt and expected.tools and not conversation.follows_result:
+            # The parser takes JSON after this tag for a call that was opened wrongly.
+            misplaced = f"{_SPACE} {literal(RESULT)} {_SPACE}"
+            leads, barred = [rules.terminal(misplaced)], [*barred, f'{misplaced} "{{" {ANY}']
         endings.append(rules.text_without(holding(opener), *barred))
         if expected.tools and expected.calls is not Calls.LLAMA:
-            lead = rules.text_until(opener, *barred)
+            lead = either([*leads, rules.text_until(opener, *barred)])
     if expected.tools:
-        endings.append(f"{lead} {_calls(rules, expected)}")
-    return endings
+        endings.append(f"{lead} {either(filter(None, calls))}")
+    return either(endings)
 
 
-def _calls(rules: Rules, expected: Expected) -> str:
-    """From just after the first opener."""
+def _calls(rules: Rules, expected: Expected) -> _CallRules:
     before, between, after = {
         Calls.HERMES: (_GAP, f"{_GAP} {rules.tag(Calls.HERMES.opener)} {_GAP}", ""),
         Calls.LLAMA: ("", "", ""),
@@ -82,14 +127,15 @@ def _calls(rules: Rules, expected: Expected) -> str:
         Calls.MISTRAL: ("", rules.tag(Calls.MISTRAL.opener), ""),
     }[expected.calls]
     tools = expected.tools.values()
-    lasts, earlier = [], ""
-    if usual := [_call(rules, expected, tool) for tool in tools if tool.grammar is None]:
-        call = rules.any_of(usual)
-        lasts.append(f"{call} {after}")
+    usual = bare = ""
+    if each := [_call(rules, expected, tool) for tool in tools if tool.grammar is None]:
+        call = rules.any_of(each)
         if between and expected.conversation.parallel_calls:
-            earlier = f"({call} {between})*"
-    lasts += [_call(rules, expected, tool) for tool in tools if tool.grammar is not None]
-    return f"{before} {earlier} {rules.any_of(lasts)}"
+            before += f" ({call} {between})*"
+        usual = rules.rule(f"{before} {call} {after}")
+    if each := [_call(rules, expected, tool) for tool in tools if tool.grammar is not None]:
+        bare = rules.rule(f"{before} {rules.any_of(each)}")
+    return _CallRules(usual, bare)
 
 
 def _call(rules: Rules, expected: Expected, tool: Tool) -> str:

@@ -4,21 +4,16 @@ What may be a call is held back until it names a tool and its arguments begin. I
 far, it is text, unless the answer was cut short there.
 """
 
-import itertools
-import json
-import re
 from collections.abc import Collection
 from dataclasses import replace
 
+from lockstep.text.answers.call_parser import Call, CallParser, EndOfAnswerError
 from lockstep.text.answers.parsing import Parser
-from lockstep.text.answers.symbols import MismatchError, Step, SymbolParser
-from lockstep.text.answers.tagged import ARGUMENTS, CALL_END, CALL_ID, INPUT, Calls, Expected
-from lockstep.text.answers.tagged_grammar import needs_grammar, tagged_grammar
-from lockstep.text.conversation import Tool
+from lockstep.text.answers.symbols import MismatchError, Step
+from lockstep.text.answers.tagged import RESULT, Calls, Expected
+from lockstep.text.answers.tagged_grammar import tagged_grammar
 from lockstep.text.grammars.grammar import Grammar
 from lockstep.text.tokenizers.base import Tokenizer
-
-_IN_NAME = re.compile(r"[\w.:/-]").fullmatch
 
 
 class TaggedFormat:
@@ -34,214 +29,168 @@ class TaggedFormat:
         return _TaggedParser(self._tokenizer, self._expected)
 
 
-class _TaggedParser(SymbolParser):
+class _TaggedParser(CallParser):
     def __init__(self, tokenizer: Tokenizer, expected: Expected) -> None:
-        self._expected = expected
-        self._tools = expected.tools
-        self._is_constrained = needs_grammar(expected)
-        self._is_called = False  # the call that is being read has been reported
-        self._is_announced = False  # it has a tag before it, or has named a tool
+        conversation = expected.conversation
         self.is_reasoning = expected.is_thinking
-        tags = list(expected.thinking[:2]) if expected.thinking else []
-        if self._tools:
-            more = {Calls.HERMES: [CALL_END], Calls.LLAMA: []}
-            tags += [expected.calls.opener, *more.get(expected.calls, [CALL_ID, ARGUMENTS])]
-        super().__init__(tokenizer, tags)
+        # Text that has a grammar is never broken up.
+        has_results = conversation.uses_tools and conversation.grammar is None
+        self._result_tags = expected.calls.result_tags if has_results else []
+        self._thought: list[str] = []  # reasoning that was read and is not yet shown
+        self._drafts: dict[tuple[str, str], Call] = {}  # the calls in the reasoning, by key
+        self._ends_in_draft = False  # they are the last thing in it
+        self._is_in_result_tags = False  # the answer began with one
+        self._line = ""  # the end of the text's last line
+        thinking_tags = expected.thinking[:2] if expected.thinking else ()
+        super().__init__(tokenizer, expected, [*thinking_tags, *self._result_tags])
 
     def _answer(self) -> Step[None]:
-        if (thinking := self._expected.thinking) is not None:
-            yield from self._reasoning(*thinking)
-        calls, conversation = self._expected.calls, self._expected.conversation
-        # Text that has a grammar is never broken up, and Llama's calls stand alone.
-        calls_come_first = conversation.grammar is not None or calls is Calls.LLAMA
-        openers = (calls.opener, "{") if calls is Calls.LLAMA else (calls.opener,)
-        while self._tools and (symbol := (yield from self._ahead())):
-            self._is_called = self._is_announced = False
-            if symbol not in openers:
-                self._next()
-            elif (yield from self._calls()):
-                continue
-            follows_call = self._item is not None and self._item.kind == "call"
-            is_due = follows_call or conversation.tool_choice == "required"
-            if self._is_cut and (self._is_announced or is_due):
-                return  # all that is left is the start of a call
-            if follows_call:
-                self._held = [self._release().lstrip()]
-            self._emit("text", self._release())
-            if calls_come_first:
-                break
-        while (yield from self._peek()):
-            self._next()
-            self._emit("text", self._release())
-        if self._item is None or self._item.kind != "call":
-            self._emit("text", self._release())
+        try:
+            if (thinking := self._expected.thinking) is not None:
+                yield from self._reasoning(*thinking)
+            yield from self._calls_and_text()
+        except EndOfAnswerError:
+            self.has_ended = True
+        self.is_reasoning = False
+        self._make_drafted_calls()
+
+    def _next(self) -> str:
+        symbol = super()._next()
+        if self.is_reasoning:
+            self._thought.append(symbol)
+        return symbol
+
+    def _inside(self) -> Step[str]:
+        """Unless a grammar has seen to it, a call in the reasoning may leave a string open."""
+        thinking, symbol = self._expected.thinking, (yield from self._peek())
+        is_closer = self.is_reasoning and thinking is not None and symbol == thinking.closer
+        if is_closer and not self._is_constrained:
+            raise MismatchError
+        return (yield from super()._inside())
 
     def _reasoning(self, opener: str, closer: str, gap: str) -> Step[None]:
-        has_grammar = self._expected.conversation.grammar is not None
         if not self.is_reasoning and not (yield from self._accept(opener)):
             return
         self.is_reasoning = True
         yield from self._ahead()
-        self._release()
-        while (yield from self._ahead()) not in (closer, ""):
-            self._next()
-            self._emit("reasoning", self._release())
+        self._thought.clear()
+        while (symbol := (yield from self._ahead())) not in (closer, ""):
+            if self._ends_in_draft and symbol in self._result_tags:
+                raise EndOfAnswerError
+            if not (yield from self._draft()):
+                self._next()
+                self._ends_in_draft, self._made = False, {}
+                self._show_thought()
+            self._release()
+        self.is_reasoning, self._made = False, {}
         yield from self._accept(closer)
-        self.is_reasoning = False
-        if has_grammar:  # any more white space is the text's own
+        self._release()
+        if self._expected.conversation.grammar is not None:  # any more space is the text's own
             for character in gap:
                 if (yield from self._peek()) == character:
                     self._next()
         else:
             yield from self._ahead()
+        if self._ends_in_draft and (yield from self._peek()):
+            self._show_thought()
         self._release()
 
-    def _calls(self) -> Step[bool]:
-        """Reads from an opener on. Says whether all that it read was calls."""
-        calls = self._expected.calls
-        self._is_announced = yield from self._accept(calls.opener)
+    def _show_thought(self) -> None:
+        self._emit("reasoning", "".join(self._thought).rstrip())
+        self._thought.clear()
+
+    def _draft(self) -> Step[bool]:
+        """Reads calls in the reasoning. If there are no sound ones, it leaves all unread."""
+        # A grammar cannot tell Llama's calls from other JSON, so it would not have checked them.
+        is_unchecked = self._is_constrained and self._expected.calls is Calls.LLAMA
+        if is_unchecked or not self._is_at_opener():
+            return False
+        start, num_earlier = len(self._thought), len(self._made)
         try:
-            if calls is Calls.HERMES or calls is Calls.LLAMA:
-                yield from self._object()
-            elif (yield from self._accept("[")):  # models write either form, whatever the template
-                yield from self._list()
-            else:
-                yield from self._named()
-        except MismatchError:
-            if not self._is_called:
-                return False
-        self._release()
-        while (yield from self._ahead()) in ("}", "]"):  # a list's end, or one too many
-            self._next()
-            self._release()
-        if (yield from self._accept(CALL_END if calls is Calls.HERMES else ";")):
-            self._release()
-        elif self._is_cut and CALL_END.startswith("".join(self._symbols)):
-            yield from self._span(len)
-            self._release()
-        return True
+            yield from self._calls()
+        finally:  # a repetition ends the answer with the calls before it
+            calls = [call for call in list(self._made.values())[num_earlier:] if call.is_sound]
+            self._drafts |= {call.key: call for call in calls}
+            self._ends_in_draft |= bool(calls)
+        if not calls:
+            self._symbols.extendleft(reversed(self._thought[start:]))
+            del self._thought[start:]
+        return bool(calls)
 
-    def _list(self) -> Step[None]:
-        yield from self._object()
-        while True:
-            self._release()
-            if not (yield from self._accept(",")):
-                return
-            self._release()
-            self._is_called = False
-            yield from self._object()
-
-    def _named(self) -> Step[None]:
-        tool = self._tools.get((yield from self._span(_IN_NAME)))
-        if (yield from self._accept(CALL_ID)):
-            yield from self._span(_IN_NAME)
-        if tool is None or not (yield from self._accept(ARGUMENTS)):
-            raise MismatchError
-        if tool.grammar is not None:
-            yield from self._bare_input(tool)
+    def _make_drafted_calls(self) -> None:
+        """A call in the reasoning is only a draft if the model goes on to another answer."""
+        conversation = self._expected.conversation
+        if self._item is not None and self._item.kind == "text":
+            is_meant = self._ends_in_draft and not self._is_cut and conversation.grammar is None
         else:
-            yield from self._arguments(tool)
+            is_meant = self._ends_in_draft or not self._is_cut
+        if is_meant and not self._called_names:
+            for call in list(self._drafts.values())[: None if conversation.parallel_calls else 1]:
+                self._show(call)
 
-    def _object(self) -> Step[None]:
-        yield from self._expect("{")
-        tool: Tool | None = None
-        early: list[str] | None = None  # arguments that came before the name
-        for place in itertools.count():
-            key = yield from self._whole_string() if self._is_called else self._word()
-            yield from self._expect(":")
-            if self._is_called:
-                yield from self._value(len)
-            elif key == "name":
-                tool = yield from self._tool()
-            elif tool is None and self._is_constrained:
-                is_typed = (place, key) == (0, "type") and self._expected.calls is Calls.LLAMA
-                if not (is_typed and (yield from self._word()) == "function"):
-                    raise MismatchError  # the grammar saw no call in this
-            elif tool is not None and tool.grammar is not None and key == INPUT:
-                if (yield from self._peek()) == "\n":
-                    self._next()
-                return (yield from self._bare_input(tool))
-            elif key in ("arguments", "parameters") and tool is not None:
-                yield from self._arguments(tool)
-            elif key in ("arguments", "parameters"):
-                early = []
-                yield from self._value(early.append)
-            elif key in ("type", "id"):
-                yield from self._value(len)
-            else:
-                raise MismatchError
-            if not (yield from self._accept(",")):
+    def _calls_and_text(self) -> Step[None]:
+        conversation = self._expected.conversation
+        # Text that has a grammar is never broken up, and Llama's calls stand alone.
+        calls_come_first = conversation.grammar is not None or self._expected.calls is Calls.LLAMA
+        yield from self._misplaced_result_tag()
+        while self._tools and (yield from self._ahead()):
+            self._is_announced = False
+            if not self._is_at_opener():
+                yield from self._text_symbol()
+            elif (yield from self._calls()):
+                continue
+            is_due = self._follows_call() or conversation.tool_choice == "required"
+            if self._is_cut and (self._is_announced or is_due):
+                return  # all that is left is the start of a call
+            if self._follows_call():
+                self._held = [self._release().lstrip()]
+            self._show_text()
+            if calls_come_first:
                 break
-        yield from self._expect("}")
-        if not self._is_called:
-            # With no tag before it, a name alone is only data.
-            if tool is None or (early is None and self._expected.calls is Calls.LLAMA):
-                raise MismatchError
-            self._report_whole(tool, "".join(early or "{}"))
-
-    def _tool(self) -> Step[Tool]:
-        if (tool := self._tools.get((yield from self._word()))) is None:
-            raise MismatchError
-        self._is_announced = True
-        return tool
-
-    def _word(self) -> Step[str]:
-        """A string with no escapes, which is how a grammar would know it."""
-        yield from self._expect('"')
-        word = yield from self._span(_IN_NAME)
-        if (yield from self._peek()) != '"':
-            raise MismatchError
-        self._next()
-        return word
-
-    def _arguments(self, tool: Tool) -> Step[None]:
-        if (first := (yield from self._ahead())) not in ("{", '"'):
-            raise MismatchError
-        self._report(tool)
-        try:
-            # A string has been encoded once too often.
-            yield from self._string(self._add_to_call) if first == '"' else self._inside_call(tool)
-        except MismatchError:
-            self.is_cut_off = not self._symbols[0]
-            raise
-
-    def _inside_call(self, tool: Tool) -> Step[None]:
-        if not tool.is_custom:
-            return (yield from self._value(self._add_to_call))
-        self._release()
-        self._next()
-        is_usual = (
-            (yield from self._ahead()) == '"'
-            and (yield from self._whole_string()) == INPUT
-            and (yield from self._accept(":"))
-            and (yield from self._ahead()) == '"'
-        )
-        if is_usual:
-            yield from self._string(self._add_to_call)
-        else:  # then the JSON itself is the input
-            self._add_to_call(self._release())
-        yield from self._value(len if is_usual else self._add_to_call, depth=1)
-
-    def _bare_input(self, tool: Tool) -> Step[None]:
-        self._report(tool)
         while (yield from self._peek()):
-            self._add_to_call(self._next())
+            yield from self._text_symbol()
+            self._show_text()
+        if not self._follows_call():
+            self._show_text()
 
-    def _report(self, tool: Tool) -> None:
-        self._begin("call", tool.name)
-        self._is_called = True
+    def _misplaced_result_tag(self) -> Step[None]:
+        """Small models that were only told of the tag often open a call or their answer with it."""
+        if RESULT not in self._result_tags or RESULT in self.tags:
+            return
+        self._is_in_result_tags = yield from self._accept(RESULT)
+        if not self._is_in_result_tags:
+            return
+        symbol = yield from self._ahead()
+        self._release()
+        if self._expected.conversation.follows_result or self._is_at_opener():
+            return
+        if symbol != "{" or not (yield from self._calls()):
+            raise EndOfAnswerError
 
-    def _report_whole(self, tool: Tool, arguments: str) -> None:
-        try:
-            value = json.loads(arguments)
-        except (ValueError, RecursionError):
-            raise MismatchError from None
-        if not isinstance(value, dict):
-            raise MismatchError
-        if tool.is_custom and isinstance(text := value.get(INPUT, None if value else ""), str):
-            arguments = text.encode(errors="replace").decode()
-        self._report(tool)
-        self._add_to_call(arguments)
+    def _text_symbol(self) -> Step[None]:
+        """Reads one, unless the model is making up a tool's result."""
+        if (symbol := self._next()) not in self._result_tags:
+            return
+        if symbol in self.tags or self._is_in_result_tags or self._follows_call():
+            raise EndOfAnswerError
+        # A tag that is spelt out in the middle of a sentence is only mentioned.
+        starts_line = not _last_line(self._line + "".join(self._held[:-1]))
+        is_opener = symbol == self._result_tags[0]
+        if starts_line or (is_opener and (yield from self._peek()) in ("\n", "{")):
+            raise EndOfAnswerError
 
-    def _add_to_call(self, text: str) -> None:
-        self._emit("call", text)
+    def _show_text(self) -> None:
+        self._emit("text", text := self._release())
+        self._line = _last_line(self._line + text)[-1:]
+
+    def _is_at_opener(self) -> bool:
+        calls, symbol = self._expected.calls, self._symbols[0]
+        is_opener = symbol == calls.opener or (symbol == "{" and calls is Calls.LLAMA)
+        return is_opener and bool(self._tools)
+
+    def _follows_call(self) -> bool:
+        return self._item is not None and self._item.kind == "call"
+
+
+def _last_line(text: str) -> str:
+    return text.rpartition("\n")[2].strip()

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from lockstep.errors import ModelError, RequestError, one_line
 from lockstep.text.answers.harmony import HarmonyFormat
 from lockstep.text.answers.parsing import AnswerFormat
-from lockstep.text.answers.tagged import CALL_END, THINKINGS, Calls, Expected, Thinking
+from lockstep.text.answers.tagged import CALL_END, RESULT, THINKINGS, Calls, Expected, Thinking
 from lockstep.text.answers.tagged_parser import TaggedFormat
 from lockstep.text.conversation import Conversation, Ending, Message
 from lockstep.text.prompts import clock, fitting, harmony
@@ -117,7 +117,7 @@ class ChatTemplate:
             ids = harmony.encode(pieces, self._tokenizer)
             return Prompt(ids, text, HarmonyFormat(self._tokenizer, conversation, ids))
 
-        if _uses_tools(conversation):
+        if conversation.uses_tools:
             own = self._for_tools if conversation.tools and self._for_tools else self
             if own._tool_support is not None:
                 try:
@@ -138,7 +138,7 @@ class ChatTemplate:
         check_length: Callable[[str], None],
     ) -> Prompt:
         """With no `support`, any tools and calls are described in the messages' text."""
-        uses_tools = _uses_tools(conversation)
+        uses_tools = conversation.uses_tools
         given = self._input(conversation, support)
         check_length(texts := all_text(given))
         guard = Guard(self._tokenizer.special_ids, texts + (self.source or ""))
@@ -186,7 +186,8 @@ class ChatTemplate:
         """Renders the first form of the messages that the template takes."""
         messages, tools, values = given
         if uses_tools and support is None:
-            messages, tools = fitting.write_out_tools(messages, tools), []
+            knows = RESULT in self._tokenizer.added_ids or RESULT in (self.source or "")
+            messages, tools = fitting.write_out_tools(messages, tools, knows_results=knows), []
         # Some templates print only one system message, and some none after a call.
         is_at_risk = uses_tools or len(fitting.instructions(messages)) > 1
         refusals = []
@@ -328,9 +329,3 @@ class ChatTemplate:
     @cached_property
     def _own_tags(self) -> re.Pattern[str]:
         return any_of(THINKING_TAGS | self._tags.intersection([Calls.HERMES.opener, CALL_END]))
-
-
-def _uses_tools(conversation: Conversation) -> bool:
-    return bool(conversation.tools) or any(
-        "tool_calls" in message or message["role"] == "tool" for message in conversation.messages
-    )

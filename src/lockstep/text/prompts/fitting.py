@@ -27,6 +27,9 @@ To call one, write its name and its arguments as a JSON object between these tag
 {{"name": "the function's name", "arguments": {{"a parameter's name": "its value"}}}}
 </tool_call>
 Its result will come back between <tool_response> and </tool_response>."""
+# Without it, SmolLM2 repeats the result or the call. Words that invite another call bring that
+# back. benchmarks/tool_loop.py measures it.
+_AFTER_RESULTS = "\n\nUse this result. Give your final answer in plain sentences, without tags."
 
 
 def template_tool(tool: Tool, support: ToolSupport | None) -> Json:
@@ -60,13 +63,17 @@ def template_messages(messages: Sequence[Message], support: ToolSupport | None) 
     return fitted if support is None or support.takes_several else list(_one_call_each(fitted))
 
 
-def write_out_tools(messages: list[Json], tools: list[Json]) -> list[Json]:
-    """As Hermes would, in the text of the roles that every template has."""
+def write_out_tools(messages: list[Json], tools: list[Json], *, knows_results: bool) -> list[Json]:
+    """As Hermes would, in the text of the roles that every template has.
+
+    A model that has not learnt Hermes' results is told what to do with them.
+    """
+    advice = "" if knows_results else _AFTER_RESULTS
     written: list[Json] = []
     for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
         if is_result:
             results = (f"<tool_response>\n{m['content']}\n</tool_response>" for m in group)
-            written.append({"role": "user", "content": "\n".join(results)})
+            written.append({"role": "user", "content": "\n".join(results) + advice})
         else:
             written += map(_write_out_calls, group)
     if not tools:

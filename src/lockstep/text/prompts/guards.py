@@ -8,14 +8,22 @@ import re
 from collections.abc import Collection
 
 from lockstep.errors import RequestError
-from lockstep.text.answers.tagged import ARGUMENTS, CALL_END, CALL_ID, THINKINGS, Calls
+from lockstep.text.answers.tagged import (
+    ARGUMENTS,
+    CALL_END,
+    CALL_ID,
+    RESULT,
+    RESULT_END,
+    THINKINGS,
+    Calls,
+)
 from lockstep.text.tokenizers.base import Tags, Tokenizer, any_of
 
 THINKING_TAGS = frozenset(tag for thinking in THINKINGS for tag in thinking[:2])
 _KNOWN_TAGS = {
     *THINKING_TAGS,
     *(calls.opener for calls in Calls),
-    *(CALL_END, CALL_ID, ARGUMENTS, "<tool_response>", "</tool_response>", "<tools>", "</tools>"),
+    *(CALL_END, CALL_ID, ARGUMENTS, RESULT, RESULT_END, "<tools>", "</tools>"),
 }
 _BRACKETED = re.compile(r"<\S+>|\[\S+\]")
 _BARRED = re.compile(r"<[|｜].+[|｜]>")
