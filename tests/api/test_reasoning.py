@@ -1,5 +1,7 @@
 """Reasoning in the Python API and in the terminal."""
 
+import io
+
 import pytest
 from typer.testing import CliRunner
 
@@ -40,5 +42,6 @@ def test_a_chat_gives_reasoning_apart_from_the_text(model):
 
 @pytest.mark.parametrize("command", [["chat"], ["generate", "Hi", "--chat"]])
 def test_a_command_prints_reasoning_on_standard_error(model, command):
-    result = CliRunner().invoke(app, [command[0], str(model), *command[1:]], input="Hi\n")
+    pipe = io.BufferedReader(io.BytesIO(b"Hi\n"))  # as a real standard input is
+    result = CliRunner().invoke(app, [command[0], str(model), *command[1:]], input=pipe)
     assert (result.exit_code, result.stdout, "Hm.\n" in result.stderr) == (0, "Hello\n", True)
