@@ -41,7 +41,8 @@ def test_a_chat_gives_reasoning_apart_from_the_text(model):
 
 
 @pytest.mark.parametrize("command", [["chat"], ["generate", "Hi", "--chat"]])
-def test_a_command_prints_reasoning_on_standard_error(model, command):
-    pipe = io.BufferedReader(io.BytesIO(b"Hi\n"))  # as a real standard input is
-    result = CliRunner().invoke(app, [command[0], str(model), *command[1:]], input=pipe)
+def test_a_command_prints_reasoning_on_standard_error(model, command, monkeypatch):
+    pipe = io.BufferedReader(io.BytesIO(b"Hi\n"))  # a real one can be peeked at
+    monkeypatch.setattr("typer.testing.make_input_stream", lambda *_: pipe)
+    result = CliRunner().invoke(app, [command[0], str(model), *command[1:]])
     assert (result.exit_code, result.stdout, "Hm.\n" in result.stderr) == (0, "Hello\n", True)
