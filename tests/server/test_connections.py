@@ -77,6 +77,13 @@ def post(*headers, body=b'{"prompt": "a"}'):
     return b"\r\n".join([b"POST /tokenize HTTP/1.1", length, *headers, b"", body])
 
 
+@pytest.mark.parametrize("route", [b"POST /v1/completions", b"POST /generate", b"PUT /tokenize"])
+def test_a_length_of_thousands_of_digits_is_a_bad_request(server, route):
+    head = b"%b HTTP/1.1\r\nConnection: close\r\nContent-Length: %b2\r\n\r\n"
+    data = all_of(connect(server, head % (route, b"0" * 5000) + b"{}"))
+    assert (data[:12], b"Content-Length has 5001 digits" in data) == (b"HTTP/1.1 400", True)
+
+
 # Java's HttpClient and `curl --http2` send these to every http:// URL.
 H2C = b"Connection: Upgrade, HTTP2-Settings", b"Upgrade: h2c", b"HTTP2-Settings: AAMAAABk"
 

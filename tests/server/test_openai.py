@@ -266,7 +266,7 @@ def test_the_default_length_yields_to_the_context(server):
 @pytest.mark.parametrize(
     "body",
     [
-        {"model": "served/name", "user": "u", "max_new_tokens": 3, "stop": [""], "top_k": -1},
+        {"model": "served/name", "user": "u", "stop": [""], "top_k": -1},
         {"model": "tgi", "seed": -1, "top_p": 0, "response_format": {"type": "text"}},
         {"seed": -5, "logit_bias": {"7": -100}, "watermark": False, "stop": None, "n": None},
     ],

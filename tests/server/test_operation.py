@@ -369,15 +369,13 @@ def test_a_salt_keeps_prefixes_apart_and_changes_no_bit(server):
 def test_every_dialect_takes_a_salt(server, name):
     method, path, body = GENERATIONS[name]
     text = f"{name} {tiny.PROSE[:200]}"
-    body = body | {
-        "inputs": text,
-        "prompts": [text],
-        "messages": [{"role": "user", "content": text}],
-    }
+    messages = [{"role": "user", "content": text}]
+    prompts = {"inputs": text, "prompts": [text], "messages": messages, "max_tokens": 1, "n": 1}
+    body = {key: prompts.get(key, value) for key, value in body.items()}
 
     def next_hit(salt):
         before = server.metrics()["lockstep_cached_prompt_tokens_total"]
-        server.request(method, path, body | {"cache_salt": salt, "max_tokens": 1, "n": 1})
+        server.request(method, path, body | {"cache_salt": salt})
         return server.metrics()["lockstep_cached_prompt_tokens_total"] > before
 
     assert [next_hit(salt) for salt in "aba"] == [False, False, True]

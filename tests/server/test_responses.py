@@ -45,6 +45,13 @@ def prompt_of(server, **body):
     return create(server, max_output_tokens=1, return_token_ids=True, **body)["prompt_token_ids"]
 
 
+def test_instructions_need_no_input(server):
+    wanted = prompt_of(server, input=[said("system", "Greet.")])
+    assert prompt_of(server, instructions="Greet.") == wanted
+    counted = server.post(PATH + "/input_tokens", instructions="Greet.").json()
+    assert counted["input_tokens"] == len(wanted)
+
+
 @BOTH
 def test_the_answer_has_the_tokens_and_logprobs_of_a_chat_completion(server, ask):
     options = {"temperature": 0.9, "top_k": 30, "seed": 5, "top_logprobs": 2, "ignore_eos": True}

@@ -126,6 +126,13 @@ def test_a_models_own_sampling_defaults_count_for_openai_alone(model_copy, serve
     assert same == [True, True, False]
 
 
+def test_best_of_takes_a_temperature_of_1_and_is_then_greedy(server):
+    greedy = generate(server, max_new_tokens=5)
+    answer = generate(server, best_of=2, temperature=1.0, max_new_tokens=5)
+    (other,) = answer["details"].pop("best_of_sequences")
+    assert (answer, other["generated_text"]) == (greedy, greedy["generated_text"])
+
+
 def test_best_of_returns_the_winner_and_lists_the_losers_with_their_seeds(server):
     answer = generate(server, best_of=3, do_sample=True, max_new_tokens=9)
     others = answer["details"].pop("best_of_sequences")

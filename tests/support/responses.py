@@ -9,7 +9,7 @@ from openai.types.responses import Response, ResponseItemList, ResponseStreamEve
 _EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 # Lockstep's own fields, and those that the SDK types in some places but not in others.
 _EXTRAS = {
-    "Response": {"seed", "system_fingerprint", "prompt_token_ids", "token_ids", "store"},
+    "Response": {"seed", "date", "system_fingerprint", "prompt_token_ids", "token_ids", "store"},
     "ResponseCustomToolCall": {"status"},
     "Logprob": {"bytes"},
     "LogprobTopLogprob": {"bytes"},

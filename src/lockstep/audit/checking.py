@@ -2,7 +2,7 @@
 
 import datetime
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from lockstep.batch.lines import Line
 from lockstep.checks import shown
 from lockstep.server.bodies import Json
 from lockstep.server.errors import ApiError
+from lockstep.server.fields import Fields
 from lockstep.server.openai.completions import as_batch
 from lockstep.server.openai.conversations import is_from_text_generation
 from lockstep.server.run import Run
@@ -124,6 +125,9 @@ class _AuditExchange(LineExchange):
         """The fingerprint says which model it is, whatever name it was served under."""
         values = self._values = await super().json()
         return values if is_from_text_generation(values) else values | {"model": None}
+
+    def check_fields(self, fields: Fields, values: Mapping[str, Any]) -> None:
+        """A server that answered in spite of a misnamed field gave that field no effect."""
 
     def start(self, readers: Sequence[Reader[Piece]], *, stream: bool = False) -> Run[Piece]:
         claims = read_claims(self._logged)[: len(readers)]

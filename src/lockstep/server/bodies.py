@@ -23,7 +23,7 @@ PATIENCE_SECONDS = 60
 
 
 class Body(BaseModel):
-    """Unknown keys are ignored. Long lists skip validation here, which would hold the GIL."""
+    """fields.py sees to unknown keys. Long lists skip validation here, which would hold the GIL."""
 
     model_config = ConfigDict(strict=True, extra="ignore")
 
@@ -55,7 +55,10 @@ async def read_body(request: Request, limit: int, flag: str) -> bytearray:
             message = f"the body has more than this server's limit of {limit} bytes ({flag})"
             raise ApiError(413, "too_large", message)
 
-    check_size(int(request.headers.get("content-length", 0)))
+    try:
+        check_size(int(length := request.headers.get("content-length", "0")))
+    except ValueError:  # the HTTP parser takes any number of leading zeros
+        raise ApiError(400, "header", f"Content-Length has {len(length)} digits") from None
     if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise ApiError(415, "media_type", "send the body uncompressed")
     # Any web page may post a form here without asking. JSON needs the consent that CORS gives.

@@ -14,6 +14,7 @@ from lockstep.api.requests import RequestBuilder
 from lockstep.engine.handle import EngineHandle
 from lockstep.errors import ContextError, OptionError
 from lockstep.server.courier import Courier
+from lockstep.server.fields import FieldChecker
 from lockstep.server.metrics import Metrics
 from lockstep.server.openai.responses.store import Store
 from lockstep.server.recording.recorder import Recorder
@@ -43,6 +44,7 @@ class Service:
         self.started_at = int(time.time())
         self.num_queued = 0  # answers that were accepted and are not finished
         self.metrics = Metrics(model, engine)
+        self.field_checker = FieldChecker()
         self.store = Store(settings.store, settings.store_size)
         self.recorder: Recorder | None = None
         self.token_bytes = functools.cache(model.tokenizer.token_bytes)

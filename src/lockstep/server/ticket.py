@@ -4,7 +4,7 @@ import datetime
 import json
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lockstep.api.answers import Piece, Reader
@@ -12,6 +12,7 @@ from lockstep.checks import Checker, shown
 from lockstep.errors import RequestError
 from lockstep.server.callers import ANONYMOUS
 from lockstep.server.errors import ApiError, as_api_error, invalid
+from lockstep.server.fields import Fields
 from lockstep.server.run import Run
 from lockstep.server.service import Service
 
@@ -34,6 +35,10 @@ class Ticket:
         self.run: Run[Any] | None = None
         self.is_generation = False
         self._holds_place = False
+
+    def check_fields(self, fields: Fields, values: Mapping[str, Any]) -> None:
+        """On a helper thread, since it walks the body."""
+        self.service.field_checker.check(fields, values)
 
     def cache_salt(self, in_body: object) -> bytes:
         """The prefix cache is the caller's own, and the body's field divides it further."""

@@ -9,6 +9,7 @@ from lockstep.errors import RequestError
 from lockstep.server.bodies import Body
 from lockstep.server.errors import invalid
 from lockstep.server.exchange import Exchange
+from lockstep.server.fields import Fields
 from lockstep.server.openai.common import check_model, write_error
 from lockstep.server.routes import Route
 from lockstep.server.tgi import tokenizing as tgi
@@ -47,6 +48,10 @@ class TokenizerInfo(TypedDict):
     chat_template: str | None
 
 
+_TOKENIZE_FIELDS = Fields(TokenizeBody.model_fields)
+_DETOKENIZE_FIELDS = Fields(DetokenizeBody.model_fields)
+
+
 async def tokenize(exchange: Exchange) -> Response:
     values = await exchange.json()
     if "inputs" in values:
@@ -59,6 +64,7 @@ async def tokenize(exchange: Exchange) -> Response:
     check_model(exchange.service, body.model)
 
     def respond() -> Response:
+        exchange.check_fields(_TOKENIZE_FIELDS, values)
         ids = exchange.service.encode(body.prompt, add_special_tokens=body.add_special_tokens)
         return json_response(Tokenized(tokens=ids, count=len(ids), max_model_len=model.max_context))
 
@@ -66,10 +72,12 @@ async def tokenize(exchange: Exchange) -> Response:
 
 
 async def detokenize(exchange: Exchange) -> Response:
-    body, service = DetokenizeBody.read(await exchange.json()), exchange.service
+    values = await exchange.json()
+    body, service = DetokenizeBody.read(values), exchange.service
     check_model(service, body.model)
 
     def respond() -> Response:
+        exchange.check_fields(_DETOKENIZE_FIELDS, values)
         ids = service.builder.token_ids("a token id", _check.items("tokens", body.tokens))
         return json_response(Detokenized(prompt=service.model.tokenizer.decode(ids)))
 

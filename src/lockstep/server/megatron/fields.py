@@ -6,6 +6,7 @@ from typing import Any
 
 from lockstep.server.bodies import Json
 from lockstep.server.errors import ApiError, check_limit, invalid
+from lockstep.server.fields import Fields
 from lockstep.server.settings import ServerSettings
 
 MAX_PROMPTS = 128
@@ -31,6 +32,9 @@ class ApiBody:
     beam_width: int | None = None
     stop_token: int | None = None
     length_penalty: float = 1.0
+
+
+FIELDS = Fields([*ApiBody.__annotations__, "cache_salt"], _RETIRED)
 
 
 def refusal_with_200(message: str) -> ApiError:

@@ -17,7 +17,7 @@ from lockstep.server.bodies import Json
 from lockstep.server.choices import choice_readers, require_logits
 from lockstep.server.errors import invalid
 from lockstep.server.exchange import Exchange
-from lockstep.server.megatron.fields import read_api_body, refusal_with_200
+from lockstep.server.megatron.fields import FIELDS, read_api_body, refusal_with_200
 from lockstep.server.wire import finite, json_response
 from lockstep.text.tokenizers.base import Tokenizer
 
@@ -61,6 +61,7 @@ class _Job:
         self._service = exchange.service
         self._model = self._service.model
         body = self.body = read_api_body(values, self._service.settings)
+        exchange.check_fields(FIELDS, values)
         _check.integer("random_seed", body.random_seed or 0, 0, MAX_SEED)
         if body.add_BOS and self._model.end_of_text_id is None:
             raise invalid("add_BOS needs an end-of-document token, and this model names none")

@@ -12,6 +12,7 @@ from lockstep.errors import RequestError
 from lockstep.server.bodies import MAX_VALUES, parse_as
 from lockstep.server.errors import ApiError, invalid
 from lockstep.server.exchange import Exchange
+from lockstep.server.fields import Fields
 from lockstep.server.megatron.fields import ApiBody, require_list
 from lockstep.server.megatron.generating import Sampled, Searched, api
 from lockstep.server.routes import Route
@@ -21,6 +22,7 @@ from lockstep.text.tokenizers.base import Tokenizer
 # A whole task's texts are tokenised in turns of about this size, between other requests' work.
 _TURN_CHARS = 256 << 10
 _CHARS_PER_CALL = 64  # what one more text costs, however short
+_NULL = msgspec.Raw(b"null")
 
 _check = Checker(RequestError)
 
@@ -48,11 +50,8 @@ class Metadata(TypedDict):
     max_length: int
 
 
-class _UnparsedTexts(msgspec.Struct):
-    """This body may be huge, so nothing but the texts is ever built from it."""
-
-    prompts: msgspec.Raw = msgspec.Raw()
-    is_continuation: msgspec.Raw = msgspec.Raw(b"false")
+_TOKENIZE_FIELDS = Fields(TokenizeTexts.__annotations__)
+_DETOKENIZE_FIELDS = Fields(DetokenizeLists.__annotations__)
 
 
 def write_error(error: ApiError) -> Response:
@@ -73,9 +72,11 @@ async def tokenize_texts(exchange: Exchange) -> Response:
 
 
 async def detokenize_lists(exchange: Exchange) -> Response:
-    service, lists = exchange.service, require_list(await exchange.json(), "seqs")
+    service, values = exchange.service, await exchange.json()
+    lists = require_list(values, "seqs")
 
     def respond() -> Response:
+        exchange.check_fields(_DETOKENIZE_FIELDS, values)
         rows = (service.builder.token_ids("a token id", _check.items("a seq", x)) for x in lists)
         return json_response(DetokenizedTexts(text=list(map(service.model.tokenizer.decode, rows))))
 
@@ -94,17 +95,19 @@ async def metadata(exchange: Exchange) -> Response:
 
 
 def _read_texts(exchange: Exchange) -> tuple[list[str], bool]:
-    body = parse_as(_UnparsedTexts, exchange.data, exchange.service.settings.max_json_depth)
-    values = {}
+    """This body may be huge, so nothing but the texts is ever built from it."""
     num_quotes = exchange.data.count(b'"') - exchange.data.count(b'\\"')
     if num_quotes // 2 > MAX_VALUES:
         raise ApiError(413, "too_large", f"the body has more than {MAX_VALUES} texts")
-    if len(body.prompts):
+    body = parse_as(dict[str, msgspec.Raw], exchange.data, exchange.service.settings.max_json_depth)
+    values = {}
+    if "prompts" in body:
         try:
-            values["prompts"] = msgspec.json.decode(body.prompts, type=list[str])
+            values["prompts"] = msgspec.json.decode(body["prompts"], type=list[str])
         except (msgspec.DecodeError, UnicodeDecodeError):
             raise invalid("prompts is not a list of strings") from None
-    if (flag := bytes(body.is_continuation)) not in (b"true", b"false"):
+    exchange.check_fields(_TOKENIZE_FIELDS, {name: x for name, x in body.items() if x != _NULL})
+    if (flag := bytes(body.get("is_continuation", b"false"))) not in (b"true", b"false"):
         raise invalid("is_continuation must be a boolean value")
     texts = require_list(values, "prompts")
     exchange.service.check_text_length(max(texts, key=len))

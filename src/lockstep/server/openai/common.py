@@ -9,8 +9,10 @@ from lockstep.checks import Checker, shown
 from lockstep.errors import RequestError
 from lockstep.server.bodies import Json, Unbuilt
 from lockstep.server.errors import ApiError, check_limit, invalid
-from lockstep.server.openai.schemas import Alternative, SamplingBody
+from lockstep.server.fields import Fields
+from lockstep.server.openai.schemas import Alternative, SamplingBody, StreamOptions
 from lockstep.server.service import Service
+from lockstep.server.ticket import Ticket
 from lockstep.server.wire import finite, json_response
 
 ToolMode = Literal["none", "auto", "required"]
@@ -31,9 +33,14 @@ UNBUILT: Unbuilt = {
     **dict.fromkeys(["thinking_token_budget", "repetition_detection", "kv_transfer_params"], ()),
     "bad_words": ([],),
     **dict.fromkeys(["adapter_id", "lora_request", "lora_path", "prompt_embeds"], ()),
-    **dict.fromkeys(["grammar", "json_schema", "allowed_token_ids"], ()),
+    "allowed_token_ids": (),
     **dict.fromkeys(["prompt_logprobs", "logprob_token_ids", "truncate_prompt_tokens"], ()),
 }
+# Fields that are checked apart from a body's schema.
+PASSED = (*UNBUILT, "best_of", "store", "guided_whitespace_pattern", "structural_tag")
+STREAM_OPTIONS = Fields(StreamOptions.model_fields)
+# lm-eval sends these with every generation.
+_LM_EVAL_KEYS = {"model", "temperature", "stop", "seed"}
 _SAME_IN_PARAMS = (
     "n",
     "temperature",
@@ -73,6 +80,15 @@ def check_model(service: Service, name: str | None) -> None:
     if name != served and name not in _PLACEHOLDER_NAMES and not service.model.is_scripted:
         message = f"this server has the model {served!r} and no adapters, so not {shown(name)}"
         raise ApiError(404, "model_not_found", message, param="model")
+
+
+def check_fields(ticket: Ticket, fields: Fields, values: Json) -> None:
+    """Some of lm-eval's own tasks have `max_new_tokens`, which it sends beside its real limit."""
+    has_limit = "max_tokens" in values or "max_completion_tokens" in values
+    if has_limit and values.keys() >= _LM_EVAL_KEYS and "max_new_tokens" in values:
+        ticket.service.field_checker.log_once("max_new_tokens")
+        values = values | {"max_new_tokens": None}
+    ticket.check_fields(fields, values)
 
 
 def check_alternatives(service: Service, name: str, count: int | None) -> None:

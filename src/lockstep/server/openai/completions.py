@@ -12,10 +12,14 @@ from lockstep.server.bodies import Json, refuse_unbuilt
 from lockstep.server.choices import check_counts, choice_readers
 from lockstep.server.errors import invalid
 from lockstep.server.exchange import Exchange
+from lockstep.server.fields import Fields
 from lockstep.server.openai.answering import Answer
 from lockstep.server.openai.common import (
+    PASSED,
+    STREAM_OPTIONS,
     UNBUILT,
     check_alternatives,
+    check_fields,
     check_model,
     sampling_params,
     token_text,
@@ -27,6 +31,10 @@ from lockstep.text.detokenizer import Utf8Decoder
 from lockstep.text.tokenizers.spans import character_offsets
 
 DEFAULT_MAX_TOKENS = 16
+
+_FIELDS = Fields(
+    CompletionBody.model_fields, {*PASSED, "suffix"}, {"stream_options": STREAM_OPTIONS}
+)
 
 
 class _Cursor:
@@ -47,6 +55,7 @@ class CompletionsAnswer(Answer):
 
     def __init__(self, exchange: Exchange, values: Json) -> None:
         service = self._service = exchange.service
+        check_fields(exchange, _FIELDS, values)
         body = self._body = CompletionBody.read(values)
         check_model(service, body.model)
         refuse_unbuilt(values, UNBUILT | {"suffix": ("",), "best_of": (1, body.n)})

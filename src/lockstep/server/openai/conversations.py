@@ -6,15 +6,27 @@ from lockstep.checks import Checker
 from lockstep.errors import RequestError
 from lockstep.server.bodies import Json, Unbuilt, refuse_unbuilt
 from lockstep.server.errors import invalid
+from lockstep.server.fields import Fields
 from lockstep.server.openai.common import (
+    PASSED,
+    STREAM_OPTIONS,
     UNBUILT,
     ToolMode,
+    check_fields,
     check_model,
     names_a_tool,
     optional_text,
 )
 from lockstep.server.openai.formats import read_grammar, read_tool_grammar
-from lockstep.server.openai.schemas import ChatBody, Role
+from lockstep.server.openai.schemas import (
+    ChatBody,
+    ChatMessage,
+    CustomTool,
+    Function,
+    ReasoningOptions,
+    Role,
+)
+from lockstep.server.synonyms import MESSAGES, TOOLS
 from lockstep.server.ticket import Ticket
 from lockstep.text.conversation import Conversation, Ending, Message, Tool
 
@@ -39,6 +51,27 @@ _UNBUILT_IN_MESSAGES: Unbuilt = {"function_call": (), "audio": ()}
 _TOOL_TYPES = ("function", "custom")
 # The text-generation package sends these in every chat request, as nulls if they are not set.
 _TEXT_GENERATION_KEYS = {"repetition_penalty", "logit_bias", "top_logprobs", "tools", "tool_choice"}
+_TOOL = Fields(
+    ["type", *_TOOL_TYPES],
+    objects={
+        "function": Fields(Function.__annotations__, ["arguments"]),
+        "custom": Fields(CustomTool.__annotations__),
+    },
+    synonyms=TOOLS,
+    types=_TOOL_TYPES,
+)
+_MESSAGE = Fields(
+    ChatMessage.__annotations__, [*_UNBUILT_IN_MESSAGES, "name", "reasoning"], synonyms=MESSAGES
+)
+_FIELDS = Fields(
+    ChatBody.model_fields,
+    {*PASSED, *_UNBUILT, "text"},
+    {
+        "stream_options": STREAM_OPTIONS,
+        "reasoning": Fields(ReasoningOptions.model_fields, ["enabled", "exclude", "max_tokens"]),
+    },
+    {"tools": _TOOL, "messages": _MESSAGE},
+)
 
 _check = Checker(RequestError)
 
@@ -48,6 +81,7 @@ def is_from_text_generation(values: Json) -> bool:
 
 
 def read_conversation(ticket: Ticket, values: Json) -> tuple[ChatBody, Conversation]:
+    check_fields(ticket, _FIELDS, values)
     body = ChatBody.read(values)
     check_model(ticket.service, body.model)
     refuse_unbuilt(values, _UNBUILT | {"best_of": (1, body.n)})

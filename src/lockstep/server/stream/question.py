@@ -14,6 +14,7 @@ from lockstep.errors import RequestError
 from lockstep.server.bodies import MAX_VALUES
 from lockstep.server.choices import check_counts, choice_readers, require_logits
 from lockstep.server.errors import check_limit, invalid
+from lockstep.server.fields import Fields
 from lockstep.server.openai.common import MAX_LISTED_IDS, check_alternatives
 from lockstep.server.redacting import without_secrets
 from lockstep.server.service import Service
@@ -25,6 +26,7 @@ AnyReader = PartReader | TurnReader | BeamReader
 
 _KEYS = ("version", "type", "id", "prompt", "params", "beam_width", "length_penalty", "cache_salt")
 _OPTIONS = [option.name for option in fields(SamplingParams)]
+_FIELDS = Fields(_KEYS, objects={"params": Fields(_OPTIONS)})
 _BEAM_OPTIONS = ("max_tokens", "stop_token_ids", "ignore_eos", "date")
 _DEFAULTS = SamplingParams()
 
@@ -39,7 +41,8 @@ def read_question(ticket: Ticket, data: bytes) -> list[AnyReader]:
     values = read_values(data, service.settings.max_json_depth, max_values)
     if service.settings.log_prompts:
         _log.info("%s body %s", ticket.id, ascii(without_secrets(values)))
-    for key in values:
+    ticket.check_fields(_FIELDS, values)
+    for key in values:  # only this stream's own clients speak it, so any other key is a mistake
         _check.choice("a key of a submission", key, _KEYS)
     params = _params(service, values.get("params"))
     conventions = Conventions(ticket.cache_salt(values.get("cache_salt")))

@@ -9,6 +9,7 @@ from lockstep.server.exchange import Exchange
 from lockstep.server.openai.conversations import read_conversation
 from lockstep.server.service import Service
 from lockstep.server.tgi.schemas import ChatTokenized, GenerateBody, TokenSpan
+from lockstep.server.tgi.validation import FIELDS
 from lockstep.server.wire import json_response
 from lockstep.text.tokenizers.spans import byte_spans
 
@@ -17,6 +18,7 @@ async def tokenize(exchange: Exchange, values: Json) -> Response:
     service, body = exchange.service, GenerateBody.read(values)
 
     def respond() -> Response:
+        exchange.check_fields(FIELDS, values)
         return json_response(_spans(service, body.inputs, service.encode(body.inputs)))
 
     return await exchange.offload(respond)

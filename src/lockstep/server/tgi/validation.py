@@ -9,13 +9,18 @@ from lockstep.server.bodies import Json, Unbuilt, refuse_unbuilt
 from lockstep.server.choices import choice_readers
 from lockstep.server.errors import invalid
 from lockstep.server.exchange import Exchange
+from lockstep.server.fields import Fields
 from lockstep.server.openai.formats import read_tgi_grammar
 from lockstep.server.service import Service
 from lockstep.server.settings import ServerSettings
 from lockstep.server.tgi.common import max_input_tokens
-from lockstep.server.tgi.schemas import GenerateBody, Parameters
+from lockstep.server.tgi.schemas import GenerateBody, Parameters, RootBody
 
 _UNBUILT: Unbuilt = {"watermark": (False,), "adapter_id": ()}
+# Clients send `stream` to whichever route their user names.
+FIELDS = Fields(
+    RootBody.model_fields, (), {"parameters": Fields(Parameters.model_fields, _UNBUILT)}
+)
 
 _check = Checker(RequestError)
 
@@ -34,6 +39,7 @@ def make_readers(
 ) -> list[PartReader]:
     """One for each of the `best_of` sequences."""
     service, given = exchange.service, parameters_of(body)
+    exchange.check_fields(FIELDS, values)
     refuse_unbuilt(values.get("parameters") or {}, _UNBUILT)
     stop = _check.items("`stop`", [] if given.stop is None else given.stop)
     _check_parameters(given, len(stop), service.settings, stream)
@@ -94,7 +100,8 @@ def _check_parameters(
         raise invalid("`decoder_input_details` == true is not supported when streaming tokens")
     if not 0 < best_of <= settings.max_n:
         raise invalid(f"`best_of` must be > 0 and <= {settings.max_n}. Given: {best_of}")
-    if best_of > 1 and not is_sampled(given):
+    # Here TGI takes any temperature for sampling, though at 1 its answers are greedy.
+    if best_of > 1 and not is_sampled(given) and given.temperature is None:
         raise invalid("you must use sampling when `best_of` is > 1")
     if best_of > 1 and given.seed is not None:
         raise invalid("`seed` must not be set when `best_of` > 1")

@@ -9,12 +9,29 @@ from lockstep.errors import ContextError, RequestError
 from lockstep.server.bodies import Json, Unbuilt, refuse_unbuilt
 from lockstep.server.errors import invalid
 from lockstep.server.exchange import Exchange
-from lockstep.server.openai.common import UNBUILT, check_alternatives, check_model, names_a_tool
+from lockstep.server.fields import Fields
+from lockstep.server.openai.common import (
+    PASSED,
+    STREAM_OPTIONS,
+    UNBUILT,
+    check_alternatives,
+    check_model,
+    names_a_tool,
+)
 from lockstep.server.openai.formats import format_in, read_grammar, read_text_format
 from lockstep.server.openai.responses.items import as_messages, check_outputs, read_items
-from lockstep.server.openai.responses.schemas import Includable, ResponseBody
+from lockstep.server.openai.responses.schemas import (
+    CallOutputItem,
+    Includable,
+    OutputItem,
+    OwnTool,
+    ResponseBody,
+    TextOptions,
+)
 from lockstep.server.openai.responses.tools import Toolbox
 from lockstep.server.openai.responses.truncation import truncated
+from lockstep.server.openai.schemas import ReasoningOptions
+from lockstep.server.synonyms import ITEMS, TOOLS
 from lockstep.text.conversation import Conversation
 
 _UNBUILT: Unbuilt = UNBUILT | {
@@ -31,16 +48,33 @@ _UNBUILT: Unbuilt = UNBUILT | {
     "reasoning.experimental": ({},),
     **dict.fromkeys(["conversation", "prompt", "moderation", "personality", "chat_template"], ()),
 }
-# What chat completions call it.
-_RENAMED = {
-    "messages": "input",
-    "max_tokens": "max_output_tokens",
-    "max_completion_tokens": "max_output_tokens",
-    "reasoning_effort": "reasoning.effort",
-    "response_format": "text.format",
-    "logprobs": "include",
-}
 _NESTED = ("reasoning", "prompt_cache_options")
+_OWN_TOOL = Fields(
+    OwnTool.__annotations__,
+    ["allowed_callers", "async", "defer_loading", "output_schema"],
+    synonyms=TOOLS,
+    types=["function", "custom"],
+)
+_ITEM = Fields(
+    {name for kind in (*get_args(OutputItem), CallOutputItem) for name in kind.__annotations__},
+    ["encrypted_content"],
+    synonyms=ITEMS,
+)
+_FIELDS = Fields(
+    [name for name in ResponseBody.model_fields if name not in ("max_tokens", "response_format")],
+    {*PASSED, *_UNBUILT, *_NESTED},
+    {
+        "stream_options": STREAM_OPTIONS,
+        "reasoning": Fields(ReasoningOptions.model_fields, ["context", "mode", "experimental"]),
+        "text": Fields(TextOptions.model_fields),
+    },
+    {
+        "input": _ITEM,
+        "tools": replace(
+            _OWN_TOOL, lists={"tools": _OWN_TOOL}, types=[*_OWN_TOOL.types, "namespace"]
+        ),
+    },
+)
 _MAX_LOGGED_TYPES = 20
 # OpenAI's limits.
 _MAX_METADATA_PAIRS, _MAX_KEY_CHARS, _MAX_VALUE_CHARS = 16, 64, 512
@@ -52,6 +86,7 @@ _log = logging.getLogger("lockstep.server")
 class Question:
     def __init__(self, exchange: Exchange, values: Json) -> None:
         self._service = exchange.service
+        exchange.check_fields(_FIELDS, values)
         body = self.body = ResponseBody.read(values)
         check_model(self._service, body.model)
         _refuse_unbuilt(values)
@@ -65,7 +100,7 @@ class Question:
         self.is_stored = body.store is not False
         if body.max_output_tokens is not None:
             _check.integer("max_output_tokens", body.max_output_tokens, 1)
-        if body.input is None and body.previous_response_id is None:
+        if body.input is None and body.previous_response_id is None and not body.instructions:
             raise invalid("input is required", "input")
         self.items = read_items([] if body.input is None else body.input)
         self.earlier_items: list[Json] = []
@@ -151,9 +186,6 @@ async def read_question(exchange: Exchange, values: Json) -> Question:
 
 
 def _refuse_unbuilt(values: Json) -> None:
-    for theirs, ours in _RENAMED.items():
-        if values.get(theirs) is not None:
-            raise invalid(f"`{theirs}` is for chat completions; here it is `{ours}`", theirs)
     nested = {
         f"{name}.{key}": value
         for name in _NESTED
