@@ -211,7 +211,8 @@ def test_what_cannot_be_checked_is_not_called_a_forgery(model, records, tmp_path
 
 
 def test_a_log_brings_its_own_context_date_and_name_unless_they_are_given(model, tmp_path, caplog):
-    (template := tmp_path / "template").write_text("{{ strftime_now('%d %B %Y') }}")
+    template = tmp_path / "template"
+    template.write_text("{{ strftime_now('%d %B %Y') }} {{ messages[0].content }}")
     lines = [line(name, CHAT, messages=HELLO, model="mine", ignore_eos=True) for name in "ab"]
     logged = []
     for text, date in zip(lines, ["2020-02-02", "2021-03-04"], strict=True):

@@ -45,9 +45,10 @@ def tagged(choose, _):
     deltas = _read(choose, chat, turn, said)
     if any(delta.kind == "call" for delta in deltas):
         return "called"
-    # What looked like a call and was none is text.
+    # What looked like a call and was none is text. A result's tag may end the answer.
     _, whole = chat.stream(turn, said)
-    if not any(delta.kind == "call" for delta in whole.deltas):
+    has_result = "tool_response>" in said or "TOOL_RESULTS]" in said
+    if not has_result and not any(delta.kind == "call" for delta in whole.deltas):
         assert "".join(delta.text for delta in whole.deltas).count(MARK) == said.count(MARK)
     return "answered"
 
@@ -82,6 +83,7 @@ def _read(choose, chat, turn, said):
     assert whole._replace(part=whole.part[1:]) == at_once._replace(part=at_once.part[1:])
     order = [delta.item for piece in pieces for delta in piece.deltas]
     assert order == sorted(order)
-    text = "".join(delta.text for delta in whole.deltas)
-    assert text.encode().count(MARK.encode()) <= said.count(MARK)  # half a character would raise
+    for kind in ("reasoning", "call"):  # a call may have been shown as reasoning first
+        text = "".join(delta.text for delta in whole.deltas if delta.kind != kind)
+        assert text.encode().count(MARK.encode()) <= said.count(MARK)  # half a character raises
     return whole.deltas

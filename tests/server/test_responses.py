@@ -192,7 +192,9 @@ def test_a_message_is_the_final_answer_only_if_nothing_is_left_to_do(server, tex
 @pytest.mark.parametrize(("choice", "count"), [(PING, 1), ("required", 2)])
 def test_a_named_tool_is_called_once(server, choice, count):
     shy = dict.fromkeys(server.model.eos_token_ids, -100)
-    body = {"tools": [PING], "tool_choice": choice, "logit_bias": shy, "max_output_tokens": 200}
+    schema = {"properties": {"n": {"enum": [*range(9)]}}, "required": ["n"]}
+    tool = PING | {"parameters": schema | {"additionalProperties": False}}  # so that calls differ
+    body = {"tools": [tool], "tool_choice": choice, "logit_bias": shy, "max_output_tokens": 200}
     assert len(create(server, input="a", seed=1, **body)["output"][:2]) == count
 
 

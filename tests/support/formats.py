@@ -142,7 +142,7 @@ class Chat:
             chat_template=ChatTemplate(source, tokenizer, DATE, **options),
             eos_token_ids=find_eos_ids([], tokenizer, size),
             sampling_defaults=read_sampling_defaults(Config("none", {})),
-            max_context=100_000,
+            full_context=100_000,
             page_size=16,
             num_pages=10_000,
             fingerprint="",

@@ -108,6 +108,14 @@ def test_a_given_template_is_read_from_json(tiny_model, tmp_path, variant, value
     assert (prompt, fingerprint) == ("<Hi\n>", loaded("mine.jinja", QUOTING)[1])
 
 
+def test_a_given_template_for_tools_is_read_for_gguf_too(tiny_model, tmp_path):
+    both = listed(default=SAID, tool_use="b" + FORMATS["hermes"][0])
+    (path := tmp_path / "mine.json").write_text(json.dumps(both))
+    with LLM(tiny_model("mixed.gguf"), chat_template=path) as llm:
+        prompt = llm._model.chat_template.prompt(Conversation(HELLO, [TIME]), len)
+    assert prompt.text.startswith("b<tools>")
+
+
 DROPPING = [
     "User: {{ prompt }}\nAssistant:",
     "User: {prompt}\nAssistant:",

@@ -26,7 +26,7 @@ from lockstep.models.gguf_rope import YARN_ATTN_FACTOR
 from lockstep.models.qwen import stack_if_stored_so
 from lockstep.models.spec import ModelSpec
 from lockstep.models.unused import refuse_unused
-from lockstep.text.prompts.template_files import read_given_template
+from lockstep.text.prompts.template_files import read_given_template, read_given_tool_template
 from lockstep.text.tokenizers.base import NO_TOKENIZER, Tokenizer, has_tokenizer, load_tokenizer
 
 # Sees the spec, and whether the weights are quantised, as soon as both are known.
@@ -120,7 +120,8 @@ def _from_gguf(
         template = metadata.text("tokenizer.chat_template", "") or None
         tool_template = metadata.text("tokenizer.chat_template.tool_use", "") or None
     else:
-        template, tool_template = read_given_template(template_path), None
+        template = read_given_template(template_path)
+        tool_template = read_given_tool_template(template_path)
     generation = read_gguf_generation(metadata, vocabulary.end_ids)
     eos_token_ids = find_eos_ids([generation], tokenizer, spec.vocab_size)
     defaults = read_sampling_defaults(generation)
