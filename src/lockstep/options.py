@@ -35,6 +35,7 @@ class EngineArguments(TypedDict, total=False):
     speculate: str | os.PathLike[str] | None
     isa: str | None
     chat_template: str | os.PathLike[str] | None
+    generation_config: bool | None
     modalities: str | os.PathLike[str] | None
     date: str | datetime.date | None
 
@@ -58,6 +59,7 @@ class EngineOptions:
     speculate: str | None = None
     isa: str | None = None
     chat_template: str | None = None
+    generation_config: bool = True
     modalities: str | None = None
     date: datetime.date | None = None
     # `parse` refuses these: they are for whoever starts an engine beside or after another.
@@ -97,7 +99,7 @@ def _parse(name: str, value: object) -> object:
             return _check.integer(name, value, 1)
         case "max_batch_tokens":
             return _check.integer(name, value, 1, MAX_BATCH_TOKENS)
-        case "prefix_cache":
+        case "prefix_cache" | "generation_config":
             return _check.flag(name, value)
         case "chat_template" | "modalities" | "speculate" if isinstance(value, os.PathLike):
             return os.fspath(value)

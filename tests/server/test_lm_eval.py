@@ -148,7 +148,7 @@ def test_the_harness_seed_is_the_one_that_samples(evaluate, folder, tiny_model):
 
 
 def test_a_small_kv_cache_gives_the_same_score_or_a_refusal(evaluate, tiny_model):
-    small = {"kv_cache_size": "28KiB"}
+    small = {"kv_cache_size": "40KiB"}
     with pytest.raises(RequestError, match="--max-context 64"):
         evaluate(LockstepLM(tiny_model("llama"), **small), tasks=["rolling"])
     one, other = (LockstepLM(tiny_model("llama"), max_length=60, **x) for x in (small, {}))

@@ -83,7 +83,7 @@ def read_blueprint(
         # Weights that do not fit the memory as they are may do so with the selected options.
         first_check = (lambda *_: None) if is_selecting else check
         given = modalities or options.modalities
-        source = read_source(files, options.chat_template, first_check, given)
+        source = read_source(files, options, first_check, given)
         spec = source.spec.within(options.max_context or source.spec.max_context)
         blueprint = Blueprint(os.fspath(model), files.commit, source, spec, options)
         if is_selecting:

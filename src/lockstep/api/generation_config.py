@@ -9,6 +9,7 @@ from lockstep.api.params import MAX_BIAS, SamplingParams
 from lockstep.checkpoint.config import Config
 from lockstep.checks import Checker, shown
 from lockstep.errors import ModelError, RequestError
+from lockstep.options import EngineOptions
 from lockstep.text.prompts.harmony import CALL, END, RETURN, is_harmony
 from lockstep.text.tokenizers.base import Tokenizer
 
@@ -69,11 +70,15 @@ def find_eos_ids(configs: list[Config], tokenizer: Tokenizer, vocab_size: int) -
     return tuple(sorted(id for id in ids if id < vocab_size))
 
 
-def read_sampling_defaults(config: Config, context: int | None = None) -> dict[str, Any]:
+def read_sampling_defaults(
+    config: Config, options: EngineOptions, context: int | None
+) -> dict[str, Any]:
     """Applies or refuses each key. The result is part of the fingerprint.
 
     Beyond the keys of `SAMPLER_DEFAULTS`, it has only those that change an answer.
     """
+    if not options.generation_config:
+        return dict(SAMPLER_DEFAULTS)
     try:
         _refuse_unbuilt(config)
         return _read_sampler(config) | _read_ends(config, context) | _read_bans(config)

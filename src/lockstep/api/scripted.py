@@ -37,6 +37,7 @@ _USABLE = (
     "max_batch_tokens",
     "prefix_cache",
     "chat_template",
+    "generation_config",
     "modalities",
     "date",
 )
@@ -109,7 +110,7 @@ def _read(files: ModelFiles, options: EngineOptions) -> tuple[TextSource, int]:
     ids = [*tokenizer.added_tokens, *filter(None, map(tokenizer.piece_id, tokenizer.pieces()))]
     vocab_size = max(max(ids, default=0) + 1, files.config("config.json").size("vocab_size", 1))
     modalities = find_modalities(options.modalities, tokenizer, vocab_size)
-    text = read_text_source(files, options.chat_template, tokenizer, modalities, vocab_size)
+    text = read_text_source(files, options, tokenizer, modalities, vocab_size)
     return text.fitted_to_modalities(), vocab_size
 
 

@@ -26,6 +26,7 @@ from lockstep.models.gguf_rope import YARN_ATTN_FACTOR
 from lockstep.models.qwen import stack_if_stored_so
 from lockstep.models.spec import ModelSpec
 from lockstep.models.unused import refuse_unused
+from lockstep.options import EngineOptions
 from lockstep.text.prompts.template_files import read_given_template, read_given_tool_template
 from lockstep.text.tokenizers.base import NO_TOKENIZER, Tokenizer, has_tokenizer, load_tokenizer
 
@@ -75,26 +76,28 @@ class Source(TextSource):
 
 
 def read_source(
-    files: ModelFiles, template_path: str | None, check: Check, given: GivenModalities
+    files: ModelFiles, options: EngineOptions, check: Check, given: GivenModalities
 ) -> Source:
     """A refusal by `check` may spare a download."""
     filename = choose_gguf(files)
     if filename is None:
-        source = _from_safetensors(files, template_path, check, given)
+        source = _from_safetensors(files, options, check, given)
     else:
-        source = _from_gguf(files, filename, template_path, check, given)
+        source = _from_gguf(files, filename, options, check, given)
     return source.fitted_to_modalities()
 
 
 def _from_safetensors(
-    files: ModelFiles, template_path: str | None, check: Check, given: GivenModalities
+    files: ModelFiles, options: EngineOptions, check: Check, given: GivenModalities
 ) -> Source:
     files.require("config.json")
     config = files.config("config.json")
     check(spec := models.describe(config), "quantization_config" in config)
     tokenizer = load_tokenizer(files) if has_tokenizer(files) else NoTokenizer()
     modalities = _modalities_of(files.name, given, tokenizer, spec)
-    text = read_text_source(files, template_path, tokenizer, modalities, spec.vocab_size)
+    text = read_text_source(
+        files, options, tokenizer, modalities, spec.vocab_size, spec.max_context
+    )
     tensors = read_safetensors(files, spec.renames)
     spec = stack_if_stored_so(_untie_if_stored_apart(spec, config, tensors), tensors)
     return Source(**vars(text), spec=spec, tensors=tensors, config=config.values, is_gguf=False)
@@ -103,7 +106,7 @@ def _from_safetensors(
 def _from_gguf(
     files: ModelFiles,
     filename: str,
-    template_path: str | None,
+    options: EngineOptions,
     check: Check,
     given: GivenModalities,
 ) -> Source:
@@ -116,15 +119,15 @@ def _from_gguf(
     vocabulary = Vocabulary(metadata)
     tokenizer = build_tokenizer(vocabulary, gguf.tensors.digest)
     modalities = _modalities_of(files.name, given, tokenizer, spec)
-    if template_path is None:
+    if options.chat_template is None:
         template = metadata.text("tokenizer.chat_template", "") or None
         tool_template = metadata.text("tokenizer.chat_template.tool_use", "") or None
     else:
-        template = read_given_template(template_path)
-        tool_template = read_given_tool_template(template_path)
+        template = read_given_template(options.chat_template)
+        tool_template = read_given_tool_template(options.chat_template)
     generation = read_gguf_generation(metadata, vocabulary.end_ids)
     eos_token_ids = find_eos_ids([generation], tokenizer, spec.vocab_size)
-    defaults = read_sampling_defaults(generation)
+    defaults = read_sampling_defaults(generation, options, spec.max_context)
     text = TextSource(tokenizer, template, tool_template, eos_token_ids, defaults, modalities)
     config = _reading_of(metadata, spec)
     return Source(**vars(text), spec=spec, tensors=gguf.tensors, config=config, is_gguf=True)

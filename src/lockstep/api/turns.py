@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lockstep.api.answers import ChoiceReader, Part, PartReader
 from lockstep.api.model import Model
-from lockstep.api.params import SamplingParams
+from lockstep.api.params import SamplingParams, grammar_of
 from lockstep.api.requests import RequestBuilder
 from lockstep.api.results import Completion
 from lockstep.engine.request import Request, TokenScore, Update
@@ -57,13 +57,15 @@ class Turn:
 
     def reader(self, parts: PartReader) -> "TurnReader":
         """To use in place of `parts`."""
-        return TurnReader(self._model, parts, self._answers.parser())
+        is_free = self._conversation.grammar is None and grammar_of(parts.params) is None
+        return TurnReader(self._model, parts, self._answers.parser(), is_free)
 
 
 class TurnReader:
     """Stop strings are sought in the message alone, and not in reasoning or in a call."""
 
-    def __init__(self, model: Model, parts: PartReader, parser: Parser) -> None:
+    def __init__(self, model: Model, parts: PartReader, parser: Parser, is_free: bool) -> None:
+        """The message `is_free` if it follows no grammar, which a stop string would break."""
         self.request = parts.request
         tokenizer, params = model.tokenizer, parts.params
         self._silent_ids = parts.silent_ids
@@ -71,7 +73,7 @@ class TurnReader:
         self._parser = parser
         self._tags = {tokenizer.added_ids[tag]: tag for tag in parser.tags}
         self._detokenizer = Detokenizer(tokenizer, keep_markers=not params.skip_special_tokens)
-        self._stops = StopFinder(params.stop, params.include_stop_str_in_output)
+        self._stops = StopFinder(params.stop if is_free else (), params.include_stop_str_in_output)
         self._last_text: Delta | None = None  # the finder may hold back more of its item
         self._last_kind = ""
         self._last_items: dict[str, int] = {}  # of each kind

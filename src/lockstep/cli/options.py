@@ -52,7 +52,15 @@ ENGINE_FLAGS = {
         "scalar, avx2, avx2zen, avxvnni, avx512bw, avx512, avx512bf16, amx or neon. "
         "Default: the best.",
     ),
-    "chat_template": Flag(str, "FILE", "A Jinja template in place of the model's."),
+    "chat_template": Flag(
+        str, "FILE", "A Jinja template, or JSON with one, in place of the model's."
+    ),
+    "generation_config": Flag(
+        bool,
+        None,
+        "Take defaults from the model's generation config. Default: on.",
+        "--use-generation-config/--no-generation-config",
+    ),
     "modalities": Flag(str, "FILE", "JSON that says which ids are vision, video or audio."),
     "date": Flag(str, "YYYY-MM-DD", "The date that a chat template sees. Default: today in UTC."),
 }

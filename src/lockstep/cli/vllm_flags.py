@@ -25,7 +25,8 @@ _REPLACED = {
     "--download-dir": "the variable HF_HUB_CACHE",
     "--config": "its settings as flags",
     "--default-chat-template-kwargs": "chat_template_kwargs in each request",
-    "--generation-config --override-generation-config": "sampling options in each request",
+    "--generation-config": "--no-generation-config in place of its value vllm",
+    "--override-generation-config": "sampling options in each request",
 }
 # These turn on what is always on, or tune what Lockstep does not have.
 _NEEDLESS = """
