@@ -12,11 +12,17 @@ from lockstep.text.tokenizers.base import Tokenizer
 class Vocabulary:
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
         self.size = size
+        self._encode = tokenizer.encode_continuation
         self.num_words = -(-size // 32)
         self.markers = {id: text for text, id in tokenizer.special_ids.items() if id < size}
         tokens = [NOT_TEXT * (id in self.markers) + tokenizer.token_bytes(id) for id in range(size)]
         self.real_tokens = self.mask_of(id for id, data in enumerate(tokens) if data)
         self.tokenizer = index_tokens(tokens)
+
+    def find_token(self, text: str) -> int | None:
+        """Returns the id if the tokenizer makes just one token of the text."""
+        ids = self._encode(text)
+        return ids[0] if len(ids) == 1 and ids[0] < self.size else None
 
     def mask_of(self, token_ids: Iterable[int]) -> Mask:
         bits = np.zeros(32 * self.num_words, bool)
