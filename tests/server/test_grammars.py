@@ -25,6 +25,7 @@ SCHEMA = {
 }
 FOLLOWS = r'\{\s*"ok"\s*:\s*(true|false)\s*\}'
 LABELLED = {"name": "answer", "schema": SCHEMA, "strict": False}
+UUID4 = {"name": "id", "schema": {"type": "string", "format": "uuid4"}, "strict": True}
 CHOICES = ['say "hi"', "é\n", "🐔", ""]
 
 # text-generation uses old parts of pydantic.
@@ -46,6 +47,8 @@ def complete(server, **fields):
         ({"guided_choice": CHOICES}, "|".join(CHOICES)),
         ({"guided_choice": [f"n{i}" for i in range(5000)]}, r"n\d{1,4}"),
         ({"guided_grammar": 'root ::= "x" digit\ndigit ::= [0-9]'}, r"x\d"),
+        ({"guided_grammar": 'root ::= a "a\\u00e9c"\na ::= "a"{1,3}'}, "a{2,4}éc"),
+        ({"guided_json": {"type": "boolean", "readonly": True}}, "true|false"),
         ({"structured_outputs": {"json": SCHEMA, "disable_any_whitespace": False}}, FOLLOWS),
         ({"structured_outputs": {"grammar": 'start: "x" /[0-9]/', "regex": None}}, r"x\d"),
     ],
@@ -79,6 +82,8 @@ def test_a_json_object_whole_and_streamed(server, fields):
         ({"response_format": {"type": "json_object", "schema": SCHEMA}}, "the key 'schema'"),
         ({"response_format": {"type": "text", "value": SCHEMA}}, "type must be one of"),
         ({"guided_json": {"not": {"const": 1}}}, "keyword 'not'"),
+        ({"guided_json": {"const": "\x1b[0m"}}, "control character U+001B"),
+        ({"response_format": {"type": "json_schema", "json_schema": UUID4}}, "format 'uuid4'"),
         ({"guided_json": {}, "guided_regex": "a"}, "guided_json and guided_regex rule each"),
         ({"guided_choice": []}, "one or more strings"),
         ({"guided_choice": [1]}, "an entry of guided_choice must be a string"),

@@ -49,7 +49,7 @@ SCHEMAS = [
 ]
 REGEXES = [r"(yes|no), \d{2,4}/\w{3}", "^[🐔é]{3}$", "", r"[^a]\n.{5}"]
 # Its mask takes too much work, but only after the "!".
-TOO_COSTLY = "[a-z]{20}!" + "a?" * 1000
+TOO_COSTLY = "[a-z]{20}!" + "a?" * 1990
 
 
 @pytest.fixture(scope="module")

@@ -28,8 +28,8 @@ from lockstep.text.grammars import trial as grammar_trial
 from lockstep.text.grammars.compiler import GrammarCompiler
 from lockstep.text.grammars.grammar import MAX_GIVEN_CHARS, MAX_GRAMMAR_CHARS, Grammar
 from lockstep.text.grammars.library import compile_source
-from lockstep.text.grammars.rewrites import SAME_PATTERNS, without_look_ahead
 from lockstep.text.grammars.source import serialize
+from lockstep.text.grammars.strings import SAME_PATTERNS, without_look_ahead
 from lockstep.text.tokenizers.base import load_tokenizer
 from support import tiny
 from support.tiny import END, EOS, START
@@ -275,7 +275,7 @@ def union(*tags):
                 "dependencies": {"a": ["b"]},
                 "propertyNames": {"maxLength": 1},
                 "unevaluatedProperties": False,
-                "maxlength": 3,
+                "dependentRequired": {"a": ["b"]},
             }.items()
         ),
         (schema({"x-guidance": {"lenient": True}}), "keyword 'x-guidance'"),
@@ -289,7 +289,9 @@ def union(*tags):
         (schema({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "oneOf may overlap"),
         (schema(union(["a", "b"], ["b"])), "oneOf may overlap"),
         (schema({"$ref": "other.json#/a"}), "ref must be a pointer"),
-        (schema({"$ref": "#/const", "const": {"maxlength": 1}}), "ref must be a pointer"),
+        (schema({"$ref": "#/const", "const": 1}), "ref must be a pointer"),
+        (schema({"$ref": "#/anyOf/1", "anyOf": [{}]}), "ref must be a pointer"),
+        (schema({"pattern": "^[[:alpha:]]$"}), "no POSIX classes"),
         (schema({"items": {"$id": "a", "items": {"$ref": "#"}}}), "within an inner"),
         (schema({"properties": {"a": {"required": True}}}), "required must be a list"),
         (schema({"minProperties": 2}), "cannot enforce minProperties"),
@@ -381,7 +383,8 @@ def test_threads_share_one_vocabulary(tokenizer):
 
 
 def test_compiling_releases_the_gil(compiler):
-    tokenizer, source = compiler.vocabulary().tokenizer, serialize(schema({"enum": [*range(999)]}))
+    vocabulary = compiler.vocabulary()
+    tokenizer, source = vocabulary.tokenizer, serialize(schema({"enum": [*range(999)]}), vocabulary)
     state = {"inside": False, "seen": False}
 
     def compile_until_seen():

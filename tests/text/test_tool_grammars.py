@@ -191,6 +191,44 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_if_it_is_strict(name, 
         chat.matcher(chat.turn(tools=[WEATHER, replace(odd, is_strict=True)]))
 
 
+@pytest.mark.parametrize("name", ["hermes", "harmony"])
+@pytest.mark.parametrize(
+    ("rule", "good", "bad"),
+    [
+        ({"type": "array", "items": {"type": "string"}, "uniqueItems": True}, ["a"], [1]),
+        ({"type": "string", "not": {"const": "a"}}, "b", 1),
+        ({"type": "string", "pattern": "a(?!b)", "maxLength": 2}, "ac", "acc"),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, 1.5, "a"),
+        ({"type": "float", "minimum": 1}, 1.5, 0),
+        ({"type": "integer", "$ref": "other.json"}, 1, "a"),
+        (
+            {
+                "type": "object",
+                "patternProperties": {"a": {}, "b": {}},
+                "additionalProperties": False,
+            },
+            {"a": 1},
+            1,
+        ),
+    ],
+)
+def test_the_rest_of_a_schema_that_is_not_strict_is_enforced(name, rule, good, bad):
+    properties = {"a": rule, "b": {"type": "string", "pattern": "^b"}}
+    tool = Tool("odd", None, {"properties": properties, "required": ["a", "b"]})
+    turn = chat_in(name).turn(tools=[tool], tool_choice="required")
+    calls = [{"a": good, "b": "b"}, {"a": bad, "b": "b"}, {"a": good, "b": "c"}, {"a": good}]
+    allowed = [chat_in(name).may_say(turn, says(name, ("odd", json.dumps(x)))) for x in calls]
+    assert allowed == [True, False, False, False]
+
+
+def test_an_unknown_format_is_refused_only_in_a_strict_tool():
+    chat, tool = chat_in("hermes"), Tool("odd", None, {"properties": {"a": {"format": "uuid4"}}})
+    turn = chat.turn(tools=[tool], tool_choice="required")
+    assert chat.may_say(turn, says("hermes", ("odd", '{"a": "b"}')))
+    with pytest.raises(RequestError, match=r"the tool 'odd': .* format 'uuid4'"):
+        chat.matcher(chat.turn(tools=[replace(tool, is_strict=True)]))
+
+
 def test_a_fault_is_blamed_on_a_tool_only_if_it_is_the_tools(monkeypatch):
     chat, broken = chat_in("hermes"), Grammar("regex", "(")
     with pytest.raises(RequestError, match="the tool 'note': "):

@@ -4,13 +4,14 @@ import json
 from collections.abc import Callable, Collection
 
 from lockstep.checks import Checker, shown
-from lockstep.errors import RequestError, one_line
+from lockstep.errors import RequestError
 from lockstep.server.bodies import Json, Unbuilt, refuse_unbuilt
 from lockstep.server.errors import invalid
+from lockstep.text.grammars.gbnf.parsing import is_gbnf
 from lockstep.text.grammars.grammar import Grammar, check_size, read_schema
 
 _ANY_OBJECT = Grammar("json_schema", {"type": "object"})
-_LABELS = ("name", "description", "strict")  # a schema is enforced whatever `strict` says
+_LABELS = ("name", "description", "strict")
 _UNBUILT: Unbuilt = {"guided_whitespace_pattern": (), "structural_tag": ()}
 _UNBUILT_OPTIONS: Unbuilt = {
     "disable_fallback": (False, True),  # there is one back end
@@ -113,7 +114,8 @@ def _fields(name: str, value: object, known: Collection[str]) -> Json:
 
 def _labelled_schema(name: str, value: object, *other_keys: str) -> Grammar:
     fields = _fields(name, value, [*other_keys, "schema", *_LABELS])
-    return _schema(f"{name}.schema", fields.get("schema"))
+    schema = read_schema(f"{name}.schema", fields.get("schema"))
+    return Grammar("json_schema", schema, is_strict=fields.get("strict") is True)
 
 
 def _schema(name: str, value: object) -> Grammar:
@@ -138,14 +140,9 @@ def _choice(name: str, value: object) -> Grammar:
 
 
 def _lark_or_gbnf(name: str, value: object) -> Grammar:
-    from llguidance.gbnf_to_lark import any_to_lark
-
     text = _check.text(name, value)
     check_size(name, text)
-    try:
-        return Grammar("lark", any_to_lark(text))
-    except Exception as error:  # the library raises nothing narrower
-        raise invalid(f"{name} is neither Lark nor GBNF: {one_line(error)}", name) from None
+    return Grammar("gbnf" if is_gbnf(text) else "lark", text)
 
 
 # By their keys in `structured_outputs`. Older clients put "guided_" before them, in the body.

@@ -1,1 +1,1 @@
-"""Schemas, regexes and Lark, compiled and followed by llguidance."""
+"""Schemas, regexes, Lark and GBNF, compiled and followed by llguidance."""

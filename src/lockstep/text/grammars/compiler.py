@@ -54,7 +54,8 @@ class GrammarCompiler:
         from lockstep.text.grammars.trial import try_compiling
 
         check_size("the schema or grammar", grammar.key, MAX_GIVEN_CHARS)
-        source, vocabulary = serialize(grammar), self.vocabulary()
+        vocabulary = self.vocabulary()
+        source = serialize(grammar, vocabulary)
         try_compiling(source, vocabulary.size, vocabulary.markers)
         return source
 

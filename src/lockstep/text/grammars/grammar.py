@@ -26,17 +26,18 @@ class GrammarLimitError(RequestError):
 
 @dataclass(frozen=True)
 class Grammar:
-    kind: Kind
+    kind: Kind | Literal["gbnf"]
     source: str | bool | Mapping[str, Any]
     # A Lark grammar refers to each of these as @name. Parts of parts share the one set of names.
     parts: Mapping[str, "Grammar"] = field(default_factory=dict)
+    is_strict: bool = False  # a schema's `format` is enforced or refused, and is never a note
 
     @cached_property
     def key(self) -> str:
         """Equal for equal grammars. The order of a schema's properties counts."""
         source = self.source if isinstance(self.source, str) else _dump("the schema", self.source)
         parts = "".join(f"{name} {part.key}" for name, part in self.parts.items())
-        return f"{self.kind} {len(source)} {len(self.parts)} {source}{parts}"
+        return f"{self.kind} {self.is_strict} {len(source)} {len(self.parts)} {source}{parts}"
 
 
 def check_size(name: str, text: str, limit: int = MAX_GRAMMAR_CHARS) -> None:

@@ -5,13 +5,14 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 # No text has this byte, so llguidance takes a token that starts with it for a marker.
 NOT_TEXT = b"\xff"
 
-# They count work and not time, so they are the same on any machine.
+# They count work and not time, so they are the same on any machine. Those on a step are above
+# llguidance's defaults, at which real schemas fail in the middle of an answer.
 _LIMITS = LLParserLimits(
     initial_lexer_fuel=1_000_000,
     max_grammar_size=500_000,
-    step_lexer_fuel=200_000,
-    step_max_items=50_000,
-    max_items_in_row=2000,
+    step_lexer_fuel=2_500_000,
+    step_max_items=300_000,
+    max_items_in_row=16_000,
     max_lexer_states=50_000,
     verbose_errors=False,
 )

@@ -1,25 +1,14 @@
 """Says in keywords that llguidance has what some others say, where that can be done exactly."""
 
 import itertools
-import re
 from collections.abc import Callable
 from typing import Any
 
 Object = dict[str, Any]
-# The schema that a lone $ref stands for, or else the one given.
+# A schema without its notes, or the one that a lone $ref stands for.
 Follow = Callable[[object], object]
 
 MAX_UNIQUE_VALUES = 5  # they make 326 arrays
-
-_ZOD_DOMAIN = r"[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
-# llguidance cannot negate a pattern. These are Zod's email address and pydantic's Decimal.
-SAME_PATTERNS = {
-    rf"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*){_ZOD_DOMAIN}": (
-        rf"^([A-Za-z0-9_'+\-]+\.)*[A-Za-z0-9_'+\-]*{_ZOD_DOMAIN}"
-    ),
-    r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$": r"^[+-]?(\d+\.?\d*|\.\d+)$",
-}
-_REGEX_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|[()|]", re.DOTALL)
 
 
 def equivalent(key: str, schema: Object, follow: Follow) -> list[object] | None:
@@ -29,25 +18,9 @@ def equivalent(key: str, schema: Object, follow: Follow) -> list[object] | None:
         return [] if value is False else [False]
     if key == "propertyNames":
         return _names(value)
-    if key == "uniqueItems" and value is True:
-        return _unique(schema, follow)
+    if key == "uniqueItems" and isinstance(value, bool):
+        return _unique(schema, follow) if value else []
     return None
-
-
-def without_look_ahead(pattern: str) -> list[str]:
-    """Patterns that a text matches all of if it matches this one. `^(?=a)b` is `^a` and `^b`."""
-    if not pattern.startswith("^(?="):
-        return [SAME_PATTERNS.get(pattern, pattern)]
-    parts, depth, start = [], 0, 1
-    for token in _REGEX_TOKEN.finditer(pattern):
-        depth += (token[0] == "(") - (token[0] == ")")
-        if depth == 0 and token[0] == "|":  # the look-ahead is only the first branch's
-            return [pattern]
-        if depth == 0 and token[0] == ")" and pattern.startswith("(?=", start):
-            parts.append(f"^(?:{pattern[start + 3 : token.start()]})")
-            start = token.end()
-    is_repeated = pattern.startswith(("?", "*", "+", "{"), start)
-    return [pattern] if is_repeated else ["^" + pattern[start:], *parts]
 
 
 def _names(rule: object) -> list[object] | None:

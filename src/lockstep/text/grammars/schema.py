@@ -1,146 +1,264 @@
-"""Narrows a JSON schema to what llguidance enforces exactly, or refuses it."""
+"""Narrows a JSON schema to what llguidance enforces exactly, or says what stands in the way."""
 
 import json
 import math
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
-from urllib.parse import unquote
+import re
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
 
 from lockstep.checks import shown
 from lockstep.errors import RequestError
 from lockstep.text.grammars.grammar import Schema, check_enforced_size, count_chars
 from lockstep.text.grammars.patterns import check_regex
-from lockstep.text.grammars.rewrites import equivalent, without_look_ahead
+from lockstep.text.grammars.references import Path, References
+from lockstep.text.grammars.rewrites import Object, equivalent
+from lockstep.text.grammars.strings import (
+    FORMATS,
+    UNWRITABLE,
+    has_posix_class,
+    in_rust_syntax,
+    without_look_ahead,
+)
+from lockstep.text.grammars.unions import check_branching, expose_branches
 
-_SCHEMAS = {"additionalProperties", "items", "additionalItems", "prefixItems"}
-_SCHEMAS |= {"allOf", "anyOf", "oneOf", "not", "propertyNames"}
-_SCHEMAS_BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
 _LOWER_BOUNDS, _UPPER_BOUNDS = {"minimum", "exclusiveMinimum"}, {"maximum", "exclusiveMaximum"}
-_EXCLUSIVE_BOUNDS = [("exclusiveMinimum", "minimum", 1), ("exclusiveMaximum", "maximum", -1)]
-_NUMBERS = _LOWER_BOUNDS | _UPPER_BOUNDS | {"multipleOf", "const", "enum"}
-_ENFORCED = _SCHEMAS | _SCHEMAS_BY_NAME | _NUMBERS | {"type", "$ref", "required"}
-_ENFORCED |= {"minLength", "maxLength", "pattern", "format"}
-_ENFORCED |= {"minItems", "maxItems", "minProperties", "maxProperties", "uniqueItems"}
-_REWRITTEN = ("not", "propertyNames", "uniqueItems")
-# Any other is an annotation, as the specification has it.
-_FORMATS = {"date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6"}
-_FORMATS |= {"uuid", "uri"}
-# These rule no value out.
-_NOTES = {"title", "description", "default", "examples", "example", "$comment", "deprecated"}
-_NOTES |= {"readOnly", "writeOnly", "contentMediaType", "contentEncoding", "contentSchema"}
-_NOTES |= {"$schema", "$id", "id", "$anchor", "nullable", "discriminator"}
-_NOTES |= {"enumNames", "enumDescriptions", "markdownDescription", "externalDocs"}
+_EXCLUSIVE = {"exclusiveMinimum": "minimum", "exclusiveMaximum": "maximum"}
+_COUNTS = {"minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"}
+_REWRITTEN = {"not", "propertyNames", "uniqueItems"}
+# These only lead to other schemas.
+CONTAINERS = {"properties", "additionalProperties", "items", "prefixItems", "additionalItems"}
+CONTAINERS |= {"anyOf"}
+_ENFORCED = CONTAINERS | _LOWER_BOUNDS | _UPPER_BOUNDS | _COUNTS | _REWRITTEN
+_ENFORCED |= {"type", "const", "enum", "multipleOf", "pattern", "format"}
+_ENFORCED |= {"required", "patternProperties", "allOf", "oneOf", "$ref"}
+_REFUSED = {"if", "contains", "dependencies", "dependentRequired", "dependentSchemas"}
+_REFUSED |= {"unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"}
+_REFUSED |= {"x-guidance"}  # llguidance's own options
+# Any other keyword is a note. `then`, `else`, `minContains` and `maxContains` do nothing alone.
+KEYWORDS = _ENFORCED | _REFUSED
+_DRAFT_3_KEYWORDS = {"disallow", "divisibleBy", "extends"}
+_INTEGER_FORMAT = re.compile(r"(u?)int(8|16|32|64)")  # OpenAPI's
 # llguidance reads every number as a double.
 _MAX_EXACT = 2**53 - 1
 
-_Object = dict[str, Any]
-_Path = tuple[str, ...]
+
+class Fault(NamedTuple):
+    """A keyword that cannot be enforced."""
+
+    path: Path
+    schema: Object
+    key: str
+    cause: str
 
 
-def narrow_schema(root: Schema) -> None:
-    """In place. Raises RequestError, with the keyword and where it is."""
-    by_path: dict[_Path, object] = {}
-    pending: list[tuple[_Path, object, bool]] = [((), root, False)]
-    while pending:
-        path, schema, has_own_base = pending.pop()
-        by_path[path] = schema
+class _UnenforceableError(Exception):
+    """Says why the keyword at hand cannot be enforced."""
+
+
+def narrow_schema(root: Schema, is_strict: bool) -> Object:
+    """Raises RequestError, with the keyword and where it is."""
+    narrowing = Narrowing(root, is_strict)
+    for path, _, _, cause in narrowing.faults[:1]:
+        where = json.dumps("/".join(["#", *path])[-200:], ensure_ascii=False)
+        raise RequestError(f"in the schema at {where}, {cause}")
+    expose_branches(narrowing.copies, narrowing.targets)
+    check_branching(narrowing.copies, narrowing.targets)
+    _tighten_exclusive_bounds(narrowing.copies)
+    definitions = {
+        reference.removeprefix("#/$defs/"): target
+        for reference, target in narrowing.targets.items()
+        if reference != "#"
+    }
+    return narrowing.targets["#"] | {"$defs": definitions}
+
+
+class Narrowing:
+    """Copies what an answer can reach, without notes. It keeps the order of keys, which is that of
+    an answer's properties."""
+
+    def __init__(self, root: Schema, is_strict: bool) -> None:
+        self.faults: list[Fault] = []
+        self.originals: list[Object] = []
+        self.copies: list[Object] = []
+        self.targets: dict[str, Object] = {}  # by the $ref in the copies
+        self._is_strict = is_strict
+        self._references = References(root)
+        self._keywords = KEYWORDS | _DRAFT_3_KEYWORDS if self._references.draft == 3 else KEYWORDS
+        self._names: dict[Path, str] = {}
+        self._pending: list[tuple[Path, Object, Object]] = []
+        self._num_chars = 0
+        self._define((), root)
+        while self._pending:
+            self._fill(*self._pending.pop())
+
+    def _count(self, num_chars: int) -> None:
+        self._num_chars += num_chars
+        check_enforced_size(self._num_chars)
+
+    def _define(self, path: Path, schema: Schema) -> str:
+        if path not in self._names:
+            # The last step is for llguidance's messages.
+            label = re.sub(r"\W", "_", "".join(path[-1:])[:30], flags=re.ASCII)
+            name = self._names[path] = f"#/$defs/{label}-{len(self._names)}" if path else "#"
+            whole = schema if isinstance(schema, dict) else {"allOf": [schema]}
+            self.targets[name] = self._copy(path, whole)
+        return self._names[path]
+
+    def _copy(self, path: Path, schema: object) -> Any:
+        """An object is filled in later, so that depth takes no stack."""
+        self._count(3)  # each is at least "{},"
         if isinstance(schema, dict):
-            has_own_base |= bool(path) and not schema.keys().isdisjoint(["$id", "id"])
-            if has_own_base and "$ref" in schema:
-                raise _refuse(path, "Lockstep cannot follow a $ref within an inner $id")
-            _narrow_keywords(path, schema)
-            pending += [(path + steps, inner, has_own_base) for steps, inner in _inner(schema)]
-            check_enforced_size(3 * (len(by_path) + len(pending)))  # each is at least "{},"
-    schemas = {path: schema for path, schema in by_path.items() if isinstance(schema, dict)}
-    for path, schema in schemas.items():
-        if "$ref" in schema and _target(schema["$ref"]) not in by_path:
-            given = shown(schema["$ref"])
-            raise _refuse(path, f"$ref must be a pointer like '#/$defs/name' to a schema: {given}")
-    _rewrite(schemas, by_path)
-    for schema in schemas.values():
-        # llguidance would see this for itself, but it does not look behind a $ref.
-        if "anyOf" not in schema and _is_tagged_union(schema.get("oneOf"), schemas):
-            schema["anyOf"] = schema.pop("oneOf")
-    _tighten_exclusive_bounds(schemas.values())
-
-
-def _narrow_keywords(path: _Path, schema: _Object) -> None:
-    for key, value in list(schema.items()):
-        if _is_annotation(key, value):
-            del schema[key]
-            continue
-        if key not in _ENFORCED:
-            raise _refuse_keyword(path, key)
-        if isinstance(value, list | dict):
-            check_enforced_size(2 * len(value))  # before each entry is looked at
-        if key in _LOWER_BOUNDS and isinstance(value, int | float) and value < -_MAX_EXACT:
-            schema[key] = -_MAX_EXACT
-        elif key in _UPPER_BOUNDS and isinstance(value, int | float) and value > _MAX_EXACT:
-            schema[key] = _MAX_EXACT
-        elif key in _NUMBERS and _holds_huge_number(value):
-            raise _refuse(path, f"{key} has a number beyond ±{_MAX_EXACT}")
-        elif key == "pattern" and isinstance(value, str):
-            check_regex(value)
-            schema[key], *others = without_look_ahead(value)
-            _also(path, schema, [{key: other} for other in others])
-        elif key == "patternProperties" and isinstance(value, dict):
-            for pattern in value:
-                check_regex(pattern)
-    if not isinstance(required := schema.get("required", []), list):
-        raise _refuse(path, f"required must be a list of names, not {shown(required)}")
-    least = schema.get("minProperties")
-    if isinstance(least, int) and least > max(1, len(set(map(str, required)))):  # a key may repeat
-        raise _refuse(path, "Lockstep cannot enforce minProperties above 1 and the number required")
-
-
-def _is_annotation(key: str, value: object) -> bool:
-    if key == "format":
-        return isinstance(value, str) and value not in _FORMATS
-    if key == "uniqueItems":
-        return value is False
-    return key in _NOTES or (key.startswith("x-") and key != "x-guidance")
-
-
-def _rewrite(schemas: dict[_Path, _Object], by_path: dict[_Path, object]) -> None:
-    def follow(schema: object) -> object:
-        if isinstance(schema, dict) and schema.keys() == {"$ref"}:
-            return by_path[_target(schema["$ref"]) or ()]
+            self._pending.append((path, schema, {}))
+            return self._pending[-1][2]
         return schema
 
-    # All are worked out first, since one may look at a schema that another changes.
-    changes, num_chars = [], 0
-    for path, schema in schemas.items():
-        for key in filter(schema.__contains__, _REWRITTEN):
-            if (others := equivalent(key, schema, follow)) is None:
-                raise _refuse_keyword(path, key)
-            check_enforced_size(num_chars := num_chars + count_chars(others))
-            changes.append((path, schema, key, others))
-    for path, schema, key, others in changes:
-        del schema[key]
-        _also(path, schema, others)
+    def _copy_each(self, path: Path, schemas: object) -> list[object]:
+        if not isinstance(schemas, list):
+            raise _UnenforceableError(f"{path[-1]} must be a list of schemas, not {shown(schemas)}")
+        return [self._copy((*path, str(index)), item) for index, item in enumerate(schemas)]
+
+    def _copy_named(self, path: Path, schemas: object) -> Object:
+        if not isinstance(schemas, dict):
+            raise _UnenforceableError(f"{path[-1]} must be an object, not {shown(schemas)}")
+        self._count(sum(map(len, schemas)))
+        return {name: self._copy((*path, name), item) for name, item in schemas.items()}
+
+    def _fill(self, path: Path, schema: Object, copy: Object) -> None:
+        self.originals.append(schema)
+        self.copies.append(copy)
+        also: list[object] = []
+        for key, value in schema.items():
+            if key in self._keywords:
+                try:
+                    copy |= self._narrowed(path, schema, key, value, also)
+                except _UnenforceableError as error:
+                    self.faults.append(Fault(path, schema, key, str(error)))
+        if also:
+            copy["allOf"] = [*copy.get("allOf", []), *also]
+
+    def _narrowed(
+        self, path: Path, schema: Object, key: str, value: Any, also: list[object]
+    ) -> Object:
+        """Returns what stands for one keyword. What has to hold beside that is added to `also`."""
+        here, has_tuple = (*path, key), isinstance(schema.get("items"), list)
+        match key:
+            case "allOf" | "anyOf" | "oneOf" | "prefixItems":
+                return {key: self._copy_each(here, value)}
+            # llguidance loses the older form of a tuple if other keywords stand in between.
+            case "items" if has_tuple and "prefixItems" not in schema:
+                rest = self._copy((*path, "additionalItems"), schema.get("additionalItems", True))
+                return {"prefixItems": self._copy_each(here, value), "items": rest}
+            case "additionalItems":
+                return {}
+            case "items" if has_tuple:
+                raise _UnenforceableError("items must be one schema if there are prefixItems")
+            case "items" | "additionalProperties":
+                return {key: self._copy(here, value)}
+            case "properties":
+                return {key: self._copy_named(here, value)}
+            case "patternProperties":
+                by_pattern: Object = {}
+                for pattern, inner in self._copy_named(here, value).items():
+                    by_pattern[in_rust_syntax(_checked(pattern))] = inner
+                return {key: by_pattern}
+            case "$ref":
+                target = self._references.resolve(path, value)
+                if isinstance(target, str):
+                    raise _UnenforceableError(target)
+                return {key: self._define(*target)}
+            case "pattern" if isinstance(value, str):
+                self._count(len(value))
+                first, *others = map(in_rust_syntax, without_look_ahead(_checked(value)))
+                also += [{key: other} for other in others]
+                return {key: first}
+            case "format":
+                also += self._format(schema, value)
+                return {}
+            case _ if key in _REWRITTEN:
+                same = equivalent(key, schema, lambda inner: self._follow(path, inner))
+                if same is not None:
+                    also += [self._copy(here, other) for other in same]
+                    return {}
+            case _ if key in _ENFORCED:
+                self._count(count_chars(value))
+                return _narrowed_value(schema, key, value)
+        raise _UnenforceableError(f"Lockstep cannot enforce the keyword {shown(key)}")
+
+    def _format(self, schema: Object, name: object) -> list[Object]:
+        if not isinstance(name, str):
+            raise _UnenforceableError(f"format must be a string, not {shown(name)}")
+        types = schema.get("type", "string")
+        may_be_string = types == "string" or (isinstance(types, list) and "string" in types)
+        if may_be_string and name in FORMATS:
+            return [FORMATS[name]]
+        if may_be_string and self._is_strict:
+            raise _UnenforceableError(f"Lockstep cannot enforce the format {shown(name)}")
+        if self._is_strict and (sized := _INTEGER_FORMAT.fullmatch(name)):
+            count = 2 ** int(sized[2])
+            least = 0 if sized[1] else -count // 2
+            most = least + count - 1
+            return [{"minimum": max(least, -_MAX_EXACT), "maximum": min(most, _MAX_EXACT)}]
+        return []
+
+    def _follow(self, path: Path, schema: object) -> object:
+        """Returns a schema without its notes, or the one that a lone $ref stands for."""
+        schema = self._without_notes(schema)
+        if isinstance(schema, dict) and schema.keys() == {"$ref"}:
+            target = self._references.resolve(path, schema["$ref"])
+            return schema if isinstance(target, str) else self._without_notes(target[1])
+        return schema
+
+    def _without_notes(self, schema: object) -> object:
+        if not isinstance(schema, dict):
+            return schema
+        kept = {key: schema[key] for key in sorted(self._keywords) if key in schema}
+        if not self._is_strict and str(kept.get("format")) not in FORMATS:
+            kept.pop("format", None)
+        return kept
 
 
-def _also(path: _Path, schema: _Object, others: Sequence[object]) -> None:
-    """What is there stays where it is, since a $ref may point to it."""
-    if not isinstance(earlier := schema.get("allOf", []), list):
-        raise _refuse(path, f"allOf must be a list of schemas, not {shown(earlier)}")
-    if others:
-        schema["allOf"] = [*earlier, *others]
+def _checked(pattern: str) -> str:
+    try:
+        check_regex(pattern)
+    except RequestError as error:
+        raise _UnenforceableError(str(error)) from None
+    if has_posix_class(pattern):
+        raise _UnenforceableError(f"a schema's pattern has no POSIX classes: {shown(pattern)}")
+    return pattern
 
 
-def _tighten_exclusive_bounds(schemas: Collection[_Object]) -> None:
-    """llguidance lets a whole exclusive bound through if the other one is less than 1 away."""
-    bounds = (schema.get(key) for schema in schemas for key in _LOWER_BOUNDS | _UPPER_BOUNDS)
-    if not any(isinstance(bound, float) and not bound.is_integer() for bound in bounds):
-        return
-    for schema in schemas:
-        for key, plain, sign in _EXCLUSIVE_BOUNDS:
-            bound = schema.get(plain) if schema.get(key) is True else schema.get(key)  # draft 4
-            if isinstance(bound, int | float) and bound is not False and bound % 1 == 0:
-                schema[key] = bound + sign * max(1e-9, math.ulp(bound))
+def _narrowed_value(schema: Object, key: str, value: object) -> Object:
+    """For a keyword that holds no schema. llguidance checks the type of its value."""
+    if key in _EXCLUSIVE and isinstance(value, bool):  # as in draft 4
+        if not value or _EXCLUSIVE[key] not in schema:
+            return {}
+        value = schema[_EXCLUSIVE[key]]
+    if key in _LOWER_BOUNDS and isinstance(value, int | float):
+        value = max(value, -_MAX_EXACT)
+    if key in _UPPER_BOUNDS and isinstance(value, int | float):
+        value = min(value, _MAX_EXACT)
+    if key == "required" and not isinstance(value, list):
+        raise _UnenforceableError(f"required must be a list of names, not {shown(value)}")
+    if key == "minProperties" and isinstance(value, int):
+        required = schema.get("required")
+        num_required = len(set(map(str, required))) if isinstance(required, list) else 0
+        if value > max(1, num_required):  # a key may repeat
+            raise _UnenforceableError(
+                "Lockstep cannot enforce minProperties above 1 and the number required"
+            )
+    if key not in _COUNTS and key != "required":
+        for scalar in _scalars(value):
+            if isinstance(scalar, int | float) and abs(scalar) > _MAX_EXACT:
+                raise _UnenforceableError(f"{key} has a number beyond ±{_MAX_EXACT}")
+            if isinstance(scalar, str) and (found := UNWRITABLE.search(scalar)):
+                raise _UnenforceableError(
+                    f"{key} has the control character U+{ord(found[0]):04X}, "
+                    "which an answer's strings cannot hold"
+                )
+    return {key: value}
 
 
-def _holds_huge_number(value: object) -> bool:
+def _scalars(value: object) -> Iterator[object]:
     pending = [value]
     while pending:
         match pending.pop():
@@ -148,56 +266,16 @@ def _holds_huge_number(value: object) -> bool:
                 pending += items
             case dict() as items:
                 pending += items.values()
-            case int() | float() as number if abs(number) > _MAX_EXACT:
-                return True
-    return False
+            case scalar:
+                yield scalar
 
 
-def _inner(schema: _Object) -> Iterator[tuple[_Path, object]]:
-    for key, value in schema.items():
-        if key in _SCHEMAS_BY_NAME and isinstance(value, dict):
-            yield from (((key, name), item) for name, item in value.items())
-        elif key in _SCHEMAS and isinstance(value, list):
-            yield from (((key, str(index)), item) for index, item in enumerate(value))
-        elif key in _SCHEMAS:
-            yield (key,), value
-
-
-def _target(reference: object) -> _Path | None:
-    start, *steps = unquote(str(reference)).split("/")
-    return tuple(s.replace("~1", "/").replace("~0", "~") for s in steps) if start == "#" else None
-
-
-def _is_tagged_union(branches: object, schemas: dict[_Path, _Object]) -> bool:
-    """Whether they are objects that all require one property, each with other strings in it."""
-    if not (isinstance(branches, list) and branches and all(isinstance(b, dict) for b in branches)):
-        return False
-    paths = [_target(branch.get("$ref")) for branch in branches]
-    if len(set(paths)) < len(paths) or not all(path in schemas for path in paths):
-        return False
-    objects = [schemas[path] for path in paths if path is not None]
-    if any(schema.get("type") != "object" for schema in objects):
-        return False
-    for name in set.intersection(*({*map(str, s.get("required", []))} for s in objects)):
-        tags = [_tags(schema, name) for schema in objects]
-        if all(tags) and len(set().union(*tags)) == sum(map(len, tags)):
-            return True
-    return False
-
-
-def _tags(schema: _Object, name: str) -> set[str]:
-    match schema.get("properties"):
-        case dict() as properties if isinstance(tag := properties.get(name), dict):
-            values = [tag["const"]] if "const" in tag else tag.get("enum")
-            if isinstance(values, list) and all(isinstance(value, str) for value in values):
-                return set(values)
-    return set()
-
-
-def _refuse_keyword(path: _Path, key: str) -> RequestError:
-    return _refuse(path, f"Lockstep cannot enforce the keyword {shown(key)}")
-
-
-def _refuse(path: _Path, why: str) -> RequestError:
-    where = json.dumps("/".join(["#", *path])[-200:], ensure_ascii=False)
-    return RequestError(f"in the schema at {where}, {why}")
+def _tighten_exclusive_bounds(schemas: Collection[Object]) -> None:
+    """llguidance lets a whole exclusive bound through if the other one is less than 1 away."""
+    bounds = (schema.get(key) for schema in schemas for key in _LOWER_BOUNDS | _UPPER_BOUNDS)
+    if not any(isinstance(bound, float) and not bound.is_integer() for bound in bounds):
+        return
+    for schema in schemas:
+        for key, sign in [("exclusiveMinimum", 1), ("exclusiveMaximum", -1)]:
+            if isinstance(bound := schema.get(key), int | float) and bound % 1 == 0:
+                schema[key] = bound + sign * max(1e-9, math.ulp(bound))

@@ -7,9 +7,11 @@ from llguidance import regex_to_lark
 
 from lockstep.checks import Checker
 from lockstep.errors import RequestError
+from lockstep.text.grammars.gbnf.lark import gbnf_as_lark
 from lockstep.text.grammars.grammar import Grammar, check_enforced_size, count_chars, read_schema
 from lockstep.text.grammars.patterns import check_lark, check_regex
 from lockstep.text.grammars.schema import narrow_schema
+from lockstep.text.grammars.vocabulary import Vocabulary
 
 _JSON_OPTIONS = {
     # Between two tokens of JSON: enough for any usual layout, and too little to pad for ever.
@@ -24,7 +26,7 @@ _ROOT = '%llguidance {"no_forcing": true}\nstart: @lockstep-answer'
 _check = Checker(RequestError)
 
 
-def serialize(grammar: Grammar) -> str:
+def serialize(grammar: Grammar, vocabulary: Vocabulary) -> str:
     by_name: dict[str, Grammar] = {}
     pending = [("lockstep-answer", grammar)]
     while pending:
@@ -32,7 +34,7 @@ def serialize(grammar: Grammar) -> str:
         if by_name.setdefault(name, part).key != part.key:
             raise ValueError(f"two parts of a grammar are called {name}")
         pending += part.parts.items()
-    describer = _Describer()
+    describer = _Describer(vocabulary)
     parts = [{"name": name, **describer.describe(part)} for name, part in by_name.items()]
     try:
         text = json.dumps(
@@ -46,26 +48,27 @@ def serialize(grammar: Grammar) -> str:
 class _Describer:
     """Counts as it goes, so that it stops soon after the limit on size."""
 
-    def __init__(self) -> None:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
         self._num_chars = 0
 
     def describe(self, grammar: Grammar) -> dict[str, Any]:
         if grammar.kind == "json_schema":
-            return {"json_schema": self._enforceable(grammar.source)}
+            return {"json_schema": self._enforceable(grammar.source, grammar.is_strict)}
         text = _check.text("the grammar", grammar.source)
         self._count(len(text))
         if grammar.kind == "lark":
             return {"lark_grammar": check_lark(text, self._enforceable)}
+        if grammar.kind == "gbnf":
+            return {"lark_grammar": gbnf_as_lark(text, self._vocabulary)}
         check_regex(text)
         # The empty group keeps an empty regex from being a comment, and a last backslash an error.
         return {"lark_grammar": f"start: /{regex_to_lark(text + '(?:)', 'dw')}/"}
 
-    def _enforceable(self, given: object) -> dict[str, Any]:
-        schema = read_schema("the schema", given)
-        narrow_schema(schema)
+    def _enforceable(self, given: object, is_strict: bool = False) -> dict[str, Any]:
+        schema = narrow_schema(read_schema("the schema", given), is_strict)
         self._count(count_chars(schema))
-        whole = schema if isinstance(schema, dict) else {"allOf": [schema]}
-        return whole | {"x-guidance": _JSON_OPTIONS}
+        return schema | {"x-guidance": _JSON_OPTIONS}
 
     def _count(self, num_chars: int) -> None:
         self._num_chars += num_chars
