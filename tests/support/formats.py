@@ -8,11 +8,10 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from lockstep import SamplingParams
 from lockstep.api.answers import PartReader
-from lockstep.api.generation_config import find_eos_ids, read_sampling_defaults
+from lockstep.api.generation_config import SAMPLER_DEFAULTS, find_eos_ids
 from lockstep.api.model import Model
 from lockstep.api.requests import Conventions, RequestBuilder
 from lockstep.api.turns import Turn
-from lockstep.checkpoint.config import Config
 from lockstep.engine.constraint import allows
 from lockstep.engine.request import TokenScore, Update
 from lockstep.text.conversation import Conversation, Tool
@@ -141,7 +140,7 @@ class Chat:
             tokenizer=tokenizer,
             chat_template=ChatTemplate(source, tokenizer, DATE, **options),
             eos_token_ids=find_eos_ids([], tokenizer, size),
-            sampling_defaults=read_sampling_defaults(Config("none", {})),
+            sampling_defaults=dict(SAMPLER_DEFAULTS),
             full_context=100_000,
             page_size=16,
             num_pages=10_000,

@@ -222,8 +222,11 @@ def test_a_costly_mask_fails_its_own_answer_and_no_other_with_that_grammar(llm):
         assert [r and r.text for r in error.value.results] == ["7" * 200, None, "7" * 200]
 
 
-def test_a_stop_string_comes_before_the_failure_of_the_next_mask(llm):
-    assert texts(llm, regex=TOO_COSTLY, stop="!", n=1)[0].isalpha()
+def test_the_limit_comes_before_the_failure_of_the_next_mask(llm):
+    params = SamplingParams(regex="!" + "a?" * 1990, max_tokens=1)
+    assert llm.generate([5], params)[0].text == "!"
+    with pytest.raises(GenerationError, match="cannot be followed further"):
+        llm.generate([5], replace(params, max_tokens=2))
 
 
 def test_a_bias_cannot_break_the_grammar(llm):
@@ -242,10 +245,10 @@ def test_stop_ids_end_an_answer_only_where_it_is_complete(llm):
         llm.generate([5], SamplingParams(regex="01", stop_token_ids=[one]))
 
 
-def test_the_limit_and_a_stop_string_cut_an_answer_short(llm):
+def test_the_limit_cuts_an_answer_short_and_a_stop_string_does_not(llm):
     (cut,) = llm.generate([5], SamplingParams(json_schema=PERSON, max_tokens=3))
     assert (cut.finish_reason, len(cut.token_ids)) == ("length", 3)
-    assert set(texts(llm, regex="one, two", stop=",")) == {"one"}
+    assert set(texts(llm, regex="one, two", stop=",")) == {"one, two"}
 
 
 @pytest.mark.parametrize(
