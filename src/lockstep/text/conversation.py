@@ -1,9 +1,9 @@
 """What a chat model is asked and what it says, in the same form for every dialect and model."""
 
 import datetime
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple, Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 from lockstep.text.grammars.grammar import Grammar
 
@@ -59,12 +59,6 @@ class Conversation:
             return []
         allowed = None if self.allowed_tools is None else set(self.allowed_tools)
         return [tool for tool in self.tools if allowed is None or tool.name in allowed]
-
-    def loosened(self, names: Collection[str]) -> Self:
-        """With these tools taking any object."""
-        loose = {"type": "object"}
-        tools = [replace(t, parameters=loose) if t.name in names else t for t in self.tools]
-        return replace(self, tools=tools)
 
 
 class Delta(NamedTuple):

@@ -66,8 +66,8 @@ class HarmonyFormat:
         custom_tools = {tool.name for tool in self._conversation.tools if tool.is_custom}
         return _HarmonyParser(self._open_kind, custom_tools)
 
-    def grammar(self, loose_tools: Collection[str] = ()) -> Grammar | None:
-        conversation = self._conversation.loosened(loose_tools)
+    def grammar(self) -> Grammar | None:
+        conversation = self._conversation
         if self._open_kind == "text":
             return conversation.grammar
         # A call ends the answer, so there is never a second one.

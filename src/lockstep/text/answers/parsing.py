@@ -56,8 +56,8 @@ class Parser(ABC):
 class AnswerFormat(Protocol):
     """Of the answers to one prompt."""
 
-    def grammar(self, loose_tools: Collection[str] = ()) -> Grammar | None:
-        """The arguments of `loose_tools` may be any object."""
+    def grammar(self) -> Grammar | None:
+        """Returns None if the answer is free."""
 
     def parser(self) -> Parser: ...
 

@@ -83,4 +83,4 @@ def arguments_grammar(tool: Tool, conversation: Conversation) -> Grammar:
     if not tool.is_strict and conversation.tool_choice != "required":
         return Grammar("json_schema", {"type": "object"})
     schema = tool.parameters or {"additionalProperties": False}
-    return Grammar("json_schema", {"type": "object", **schema})
+    return Grammar("json_schema", {"type": "object", **schema}, is_strict=tool.is_strict)

@@ -4,8 +4,6 @@ What may be a call is held back until it names a tool and its arguments begin. I
 far, it is text, unless the answer was cut short there.
 """
 
-from collections.abc import Collection
-from dataclasses import replace
 
 from lockstep.text.answers.call_parser import Call, CallParser, EndOfAnswerError
 from lockstep.text.answers.parsing import Parser
@@ -21,9 +19,8 @@ class TaggedFormat:
         self._tokenizer = tokenizer
         self._expected = expected
 
-    def grammar(self, loose_tools: Collection[str] = ()) -> Grammar | None:
-        conversation = self._expected.conversation.loosened(loose_tools)
-        return tagged_grammar(self._tokenizer, replace(self._expected, conversation=conversation))
+    def grammar(self) -> Grammar | None:
+        return tagged_grammar(self._tokenizer, self._expected)
 
     def parser(self) -> Parser:
         return _TaggedParser(self._tokenizer, self._expected)

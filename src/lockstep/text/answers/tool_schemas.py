@@ -29,9 +29,6 @@ def enforceable_grammar(
     grammar = answers.grammar()
     if grammar is None or not conversation.callable_tools:
         return grammar
-    tools = conversation.callable_tools
-    strict = [arguments_grammar(tool, conversation) for tool in tools if tool.is_strict]
-    grammar = _with_parts(grammar, {own.key: replace(own, is_strict=True) for own in strict})
     try:
         compiler.compile(grammar)
     except GrammarLimitError:
@@ -93,4 +90,4 @@ def _own_grammar(tool: Tool, conversation: Conversation) -> Grammar | None:
         return tool.grammar
     if not tool.is_strict and conversation.tool_choice != "required":
         return None
-    return replace(arguments_grammar(tool, conversation), is_strict=tool.is_strict)
+    return arguments_grammar(tool, conversation)
