@@ -43,8 +43,8 @@ def test_where_no_settings_fit_the_error_says_what_differs(tmp_path):
     LLM(MODEL, **wanted).close()
     with pytest.raises(FingerprintError, match=r"with --quantize q8 .* leave out --quantize q4"):
         LLM(MODEL, quantize="q4", **wanted)
-    tiny.edit_json(tiny.copy(MODEL, tmp_path / "model") / "generation_config.json", top_k=5)
-    with pytest.raises(FingerprintError, match=r"they differ in the generation defaults$"):
+    tiny.edit_json(tiny.copy(MODEL, tmp_path / "model") / "config.json", rms_norm_eps=0.5)
+    with pytest.raises(FingerprintError, match=r"they differ in the config$"):
         LLM(tmp_path / "model", **wanted)
     with pytest.raises(FingerprintError, match="the model's files or --revision differ"):
         LLM(MODEL, expect_fingerprint="fp_unknown")

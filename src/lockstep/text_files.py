@@ -9,7 +9,7 @@ from lockstep.errors import LockstepError
 def open_text(
     file: io.BufferedReader, *, newline: str | None = None, errors: str = "strict"
 ) -> io.TextIOWrapper:
-    """Reads UTF-8 or UTF-16, with or without a byte order mark, and by default CRLF as LF."""
+    """Reads UTF-8, or UTF-16 by its byte order mark, and by default any line end as LF."""
     return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors, newline)
 
 

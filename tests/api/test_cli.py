@@ -6,6 +6,7 @@ import os
 import pty
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -67,6 +68,29 @@ def test_standard_input_is_read_like_any_text_file(llm, model, encoding):
         assert json.loads(text)["prompt_token_ids"] == llm.tokenize(whole)
     chats = [lockstep("chat", model, *SEEDED, stdin=x)[:2] for x in (saved, "é x\ny\n")]
     assert chats[0] == chats[1]
+
+
+def test_generate_waits_for_a_pipeline_but_not_for_a_pipe_that_is_left_open(llm, model):
+    def prompt_ids(script):
+        command = [
+            "bash",
+            "-c",
+            script,
+            "bash",
+            *COMMAND,
+            "generate",
+            model,
+            "Hi",
+            "--json",
+            *SEEDED,
+        ]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+            return json.loads(process.stdout.read())["prompt_token_ids"]
+
+    with ThreadPoolExecutor() as pool:
+        scripts = ['"$@"', '"$@" 0>/dev/null', '(sleep 4; printf late) | "$@"']
+        texts = [llm.detokenize(ids) for ids in pool.map(prompt_ids, scripts)]
+    assert texts == ["Hi", "Hi", "Hi\n\nlate"]
 
 
 @pytest.mark.parametrize("keys", [b"one\rtwo\rthree\r", b"\x1b[200~one\r\ntwo\r\nthree\x1b[201~\r"])

@@ -101,8 +101,13 @@ def test_a_prompt_beyond_max_length_needs_max_tokens(model_copy):
 def test_what_cannot_be_applied_is_refused_unless_it_is_set_aside(model_copy, llm, values):
     with pytest.raises(ModelError, match=f"{next(iter(values))}.*--no-generation-config"):
         LLM(with_config(model_copy, temperature=0.1, **values))
-    with LLM(model_copy, generation_config=False) as plain:
-        assert plain.fingerprint == llm.fingerprint
+    for options in ({"generation_config": False}, {"expect_fingerprint": llm.fingerprint}):
+        with LLM(model_copy, **options) as plain:
+            assert plain.fingerprint == llm.fingerprint
+
+
+def test_a_draft_models_generation_config_does_not_count(tiny_model, model_copy):
+    LLM(tiny_model("llama"), speculate=with_config(model_copy, num_beams=4)).close()
 
 
 def test_a_gguf_sampler_that_is_not_built_is_refused(model_copy, tmp_path):

@@ -1,6 +1,10 @@
 """A file of weights that changes during a load never gives other bits under its fingerprint."""
 
+import contextlib
+import mmap
 import os
+import shutil
+import tempfile
 
 import pytest
 
@@ -60,7 +64,7 @@ def test_weights_that_are_overwritten_in_a_load_are_refused_and_not_cached(
         patch.setenv("LOCKSTEP_CACHE_DIR", str(tmp_path / "other cache"))
         expected = outcome(model, quantize=quantize)
     before(monkeypatch, PackedWeights, "_fill", lambda: overwrite(path, other))
-    with pytest.raises(ModelError, match="changed while it was being loaded"):
+    with pytest.raises(ModelError, match="has changed since"):
         outcome(model, quantize=quantize)
     overwrite(path, data)
     assert outcome(model, quantize=quantize) == expected
@@ -73,19 +77,43 @@ def test_weights_that_are_moved_back_in_a_load_are_not_taken_for_those_that_were
     original = path.rename(tmp_path / "original")
     path.write_bytes(other)
     before(monkeypatch, Tensors, "get", lambda: original.replace(path))
-    with pytest.raises(ModelError, match="changed while it was being loaded"):
+    with pytest.raises(ModelError, match="has changed since"):
         outcome(model, quantize="q8")
 
 
 def test_a_write_that_is_under_way_leaves_no_digest(files, monkeypatch, tmp_path):
     _, path, _, other = files
     file = weight_file.WeightFile(path)
-    monkeypatch.setattr(file, "check_unchanged", lambda: None)  # its times were set before
+    stamp = file._current_stamp()
+    monkeypatch.setattr(file, "_current_stamp", lambda: stamp)  # its times were set before
     before(monkeypatch, file, "_chunks", lambda: before(monkeypatch, file, "_chunks", write))
 
     def write():
         overwrite(path, other)
 
-    with pytest.raises(ModelError, match="changed while"):
+    with pytest.raises(ModelError, match="has changed since"):
         file.digest(DiskCache())
     assert not (tmp_path / "cache").exists()
+
+
+@pytest.mark.parametrize("place", ["/dev/shm", None], ids=["memory", "disk"])
+def test_a_write_through_a_mapping_is_noticed(model_copy, tmp_path, monkeypatch, place):
+    monkeypatch.setenv("LOCKSTEP_CACHE_DIR", str(tmp_path / "cache"))
+    with tempfile.TemporaryDirectory(dir=place) as folder:
+        model = shutil.copytree(model_copy, f"{folder}/model")
+        with open(f"{model}/model.safetensors", "r+b") as file:  # noqa: PTH123
+            mapping = mmap.mmap(file.fileno(), 0)
+        tail = mapping[-50_000:]
+        mapping[-50_000:] = tail  # so that its pages are dirty already
+        expected = outcome(model)
+        mapping[-50_000:] = bytes(50_000)
+        with contextlib.suppress(ModelError):
+            assert outcome(model, quantize="q8")[0] != outcome(model_copy, quantize="q8")[0]
+        assert outcome(model)[0] != expected[0]
+        mapping[-50_000:] = tail
+        with contextlib.suppress(ModelError):
+            outcome(model)
+        monkeypatch.setenv("LOCKSTEP_CACHE_DIR", str(tmp_path / "other cache"))
+        clean = outcome(model_copy, quantize="q8")
+        monkeypatch.setenv("LOCKSTEP_CACHE_DIR", str(tmp_path / "cache"))
+        assert (outcome(model), outcome(model, quantize="q8")) == (expected, clean)

@@ -79,6 +79,29 @@ def test_other_programs_find_a_download_and_do_not_prune_it(hub):
     assert huggingface_hub.hf_hub_download("org/tiny", "model.safetensors")
 
 
+def test_a_base_model_of_the_first_release_serves_and_gets_a_ref(hub, keep_only_the_hubs_cache):
+    (hub.folder / "tokenizer_config.json").write_text('{"eos_token": "<|eos|>"}')
+    download_as_the_first_release_did(hub)
+    snapshot = keep_only_the_hubs_cache()
+    assert fingerprint() == fingerprint() == fingerprint(hub.folder)
+    assert (snapshot.parents[1] / "refs" / "main").read_text() == COMMIT
+
+
+@pytest.mark.parametrize("who", ["Lockstep", "another program"])
+def test_half_an_update_leaves_the_model_as_it_was(hub, llm, keep_only_the_hubs_cache, who):
+    fingerprint()
+    hub.commit = "d" * 40
+    tiny.edit_json(hub.folder / "config.json", model_type="bert")
+    if who == "Lockstep":
+        with pytest.raises(ModelError, match="bert"):
+            fingerprint(revision="main")
+        assert (hub.cache / "models--org--tiny" / "refs" / "main").read_text() == COMMIT
+    else:
+        huggingface_hub.hf_hub_download("org/tiny", "config.json")
+    keep_only_the_hubs_cache()
+    assert fingerprint() == llm.fingerprint
+
+
 def test_a_busy_hub_is_asked_again_but_not_waited_for_needlessly(hub, llm, caplog):
     hub.statuses += [429, 503]
     assert (fingerprint(), hub.statuses) == (llm.fingerprint, [])

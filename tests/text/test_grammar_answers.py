@@ -1,5 +1,6 @@
 """Answers under a grammar: they follow it, and keep their bits whatever else goes on."""
 
+import itertools
 import json
 import math
 import random
@@ -304,3 +305,16 @@ def test_other_requests_go_on_while_a_grammar_compiles(llm, monkeypatch):
         assert not slow.done()
         may_end.set()
     assert slow.result() == ["slow"]
+
+
+def test_a_constant_number_is_written_exactly_or_refused(llm):
+    rng, outcomes = random.Random(0), set()
+    for digits, exponent in itertools.product((2, 15, 17), (-30, -10, -1, 5)):
+        for _ in range(4):
+            number = float(f"{rng.uniform(1, 10):.{digits - 1}f}e{exponent}")
+            try:
+                (answer,) = llm.generate("a", SamplingParams(json_schema={"const": number}))
+                outcomes.add(json.loads(answer.text) == number)
+            except RequestError as error:
+                outcomes.add(str(error).rpartition(", ")[2])
+    assert outcomes == {True, "which cannot be written exactly"}

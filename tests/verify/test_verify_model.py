@@ -212,6 +212,7 @@ def test_a_model_with_one_head_has_no_ranks(tmp_path):
     [
         (["--max-context", 100], 1, "verify needs a context of 282 tokens, and this one is 100"),
         (["--threads", 0], 1, "threads must be"),
+        (["--expect-fingerprint", "fp_other"], 4, "no settings give the fingerprint"),
         (["--api-key", "k"], 2, "for a URL"),
     ],
 )

@@ -13,15 +13,18 @@ import msgspec
 
 from lockstep import _native
 from lockstep.api.fingerprints import Identity, identity_of_text, select_options
+from lockstep.api.generation_config import GenerationConfigError
 from lockstep.api.sources import Source, read_source
 from lockstep.backends.cpu.backend import arithmetic_of, check_supported
 from lockstep.backends.cuda import limits as cuda_limits
 from lockstep.checkpoint.files import open_model
 from lockstep.disk_cache import DiskCache
-from lockstep.errors import ModelError, OptionError, one_line
+from lockstep.errors import FingerprintError, ModelError, OptionError, one_line
 from lockstep.media.modalities import Modalities
 from lockstep.models.spec import ModelSpec
 from lockstep.options import EngineOptions
+
+_log = logging.getLogger("lockstep")
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,27 @@ def read_blueprint(
     is_draft: bool = False,
 ) -> Blueprint:
     """`modalities` are those that an earlier reading found."""
+    try:
+        return _read(model, options, modalities, is_draft)
+    except (FingerprintError, GenerationConfigError) as error:
+        if not (_is_selecting(options) and options.generation_config):
+            raise
+        try:
+            blueprint = _read(
+                model, replace(options, generation_config=False), modalities, is_draft
+            )
+        except FingerprintError:
+            raise error from None
+        _log.warning("taking --no-generation-config, which gives the fingerprint")
+        return blueprint
 
+
+def _read(
+    model: str | os.PathLike[str],
+    options: EngineOptions,
+    modalities: Modalities | None,
+    is_draft: bool,
+) -> Blueprint:
     def check(spec: ModelSpec, is_quantized: bool) -> None:
         limit = max([spec.max_context, *(rope.stretched_context for rope in spec.ropes)])
         if (options.max_context or 0) > limit:
@@ -76,14 +99,14 @@ def read_blueprint(
         else:
             check_supported(spec, options, is_quantized)
 
-    # A GPU's fingerprint depends on the card, so it is only checked, once the model is loaded.
-    is_selecting = options.expect_fingerprint is not None and options.device == "cpu"
+    is_selecting = _is_selecting(options)
     with loading(model):
         files = open_model(model, options.revision, DiskCache())
         # Weights that do not fit the memory as they are may do so with the selected options.
         first_check = (lambda *_: None) if is_selecting else check
         given = modalities or options.modalities
         source = read_source(files, options, first_check, given)
+        files.remember()
         spec = source.spec.within(options.max_context or source.spec.max_context)
         blueprint = Blueprint(os.fspath(model), files.commit, source, spec, options)
         if is_selecting:
@@ -95,6 +118,11 @@ def read_blueprint(
             raise OptionError(f"{model} is quantised already, so leave out {option}")
         options = replace(options, quantize=None)
     return replace(blueprint, options=options)
+
+
+def _is_selecting(options: EngineOptions) -> bool:
+    """A GPU's fingerprint depends on the card, so it is only checked, once the model is loaded."""
+    return options.expect_fingerprint is not None and options.device == "cpu"
 
 
 def follow_recipe(recipe: str) -> Blueprint:

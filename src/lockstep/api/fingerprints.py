@@ -100,8 +100,8 @@ def _mismatch(wanted: str, identity: Identity) -> FingerprintError:
         words = (_PARTS_IN_WORDS.get(name, name) for name in parts)
         return FingerprintError(f"{start}; they differ in {' and '.join(words)}")
     return FingerprintError(
-        f"{start}; the model's files or --revision differ, or --chat-template, --modalities, "
-        "--no-generation-config or --device"
+        f"{start}; the model's files or --revision differ, or --chat-template, --modalities or "
+        "--device, or else the changelog says that this model's results were corrected"
     )
 
 

@@ -55,6 +55,10 @@ _check = Checker(ModelError)
 _log = logging.getLogger("lockstep")
 
 
+class GenerationConfigError(ModelError):
+    """The model would load without its generation defaults."""
+
+
 def find_eos_ids(configs: list[Config], tokenizer: Tokenizer, vocab_size: int) -> tuple[int, ...]:
     ids = {id for config in configs for id in config.token_ids("eos_token_id")}
     if text := tokenizer.named_tokens.get("eos_token"):
@@ -84,7 +88,9 @@ def read_sampling_defaults(
         return _read_sampler(config) | _read_ends(config, context) | _read_bans(config)
     except (ModelError, RequestError) as error:
         cause = str(error) if config.filename in str(error) else f"in {config.filename}, {error}"
-        raise ModelError(f"{cause}; --no-generation-config sets these defaults aside") from None
+        raise GenerationConfigError(
+            f"{cause}; --no-generation-config sets these defaults aside"
+        ) from None
 
 
 def _refuse_unbuilt(config: Config) -> None:

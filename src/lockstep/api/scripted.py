@@ -86,6 +86,7 @@ def _load_without_weights(
         if files.filename or files.tag:
             raise ModelError(f"the tokenizer must be a hub id or a folder, and {name} is GGUF")
         text, vocab_size = _read(files, options)
+        files.remember()
 
     context = options.max_context or DEFAULT_CONTEXT
     return Model(

@@ -29,6 +29,9 @@ class ModelFiles(ABC):
         """On the hub, if that is where the files are from."""
         return None
 
+    def remember(self) -> None:  # noqa: B027
+        """Once all that is needed has been found, so that a failed update changes nothing."""
+
     @abstractmethod
     def find(self, filename: str) -> Path | None:
         """The file on this machine, or None if the model has no such file."""

@@ -29,26 +29,35 @@ _log = logging.getLogger("lockstep")
 class HubFiles(ModelFiles):
     def __init__(self, name: str, revision: str | None, cache: DiskCache) -> None:
         super().__init__(name, cache)
-        self._repository, ref = HubCache(name), revision or "main"
-        # Another program may move the ref, and the model must stay at its commit all the same.
-        key = f"hub {constants.ENDPOINT} {constants.HF_HUB_CACHE} {name} {ref}"
-        stored = cache.read(key)
-        known = (
-            self._repository.own_listing(ref) if stored is None else Listing(**json.loads(stored))
-        )
+        self._repository, self._ref = HubCache(name), revision or "main"
+        # The hub's cache may be read-only, so the listing is in Lockstep's own too.
+        self._key = f"hub {constants.ENDPOINT} {constants.HF_HUB_CACHE} {name} {self._ref}"
+        self._stored = cache.read(self._key)
+        if self._stored is None:
+            known = self._repository.own_listing(self._ref)
+        else:
+            known = Listing(**json.loads(self._stored))
+        self._is_latest = self._is_borrowed = False
         if known and (revision is None or COMMIT.fullmatch(revision)):
             self._listing = known
-        else:
-            try:
-                self._listing = self._ask_hub(revision, is_patient=known is None)
-            except ModelError as error:
-                self._listing = known or self._list_downloaded(ref, error)
-                if not constants.HF_HUB_OFFLINE:
-                    _log.warning("%s; using the files downloaded earlier", error)
-                return
-        self._repository.note(ref, self._listing, is_latest=self._listing is not known)
-        if stored is None or self._listing is not known:
-            cache.write(key, self._listing.as_json())
+            return
+        try:
+            self._listing, self._is_latest = self._ask_hub(revision, is_patient=not known), True
+        except ModelError as error:
+            if (listing := known or self._repository.others_listing(self._ref)) is None:
+                raise
+            if not constants.HF_HUB_OFFLINE:
+                _log.warning("%s; using the files downloaded earlier", error)
+            # Another program's snapshot may lack files, which the hub will name next time.
+            self._listing, self._is_borrowed = listing, not known and self._repository.has_refs
+
+    def remember(self) -> None:
+        if self._is_borrowed:
+            return
+        self._repository.point_ref(self._ref, self.commit, is_latest=self._is_latest)
+        self._repository.keep_listing(self._ref, self._listing)
+        if self._listing.as_json() != self._stored:
+            self.cache.write(self._key, self._listing.as_json())
 
     @property
     def commit(self) -> str:
@@ -86,11 +95,6 @@ class HubFiles(ModelFiles):
         listing = self._repository.listing(info.sha, [x.rfilename for x in info.siblings or []])
         if not listing.is_usable:
             raise ModelError(f"{self.name} has no config.json and no GGUF file")
-        return listing
-
-    def _list_downloaded(self, ref: str, why: ModelError) -> Listing:
-        if (listing := self._repository.others_listing(ref)) is None:
-            raise why
         return listing
 
 

@@ -10,6 +10,7 @@ import re
 import secrets
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from urllib.parse import quote
 
 from huggingface_hub import constants
 
@@ -20,6 +21,7 @@ COMMIT = re.compile(r"[0-9a-f]{40}")
 # Most models have these, and would load without them.
 _USUAL_FILES = ("generation_config.json", "tokenizer_config.json")
 _TEMPLATE = "chat_template.jinja"
+_IN_SETTINGS = b'"chat_template"'
 
 
 @dataclass(frozen=True)
@@ -49,24 +51,20 @@ class HubCache:
     def listing(self, commit: str, filenames: list[str]) -> Listing:
         return Listing(str(self._folder / "snapshots" / commit), filenames)
 
-    def note(self, ref: str, listing: Listing, *, is_latest: bool) -> None:
-        """Keeps the listing beside the files, and points the ref at it.
+    def point_ref(self, ref: str, commit: str, *, is_latest: bool) -> None:
+        """Without a ref, no program finds the snapshot offline, and `hf cache prune` deletes it."""
+        path = self._folder / "refs" / ref
+        if ref != commit and (is_latest or not path.exists()):
+            _write(path, commit)
 
-        Without a ref, no program finds the snapshot offline, and `hf cache prune` deletes it.
-        """
-        with contextlib.suppress(OSError):  # the cache may be read-only
-            Path(listing.folder).mkdir(parents=True, exist_ok=True)
-            if not (path := self._listing_path(listing.commit)).exists():
-                _write(path, json.dumps(listing.filenames))
-            path = self._folder / "refs" / ref
-            if ref != listing.commit and (is_latest or not path.exists()):
-                _write(path, listing.commit)
+    def keep_listing(self, ref: str, listing: Listing) -> None:
+        """By the ref too, since another program may move that, and the model must stay."""
+        for name in (ref, listing.commit):
+            _write(self._listing_path(name), json.dumps([listing.commit, listing.filenames]))
 
     def own_listing(self, ref: str) -> Listing | None:
-        """Returns the one that `note` kept."""
-        with contextlib.suppress(OSError, ValueError):
-            if commit := self._commit_of(ref):
-                return self.listing(commit, json.loads(self._listing_path(commit).read_bytes()))
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return self.listing(*json.loads(self._listing_path(ref).read_bytes()))
         return None
 
     def others_listing(self, ref: str) -> Listing | None:
@@ -90,12 +88,17 @@ class HubCache:
             return present
         usual = list(_USUAL_FILES)
         settings = snapshot / "tokenizer_config.json"
-        if settings.exists() and b'"chat_template"' not in settings.read_bytes():
+        # Release 0.1.0 marked nothing as absent, and always fetched a template before the weights.
+        if self.has_refs and settings.exists() and _IN_SETTINGS not in settings.read_bytes():
             usual.append(_TEMPLATE)
         if ".gitattributes" in present and not any(self._folder.glob("blobs/*.incomplete")):
             usual = []  # only a download of the whole repository brings that file
         absent = self._folder / ".no_exist" / commit
         return present + [name for name in usual if not (absent / name).exists()]
+
+    @property
+    def has_refs(self) -> bool:
+        return (self._folder / "refs").exists()
 
     def _commit_of(self, ref: str) -> str | None:
         commit = ref
@@ -103,17 +106,20 @@ class HubCache:
             commit = (self._folder / "refs" / ref).read_text().strip()
         # Release 0.1.0 wrote no ref. A commit that was asked for by name has a listing.
         snapshots = [path.name for path in self._folder.glob("snapshots/*")]
-        is_lone = len(snapshots) == 1 and not (self._folder / "refs").exists()
+        is_lone = len(snapshots) == 1 and not self.has_refs
         if commit == "main" and is_lone and not self._listing_path(snapshots[0]).exists():
             commit = snapshots[0]
         return commit if COMMIT.fullmatch(commit) else None
 
-    def _listing_path(self, commit: str) -> Path:
-        return self._folder / f"lockstep-{commit}.json"
+    def _listing_path(self, ref: str) -> Path:
+        return self._folder / f"lockstep-{quote(ref, safe='')}.json"
 
 
 def _write(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}.tmp")
-    draft.write_text(text)
-    draft.replace(path)
+    with contextlib.suppress(OSError):  # the cache may be read-only
+        if path.exists() and path.read_bytes() == text.encode():
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}.tmp")
+        draft.write_text(text)
+        draft.replace(path)

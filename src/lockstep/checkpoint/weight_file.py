@@ -1,11 +1,13 @@
 """An open file of weights. The bytes that are hashed are the bytes that are used."""
 
+import contextlib
+import functools
 import hashlib
 import mmap
 import os
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import xxhash
@@ -14,6 +16,7 @@ from lockstep.disk_cache import DiskCache
 from lockstep.errors import ModelError
 
 _CHUNK_BYTES = 1 << 20
+_SHA256_BYTES = 32
 # How long a file's times may stay the same while it is written: a tick of the kernel's clock, or
 # two seconds on a file system that keeps no fractions.
 _FINE_TICK_SECONDS, _COARSE_TICK_SECONDS = 0.02, 2.0
@@ -27,6 +30,8 @@ class WeightFile:
         self._file = path.open("rb", buffering=0)
         weakref.finalize(self, self._file.close)
         self._stamp = self._current_stamp()
+        # The checksum that the digest stands for, and the way to take both out of the cache.
+        self._hashed: tuple[bytes, Callable[[], None]] | None = None
         changed_at = self._stamp[-1]
         tick = _FINE_TICK_SECONDS if changed_at % 10**9 else _COARSE_TICK_SECONDS
         if 0 <= (age := time.time() - changed_at / 1e9) < tick:
@@ -37,26 +42,45 @@ class WeightFile:
 
     def digest(self, cache: DiskCache) -> str:
         """Its SHA-256, which is remembered for as long as the file stays as it is."""
-        key = f"sha256 of {self.path.resolve()} {self._stamp}"
-        if (known := cache.read(key)) is not None:
-            return known.hex()
-        digest, first, second = hashlib.sha256(), xxhash.xxh3_128(), xxhash.xxh3_128()
-        for chunk in self._chunks():
-            digest.update(chunk)
-            first.update(chunk)
-        # A write sets the file's times when it begins, so one under way shows only in the bytes.
-        for chunk in self._chunks():
-            second.update(chunk)
-        if first.digest() != second.digest():
-            raise self._changed()
-        self.check_unchanged()
-        cache.write(key, digest.digest())
-        return digest.hexdigest()
+        key = f"sha256 and xxh3 of {self.path.resolve()} {self._stamp}"
+        if not (hashes := cache.read(key)):
+            cache.write(key, hashes := self._hash())
+        self._hashed = hashes[_SHA256_BYTES:], functools.partial(cache.write, key, b"")
+        return hashes[:_SHA256_BYTES].hex()
 
     def check_unchanged(self) -> None:
         """Comes between reading the file and trusting or keeping what was made of it."""
         if self._current_stamp() != self._stamp:
             raise self._changed()
+        if self._hashed is not None and not self._times_show_every_write:
+            checksum, forget = self._hashed
+            if self._checksum() != checksum:
+                forget()
+                raise self._changed()
+
+    @property
+    def _times_show_every_write(self) -> bool:
+        """With no disk of its own, as on tmpfs, a write through a mapping may leave them alone."""
+        return os.major(os.fstat(self._file.fileno()).st_dev) != 0
+
+    def _hash(self) -> bytes:
+        # A write through a mapping moves the times only if its page has been saved since the last.
+        with contextlib.suppress(OSError):
+            os.fdatasync(self._file)
+        digest, checksum = hashlib.sha256(), xxhash.xxh3_128()
+        for chunk in self._chunks():
+            digest.update(chunk)
+            checksum.update(chunk)
+        # A write sets the file's times when it begins, so one under way shows only in the bytes.
+        if self._checksum() != checksum.digest() or self._current_stamp() != self._stamp:
+            raise self._changed()
+        return digest.digest() + checksum.digest()
+
+    def _checksum(self) -> bytes:
+        checksum = xxhash.xxh3_128()
+        for chunk in self._chunks():
+            checksum.update(chunk)
+        return checksum.digest()
 
     def _current_stamp(self) -> tuple[int, ...]:
         """No program can set the last one back."""
@@ -71,4 +95,4 @@ class WeightFile:
             yield buffer[:count]
 
     def _changed(self) -> ModelError:
-        return ModelError(f"{self.path} changed while it was being loaded; try again")
+        return ModelError(f"{self.path} has changed since it was hashed or opened; try again")

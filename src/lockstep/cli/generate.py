@@ -1,8 +1,6 @@
 """`lockstep generate`: one prompt, answered as a stream, as JSON, or as a picture or speech."""
 
 import re
-import sys
-import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,15 +11,13 @@ import typer
 from lockstep.checks import shown
 from lockstep.cli.options import ENGINE_FLAGS, SAMPLING_FLAGS, Model, sampling_params, with_flags
 from lockstep.cli.output import note, print_answer, print_json
+from lockstep.cli.piping import read_if_piped, read_standard_input
 from lockstep.errors import RequestError
-from lockstep.text_files import decode_text
 
 if TYPE_CHECKING:
     from lockstep import LLM, Completion
 
 DEFAULT_CODEC = "hubertsiuzdak/snac_24khz"
-# A pipe that was only inherited may never end, and would look like a hang.
-_REMINDER_SECONDS = 3
 
 
 @with_flags("engine", ENGINE_FLAGS)
@@ -80,7 +76,11 @@ def generate(
         raise RequestError("--chat and --system cannot go with --ids or --output")
     if codec is not None and suffix != ".wav":
         raise RequestError("--codec needs --output FILE.wav")
-    text = _whole_prompt(prompt)
+    if prompt == "-":
+        text = read_standard_input()
+    else:
+        piped = "" if "/dev/stdin" in engine.values() else read_if_piped()
+        text = "\n\n".join(filter(None, [prompt, piped]))
     if prompt is None and not text and (output is None or suffix == ".wav" or as_ids):
         raise typer.BadParameter("it is missing", param_hint="PROMPT")
     given = _parse_ids(text) if as_ids else text
@@ -120,16 +120,3 @@ def _parse_ids(text: str) -> list[int]:
     if not words:
         raise RequestError("with --ids the prompt needs at least one token id")
     return list(map(int, words))
-
-
-def _whole_prompt(prompt: str | None) -> str:
-    """Text that is piped in follows the prompt, after a blank line."""
-    if prompt != "-" and sys.stdin.isatty():
-        return prompt or ""
-    reminder = threading.Timer(_REMINDER_SECONDS, note, ["[waiting for standard input to end]"])
-    reminder.start()
-    try:
-        piped = decode_text(sys.stdin.buffer.read(), "standard input", RequestError)
-    finally:
-        reminder.cancel()
-    return "\n\n".join(filter(None, [None if prompt == "-" else prompt, piped]))

@@ -35,7 +35,7 @@ ENGINE_FLAGS = {
     "activations": Flag(str, "f32|bf16", "bf16 is faster with AVX512-BF16. Default: f32."),
     "kv_dtype": Flag(str, "f16|f32", "Default: f16, and f32 for GPT-NeoX."),
     "kv_cache_size": Flag(str, "SIZE", "The most that the KV cache takes, such as 2GiB."),
-    "max_context": Flag(int, "N", "Default: the model's, or what the KV cache holds."),
+    "max_context": Flag(int, "N", "Default: the model's."),
     "max_batch_tokens": Flag(int, "N", "The most tokens in one step. Default: 512; cuda: 2048."),
     "prefix_cache": Flag(
         bool,

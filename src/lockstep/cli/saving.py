@@ -136,7 +136,8 @@ def _order_speech(
             raise RequestError("the prompt is empty, so there is nothing to say")
         prompt = speech_prompt(llm.tokenize(prompt))
     with loading(codec):
-        speaker = Speaker(open_model(codec, None, DiskCache()))
+        speaker = Speaker(files := open_model(codec, None, DiskCache()))
+        files.remember()
     return Order(prompt, params, speaker.wav)
 
 

@@ -53,6 +53,7 @@ def verify(
     # An error may quote a server, whose text must not reach the terminal as it is.
     except (LockstepError, OSError) as error:
         typer.echo(report.printable(f"error: {one_line(error)}"), err=True)
+        status = Status.of(error)
     except Exception:
         for line in traceback.format_exc().splitlines():
             typer.echo(report.printable(line), err=True)

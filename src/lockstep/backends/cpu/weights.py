@@ -89,13 +89,12 @@ class PackedWeights:
             self._start(matrix)
         calibrated = [matrix for matrix in self.sizes if self._formats[matrix].scales_inputs]
 
+        made: list[Matrix] = []
         with progress_bar("Loading weights", self.num_bytes) as advance:
 
             def fill(matrix: Matrix) -> None:
                 self._fill(runtime, matrix)
-                if key := self._cache_key(matrix):
-                    self._tensors.check_unchanged()
-                    cache.write(key, self._storage[matrix].data)
+                made.append(matrix)
                 advance(self.sizes[matrix])
 
             for matrix, format in self._formats.items():
@@ -109,14 +108,18 @@ class PackedWeights:
             hits = list(itertools.takewhile(lambda m: self._read_cached(m, cache), calibrated))
             if all(team.collect(len(hits) == len(calibrated))):
                 advance(sum(self.sizes[matrix] for matrix in calibrated))
-                return
-            for matrix in hits:
-                self._clear(matrix)
-            if (embedding := self._spec.embedding) == self._spec.head:
-                self._fill(runtime, embedding)  # looked up first, and multiplied last
-            elif embedding in calibrated:
-                fill(embedding)
-            calibrate(fill)
+            else:
+                for matrix in hits:
+                    self._clear(matrix)
+                if (embedding := self._spec.embedding) == self._spec.head:
+                    self._fill(runtime, embedding)  # looked up first, and multiplied last
+                elif embedding in calibrated:
+                    fill(embedding)
+                calibrate(fill)
+        if entries := {key: matrix for matrix in made if (key := self._cache_key(matrix))}:
+            self._tensors.check_unchanged()
+            for key, matrix in entries.items():
+                cache.write(key, self._storage[matrix].data)
 
     def _choose_format(self, matrix: Matrix, options: EngineOptions) -> _native.Format:
         stored = _native.Format[self.stored.parts(matrix)[0].dtype]

@@ -4,7 +4,6 @@ What may be a call is held back until it names a tool and its arguments begin. I
 far, it is text, unless the answer was cut short there.
 """
 
-
 from lockstep.text.answers.call_parser import Call, CallParser, EndOfAnswerError
 from lockstep.text.answers.parsing import Parser
 from lockstep.text.answers.symbols import MismatchError, Step

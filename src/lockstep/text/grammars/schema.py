@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Collection, Iterator
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from lockstep.checks import shown
@@ -250,12 +251,21 @@ def _narrowed_value(schema: Object, key: str, value: object) -> Object:
         for scalar in _scalars(value):
             if isinstance(scalar, int | float) and abs(scalar) > _MAX_EXACT:
                 raise _UnenforceableError(f"{key} has a number beyond ±{_MAX_EXACT}")
+            if key in ("const", "enum") and isinstance(scalar, float) and _is_misread(scalar):
+                raise _UnenforceableError(f"{key} has {scalar}, which cannot be written exactly")
             if isinstance(scalar, str) and (found := UNWRITABLE.search(scalar)):
                 raise _UnenforceableError(
                     f"{key} has the control character U+{ord(found[0]):04X}, "
                     "which an answer's strings cannot hold"
                 )
     return {key: value}
+
+
+def _is_misread(number: float) -> bool:
+    """llguidance's JSON parser rounds the digits and the power of ten apart."""
+    _, digits, exponent = Decimal(repr(number)).as_tuple()
+    whole, power = float("".join(map(str, digits))), float(f"1e{abs(int(exponent))}")
+    return abs(number) != (whole / power if int(exponent) < 0 else whole * power)
 
 
 def _scalars(value: object) -> Iterator[object]:
