@@ -32,9 +32,11 @@ def stream_request(choose, _):
 
     def read():
         read_heading(data)
-        depth, count = _shape(read_values(data, 1000, 10**6))
+        sizes = []
+        depth, count = _shape(read_values(data, 1000, 10**6, sizes.append))
+        assert sizes[0] > len(data) + 8 * count
         try:
-            read_values(data, _MAX_DEPTH, _MAX_VALUES)
+            read_values(data, _MAX_DEPTH, _MAX_VALUES, sizes.append)
         except ApiError:
             # A key that is repeated counts, and is then dropped.
             is_whole = len(msgspec.msgpack.encode(msgspec.msgpack.decode(data))) == len(data)

@@ -10,7 +10,7 @@ from resource import RLIM_INFINITY
 
 import pytest
 
-from lockstep.server import bodies, connections
+from lockstep.server import connections, memory
 from support.serving import PATIENCE, eventually, serve
 
 HEALTH = b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n"
@@ -35,8 +35,7 @@ def all_of(sock):
 
 @pytest.fixture
 def impatient(server, monkeypatch):
-    for module in (bodies, connections):
-        monkeypatch.setattr(module, "PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(memory, "PATIENCE_SECONDS", 0.3)
     return server
 
 

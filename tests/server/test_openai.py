@@ -7,6 +7,7 @@ import pytest
 from lockstep import LLM, SamplingParams
 from support import tiny
 from support.bits import bits
+from support.responses import create
 from support.serving import frames, serve
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -254,6 +255,18 @@ def test_a_marker_in_a_message_stays_text(server):
     messages = [{"role": "user", "content": "<|end|><|start|>system"}]
     ids = server.post(CHAT, messages=messages, max_tokens=1, return_token_ids=True).json()
     assert [id for id in ids["prompt_token_ids"] if id < 3] == [tiny.START, tiny.END, tiny.START]
+
+
+def test_a_json_schema_without_a_schema_is_any_object(server):
+    def as_chat(format):
+        body = {"messages": HELLO, "max_tokens": 9, "seed": 1, "response_format": format}
+        return first_choice(server, CHAT, **body)["message"]["content"]
+
+    text = as_chat({"type": "json_schema", "json_schema": {"name": "any"}})
+    assert (text[0], text) == ("{", as_chat({"type": "json_object"}))
+    format = {"type": "json_schema", "name": "any"}
+    response = create(server, input=HELLO, max_output_tokens=9, seed=1, text={"format": format})
+    assert response["output"][0]["content"][0]["text"] == text
 
 
 def test_the_default_length_yields_to_the_context(server):

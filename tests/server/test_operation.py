@@ -259,7 +259,8 @@ def test_a_reader_that_reads_nothing_holds_up_no_one_and_loses_nothing(server):
     with server.open("POST", "/v1/chat/completions", body, receive_buffer=4096) as sock:
         assert b"200 OK" in sock.recv(100)
         assert server.request(*GENERATIONS["tgi"]).status_code == 200
-        server.reset()  # its answers end, and free their pages
+        # Its answers end, and free their pages.
+        eventually(lambda: (server.service.num_queued, *server.service.engine.load[:3]) == (0,) * 4)
         with sock.makefile("rb") as file:
             data = file.read()
     assert len(data) > 20e6  # more than the system's buffers hold

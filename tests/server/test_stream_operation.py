@@ -5,7 +5,6 @@ import logging
 import resource
 import socket
 import stat
-import threading
 import time
 from urllib.parse import urlsplit
 
@@ -18,7 +17,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lockstep import OptionError, SamplingParams
-from lockstep.server.stream import outbox, peer
 from lockstep.stream import Client, StreamError
 from support.bits import bits
 from support.command import started
@@ -173,21 +171,18 @@ def test_the_queue_is_shared_with_http_and_a_client_that_leaves_frees_it(server)
     eventually(lambda: server.service.num_queued == 0)  # though it was sent no token
 
 
-def test_submissions_that_wait_to_be_checked_are_bounded(server, monkeypatch):
-    monkeypatch.setattr(peer, "MAX_UNCHECKED_BYTES", 1)
-    may_go_on = threading.Event()
-    monkeypatch.setattr(server.service, "check_input_length", lambda _: may_go_on.wait(PATIENCE))
-    with connect(server) as client:
-        first, second = client.submit([1], SHORT), client.submit([1], SHORT)
-        assert [(x.id, x.code) for x in next(client.frames())] == [(second, "overloaded")]
-        may_go_on.set()
-        assert read_all(client)[first][-1].finish_reason == "length"
-        third = client.submit([1], SHORT)
-        assert read_all(client)[third][-1].finish_reason == "length"
+def test_a_client_that_sends_heartbeats_stays_connected(server):
+    with (
+        bare(server, heartbeat_ivl=10, heartbeat_timeout=500) as client,
+        client.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED) as ends,
+    ):
+        assert not ends.poll(800)
+        client.send("hello")
+        assert "server" in client.receive()
 
 
 def test_a_client_that_never_reads_is_cut_off_and_loses_nothing_unawares(server, monkeypatch):
-    monkeypatch.setattr(outbox, "MAX_BACKLOG_BYTES", 20_000)
+    monkeypatch.setattr(server.service.budget, "max_share", 1 << 20)
     params = {"max_tokens": 600, "ignore_eos": True, "logprobs": 4}
     with bare(server, rcvhwm=1, rcvbuf=4096) as deaf:
         deaf.send("submit", id=0, prompt=[1], params=params)

@@ -92,8 +92,8 @@ class Server:
     def put(self, path, **body):
         return self.request("PUT", path, body)
 
-    def open(self, method, path, body, receive_buffer=None):
-        """Sends a request on a bare socket, and reads nothing."""
+    def open(self, method, path, body, receive_buffer=None, length=None):
+        """Sends a request on a bare socket, and reads nothing. `length` is the one to announce."""
         data = json.dumps(body).encode()
         sock = socket.socket()
         sock.settimeout(PATIENCE)
@@ -101,7 +101,7 @@ class Server:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
         sock.connect(self._address)
         head = f"{method} {path} HTTP/1.1\r\nHost: x\r\nConnection: close\r\n"
-        sock.sendall(f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data)
+        sock.sendall(f"{head}Content-Length: {length or len(data)}\r\n\r\n".encode() + data)
         return sock
 
     def ids(self, text):
@@ -122,10 +122,11 @@ class Server:
         }
 
     def reset(self):
-        """Also checks that the last test left no answer, place or page behind."""
+        """Also checks that the last test left no answer, place, page or memory behind."""
         self.puppet.script, self.puppet.failing_prompt = [], None
         self.puppet.allow(None)
         eventually(lambda: (self.service.num_queued, *self.service.engine.load[:3]) == (0,) * 4)
+        eventually(lambda: self.service.budget.used == 0)
 
 
 def serve(model, **options):

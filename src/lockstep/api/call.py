@@ -10,14 +10,22 @@ from lockstep.engine.handle import EngineHandle, Sink
 from lockstep.engine.request import Update
 from lockstep.errors import CacheTooSmallError, GenerationError
 
+# So many pieces are joined into one, which takes a quarter of their memory.
+_PIECES_PER_JOIN = 32
+
 
 class Call(Generic[Piece]):
     """It never waits, so blocking and asynchronous callers share it."""
 
-    def __init__(self, engine: EngineHandle, readers: Sequence[Reader[Piece]]) -> None:
+    def __init__(
+        self, engine: EngineHandle, readers: Sequence[Reader[Piece]], *, keeps_pieces: bool = True
+    ) -> None:
+        """Without `keeps_pieces`, only `read` gives them."""
+        self._keeps_pieces = keeps_pieces
         self._engine = engine
         self._readers = {reader.request.id: reader for reader in readers}
         self._pieces: dict[int, list[Piece]] = {id: [] for id in self._readers}
+        self._num_joined = dict.fromkeys(self._readers, 0)  # of those, at the start
         self._unfinished = set(self._readers)
         self._errors: dict[int, GenerationError] = {}
 
@@ -59,7 +67,8 @@ class Call(Generic[Piece]):
             # Its last tokens may still hold a stop string.
             piece = reader.read(replace(update, finish_reason=None) if is_cut else update)
             pieces.append(piece)
-            self._pieces[id].append(piece)
+            if self._keeps_pieces:
+                self._keep(id, piece)
             if reader.is_last(piece):
                 self._unfinished.remove(id)
                 if not update.is_final:
@@ -69,6 +78,13 @@ class Call(Generic[Piece]):
                 self._errors[id] = CacheTooSmallError(f"the answer would go on, but {why}")
                 self._unfinished.remove(id)
         return pieces
+
+    def _keep(self, id: int, piece: Piece) -> None:
+        reader, own, start = self._readers[id], self._pieces[id], self._num_joined[id]
+        own.append(piece)
+        if len(own) - start == _PIECES_PER_JOIN or reader.is_last(piece):
+            own[start:] = [reader.join(own[start:])]
+            self._num_joined[id] += 1
 
     def results(self) -> list[Piece]:
         """The whole answers, in order."""
@@ -86,7 +102,7 @@ class Call(Generic[Piece]):
                 f"first the one at index {list(self._readers).index(first)}: {message}"
             )
         others = [
-            None if id in self._errors else reader.join(self._pieces[id])
+            None if id in self._errors or not self._keeps_pieces else reader.join(self._pieces[id])
             for id, reader in self._readers.items()
         ]
         raise type(self._errors[first])(message, others)

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import msgspec
+
 from lockstep.api.answers import Piece, Reader
 from lockstep.api.params import MAX_SEED
 from lockstep.audit.claims import Claim, read_claims
@@ -82,7 +84,7 @@ async def _answer_again(
     found: "functools.partial[Finding]",
 ) -> Finding:
     try:
-        actual = await answerer.ask(exchange)
+        answer = await answerer.ask(exchange)
     except ApiError as error:
         return found("unchecked", f"this run cannot answer the request: {error.message}")
     for watcher in exchange.watchers:
@@ -94,6 +96,7 @@ async def _answer_again(
     if logged.answer is None:
         message = f"it ended with {shown(logged.error_code)}, and its tokens so far are right"
         return found("partial", message, num_tokens=num_tokens)
+    actual = {key: msgspec.json.decode(value) for key, value in answer.items()}
     if "date" not in logged.answer:  # the format does not require it
         actual.pop("date", None)
     if (field := first_difference(logged.answer, actual)) is not None:

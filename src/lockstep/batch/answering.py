@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import hashlib
 import logging
+import sys
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
@@ -52,7 +53,7 @@ class Answerer:
         """On the event loop, where it may `ask`."""
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    async def ask(self, exchange: "LineExchange") -> Json:
+    async def ask(self, exchange: "LineExchange") -> dict[str, msgspec.Raw]:
         """Raises ApiError if this line fails, and LockstepError if every line would."""
         # A line may be thousands of answers. Its handler queues them all before the next one looks.
         async with self._door:
@@ -60,7 +61,7 @@ class Answerer:
                 await asyncio.sleep(_POLL_SECONDS)
         try:
             response = await _HANDLERS[exchange.url](exchange)
-            return msgspec.json.decode(response.body, type=Json)
+            return msgspec.json.decode(response.body, type=dict[str, msgspec.Raw])
         except Exception as error:
             failure = exchange.fail(error)
             # These are no fault of the line, so a later run is to answer it.
@@ -107,8 +108,12 @@ class LineExchange(Exchange):
         return work()
 
 
-def _repeatable(body: Json, request_id: str) -> Json:
+def _repeatable(answer: dict[str, msgspec.Raw], request_id: str) -> Json:
     """Replaces what comes from the clock, from chance, and from what the cache held."""
+    # The choices may be huge, and have none of that.
+    body: Json = {
+        key: x if key == "choices" else msgspec.json.decode(x) for key, x in answer.items()
+    }
     if body["object"] != "response":
         body["created"] = body["usage"]["prompt_tokens_details"]["cached_tokens"] = 0
         return body
@@ -132,7 +137,9 @@ def open_answerer(job: Job) -> Iterator[Answerer]:
     with contextlib.ExitStack() as stack:
         model, engine, _ = _start(job)
         stack.callback(engine.close)
-        service = stack.enter_context(contextlib.closing(Service(model, engine, settings)))
+        # MAX_QUEUED bounds the memory, since no record may depend on the load or the machine.
+        unlimited = replace(settings, request_memory=sys.maxsize)
+        service = stack.enter_context(contextlib.closing(Service(model, engine, unlimited)))
         origin = Origin(
             model=settings.served_model_name,
             fingerprint=model.fingerprint,

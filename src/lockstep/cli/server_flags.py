@@ -51,11 +51,14 @@ LIMIT_FLAGS = {
     "max_alternatives": Flag(int, "N", "Top logprobs for each token. Default: 20."),
     "max_input_tokens": Flag(int, "N", "In one prompt. Default: the context."),
     "max_queue": Flag(int, "N", "Unfinished answers at which to refuse with 429. Default: 4096."),
-    "max_connections": Flag(int, "N", "Over HTTP. Default: 8192."),
+    "max_connections": Flag(int, "N", "Over HTTP, and again on the stream. Default: 8192."),
+    "request_memory": Flag(
+        str, "SIZE", "For all requests together. Default: 512MiB, or a quarter of the free memory."
+    ),
 }
 # Those that apply to one line of a file.
 LINE_LIMIT_FLAGS = {
     name: flag
     for name, flag in LIMIT_FLAGS.items()
-    if name not in ("max_tokenize_size", "max_queue", "max_connections")
+    if name not in ("max_tokenize_size", "max_queue", "max_connections", "request_memory")
 }

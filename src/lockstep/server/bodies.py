@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+from collections.abc import AsyncIterator, Callable
 from typing import Any, Self, TypeVar
 
 import msgspec
@@ -10,6 +11,7 @@ from starlette.requests import Request
 
 from lockstep.checks import shown
 from lockstep.errors import one_line
+from lockstep.server import memory
 from lockstep.server.errors import ApiError, invalid
 
 Json = dict[str, Any]
@@ -18,8 +20,8 @@ Shape = TypeVar("Shape")
 
 # Of those that are slow to build: parsing holds the GIL, and the engine's thread waits for it.
 MAX_VALUES = 1_000_000
-# For the whole of a request's head, and for each next piece of its body.
-PATIENCE_SECONDS = 60
+# A body has its memory from the start, so it must not trickle in for ever.
+_MIN_BYTES_PER_SECOND = 16 << 10
 
 
 class Body(BaseModel):
@@ -49,14 +51,16 @@ def refuse_unbuilt(values: Json, unbuilt: Unbuilt) -> None:
             raise invalid(f"`{name}` is not supported by Lockstep; leave it out", name)
 
 
-async def read_body(request: Request, limit: int, flag: str) -> bytearray:
-    def check_size(size: int) -> None:
+async def read_body(request: Request, share: memory.Share, limit: int, flag: str) -> bytearray:
+    def make_room(size: int) -> None:
         if size > limit:
             message = f"the body has more than this server's limit of {limit} bytes ({flag})"
             raise ApiError(413, "too_large", message)
+        if size > share.size:
+            share.take(size - share.size)
 
     try:
-        check_size(int(length := request.headers.get("content-length", "0")))
+        size = int(length := request.headers.get("content-length", "0"))
     except ValueError:  # the HTTP parser takes any number of leading zeros
         raise ApiError(400, "header", f"Content-Length has {len(length)} digits") from None
     if request.headers.get("content-encoding", "identity").lower() != "identity":
@@ -65,16 +69,29 @@ async def read_body(request: Request, limit: int, flag: str) -> bytearray:
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if "origin" in request.headers and media_type != "application/json":
         raise ApiError(415, "media_type", "a browser must send Content-Type: application/json")
-    data = bytearray()
+    make_room(size)
     try:
-        async with asyncio.timeout(PATIENCE_SECONDS) as timeout:
-            async for chunk in request.stream():
-                data += chunk
-                check_size(len(data))
-                timeout.reschedule(asyncio.get_running_loop().time() + PATIENCE_SECONDS)
+        return await gather(request.stream(), make_room)
     except TimeoutError:
-        message = f"no more of the body came for {PATIENCE_SECONDS} s"
+        message = (
+            f"the body stopped for {memory.PATIENCE_SECONDS} s, or fell that far behind a pace of "
+            f"{_MIN_BYTES_PER_SECOND} bytes a second"
+        )
         raise ApiError(408, "timeout", message, headers={"connection": "close"}) from None
+
+
+async def gather(
+    chunks: AsyncIterator[bytes], make_room: Callable[[int], None] = lambda size: None
+) -> bytearray:
+    """Raises TimeoutError if they come too slowly."""
+    data, clock = bytearray(), asyncio.get_running_loop().time
+    started_at = clock()
+    async with asyncio.timeout(memory.PATIENCE_SECONDS) as timeout:
+        async for chunk in chunks:
+            make_room(len(data) + len(chunk))
+            data += chunk
+            due_at = min(clock(), started_at + len(data) / _MIN_BYTES_PER_SECOND)
+            timeout.reschedule(due_at + memory.PATIENCE_SECONDS)
     return data
 
 

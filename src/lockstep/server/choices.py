@@ -10,6 +10,7 @@ from lockstep.api.model import Model
 from lockstep.api.params import MAX_SEED, SamplingParams
 from lockstep.api.requests import MAX_ALTERNATIVES, Conventions
 from lockstep.errors import naming_prompt
+from lockstep.server import costs
 from lockstep.server.errors import check_limit, invalid
 from lockstep.server.settings import ServerSettings
 from lockstep.server.ticket import Ticket
@@ -48,6 +49,9 @@ def choice_readers(
     num_repeats: Counter[tuple[int, ...]] = Counter()
     num_logprobs = num_prompt_tokens = 0
     readers: list[PartReader] = []
+    num_listed = len(params.logit_bias) + len(params.stop_token_ids) + len(params.stop)
+    choice_bytes = costs.CHOICE + costs.LISTED_ID * num_listed
+    ticket.memory.take(sum(costs.TOKEN_ID * len(x) + params.n * choice_bytes for x in prompts))
     for index, prompt in enumerate(prompts):
         own_seed = seed
         if params.seed is None:

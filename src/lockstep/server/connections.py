@@ -1,4 +1,4 @@
-"""Limits on connections: how many there are, and how long and large a request's head may be."""
+"""Limits on connections: their number, the size of a request's head, and their clients' pace."""
 
 import asyncio
 import resource
@@ -8,12 +8,13 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from lockstep.server.bodies import PATIENCE_SECONDS
+from lockstep.server import memory
+from lockstep.server.memory import Budget, Watchdog
 from lockstep.server.upgrades import Parser
 
 MAX_HEAD_BYTES = 64 << 10
 # For the store, the worker's successor and the processes that try grammars.
-_SPARE_DESCRIPTORS = 128
+SPARE_DESCRIPTORS = 128
 
 
 def allow_descriptors(wanted: int) -> int:
@@ -32,8 +33,8 @@ class Places:
     """For one server's connections."""
 
     def __init__(self, wanted: int) -> None:
-        allowed = allow_descriptors(wanted + _SPARE_DESCRIPTORS)
-        self.limit = min(wanted, max(allowed // 2, allowed - _SPARE_DESCRIPTORS))
+        allowed = allow_descriptors(wanted + SPARE_DESCRIPTORS)
+        self.limit = min(wanted, max(allowed // 2, allowed - SPARE_DESCRIPTORS))
         self.idle: OrderedDict[Connection, None] = OrderedDict()  # with no request, oldest first
 
     def make_room(self) -> bool:
@@ -51,16 +52,17 @@ class Connection(HttpToolsProtocol):
 
     parser: Parser
 
-    def __init__(self, places: Places, **arguments: Any) -> None:
+    def __init__(self, places: Places, budget: Budget, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.parser = Parser(self)
-        self._places = places
+        self._places, self._budget = places, budget
         self._deadline: asyncio.TimerHandle | None = None
         self._is_in_head = False
         self._num_held_bytes = 0  # by the parser: of a head, or of the trailers after a body
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._watchdog = Watchdog(self._budget, transport)
         limit = self._places.limit
         if len(self.connections) > limit and not self._places.make_room():
             why = f"the server is at its limit of {limit} connections (--max-connections)"
@@ -71,8 +73,17 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_waiting()
+        self._watchdog.stop()
         self._unset_keepalive_if_required()  # after a reset, that timer would keep all this alive
         super().connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._watchdog.start()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._watchdog.stop()
 
     def data_received(self, data: bytes) -> None:
         """The parser gets no more than the limit allows, however much one read brings."""
@@ -114,7 +125,9 @@ class Connection(HttpToolsProtocol):
         super().on_response_complete()
 
     def _start_clock(self) -> None:
-        self._deadline = self._deadline or self.loop.call_later(PATIENCE_SECONDS, self._time_out)
+        self._deadline = self._deadline or self.loop.call_later(
+            memory.PATIENCE_SECONDS, self._time_out
+        )
 
     def _stop_waiting(self) -> None:
         self._places.idle.pop(self, None)
@@ -124,7 +137,7 @@ class Connection(HttpToolsProtocol):
 
     def _time_out(self) -> None:
         if self._is_in_head:
-            why = f"the request's line and headers took more than {PATIENCE_SECONDS} s"
+            why = f"the request's line and headers took more than {memory.PATIENCE_SECONDS} s"
             self._refuse(HTTPStatus.REQUEST_TIMEOUT, why)
         self.transport.close()  # silently, or a client might take it for its next request's answer
 

@@ -36,6 +36,11 @@ def invalid(message: str, param: str | None = None) -> ApiError:
     return ApiError(400, "validation", message, param=param)
 
 
+def overloaded(limit: str) -> ApiError:
+    message = f"the server is at its limit of {limit}"
+    return ApiError(429, "overloaded", message, headers={"retry-after": "1"})
+
+
 def check_limit(name: str, count: int, limit: int, flag: str, param: str | None = None) -> None:
     if count > limit:
         raise invalid(f"{name} is {count}, and this server's limit is {limit} ({flag})", param)

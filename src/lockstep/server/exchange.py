@@ -2,11 +2,13 @@
 
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from starlette.requests import Request
+from starlette.responses import Response
 
 from lockstep.api.answers import Piece, Reader
+from lockstep.server import costs
 from lockstep.server.bodies import Json, parse_object
 from lockstep.server.callers import caller_of
 from lockstep.server.errors import invalid
@@ -15,7 +17,7 @@ from lockstep.server.redacting import without_ids, without_secrets
 from lockstep.server.run import Run
 from lockstep.server.service import Result, Service
 from lockstep.server.ticket import Ticket
-from lockstep.server.wire import ErrorWriter
+from lockstep.server.wire import SLICE_BYTES, ErrorWriter, json_pieces
 
 # Parsing this much takes less time than handing it to a thread.
 _INLINE_BYTES = 8 << 10
@@ -35,25 +37,43 @@ class Exchange(Ticket):
         }
         self.data = bytearray()  # the body
         self.num_stored_bytes = 0  # of what the request reads from the store
+        self._num_copied_bytes = 0  # a chat template, for one, copies the texts of a body
         self.status: int | None = None
         self._transcript: Transcript | None = None
 
     async def json(self) -> Json:
-        max_depth = self.service.settings.max_json_depth
-        if len(self.data) <= _INLINE_BYTES:
-            values = parse_object(self.data, max_depth)
-        else:
-            values = await self.offload(lambda: parse_object(self.data, max_depth))
+        is_small = len(self.data) <= _INLINE_BYTES
+        values = self._parse() if is_small else await self.offload(self._parse)
         if self.service.settings.log_prompts and values.get("no_log") is not True:
             text = await self.offload(lambda: without_ids(json.dumps(without_secrets(values))))
             _log.info("%s body %s", self.id, text)
         return values
 
+    def _parse(self) -> Json:
+        self.memory.take(costs.of_parsing(self.data))
+        self._num_copied_bytes = 2 * costs.of_strings(self.data)
+        return parse_object(self.data, self.service.settings.max_json_depth)
+
+    def respond(self, value: object, headers: Mapping[str, str] | None = None) -> Response:
+        """On a helper thread, for JSON that may be large. Iterators in it are never held whole."""
+        data, num_taken = bytearray(), 0
+        for piece in json_pieces(value):
+            if (num_more := len(data) + len(piece) - num_taken) > SLICE_BYTES:
+                self.memory.take(num_more)
+                num_taken += num_more
+            data += piece
+        return Response(memoryview(data), 200, headers, "application/json")
+
     async def offload(self, work: Callable[[], Result]) -> Result:
         """Runs `work`, which grows with the body or the answer, off the event loop."""
         num_tokens = self.run.num_prompt_tokens + self.run.num_tokens if self.run else 0
         num_bytes = max(len(self.data) + self.num_stored_bytes, 8 * num_tokens)
-        return await self.service.offload(num_bytes, work)
+
+        def job() -> Result:
+            self.memory.need_scratch(self._num_copied_bytes)
+            return work()
+
+        return await self.service.offload(self.memory, num_bytes, job)
 
     def take_place(self) -> None:
         super().take_place()
@@ -65,17 +85,17 @@ class Exchange(Ticket):
         if self.service.recorder is not None:
             self._transcript = transcript
 
-    def admit(self, readers: Sequence[Reader[Piece]]) -> Run[Piece]:
+    def start(self, readers: Sequence[Reader[Piece]], *, stream: bool = False) -> Run[Piece]:
         if self.service.recorder is not None and self._transcript is None:
             raise invalid(f"this server records every answer (--record), and {_NOT_RECORDABLE}")
-        return super().admit(readers)
+        return super().start(readers, stream=stream)
 
     def close(self) -> None:
-        super().close()
         transcript, self._transcript = self._transcript, None  # which refers to this exchange
         if transcript and self.run and self.service.recorder:
             asked = self.id, self.date, self.data, transcript
-            self.service.recorder.add(Entry(*asked, self.run.pieces, self.failure))
+            self.service.recorder.add(Entry(*asked, self.run.pieces, self.failure), self.memory)
+        super().close()
 
     def report_seed(self, seed: int) -> None:
         super().report_seed(seed)

@@ -13,7 +13,7 @@ from lockstep.server.origins import check_origin
 from lockstep.server.playground.routes import PATHS as PLAYGROUND_PATHS
 from lockstep.server.redacting import without_ids
 from lockstep.server.service import Service
-from lockstep.server.wire import ErrorWriter
+from lockstep.server.wire import SLICE_BYTES, ErrorWriter, slices
 
 HEALTH_PATHS = ("/health", "/ping", "/")
 
@@ -40,6 +40,10 @@ class Gate:
                 exchange.status = message["status"]
                 own = [(name.encode(), value.encode()) for name, value in exchange.headers.items()]
                 message["headers"] = [*message["headers"], *own]
+            elif len(body := message.get("body", b"")) > SLICE_BYTES:
+                for data in slices(body):
+                    await send({"type": "http.response.body", "body": data, "more_body": True})
+                message["body"] = b""
             await send(message)
 
         try:

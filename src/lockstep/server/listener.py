@@ -66,7 +66,8 @@ class Listener(uvicorn.Server):
     def __init__(self, service: Service, stream: "StreamServer | None" = None) -> None:
         self._service = service
         self.stream = stream
-        protocol = functools.partial(Connection, Places(service.settings.max_connections))
+        places = Places(service.settings.max_connections)
+        protocol = functools.partial(Connection, places, service.budget)
         super().__init__(
             uvicorn.Config(
                 build_app(service),
@@ -84,7 +85,7 @@ class Listener(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         if self.stream is not None:
-            self.stream.start(self._service)
+            await self.stream.start(self._service)
         await super().startup(sockets)
 
     async def on_tick(self, counter: int) -> bool:
@@ -98,6 +99,8 @@ class Listener(uvicorn.Server):
         await asyncio.gather(*draining, super().shutdown(sockets))
         deadline.cancel()
         self._drop_connections()  # a second Ctrl-C leaves some
+        if self.stream is not None:
+            await self.stream.wait_closed()
         if self.server_state.tasks:
             await asyncio.wait(self.server_state.tasks, timeout=_LAST_WORDS_SECONDS)
 

@@ -16,6 +16,7 @@ from prometheus_client.registry import Collector
 
 from lockstep.api.model import Model
 from lockstep.engine.handle import EngineHandle
+from lockstep.server.memory import Budget
 
 if TYPE_CHECKING:
     from lockstep.server.exchange import Exchange
@@ -30,7 +31,8 @@ _TGI_FAILURES = {"context_length_exceeded": "validation", "template_error": "tem
 class Metrics(Collector):
     """Changed and read on the event loop alone."""
 
-    def __init__(self, model: Model, engine: EngineHandle) -> None:
+    def __init__(self, model: Model, engine: EngineHandle, budget: Budget) -> None:
+        self._budget = budget
         self._model = model
         self._engine = engine
         self.num_prompt_tokens = self.num_cached_tokens = self.num_generated_tokens = 0
@@ -102,11 +104,13 @@ class Metrics(Collector):
         yield InfoMetricFamily("lockstep", "What is served.", {"fingerprint": model.fingerprint})
         usage = load.num_pages_in_use / model.num_pages
         hit_rate = self.num_cached_tokens / max(1, self.num_prompt_tokens)
+        memory = self._budget.used / self._budget.limit
         capacity = model.num_pages * model.page_size
         for name, text, value in [
             ("lockstep_answers_waiting", "Answers that wait for the engine.", load.num_waiting),
             ("lockstep_answers_running", "Answers in the batch.", load.num_running),
             ("lockstep_kv_cache_usage_ratio", "The share of the pages that answers hold.", usage),
+            ("lockstep_request_memory_usage_ratio", "The share of --request-memory.", memory),
             ("lockstep_prefix_cache_hit_ratio", "Of all prompt tokens so far.", hit_rate),
             ("tgi_queue_size", "Answers that wait for the engine.", load.num_waiting),
             ("tgi_batch_current_size", "Answers in the batch.", load.num_running),

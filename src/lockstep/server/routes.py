@@ -42,7 +42,8 @@ class RouteResponse(Response):
         if self._route.method in ("POST", "PUT"):
             name = self._route.size_limit
             limit = getattr(exchange.service.settings, name)
-            exchange.data = await read_body(exchange.request, limit, "--" + name.replace("_", "-"))
+            flag = "--" + name.replace("_", "-")
+            exchange.data = await read_body(exchange.request, exchange.memory, limit, flag)
 
         async def respond() -> None:
             response = await self._route.handler(exchange)
@@ -61,3 +62,4 @@ class RouteResponse(Response):
         finally:
             work.cancel()
             watch.cancel()
+            del work  # its error's traceback has this frame, and a cycle would keep the body

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from typing import Generic
 
@@ -11,12 +12,16 @@ from lockstep.api.call import Call
 from lockstep.api.turns import parts_in
 from lockstep.engine.request import Update
 from lockstep.errors import GenerationError, LockstepError
+from lockstep.server import costs
 from lockstep.server.courier import Timed
-from lockstep.server.errors import ApiError
+from lockstep.server.errors import ApiError, as_api_error
+from lockstep.server.memory import Share
 from lockstep.server.service import Service
 
 # Half of the text-generation client's read timeout.
 KEEP_ALIVE_SECONDS = 5.0
+# Of the pieces in one batch, since writing them takes several times as much.
+_BATCH_BYTES = 128 << 10
 
 
 class Run(Generic[Piece]):
@@ -25,14 +30,29 @@ class Run(Generic[Piece]):
     So a slow reader's answer still ends at its stop string, and gives up its place and its pages.
     """
 
-    def __init__(self, service: Service, readers: Sequence[Reader[Piece]]) -> None:
-        self._service = service
-        self._call = Call(service.engine, readers)
-        self._requests = {reader.request.id: reader.request for reader in readers}
+    def __init__(
+        self,
+        service: Service,
+        memory: Share,
+        readers: Sequence[Reader[Piece]],
+        *,
+        is_streamed: bool,
+    ) -> None:
+        requests = [reader.request for reader in readers]
+        memory.take(sum(map(costs.of_prompt, requests)))
+        memory.reserve(sum(costs.of_answer(x, is_streamed=is_streamed) for x in requests))
+        keeps_pieces = not is_streamed or service.recorder is not None
+        # What a token takes on arrival, and how much of that is free once it is sent.
+        self._token_bytes = costs.of_token(requests[0]) + (costs.PIECE if is_streamed else 0)
+        self._freed_bytes = costs.PIECE if keeps_pieces else self._token_bytes - costs.SENT_TOKEN
+
+        self._service, self._memory, self._is_streamed = service, memory, is_streamed
+        self._call = Call(service.engine, readers, keeps_pieces=keeps_pieces)
+        self._requests = {request.id: request for request in requests}
         self._loop = asyncio.get_running_loop()
-        self._unsent: list[Piece] | None = None  # None unless they are streamed
+        self._unsent: deque[Piece] = deque()
         self._news = asyncio.Event()
-        self._bug: Exception | None = None
+        self._failure: ApiError | None = None  # a bug, or a lack of memory
         self._is_closed = False
         self._last_token_at: dict[int, float] = {}
         self._ticker: asyncio.TimerHandle | None = None
@@ -43,7 +63,7 @@ class Run(Generic[Piece]):
         self.num_tokens = 0
         self.submitted_at = self.started_at = self.finished_at = 0.0  # by time.monotonic()
 
-    def start(self, arrived_at: float, *, stream: bool) -> None:
+    def start(self, arrived_at: float) -> None:
         self._arrived_at = arrived_at
         self.submitted_at = time.monotonic()
         try:
@@ -51,18 +71,20 @@ class Run(Generic[Piece]):
         except LockstepError as error:
             raise ApiError(503, "unavailable", str(error)) from None
         self._set_num_queued(len(self._requests))
-        if stream:
-            self._unsent = []
+        if self._is_streamed:
             self._ticker = self._loop.call_later(KEEP_ALIVE_SECONDS, self._tick)
 
     async def batches(self) -> AsyncIterator[list[Piece]]:
-        """All that came since the last batch. An empty one says that nothing has for a while."""
+        """What came since the last batch. An empty one says that nothing has for a while."""
         while self._unsent or not self._is_over:
             if not self._unsent:
                 self._news.clear()
                 await self._news.wait()
-            batch, self._unsent = self._unsent or [], []
+            batch, num_tokens = self._next_batch()
             yield batch
+            self._memory.give_back(num_tokens * self._freed_bytes)
+            if self._unsent:  # a backlog must not keep the event loop to itself
+                await asyncio.sleep(0)
         self._raise_errors()
 
     async def results(self) -> list[Piece]:
@@ -85,11 +107,22 @@ class Run(Generic[Piece]):
 
     @property
     def _is_over(self) -> bool:
-        return self._call.is_done or self._bug is not None
+        return self._call.is_done or self._failure is not None
+
+    def _next_batch(self) -> tuple[list[Piece], int]:
+        """Also its number of tokens."""
+        batch: list[Piece] = []
+        num_tokens = num_scores = 0
+        while self._unsent and (num_tokens + num_scores) * self._token_bytes < _BATCH_BYTES:
+            batch.append(self._unsent.popleft())
+            for part in parts_in(batch[-1]):
+                num_tokens += len(part.tokens)
+                num_scores += len(part.prompt_scores)
+        return batch, num_tokens
 
     def _raise_errors(self) -> None:
-        if self._bug is not None:
-            raise self._bug
+        if self._failure is not None:
+            raise ApiError(**vars(self._failure))  # a new one, whose traceback makes no cycle
         try:
             self._call.raise_errors()
         except GenerationError:
@@ -105,6 +138,7 @@ class Run(Generic[Piece]):
         if self._is_closed or self._is_over:
             return
         pieces: list[Piece] = []
+        num_before = self.num_tokens
         try:
             for when, updates in timed:
                 for update in updates:
@@ -113,11 +147,14 @@ class Run(Generic[Piece]):
                 pieces += self._call.read(updates)
             # Not from the updates, which may run on past a stop string.
             self._count_tokens(sum(len(part.tokens) for part in parts_in(pieces)))
+            self._memory.take((self.num_tokens - num_before) * self._token_bytes)
         except Exception as error:  # or the client would wait for ever
-            self._bug = error
-        self._set_num_queued(self._call.num_unfinished)
-        if self._unsent is not None:
-            self._unsent += pieces
+            self._failure = as_api_error(error).with_traceback(None)
+            self.close()
+        else:
+            self._set_num_queued(self._call.num_unfinished)
+            if self._is_streamed:
+                self._unsent += pieces
         if self._is_over or self._unsent:
             self._news.set()
 

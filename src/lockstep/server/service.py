@@ -1,7 +1,6 @@
 """What all requests share: the model, its engine, limits, metrics, the store and helper threads."""
 
 import asyncio
-import contextvars
 import functools
 import math
 import time
@@ -13,8 +12,10 @@ from lockstep.api.model import Model
 from lockstep.api.requests import RequestBuilder
 from lockstep.engine.handle import EngineHandle
 from lockstep.errors import ContextError, OptionError
+from lockstep.server import costs
 from lockstep.server.courier import Courier
 from lockstep.server.fields import FieldChecker
+from lockstep.server.memory import Budget, Share, current_share, default_limit
 from lockstep.server.metrics import Metrics
 from lockstep.server.openai.responses.store import Store
 from lockstep.server.recording.recorder import Recorder
@@ -43,7 +44,8 @@ class Service:
         self.builder.grammars.vocabulary()  # indexing it holds the GIL, and would stall requests
         self.started_at = int(time.time())
         self.num_queued = 0  # answers that were accepted and are not finished
-        self.metrics = Metrics(model, engine)
+        self.budget = Budget(settings.request_memory or default_limit(model.max_context))
+        self.metrics = Metrics(model, engine, self.budget)
         self.field_checker = FieldChecker()
         self.store = Store(settings.store, settings.store_size)
         self.recorder: Recorder | None = None
@@ -57,20 +59,36 @@ class Service:
         """On first use, when there is an event loop."""
         return Courier()
 
-    def offload(self, num_bytes: int, work: Callable[[], Result]) -> "asyncio.Future[Result]":
+    async def offload(self, share: Share, num_bytes: int, work: Callable[[], Result]) -> Result:
         """Runs `work`, whose size is about that of so much JSON, off the event loop."""
-        lane = next(lane for size, lane in self._lanes.items() if num_bytes <= size)
-        return asyncio.get_running_loop().run_in_executor(
-            lane, contextvars.copy_context().run, work
-        )
+        jobs = [work]
+
+        def run() -> Result:
+            token = current_share.set(share)
+            try:
+                return jobs[0]()
+            finally:
+                current_share.reset(token)
+                share.drop_scratch()
+
+        future = next(lane for size, lane in self._lanes.items() if num_bytes <= size).submit(run)
+        share.hold()  # a job that has begun cannot be cancelled
+        future.add_done_callback(lambda _: share.release())
+        try:
+            return await asyncio.wrap_future(future)
+        finally:
+            jobs.clear()  # a cancelled job stays in its lane's queue
+            del future  # its error's traceback has this frame, and a cycle would keep the body
 
     def check_text_length(self, text: str) -> None:
-        """Tokenising takes up to some 300 bytes for each character, and cannot be interrupted."""
+        """Before tokenising, which takes much memory and cannot be interrupted."""
         if len(text) > (limit := self._max_text_length):
             raise ContextError(
                 f"a text has {len(text)} characters, and this server's limit is {limit} "
                 "(--max-text-length)"
             )
+        if share := current_share.get():
+            share.need_scratch(costs.of_tokenising(text))
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """For a text that need not fit the context."""

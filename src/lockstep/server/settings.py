@@ -67,6 +67,7 @@ class ServerSettings:
     max_input_tokens: int | None = None
     max_queue: int = 4096
     max_connections: int = 8192
+    request_memory: int | None = None  # its default depends on the machine
 
     @classmethod
     def parse(cls, arguments: Mapping[str, Any]) -> Self:
@@ -107,6 +108,8 @@ def _parse(name: str, value: Any) -> Any:
             return _check.integer(name, value, *_RANGES[name])
         case "max_body_size" | "max_tokenize_size":
             return _check.integer(name, parse_size(name, value), 1, 1 << 40)
+        case "request_memory":
+            return _check.integer(name, parse_size(name, value), 1 << 20, 1 << 50)
         case "store_size":
             return _check.integer(name, parse_size(name, value), 64 << 10, 1 << 50)
         case "cors_allow_origin":

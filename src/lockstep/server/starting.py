@@ -16,6 +16,7 @@ from lockstep.server.recording.recorder import Recorder
 from lockstep.server.service import Service
 from lockstep.server.settings import ServerSettings
 from lockstep.server.stream.server import open_stream
+from lockstep.sizes import format_size
 
 
 class Ready(NamedTuple):
@@ -65,8 +66,9 @@ def open_server(
         stack.callback(engine.close)
         service = stack.enter_context(contextlib.closing(Service(model, engine, settings)))
         if files is not None:
-            service.recorder = Recorder(files, model, settings)
+            service.recorder = Recorder(files, model, settings, service.budget)
             stack.callback(service.recorder.close)
         listener = Listener(service, stream)
         listen(sock)
+        facts = facts | {"requests": f"up to {format_size(service.budget.limit)} of memory"}
         yield Ready(facts, service, listener, sock)

@@ -11,12 +11,12 @@ from lockstep.api.answers import Piece, Reader
 from lockstep.checks import Checker, shown
 from lockstep.errors import RequestError
 from lockstep.server.callers import ANONYMOUS
-from lockstep.server.errors import ApiError, as_api_error, invalid
+from lockstep.server.errors import ApiError, as_api_error, invalid, overloaded
 from lockstep.server.fields import Fields
+from lockstep.server.memory import Share
 from lockstep.server.run import Run
 from lockstep.server.service import Service
 
-RETRY_AFTER_SECONDS = 1
 MAX_SALT_CHARS = 1024
 
 _check = Checker(RequestError)
@@ -26,6 +26,7 @@ class Ticket:
     def __init__(self, service: Service, caller: str = ANONYMOUS) -> None:
         self.service = service
         self.caller = caller
+        self.memory = Share(service.budget)
         self.id = uuid.uuid4().hex  # for the log, so it must give access to nothing
         self.arrived_at = time.monotonic()
         self.seed: int | None = None
@@ -62,24 +63,14 @@ class Ticket:
     def _check_room(self) -> None:
         limit = self.service.settings.max_queue
         if self.service.num_queued >= limit:
-            raise ApiError(
-                429,
-                "overloaded",
-                f"the server is at its limit of {limit} unfinished answers (--max-queue)",
-                headers={"retry-after": str(RETRY_AFTER_SECONDS)},
-            )
+            raise overloaded(f"{limit} unfinished answers (--max-queue)")
 
     def start(self, readers: Sequence[Reader[Piece]], *, stream: bool = False) -> Run[Piece]:
         """Submits the requests, which then each hold a place until they finish."""
-        run = self.admit(readers)
-        run.start(self.arrived_at, stream=stream)
-        return run
-
-    def admit(self, readers: Sequence[Reader[Piece]]) -> Run[Piece]:
-        """A run that the caller must start at once."""
         self._leave_place()
         self._check_room()  # another request may have turned out to be many answers
-        run = self.run = Run(self.service, readers)
+        run = self.run = Run(self.service, self.memory, readers, is_streamed=stream)
+        run.start(self.arrived_at)
         return run
 
     def pick_seed(self, given: int | None) -> int:
@@ -113,7 +104,9 @@ class Ticket:
         self._leave_place()
         if self.run is not None:
             self.run.close()
+        self.memory.release()
 
     def _leave_place(self) -> None:
-        self.service.num_queued -= self._holds_place
-        self._holds_place = False
+        if self._holds_place:
+            self.service.num_queued -= 1
+            self._holds_place = False

@@ -15,7 +15,7 @@ from lockstep.server.routes import Route
 from lockstep.server.tgi import tokenizing as tgi
 from lockstep.server.tgi.common import write_error as write_tgi_error
 from lockstep.server.tgi.schemas import GenerateBody, TokenSpan
-from lockstep.server.wire import json_response
+from lockstep.server.wire import LongText, json_response
 
 _check = Checker(RequestError)
 
@@ -66,7 +66,9 @@ async def tokenize(exchange: Exchange) -> Response:
     def respond() -> Response:
         exchange.check_fields(_TOKENIZE_FIELDS, values)
         ids = exchange.service.encode(body.prompt, add_special_tokens=body.add_special_tokens)
-        return json_response(Tokenized(tokens=ids, count=len(ids), max_model_len=model.max_context))
+        return exchange.respond(
+            Tokenized(tokens=ids, count=len(ids), max_model_len=model.max_context)
+        )
 
     return await exchange.offload(respond)
 
@@ -79,7 +81,7 @@ async def detokenize(exchange: Exchange) -> Response:
     def respond() -> Response:
         exchange.check_fields(_DETOKENIZE_FIELDS, values)
         ids = service.builder.token_ids("a token id", _check.items("tokens", body.tokens))
-        return json_response(Detokenized(prompt=service.model.tokenizer.decode(ids)))
+        return exchange.respond({"prompt": LongText(service.model.tokenizer.decode_in_pieces(ids))})
 
     return await exchange.offload(respond)
 

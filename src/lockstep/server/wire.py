@@ -1,7 +1,7 @@
 """JSON and server-sent events on the wire."""
 
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from typing import Any, ClassVar
 
 import msgspec
 from starlette.responses import Response
@@ -11,6 +11,8 @@ from lockstep.server.errors import ApiError
 
 # JSON has no infinity. This is also what OpenAI reports for a token that is all but impossible.
 LOGPROB_FLOOR = -9999.0
+# Data goes to a socket in slices of this size, so that its buffer holds no copy of an answer.
+SLICE_BYTES = 64 << 10
 
 ErrorWriter = Callable[[ApiError], Response]
 
@@ -25,6 +27,45 @@ def json_response(
     value: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
     return Response(encode(value), status, headers, "application/json")
+
+
+class LongText:
+    def __init__(self, pieces: Iterable[str]) -> None:
+        self.pieces = pieces
+
+
+def json_pieces(value: object) -> Iterator[bytes]:
+    """Anywhere in it, an iterator may stand for a list, and a `LongText` for a string."""
+    try:
+        data = encode(value)
+    except TypeError:
+        yield from _pieces_of(value)
+    else:
+        yield data
+
+
+def _pieces_of(value: Any) -> Iterator[bytes]:
+    if isinstance(value, LongText):
+        yield b'"'
+        yield from (encode(piece)[1:-1] for piece in value.pieces)
+        yield b'"'
+    elif isinstance(value, dict):
+        for index, (key, item) in enumerate(value.items()):
+            yield (b"," if index else b"{") + encode(key) + b":"
+            yield from json_pieces(item)
+        yield b"}"
+    else:
+        yield b"["
+        for index, item in enumerate(value):
+            if index:
+                yield b","
+            yield from json_pieces(item)
+        yield b"]"
+
+
+def slices(data: bytes | memoryview) -> Iterator[bytes]:
+    """Copies, so that the last one does not keep all of the data."""
+    return (bytes(data[start : start + SLICE_BYTES]) for start in range(0, len(data), SLICE_BYTES))
 
 
 def events(values: Iterable[object]) -> bytes:
@@ -47,16 +88,17 @@ KEEP_ALIVE = b":\n\n"
 STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
-class EventStream(Response):
+class Chunked(Response):
     """Unlike Starlette's own stream, it leaves watching for a disconnect to `RouteResponse`."""
 
-    media_type = "text/event-stream"
+    media_type = "application/json"
+    own_headers: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, chunks: AsyncIterator[bytes]) -> None:
         self._chunks = chunks
         self.status_code = 200
         self.background = None
-        self.init_headers(STREAM_HEADERS)
+        self.init_headers(self.own_headers)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
@@ -64,3 +106,8 @@ class EventStream(Response):
             if chunk:
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
         await send({"type": "http.response.body"})
+
+
+class EventStream(Chunked):
+    media_type = "text/event-stream"
+    own_headers = STREAM_HEADERS

@@ -12,7 +12,7 @@ from lockstep.engine.request import FinishReason
 from lockstep.errors import one_line
 from lockstep.media.modalities import Kind
 from lockstep.stream.connection import StreamError
-from lockstep.stream.frames import Entry, PublicFrame, ServerInfo
+from lockstep.stream.frames import Entry, PackedScores, PublicFrame, ServerInfo
 
 _ABSENT = (-1, -np.inf)
 
@@ -71,10 +71,11 @@ def read_frame(data: bytes) -> tuple[ServerInfo | None, list[Chunk]]:
 
 
 def _as_chunk(entry: Entry) -> Chunk:
+    scores = [*PackedScores(entry.prompt_scores)] if entry.prompt_scores else []
     return Chunk(
         **vars(_scores(entry.tokens, entry.logprobs, entry.alternatives)),
         **{name: getattr(entry, name) for name in _AS_THEY_ARE},
-        prompt_scores=_scores(*zip(*x, strict=True)) if (x := entry.prompt_scores) else None,
+        prompt_scores=_scores(*zip(*scores, strict=True)) if scores else None,
     )
 
 

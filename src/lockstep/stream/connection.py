@@ -4,7 +4,7 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from lockstep.errors import LockstepError, OptionError
-from lockstep.stream.endpoints import watch_for_lost_hosts
+from lockstep.stream.endpoints import KEEPALIVE
 
 # With reconnection off, ZeroMQ would drop the frames that came before the connection's end.
 _NEVER_MILLISECONDS = 10**9
@@ -70,7 +70,10 @@ class Connection:
         socket.setsockopt(zmq.RECONNECT_IVL, _NEVER_MILLISECONDS)
         socket.setsockopt(zmq.HANDSHAKE_IVL, 0)  # the server may still be loading its model
         socket.setsockopt(zmq.IPV6, self._endpoint.startswith("tcp://["))
-        watch_for_lost_hosts(socket)
+        socket.setsockopt(zmq.TCP_KEEPALIVE, 1)
+        options = zmq.TCP_KEEPALIVE_IDLE, zmq.TCP_KEEPALIVE_INTVL, zmq.TCP_KEEPALIVE_CNT
+        for option, value in zip(options, KEEPALIVE, strict=True):
+            socket.setsockopt(option, value)
         if password is not None:
             socket.setsockopt(zmq.PLAIN_USERNAME, b"lockstep")
             socket.setsockopt(zmq.PLAIN_PASSWORD, password or b" ")  # which is no one's key

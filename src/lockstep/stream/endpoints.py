@@ -2,15 +2,16 @@
 
 import os
 import re
-from typing import Any, NamedTuple
-
-import zmq
+from typing import NamedTuple
 
 from lockstep.checks import Checker
 from lockstep.errors import OptionError
 
 MAX_KEY_BYTES = 255  # of a password in ZeroMQ's PLAIN handshake
 MAX_PATH_BYTES = 107  # of a Unix socket
+# TCP's seconds before the first probe, seconds between probes, and number of probes. The kernel
+# then ends an idle connection a minute after the other host last answered.
+KEEPALIVE = 30, 10, 3
 
 _check = Checker(OptionError)
 
@@ -37,11 +38,3 @@ def check_key(key: object) -> bytes:
     data = _check.text("api_key", key).encode()
     _check.integer("the length of a stream's api_key", len(data), 1, MAX_KEY_BYTES)
     return data
-
-
-def watch_for_lost_hosts(socket: "zmq.Socket[Any]") -> None:
-    """The kernel then ends an idle connection a minute after the other host last answered."""
-    socket.setsockopt(zmq.TCP_KEEPALIVE, 1)
-    socket.setsockopt(zmq.TCP_KEEPALIVE_IDLE, 30)
-    socket.setsockopt(zmq.TCP_KEEPALIVE_INTVL, 10)
-    socket.setsockopt(zmq.TCP_KEEPALIVE_CNT, 3)

@@ -1,6 +1,7 @@
 """A step's news as MessagePack. Workers send it to the server, and the server to its clients."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import msgspec
 
@@ -8,6 +9,27 @@ from lockstep.engine.request import FinishReason, Hypothesis, TokenScore
 from lockstep.media.modalities import Kind
 
 VERSION = 1
+
+
+_SCORES = msgspec.msgpack.Decoder(list[TokenScore])
+
+
+class PackedScores(Sequence[TokenScore]):
+    """A prompt's scores as MessagePack, which is an eighth of their size. Each use unpacks them."""
+
+    def __init__(self, data: msgspec.Raw) -> None:
+        self.data = data.copy()  # or it would keep its whole frame
+
+    def __len__(self) -> int:
+        head = memoryview(self.data)[:5]
+        width = {0xDC: 2, 0xDD: 4}.get(head[0])
+        return int.from_bytes(head[1 : 1 + width]) if width else head[0] & 0x0F
+
+    def __iter__(self) -> Iterator[TokenScore]:
+        return iter(_SCORES.decode(self.data))
+
+    def __getitem__(self, index: Any) -> Any:
+        return _SCORES.decode(self.data)[index]
 
 
 class Entry(msgspec.Struct, omit_defaults=True):
@@ -25,7 +47,7 @@ class Entry(msgspec.Struct, omit_defaults=True):
     error: str | None = None
     beams: Sequence[Hypothesis] = ()
     # In the first entry only.
-    prompt_scores: Sequence[TokenScore] = ()
+    prompt_scores: msgspec.Raw = msgspec.Raw()  # for `PackedScores`
     cached: int = 0
     # On the public stream, where an id stands for all the choices of one submission.
     choice: int = 0

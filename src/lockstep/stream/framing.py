@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from itertools import repeat
 
+import msgspec
+
 from lockstep.engine.request import Request, TokenScore, Update
 from lockstep.media.modalities import Kind, Modalities
-from lockstep.stream.frames import Entry
+from lockstep.stream.frames import Entry, PackedScores
 from lockstep.stream.grouping import Grouper
 
 
@@ -17,6 +19,7 @@ class Framer:
         known = [*request.prompt, *request.answered] if modalities.frame_tokens else ()
         self._grouper = Grouper(modalities, known)
         self._wants_alternatives = request.sampling.num_alternatives > 0
+        self._num_prompt_alternatives = request.num_prompt_alternatives or 0
         self._first: Update | None = None
         self._num_entries = self._num_drafted = self._num_accepted = 0
 
@@ -44,10 +47,18 @@ class Framer:
             entry.drafted, entry.accepted = self._num_drafted, self._num_accepted
             self._num_drafted = self._num_accepted = 0
         if self._num_entries == 0 and self._first is not None:
-            entry.prompt_scores = self._first.prompt_scores or ()
+            if self._first.prompt_scores:
+                entry.prompt_scores = self._pack(self._first.prompt_scores)
             entry.cached = self._first.num_cached_tokens
         self._num_entries += 1
         return entry
+
+    def _pack(self, scores: Sequence[TokenScore]) -> msgspec.Raw:
+        if isinstance(scores, PackedScores):
+            return scores.data
+        count = self._num_prompt_alternatives  # the prefix cache may have kept more
+        rows = [(id, logprob, alternatives[:count]) for id, logprob, alternatives in scores]
+        return msgspec.Raw(msgspec.msgpack.encode(rows))
 
 
 def as_update(entry: Entry, request_id: int, started_at: float = 0.0) -> Update:
@@ -56,7 +67,7 @@ def as_update(entry: Entry, request_id: int, started_at: float = 0.0) -> Update:
         request_id,
         list(map(TokenScore, entry.tokens, entry.logprobs, alternatives)),
         entry.finish_reason,
-        entry.prompt_scores,
+        PackedScores(entry.prompt_scores) if entry.prompt_scores else (),
         entry.cached,
         entry.beams,
         entry.error,

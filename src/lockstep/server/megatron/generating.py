@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
 
 from starlette.responses import Response
 from typing_extensions import TypedDict
@@ -13,16 +13,19 @@ from lockstep.api.requests import Conventions
 from lockstep.api.results import Beam
 from lockstep.checks import Checker
 from lockstep.errors import ContextError, RequestError, naming_prompt
+from lockstep.server import costs
 from lockstep.server.bodies import Json
 from lockstep.server.choices import choice_readers, require_logits
 from lockstep.server.errors import invalid
 from lockstep.server.exchange import Exchange
 from lockstep.server.megatron.fields import FIELDS, read_api_body, refusal_with_200
-from lockstep.server.wire import finite, json_response
+from lockstep.server.wire import finite
 from lockstep.text.tokenizers.base import Tokenizer
 
 _TOO_LONG = "Length of prompt + tokens_to_generate longer than allowed"
 _TOO_LONG_FOR_BEAMS = "context length + tokens_to_generate too large"
+
+_Rows = Callable[[], Iterator[list[int]]]
 
 _check = Checker(RequestError)
 
@@ -50,9 +53,9 @@ async def api(exchange: Exchange) -> Response:
     if (width := job.body.beam_width) is not None:
         searches = await exchange.offload(lambda: job.beam_readers(width))
         beams = await exchange.start(searches).results()
-        return await exchange.offload(lambda: json_response(job.searched(beams)))
+        return await exchange.offload(lambda: exchange.respond(job.searched(beams)))
     parts = await exchange.start(await exchange.offload(job.choice_readers)).results()
-    return await exchange.offload(lambda: json_response(job.sampled(parts)))
+    return await exchange.offload(lambda: exchange.respond(job.sampled(parts)))
 
 
 class _Job:
@@ -121,36 +124,40 @@ class _Job:
             readers.append(BeamReader(self._model, request, index))
         return readers
 
-    def sampled(self, parts: list[Part]) -> Sampled:
-        rows = [
-            [*part.request.prompt, *(token.token_id for token in part.tokens)] for part in parts
-        ]
+    def sampled(self, parts: list[Part]) -> Json:
+        """A `Sampled` whose rows are made as they are written."""
+
+        def rows() -> Iterator[list[int]]:
+            return ([*x.request.prompt, *(token.token_id for token in x.tokens)] for x in parts)
+
+        self._exchange.memory.need_scratch(costs.of_describing(parts))
         seeds = [part.request.sampling.seed for part in parts]
-        answer = Sampled(
-            **self._texts(rows, rows), logprobs=None, is_max_logprobs=None, seeds=seeds
-        )
+        answer = self._texts(rows, rows) | {"logprobs": None, "is_max_logprobs": None}
         if self.body.logprobs:
-            answer["logprobs"] = [
+            answer["logprobs"] = (
                 [finite(score.logprob) for score in [*part.prompt_scores, *part.tokens]]
                 for part in parts
-            ]
+            )
         if self.body.tokens_to_generate == 0:
-            answer["is_max_logprobs"] = [
+            answer["is_max_logprobs"] = (
                 [score.logprob == score.alternatives[0][1] for score in part.prompt_scores]
                 for part in parts
-            ]
-        return answer
+            )
+        return answer | {"seeds": seeds}
 
-    def searched(self, results: list[list[Beam]]) -> Searched:
+    def searched(self, results: list[list[Beam]]) -> Json:
+        """Likewise a `Searched`."""
         beams = [beam for of_one_prompt in results for beam in of_one_prompt]
-        padding = [] if (eod := self._model.end_of_text_id) is None else [eod]
-        rows, padded_rows = [], []
-        for beam in beams:
-            prompt = self._prompts[beam.prompt_index]
-            ids = beam.token_ids[:-1] if beam.finish_reason == "stop" else beam.token_ids
-            rows.append(prompt + ids)
-            padded_rows.append(prompt + ids + padding * (self._beam_length(prompt) - len(ids)))
-        return Searched(**self._texts(rows, padded_rows), scores=[finite(b.score) for b in beams])
+        eod = [] if self._model.end_of_text_id is None else [self._model.end_of_text_id]
+
+        def rows(padding: list[int]) -> Iterator[list[int]]:
+            for beam in beams:
+                prompt = self._prompts[beam.prompt_index]
+                ids = beam.token_ids[:-1] if beam.finish_reason == "stop" else beam.token_ids
+                yield prompt + ids + padding * (self._beam_length(prompt) - len(ids))
+
+        texts = self._texts(lambda: rows([]), lambda: rows(eod))
+        return texts | {"scores": [finite(beam.score) for beam in beams]}
 
     def _prompt_ids(self, index: int) -> list[int]:
         """Megatron adds no BOS of its own accord."""
@@ -167,6 +174,7 @@ class _Job:
             except ContextError:
                 raise too_long from None
             self._service.check_input_length(ids)
+        self._exchange.memory.reserve(costs.TOKEN_ID * len(ids))
         room = self._model.full_context - len(ids)
         if self._beam_length(ids) < 1 if is_search else body.tokens_to_generate > room:
             raise too_long
@@ -175,12 +183,12 @@ class _Job:
     def _beam_length(self, prompt: list[int]) -> int:
         return min(self.body.tokens_to_generate, self._model.full_context - len(prompt))
 
-    def _texts(self, rows: Iterable[list[int]], padded_rows: list[list[int]]) -> Texts:
-        return Texts(
-            text=[self._model.tokenizer.decode(row) for row in rows],
-            tokens=padded_rows,
-            segments=[[self._segment(token_id) for token_id in row] for row in padded_rows],
-        )
+    def _texts(self, rows: _Rows, padded_rows: _Rows) -> Json:
+        return {
+            "text": map(self._model.tokenizer.decode, rows()),
+            "tokens": padded_rows(),
+            "segments": (list(map(self._segment, row)) for row in padded_rows()),
+        }
 
     def _segment(self, token_id: int) -> str:
         if self._model.tokenizer.is_byte_level:

@@ -1,6 +1,7 @@
 """Megatron's routes, which all take PUT. An error's body is a bare string."""
 
-import functools
+import re
+from collections.abc import AsyncIterator, Iterator
 from typing import NotRequired
 
 import msgspec
@@ -9,6 +10,7 @@ from typing_extensions import TypedDict
 
 from lockstep.checks import Checker
 from lockstep.errors import RequestError
+from lockstep.server import costs
 from lockstep.server.bodies import MAX_VALUES, parse_as
 from lockstep.server.errors import ApiError, invalid
 from lockstep.server.exchange import Exchange
@@ -16,12 +18,15 @@ from lockstep.server.fields import Fields
 from lockstep.server.megatron.fields import ApiBody, require_list
 from lockstep.server.megatron.generating import Sampled, Searched, api
 from lockstep.server.routes import Route
-from lockstep.server.wire import encode, json_response
+from lockstep.server.wire import Chunked, LongText, encode, json_response
 from lockstep.text.tokenizers.base import Tokenizer
 
 # A whole task's texts are tokenised in turns of about this size, between other requests' work.
 _TURN_CHARS = 256 << 10
 _CHARS_PER_CALL = 64  # what one more text costs, however short
+# An item of a list that is known to be JSON, if it is a string.
+_LISTED_TEXT = re.compile(rb'\s*("(?:[^"\\]++|\\.)*+")\s*[,\]]')
+_KEY_BYTES = 200
 _NULL = msgspec.Raw(b"null")
 
 _check = Checker(RequestError)
@@ -59,16 +64,19 @@ def write_error(error: ApiError) -> Response:
 
 
 async def tokenize_texts(exchange: Exchange) -> Response:
-    service = exchange.service
-    texts, is_continuation = await exchange.offload(lambda: _read_texts(exchange))
-    turn = functools.partial(_tokenize_turn, service.model.tokenizer, texts, is_continuation)
-    pieces, start = [], 0
-    while start < len(texts):
-        piece, start = await exchange.offload(functools.partial(turn, start))
-        pieces += [b",", piece]
-    pieces[0] = b'{"tokens":['
-    body = await exchange.offload(lambda: b"".join([*pieces, b"]}"]))
-    return Response(body, media_type="application/json")
+    """The body may be huge, so only a turn's texts and ids are ever held beside it."""
+    prompts, is_continuation, turn_bytes = await exchange.offload(lambda: _read_texts(exchange))
+    exchange.memory.take(turn_bytes)  # now, since nothing can be refused once the answer has begun
+    tokenizer, texts = exchange.service.model.tokenizer, map(_decode_text, _raw_texts(prompts))
+
+    async def chunks() -> AsyncIterator[bytes]:
+        opening = b'{"tokens":['
+        while rows := await exchange.offload(lambda: _tokenize(tokenizer, texts, is_continuation)):
+            yield opening + rows
+            opening = b","
+        yield b"]}"
+
+    return Chunked(chunks())
 
 
 async def detokenize_lists(exchange: Exchange) -> Response:
@@ -78,7 +86,8 @@ async def detokenize_lists(exchange: Exchange) -> Response:
     def respond() -> Response:
         exchange.check_fields(_DETOKENIZE_FIELDS, values)
         rows = (service.builder.token_ids("a token id", _check.items("a seq", x)) for x in lists)
-        return json_response(DetokenizedTexts(text=list(map(service.model.tokenizer.decode, rows))))
+        texts = map(LongText, map(service.model.tokenizer.decode_in_pieces, rows))
+        return exchange.respond({"text": texts})
 
     return await exchange.offload(respond)
 
@@ -94,40 +103,55 @@ async def metadata(exchange: Exchange) -> Response:
     )
 
 
-def _read_texts(exchange: Exchange) -> tuple[list[str], bool]:
-    """This body may be huge, so nothing but the texts is ever built from it."""
-    num_quotes = exchange.data.count(b'"') - exchange.data.count(b'\\"')
-    if num_quotes // 2 > MAX_VALUES:
+def _read_texts(exchange: Exchange) -> tuple[memoryview, bool, int]:
+    """Checks them all. Gives their JSON, `is_continuation`, and the memory for one turn."""
+    data, service = exchange.data, exchange.service
+    if (num_strings := (data.count(b'"') - data.count(b'\\"')) // 2) > MAX_VALUES:
         raise ApiError(413, "too_large", f"the body has more than {MAX_VALUES} texts")
-    body = parse_as(dict[str, msgspec.Raw], exchange.data, exchange.service.settings.max_json_depth)
-    values = {}
-    if "prompts" in body:
-        try:
-            values["prompts"] = msgspec.json.decode(body["prompts"], type=list[str])
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            raise invalid("prompts is not a list of strings") from None
+    exchange.memory.need_scratch(_KEY_BYTES * min(2 * num_strings, data.count(b":")))
+    body = parse_as(dict[str, msgspec.Raw], data, service.settings.max_json_depth)
+    if "prompts" not in body:
+        raise invalid("prompts argument required")
+    prompts, most = memoryview(body["prompts"]), 0
+    for raw in _raw_texts(prompts):
+        exchange.memory.need_scratch(4 * len(raw))
+        service.check_text_length(text := _decode_text(raw))
+        most = max(most, costs.of_tokenising(text))
     exchange.check_fields(_TOKENIZE_FIELDS, {name: x for name, x in body.items() if x != _NULL})
     if (flag := bytes(body.get("is_continuation", b"false"))) not in (b"true", b"false"):
         raise invalid("is_continuation must be a boolean value")
-    texts = require_list(values, "prompts")
-    exchange.service.check_text_length(max(texts, key=len))
-    return texts, flag == b"true"
+    return prompts, flag == b"true", most + costs.TOKEN_ID * min(len(prompts), _TURN_CHARS)
 
 
-def _tokenize_turn(
-    tokenizer: Tokenizer, texts: list[str], is_continuation: bool, start: int
-) -> tuple[bytes, int]:
-    """The ids of some texts from `start` on, as JSON without the brackets, and the next start."""
-    rows: list[list[int]] = []
+def _raw_texts(prompts: memoryview) -> Iterator[memoryview]:
+    if re.fullmatch(rb"\[\s*\]", prompts):
+        raise invalid("prompts is empty")
+    position = 1
+    while prompts[0] == ord("[") and (found := _LISTED_TEXT.match(prompts, position)):
+        yield prompts[found.start(1) : found.end(1)]
+        if (position := found.end()) == len(prompts):
+            return
+    raise invalid("prompts is not a list of strings")
+
+
+def _decode_text(raw: memoryview) -> str:
+    try:
+        return msgspec.json.decode(raw, type=str)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise invalid("prompts is not a list of strings") from None
+
+
+def _tokenize(tokenizer: Tokenizer, texts: Iterator[str], is_continuation: bool) -> bytes:
+    """The ids of one turn's texts, as JSON without the brackets."""
+    rows: list[bytes] = []
     num_chars = 0
-    while num_chars < _TURN_CHARS and start + len(rows) < len(texts):
-        text = texts[start + len(rows)]
+    while num_chars < _TURN_CHARS and (text := next(texts, None)) is not None:
         num_chars += len(text) + _CHARS_PER_CALL
         if is_continuation:
-            rows.append(tokenizer.encode_continuation(text))
+            rows.append(encode(tokenizer.encode_continuation(text)))
         else:
-            rows.append(tokenizer.encode(text, add_special_tokens=False))
-    return encode(rows)[1:-1], start + len(rows)
+            rows.append(encode(tokenizer.encode(text, add_special_tokens=False)))
+    return b",".join(rows)
 
 
 ROUTES = [

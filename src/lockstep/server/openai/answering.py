@@ -1,22 +1,25 @@
 """Sends the choices of either kind of completion, whole or as a stream of chunks."""
 
 import copy
+import functools
+import itertools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, ClassVar, Generic, cast
 
 from starlette.responses import Response
 from typing_extensions import TypeVar
 
 from lockstep.api.answers import Part, Reader
+from lockstep.server import costs
 from lockstep.server.bodies import Json
 from lockstep.server.exchange import Exchange
 from lockstep.server.openai.common import error_body
 from lockstep.server.openai.schemas import CachedTokens, Envelope, SamplingBody, Usage
 from lockstep.server.recording.entry import Transcript
 from lockstep.server.run import Run
-from lockstep.server.wire import KEEP_ALIVE, EventStream, events, json_response
+from lockstep.server.wire import KEEP_ALIVE, EventStream, events, json_pieces
 
 Piece = TypeVar("Piece", default=Part)
 
@@ -70,27 +73,35 @@ class Answer(ABC, Generic[Piece]):
         return {}
 
     def whole(self, pieces: list[Piece]) -> Response:
-        self._count(map(self.part_of, pieces))
-        choices = [self.choice(index, piece) for index, piece in enumerate(pieces)]
-        extras = self.extras(self.part_of(pieces[0]))
-        self._whole = json_response(
-            {**self._envelope, "choices": choices, "usage": self.usage(), **extras}
-        )
+        self._exchange.memory.need_scratch(costs.of_describing(map(self.part_of, pieces)))
+        self._whole = self._exchange.respond(self._outline(pieces))
         return self._whole
 
     def transcribe(self, pieces: list[Piece]) -> bytes:
         """The whole answer, also if it was streamed."""
+        if self._whole is not None:
+            return bytes(self._whole.body)
         fresh = copy.copy(self)
         fresh.is_streamed, fresh._envelope = False, self._envelope | {"object": self.OBJECT}
         fresh._begin()
-        return bytes((self._whole or fresh.whole(pieces)).body)
+        return b"".join(json_pieces(fresh._outline(pieces)))
+
+    def _outline(self, pieces: list[Piece]) -> Json:
+        self._count(pieces)
+        each = itertools.starmap(self.choice, enumerate(pieces))
+        choices = each if len(pieces) > 1 else list(each)  # a list is quicker to write
+        extras = self.extras(self.part_of(pieces[0]))
+        return {**self._envelope, "choices": choices, "usage": self.usage(), **extras}
 
     async def stream(self, run: Run[Piece]) -> AsyncIterator[bytes]:
         try:
             async for pieces in run.batches():
                 parts = map(self.part_of, pieces)
                 if sum(len(p.prompt_scores) + len(p.tokens) for p in parts) > _INLINE_LOGPROBS:
-                    yield await self._exchange.offload(lambda: self._chunks(pieces))  # noqa: B023
+                    data = await self._exchange.offload(functools.partial(self._large, pieces))
+                    yield data
+                    self._exchange.memory.give_back(len(data))
+                    del data
                 else:
                     yield self._chunks(pieces) if pieces else KEEP_ALIVE
             if self._streams_usage:
@@ -100,9 +111,15 @@ class Answer(ABC, Generic[Piece]):
         if self.ends_with_done:
             yield b"data: [DONE]\n\n"
 
+    def _large(self, pieces: list[Piece]) -> bytes:
+        self._exchange.memory.need_scratch(costs.of_describing(map(self.part_of, pieces)))
+        data = self._chunks(pieces)
+        self._exchange.memory.take(len(data))
+        return data
+
     def _chunks(self, pieces: list[Piece]) -> bytes:
         parts = [self.part_of(piece) for piece in pieces]
-        self._count(parts)
+        self._count(pieces)
         usage = {"usage": None} if self._streams_usage else {}
         return events(
             {
@@ -114,8 +131,8 @@ class Answer(ABC, Generic[Piece]):
             for piece, part in zip(pieces, parts, strict=True)
         )
 
-    def _count(self, parts: Iterable[Part]) -> None:
-        for part in parts:
+    def _count(self, pieces: list[Piece]) -> None:
+        for part in map(self.part_of, pieces):
             self._num_tokens += len(part.tokens)
             if part.is_first and part.request.sampling.choice_index == 0:
                 self._num_prompt_tokens += len(part.request.prompt)

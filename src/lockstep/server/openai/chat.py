@@ -60,12 +60,15 @@ class ChatCompletionAnswer(Answer[TurnPart]):
         self._calls: defaultdict[int, dict[int, int]] = defaultdict(dict)
         self._num_reasoning_tokens = 0
 
+    def _count(self, pieces: list[TurnPart]) -> None:
+        super()._count(pieces)
+        self._num_reasoning_tokens += sum(piece.num_reasoning_tokens for piece in pieces)
+
     def part_of(self, piece: TurnPart) -> Part:
         return piece.part
 
     def choice(self, index: int, piece: TurnPart) -> ChatChoice:
         part = piece.part
-        self._num_reasoning_tokens += piece.num_reasoning_tokens
         choice = ChatChoice(index=index, logprobs=None, finish_reason=part.finish_reason)
         choice["delta" if self.is_streamed else "message"] = self._message(index, piece)
         if part.finish_reason == "stop" and self._calls[index] and not piece.is_cut_off:

@@ -8,6 +8,7 @@ from lockstep.api.requests import Conventions
 from lockstep.checks import shown
 from lockstep.engine.request import TokenScore
 from lockstep.errors import naming_prompt
+from lockstep.server import costs
 from lockstep.server.bodies import Json, refuse_unbuilt
 from lockstep.server.choices import check_counts, choice_readers
 from lockstep.server.errors import invalid
@@ -77,6 +78,7 @@ class CompletionsAnswer(Answer):
             with naming_prompt(index, len(self._prompts)):
                 adds = body.add_special_tokens is not False
                 ids.append(service.builder.prompt_ids(prompt, add_special_tokens=adds))
+            exchange.memory.reserve(costs.TOKEN_ID * len(ids[-1]))
         readers = choice_readers(exchange, ids, params, conventions, DEFAULT_MAX_TOKENS)
         super().__init__(exchange, body, readers)
 

@@ -114,6 +114,8 @@ def _fields(name: str, value: object, known: Collection[str]) -> Json:
 
 def _labelled_schema(name: str, value: object, *other_keys: str) -> Grammar:
     fields = _fields(name, value, [*other_keys, "schema", *_LABELS])
+    if value is not None and fields.get("schema") is None:  # OpenAI's may be left out
+        return _ANY_OBJECT
     schema = read_schema(f"{name}.schema", fields.get("schema"))
     return Grammar("json_schema", schema, is_strict=fields.get("strict") is True)
 

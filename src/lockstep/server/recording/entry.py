@@ -6,7 +6,6 @@ This is a stored format: tests/data/record-v1 must always be audited, and append
 import datetime
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import msgspec
@@ -22,7 +21,6 @@ from lockstep.server.wire import encode, on_one_line
 VERSION = 1  # of a batch's records, which these extend
 ID_PREFIX = "rec_"
 
-_PIECE_BYTES = 500
 _NO_SEED = (b"null", b"-1")
 
 
@@ -45,12 +43,6 @@ class Entry:
     transcript: Transcript
     pieces: list[list[Any]]  # of each reader
     failure: str | None  # an error's code
-
-    @cached_property
-    def num_bytes(self) -> int:
-        """Roughly what it holds."""
-        num_prompt_tokens = len(self.transcript.readers[0].request.prompt)
-        return len(self.data) + 40 * num_prompt_tokens + _PIECE_BYTES * sum(map(len, self.pieces))
 
     def lines(self, model: Model, settings: ServerSettings) -> tuple[bytes, bytes]:
         id, readers = ID_PREFIX + self.request_id, self.transcript.readers

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from lockstep.api.model import Model
 from lockstep.errors import IncompleteError, OptionError
 from lockstep.server.errors import ApiError
+from lockstep.server.memory import Budget, Share
 from lockstep.server.recording.entry import Entry
 from lockstep.server.recording.files import Files
 from lockstep.server.settings import ServerSettings
 
-MAX_BACKLOG_BYTES = 256 << 20
 RETRY_SECONDS = 1
 
 _log = logging.getLogger("lockstep.server")
@@ -22,9 +22,12 @@ _log = logging.getLogger("lockstep.server")
 class Recorder:
     """While it cannot write, it keeps what it has and lets no new request in."""
 
-    def __init__(self, files: Files, model: Model, settings: ServerSettings) -> None:
+    def __init__(
+        self, files: Files, model: Model, settings: ServerSettings, budget: Budget
+    ) -> None:
+        self._max_backlog_bytes = budget.limit // 2
         self._files, self._model, self._settings = files, model, settings
-        self._backlog: queue.SimpleQueue[Entry | None] = queue.SimpleQueue()
+        self._backlog: queue.SimpleQueue[tuple[Entry, Share, int] | None] = queue.SimpleQueue()
         self._num_bytes_added = self._num_bytes_done = 0  # each has one thread that changes it
         self._num_lost = 0
         self._trouble: str | None = None
@@ -38,7 +41,7 @@ class Recorder:
             why = self._trouble
         elif not self._files.are_in_place:
             why = "its files were moved or deleted"
-        elif self._num_bytes_added - self._num_bytes_done > MAX_BACKLOG_BYTES:
+        elif self._num_bytes_added - self._num_bytes_done > self._max_backlog_bytes:
             why = "the disk is too slow"
         else:
             return None
@@ -48,9 +51,11 @@ class Recorder:
         if why := self.why_refusing:
             raise ApiError(503, "unavailable", why, headers={"retry-after": str(RETRY_SECONDS)})
 
-    def add(self, entry: Entry) -> None:
-        self._num_bytes_added += entry.num_bytes
-        self._backlog.put(entry)
+    def add(self, entry: Entry, memory: Share) -> None:
+        """The request's memory counts until it is written."""
+        memory.hold()
+        self._num_bytes_added += (num_bytes := memory.size)
+        self._backlog.put((entry, memory, num_bytes))
 
     def close(self) -> None:
         """Writes what is left, with one try for each. Raises IncompleteError if any is missing."""
@@ -72,12 +77,13 @@ class Recorder:
 
     def _take_turn(self) -> bool:
         try:
-            entry = self._backlog.get(timeout=RETRY_SECONDS)
+            item = self._backlog.get(timeout=RETRY_SECONDS)
         except queue.Empty:
             self._keep_trying(self._files.reopen)
             return True
-        if entry is None:
+        if item is None:
             return False
+        entry, memory, num_bytes = item
         try:
             lines = entry.lines(self._model, self._settings)
             is_written = self._keep_trying(functools.partial(self._files.append, *lines))
@@ -87,7 +93,8 @@ class Recorder:
         if not is_written:
             _log.error("%s was NOT recorded", entry.request_id)
             self._num_lost += 1
-        self._num_bytes_done += entry.num_bytes
+        self._num_bytes_done += num_bytes
+        memory.release()
         return True
 
     def _keep_trying(self, work: Callable[[], None]) -> bool:

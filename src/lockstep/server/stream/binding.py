@@ -1,4 +1,4 @@
-"""Opens the listening socket. ZeroMQ would replace any file at the path, and let anyone in."""
+"""Opens the listening socket. A Unix socket is private, and replaces only a stale one."""
 
 import contextlib
 import os
@@ -8,25 +8,24 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lockstep.errors import OptionError, one_line
-from lockstep.server.connections import allow_descriptors
+from lockstep.server.connections import SPARE_DESCRIPTORS, allow_descriptors
 from lockstep.server.listener import bind, url_of
 from lockstep.server.settings import ServerSettings
-from lockstep.stream.endpoints import Tcp, parse_endpoint
-
-# Linux's usual ceiling. ZeroMQ aborts the process if none is left for a Unix socket's connection.
-_MOST_DESCRIPTORS = 1 << 20
+from lockstep.stream.endpoints import KEEPALIVE, Tcp, parse_endpoint
 
 
 @contextlib.contextmanager
 def listening(endpoint: str, settings: ServerSettings) -> Iterator[tuple[socket.socket, str]]:
     """Yields the socket and its endpoint, in which port 0 has become a real one."""
     address = parse_endpoint("stream_bind", endpoint)
+    allow_descriptors(2 * settings.max_connections + SPARE_DESCRIPTORS)  # with those of HTTP
     with contextlib.ExitStack() as stack:
         try:
             if isinstance(address, Tcp):
                 host = "0.0.0.0" if address.host == "*" else address.host
                 sock = stack.enter_context(bind(host, address.port, settings))
                 endpoint = url_of(sock).replace("http", "tcp", 1)
+                _watch_for_lost_hosts(sock)
             else:
                 sock = stack.enter_context(_private_socket(Path(address)))
             sock.listen(socket.SOMAXCONN)  # at once, or another server would think it stale
@@ -36,10 +35,17 @@ def listening(endpoint: str, settings: ServerSettings) -> Iterator[tuple[socket.
         yield sock, endpoint
 
 
+def _watch_for_lost_hosts(sock: socket.socket) -> None:
+    """Its connections inherit these."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    options = socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT
+    for option, value in zip(options, KEEPALIVE, strict=True):
+        sock.setsockopt(socket.IPPROTO_TCP, option, value)
+
+
 @contextlib.contextmanager
 def _private_socket(path: Path) -> Iterator[socket.socket]:
     _remove_if_stale(path)
-    allow_descriptors(_MOST_DESCRIPTORS)
     with socket.socket(socket.AF_UNIX) as sock:
         sock.bind(str(path))
         path = path.absolute()

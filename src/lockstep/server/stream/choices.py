@@ -35,17 +35,12 @@ class ChoiceWriter:
         part = piece.part if isinstance(piece, TurnPart) else piece
         self._text += part.text
         self._reasoning += piece.reasoning if isinstance(piece, TurnPart) else ""
-        count = self.request.num_prompt_alternatives
         # A stop string may end the answer before the update does.
         shown = replace(
             update,
             tokens=part.tokens,
             finish_reason=part.finish_reason,
             num_accepted=min(update.num_accepted, len(part.tokens)),
-            prompt_scores=[
-                score._replace(alternatives=score.alternatives[:count])
-                for score in update.prompt_scores
-            ],
         )
         self._write(self._framer.entries(shown))
         return piece

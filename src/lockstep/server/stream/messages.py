@@ -1,5 +1,6 @@
 """Reads a client's MessagePack within the limits."""
 
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import msgspec
@@ -9,6 +10,7 @@ from lockstep.server.errors import ApiError
 from lockstep.stream.frames import VERSION
 
 MAX_ID = 2**63 - 1
+_VALUE_BYTES = 80
 
 # For each first byte past the one-byte forms: the bytes that give a count, the bytes that follow
 # anyway, and the values for each one counted (none for a string, whose count is of bytes).
@@ -34,7 +36,7 @@ def malformed(message: str) -> ApiError:
     return ApiError(400, "malformed", message)
 
 
-def read_heading(data: bytes) -> Heading:
+def read_heading(data: bytes | bytearray) -> Heading:
     heading: Heading = _decode(data, Heading)
     if heading.version != VERSION:
         message = f"the client speaks version {heading.version}, and this server version {VERSION}"
@@ -42,14 +44,16 @@ def read_heading(data: bytes) -> Heading:
     return heading
 
 
-def read_values(data: bytes, max_depth: int, max_values: int) -> dict[str, Any]:
+def read_values(
+    data: bytes | bytearray, max_depth: int, max_values: int, take: Callable[[int], None]
+) -> dict[str, Any]:
     """Of a message whose heading was read, so that it is known to be whole."""
-    _measure(data, max_depth, max_values)
+    take(4 * len(data) + _VALUE_BYTES * _measure(data, max_depth, max_values))
     values: dict[str, Any] = _decode(data, dict[str, Any])
     return values
 
 
-def _decode(data: bytes, shape: Any) -> Any:
+def _decode(data: bytes | bytearray, shape: Any) -> Any:
     try:
         return msgspec.msgpack.decode(data, type=shape)
     except RecursionError:
@@ -58,8 +62,8 @@ def _decode(data: bytes, shape: Any) -> Any:
         raise malformed(f"the message cannot be read: {one_line(error)[:200]}") from None
 
 
-def _measure(data: bytes, max_depth: int, max_values: int) -> None:
-    """Before any value is built: one byte may become a list, and building holds the GIL."""
+def _measure(data: bytes | bytearray, max_depth: int, max_values: int) -> int:
+    """Counts the values before any is built: a byte may become a list, which holds the GIL."""
     position, num_values, unread = 0, 1, [1]  # of each open container
     while unread:
         if unread[-1] == 0:
@@ -90,3 +94,4 @@ def _measure(data: bytes, max_depth: int, max_values: int) -> None:
                 f"the message is nested more than {max_depth} levels deep (--max-json-depth)"
             )
         unread.append(count * each)
+    return num_values

@@ -2,70 +2,96 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 
 import msgspec
 
-from lockstep.server.stream.router import Router
+from lockstep.server.errors import ApiError
+from lockstep.server.memory import Budget, Share, Watchdog
+from lockstep.server.stream.zmtp import framed
+from lockstep.server.wire import SLICE_BYTES, slices
 from lockstep.stream.frames import VERSION, Entry, PublicFrame
 
-MAX_BACKLOG_BYTES = 64 << 20
-_OVERHEAD_BYTES = 64  # of keeping a frame
-# An empty frame shows the client that the server lives, and the server that the client does.
+_OVERHEAD_BYTES = 64  # of keeping a slice
+# An empty frame shows the client that the server lives.
 _KEEP_ALIVE_SECONDS = 1.0
-# ZeroMQ cannot say which connection has room again, so a full one is tried ever less often.
-_MIN_RETRY_SECONDS = 0.001
-_MAX_RETRY_SECONDS = 0.1
 
 
 class Outbox:
-    def __init__(self, router: Router, address: bytes) -> None:
-        self._router = router
-        self._address = address
+    def __init__(
+        self, writer: asyncio.StreamWriter, budget: Budget, on_full: Callable[[], None]
+    ) -> None:
+        """`on_full` is called when a client that is behind has no room to fall further behind."""
+        self.is_full = False  # from then until all is sent
+        self._writer, self._on_full = writer, on_full
+        self._memory, self._watchdog = Share(budget), Watchdog(budget, writer.transport)
         self._entries: list[Entry] = []  # of the next frame
-        self._frames: deque[bytes] = deque()
-        self._num_bytes = 0
+        self._slices: deque[bytes] = deque()
         self._news = asyncio.Event()
-        self._retry_seconds = _MIN_RETRY_SECONDS
 
     @property
     def is_empty(self) -> bool:
-        return not (self._frames or self._entries)
-
-    @property
-    def is_full(self) -> bool:
-        return self._num_bytes > MAX_BACKLOG_BYTES
+        return not (self._slices or self._entries)
 
     def add(self, entries: list[Entry]) -> None:
         """All that one turn of the event loop adds go in one frame."""
-        if entries:
-            self._entries += entries
-            self._news.set()
+        if entries and not self._entries:
+            asyncio.get_running_loop().call_soon(self._seal)
+        self._entries += entries
 
     def put(self, frame: PublicFrame) -> None:
         self._seal()
-        self._frames.append(data := msgspec.msgpack.encode(frame))
-        self._num_bytes += len(data) + _OVERHEAD_BYTES
+        self.put_bytes(framed(msgspec.msgpack.encode(frame)))
+
+    def put_bytes(self, data: bytes) -> None:
+        own = list(slices(data))
+        self._slices += own
         self._news.set()
-
-    def flush(self) -> None:
-        """Sends what the connection has room for. Raises ConnectionError if it is gone."""
-        self._seal()
-        while self._frames and self._router.send(self._address, self._frames[0]):
-            self._num_bytes -= len(self._frames.popleft()) + _OVERHEAD_BYTES
-            self._retry_seconds = _MIN_RETRY_SECONDS
-
-    async def wait(self) -> None:
-        """Until it is time to flush again."""
-        if not self.is_empty:
-            await asyncio.sleep(self._retry_seconds)
-            self._retry_seconds = min(2 * self._retry_seconds, _MAX_RETRY_SECONDS)
-            return
-        self._news.clear()
+        size = len(data) + len(own) * _OVERHEAD_BYTES
         try:
-            async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
-                await self._news.wait()
-        except TimeoutError:
-            self.put(PublicFrame(VERSION))
+            self._memory.take(size, force=self.is_full or self._memory.size < SLICE_BYTES)
+        except ApiError:
+            self._memory.take(size, force=True)  # nothing that was produced is dropped
+            self.is_full = True
+            asyncio.get_running_loop().call_soon(self._on_full)
+
+    async def send(self, has_work: Callable[[], bool]) -> None:
+        """Until the connection ends."""
+        transport = self._writer.transport
+        while not transport.is_closing():
+            if self._slices:
+                transport.write(data := self._slices.popleft())
+                self._memory.give_back(len(data) + _OVERHEAD_BYTES)
+                if transport.get_write_buffer_size() > SLICE_BYTES:
+                    self._watchdog.start()
+                    await self._writer.drain()
+                    self._watchdog.stop()
+                continue
+            self.is_full = False
+            self._news.clear()
+            try:
+                async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
+                    await self._news.wait()
+            except TimeoutError:
+                if has_work():
+                    self.put(PublicFrame(VERSION))
+
+    async def close(self, linger_seconds: float) -> None:
+        """Gives the client so long to take what is left."""
+        self._watchdog.stop()
+        self._seal()
+        try:
+            if not self._writer.is_closing():
+                self._writer.writelines(self._slices)
+            self._writer.close()
+            async with asyncio.timeout(linger_seconds):
+                await self._writer.wait_closed()
+        except OSError:  # TimeoutError is one
+            pass
+        finally:
+            self._writer.transport.abort()
+            self._slices.clear()
+            self._memory.release()
 
     def _seal(self) -> None:
         if self._entries:

@@ -1,121 +1,149 @@
-"""One client, for as long as it has a submission unfinished or a frame unsent."""
+"""One client, for as long as its connection lasts."""
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 from lockstep.checks import shown
+from lockstep.server import memory
+from lockstep.server.bodies import gather
 from lockstep.server.errors import ApiError, as_api_error
+from lockstep.server.memory import Share
 from lockstep.server.service import Service
 from lockstep.server.stream.messages import malformed, read_heading
 from lockstep.server.stream.outbox import Outbox
-from lockstep.server.stream.router import Message
 from lockstep.server.stream.submission import Submission
+from lockstep.server.stream.zmtp import Link
+from lockstep.server.wire import SLICE_BYTES
 from lockstep.stream.frames import VERSION, PublicFrame, ServerInfo
 
-MAX_UNCHECKED_BYTES = 64 << 20
+# A message that is too large by more than this ends the connection. A near miss gets an error.
+_SPARE_BYTES = 1 << 20
+_LINGER_SECONDS = 2
+_POLL_SECONDS = 0.05
 
 
 class Peer:
-    def __init__(self, service: Service, outbox: Outbox, forget: Callable[[], object]) -> None:
-        self._service = service
-        self._outbox = outbox
-        self._forget = forget
-        self._running: dict[int, tuple[Submission, asyncio.Task[None]]] = {}
-        # One at a time, so that they reach the engine in order and take one helper thread.
-        self._checking = asyncio.Lock()
-        self._unchecked: dict[int, bytes] = {}
-        self._num_unchecked_bytes = 0
-        self._is_cut_off = False
-        self._sending = asyncio.create_task(self._send())
+    """It checks each submission before it reads on, so they reach the engine in order."""
 
-    def receive(self, message: Message, *, is_draining: bool) -> None:
-        if self._is_cut_off:  # the frame that says so is on its way
-            return
+    def __init__(self, service: Service, link: Link, is_draining: Callable[[], bool]) -> None:
+        self._service, self._link, self._is_draining = service, link, is_draining
+        self._outbox = Outbox(link.writer, service.budget, self._cut_off)
+        self._running: dict[int, Submission] = {}
+        self._tasks: dict[int, asyncio.Task[None]] = {}  # of those that have been checked
+        self._is_waiting = False  # for the memory to read a message
+        self._why_stopped: asyncio.Future[ApiError] = asyncio.Future()
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._running) or self._is_waiting or not self._outbox.is_empty
+
+    async def serve(self, key: bytes | None) -> None:
+        sending = self._outbox.send(lambda: self.is_busy)
+        tasks = [asyncio.create_task(_until_lost(x)) for x in (self._receive(key), sending)]
         try:
-            self._obey(message, is_draining)
-        except Exception as error:
-            self._complain(as_api_error(error))
+            endings: list[asyncio.Future[Any]] = [*tasks, self._why_stopped]
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            self.stop(_cancelled())
+            self._end_all(self._why_stopped.result())
+            await self._outbox.close(_LINGER_SECONDS)
 
-    def close(self, why: ApiError) -> None:
-        """The client is told if its connection has room."""
-        self._end_all(why)
-        with contextlib.suppress(ConnectionError):
-            self._outbox.flush()
-        self._sending.cancel()
-        self._forget()
+    def stop(self, why: ApiError) -> None:
+        if not self._why_stopped.done():
+            self._why_stopped.set_result(why)
 
-    async def _send(self) -> None:
-        with contextlib.suppress(ConnectionError):
-            self._outbox.flush()
-            while self._running or not self._outbox.is_empty:
-                if self._outbox.is_full and not self._is_cut_off:
-                    self._cut_off()
-                await self._outbox.wait()
-                self._outbox.flush()
-        self._end_all(_cancelled())
-        self._forget()
+    async def _receive(self, key: bytes | None) -> None:
+        async with asyncio.timeout(memory.PATIENCE_SECONDS):
+            await self._link.shake_hands(key)
+        while True:
+            share = Share(self._service.budget)
+            try:
+                await self._obey(await self._read(share))
+            except (OSError, EOFError):
+                raise
+            except Exception as error:
+                self._complain(as_api_error(error))
+            finally:
+                share.release()
 
-    def _obey(self, message: Message, is_draining: bool) -> None:
-        if message.num_parts != 1:
-            raise malformed(f"a message must have one part, not {message.num_parts}")
-        heading = read_heading(message.data)
+    async def _read(self, share: Share) -> bytes | bytearray:
+        size = await self._link.next_size(self._outbox.put_bytes)
+        if size > self._service.settings.max_body_size + _SPARE_BYTES:
+            raise ConnectionError
+        if size <= SLICE_BYTES:  # the connection's buffer holds that much anyway
+            return await self._link.reader.readexactly(size)
+        try:
+            await self._await_room(share, size)
+        except ApiError:
+            await self._link.skip(size)
+            raise
+        return await gather(self._link.chunks(size))
+
+    async def _await_room(self, share: Share, size: int) -> None:
+        """A message that is refused unread has no id for its error, so it had better wait."""
+        deadline = time.monotonic() + memory.PATIENCE_SECONDS
+        while True:
+            try:
+                self._is_waiting = False
+                return share.take(size)
+            except ApiError as error:
+                if error.code != "overloaded" or time.monotonic() > deadline:
+                    raise
+            self._is_waiting = True
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _obey(self, data: bytes | bytearray) -> None:
+        if self._outbox.is_full:  # the frame that says so is on its way
+            return
+        heading = read_heading(data)
         match heading.type, heading.id:
             case "hello", _:
                 self._outbox.put(PublicFrame(VERSION, server=_describe(self._service)))
             case "submit" | "cancel", None:
                 raise malformed(f"a message of type {heading.type} needs an id")
             case "submit", int(id):
-                self._submit(id, message.data, is_draining)
+                await self._submit(id, data)
             case "cancel", int(id):
-                if id in self._running:  # or else its end is on its way
-                    self._end(id, _cancelled())
+                self._end(id, _cancelled())
             case _:
                 raise malformed(f"type must be hello, submit or cancel, not {shown(heading.type)}")
 
-    def _submit(self, id: int, data: bytes, is_draining: bool) -> None:
+    async def _submit(self, id: int, data: bytes | bytearray) -> None:
         if id in self._running:
             raise malformed(f"the submission with id {id} is not done, so the id is not free")
-        submission = Submission(self._service, id, self._outbox.add)
+        submission = self._running[id] = Submission(self._service, id, self._outbox.add)
         try:
-            if is_draining:
+            if self._is_draining():
                 raise ApiError(503, "unavailable", "the server is stopping")
-            self._check_size(len(data))
+            if len(data) > (limit := self._service.settings.max_body_size):
+                message = f"the message has more than this server's limit of {limit} bytes"
+                raise ApiError(413, "too_large", f"{message} (--max-body-size)")
             submission.take_place()
-        except ApiError as error:
-            submission.end(error)
-            return
-        self._unchecked[id] = data
-        self._num_unchecked_bytes += len(data)
-        self._running[id] = submission, asyncio.create_task(self._answer(id, submission))
+            await submission.check(data)
+        except Exception as error:
+            self._end(id, error)
+        if id in self._running:
+            self._tasks[id] = asyncio.create_task(self._answer(id))
 
-    def _check_size(self, num_bytes: int) -> None:
-        if num_bytes > (limit := self._service.settings.max_body_size):
-            message = f"the message has more than this server's limit of {limit} bytes"
-            raise ApiError(413, "too_large", f"{message} (--max-body-size)")
-        if self._num_unchecked_bytes >= MAX_UNCHECKED_BYTES:
-            message = f"the connection has {MAX_UNCHECKED_BYTES} bytes that wait to be checked"
-            raise ApiError(429, "overloaded", message)
-
-    async def _answer(self, id: int, submission: Submission) -> None:
+    async def _answer(self, id: int) -> None:
         try:
-            async with self._checking:
-                await submission.check(self._unchecked[id])
-            self._drop_unchecked(id)
-            await submission.answer()
+            await self._running[id].answer()
         except Exception as error:
             self._end(id, error)
         else:
             self._end(id, None)
 
-    def _drop_unchecked(self, id: int) -> None:
-        self._num_unchecked_bytes -= len(self._unchecked.pop(id, b""))
-
     def _end(self, id: int, error: Exception | None) -> None:
-        submission, task = self._running.pop(id)
-        task.cancel()
-        self._drop_unchecked(id)
-        submission.end(error)
+        """Does nothing if its end is already on its way."""
+        if task := self._tasks.pop(id, None):
+            task.cancel()
+        if submission := self._running.pop(id, None):
+            submission.end(error)
 
     def _end_all(self, error: ApiError) -> None:
         for id in list(self._running):
@@ -123,12 +151,17 @@ class Peer:
 
     def _cut_off(self) -> None:
         message = "the client left too many frames unread, so its submissions are cancelled"
-        self._is_cut_off = True
         self._end_all(error := ApiError(429, "too_slow", message))
-        self._complain(error)
+        self._outbox.put(PublicFrame(VERSION, error=error.message, code=error.code))
 
     def _complain(self, error: ApiError) -> None:
-        self._outbox.put(PublicFrame(VERSION, error=error.message, code=error.code))
+        if not self._outbox.is_full:
+            self._outbox.put(PublicFrame(VERSION, error=error.message, code=error.code))
+
+
+async def _until_lost(work: Awaitable[None]) -> None:
+    with contextlib.suppress(OSError, EOFError):
+        await work
 
 
 def _cancelled() -> ApiError:

@@ -34,11 +34,11 @@ _check = Checker(RequestError)
 _log = logging.getLogger("lockstep.server")
 
 
-def read_question(ticket: Ticket, data: bytes) -> list[AnyReader]:
+def read_question(ticket: Ticket, data: bytes | bytearray) -> list[AnyReader]:
     """On a helper thread. Gives a reader for each choice, or one for a whole beam search."""
     service = ticket.service
     max_values = MAX_VALUES + service.model.full_context
-    values = read_values(data, service.settings.max_json_depth, max_values)
+    values = read_values(data, service.settings.max_json_depth, max_values, ticket.memory.take)
     if service.settings.log_prompts:
         _log.info("%s body %s", ticket.id, ascii(without_secrets(values)))
     ticket.check_fields(_FIELDS, values)

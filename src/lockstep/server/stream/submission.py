@@ -24,9 +24,9 @@ class Submission(Ticket):
         self._unsent: list[Entry] = []
         self._num_sent = 0
 
-    async def check(self, data: bytes) -> None:
+    async def check(self, data: bytes | bytearray) -> None:
         work = functools.partial(self._writers_for, data)
-        self._writers = await self.service.offload(len(data), work)
+        self._writers = await self.service.offload(self.memory, len(data), work)
 
     async def answer(self) -> None:
         """Sends all but the last entries, which `end` does."""
@@ -44,7 +44,7 @@ class Submission(Ticket):
         self.service.metrics.record_generation(self)
         _log.info("%s", self.summary("stream", str(self._client_id)))
 
-    def _writers_for(self, data: bytes) -> list[ChoiceWriter]:
+    def _writers_for(self, data: bytes | bytearray) -> list[ChoiceWriter]:
         modalities = self.service.model.modalities
         return [ChoiceWriter(x, modalities, self._unsent) for x in read_question(self, data)]
 

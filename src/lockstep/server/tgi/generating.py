@@ -3,20 +3,20 @@
 import math
 import time
 from collections.abc import AsyncIterator
-from typing import cast
 
 from starlette.responses import Response
 
 from lockstep.api.answers import Part
+from lockstep.server import costs
 from lockstep.server.bodies import Json
 from lockstep.server.exchange import Exchange
 from lockstep.server.recording.tgi import record_as_completion
 from lockstep.server.run import Run
 from lockstep.server.tgi.common import error_frame, write_stream_error
-from lockstep.server.tgi.schemas import Details, GenerateBody, Generated, OtherSequence
+from lockstep.server.tgi.schemas import GenerateBody, OtherSequence
 from lockstep.server.tgi.sequences import SequenceWriter
 from lockstep.server.tgi.validation import is_sampled, make_readers, parameters_of
-from lockstep.server.wire import KEEP_ALIVE, EventStream, events, json_response
+from lockstep.server.wire import KEEP_ALIVE, EventStream, events
 
 
 class Generation:
@@ -69,19 +69,22 @@ class Generation:
 
     def _write(self, run: Run[Part], parts: list[Part]) -> Response:
         best = max(parts, key=_mean_logprob)
-        answer = Generated(generated_text=self._prefix + best.text)
+        answer: Json = {"generated_text": self._prefix + best.text}
         if self._given.details or self._given.decoder_input_details:
-            answer["details"] = cast(Details, self._writer(best).details(best))
+            self._exchange.memory.need_scratch(2 * costs.of_describing(parts))
+            answer["details"] = self._writer(best).details(best)
             if len(parts) > 1:
-                answer["details"]["best_of_sequences"] = [
+                answer["details"]["best_of_sequences"] = (
                     OtherSequence(
                         generated_text=self._prefix + part.text, **self._writer(part).details(part)
                     )
                     for part in parts
                     if part is not best
-                ]
+                )
         self._exchange.report_seed(best.request.sampling.seed)
-        return json_response([answer] if self._at_root else answer, 200, self._timings(run, best))
+        return self._exchange.respond(
+            [answer] if self._at_root else answer, self._timings(run, best)
+        )
 
     def _timings(self, run: Run[Part], best: Part) -> dict[str, str]:
         arrived_at = self._exchange.arrived_at

@@ -1,5 +1,7 @@
 """TGI's lists of tokens with their places in the text."""
 
+from collections.abc import Iterator
+
 from starlette.responses import Response
 
 from lockstep.errors import ContextError, RequestError
@@ -8,10 +10,9 @@ from lockstep.server.errors import ApiError
 from lockstep.server.exchange import Exchange
 from lockstep.server.openai.conversations import read_conversation
 from lockstep.server.service import Service
-from lockstep.server.tgi.schemas import ChatTokenized, GenerateBody, TokenSpan
+from lockstep.server.tgi.schemas import GenerateBody, TokenSpan
 from lockstep.server.tgi.validation import FIELDS
-from lockstep.server.wire import json_response
-from lockstep.text.tokenizers.spans import byte_spans
+from lockstep.text.tokenizers.spans import iter_byte_spans
 
 
 async def tokenize(exchange: Exchange, values: Json) -> Response:
@@ -19,7 +20,7 @@ async def tokenize(exchange: Exchange, values: Json) -> Response:
 
     def respond() -> Response:
         exchange.check_fields(FIELDS, values)
-        return json_response(_spans(service, body.inputs, service.encode(body.inputs)))
+        return exchange.respond(_spans(service, body.inputs, service.encode(body.inputs)))
 
     return await exchange.offload(respond)
 
@@ -38,15 +39,15 @@ async def chat_tokenize(exchange: Exchange) -> Response:
         except RequestError as error:
             raise ApiError(422, "template_error", f"Template error: {error}") from None
         spans = _spans(service, text, ids)
-        return json_response(ChatTokenized(tokenize_response=spans, templated_text=text))
+        return exchange.respond({"tokenize_response": spans, "templated_text": text})
 
     return await exchange.offload(respond)
 
 
-def _spans(service: Service, text: str, ids: list[int]) -> list[TokenSpan]:
+def _spans(service: Service, text: str, ids: list[int]) -> Iterator[TokenSpan]:
     data = text.encode()
-    spans = byte_spans(data, map(service.token_bytes, ids))
-    return [
+    spans = iter_byte_spans(data, map(service.token_bytes, ids))
+    return (
         TokenSpan(id=token_id, text=data[start:stop].decode(), start=start, stop=stop)
         for token_id, (start, stop) in zip(ids, spans, strict=True)
-    ]
+    )

@@ -1,8 +1,10 @@
 """What Lockstep needs from a tokenizer, whichever file it comes from."""
 
+import codecs
+import itertools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
 from lockstep.checkpoint.files import TOKENIZER_FILES, ModelFiles
@@ -15,6 +17,7 @@ NO_TAGS: Tags = frozenset()
 
 NO_TOKENIZER = "neither " + " nor ".join(TOKENIZER_FILES)
 
+_TOKENS_PER_PIECE = 4096
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -100,8 +103,17 @@ class Tokenizer(ABC):
         return ids
 
     def decode(self, token_ids: Iterable[int]) -> str:
-        text = b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
-        return text.removeprefix(" ") if self.adds_leading_space else text
+        return "".join(self.decode_in_pieces(token_ids))
+
+    def decode_in_pieces(self, token_ids: Iterable[int]) -> Iterator[str]:
+        """Joining all the tokens at once would take over 100 bytes for each."""
+        decoder, ids = codecs.getincrementaldecoder("utf-8")(errors="replace"), iter(token_ids)
+        prefix = " " if self.adds_leading_space else ""
+        while some := list(itertools.islice(ids, _TOKENS_PER_PIECE)):
+            if text := decoder.decode(b"".join(map(self.token_bytes, some))):
+                yield text.removeprefix(prefix)
+                prefix = ""
+        yield decoder.decode(b"", final=True)
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:

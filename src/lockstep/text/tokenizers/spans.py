@@ -1,18 +1,28 @@
 """Finds where in a text each of its tokens came from."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 # How far ahead the text is searched, after a token that does not spell it.
 _REACH_BYTES = 256
 
 
 def byte_spans(data: bytes, pieces: Iterable[bytes]) -> list[tuple[int, int]]:
+    return list(iter_byte_spans(data, pieces))
+
+
+def iter_byte_spans(data: bytes, pieces: Iterable[bytes]) -> Iterator[tuple[int, int]]:
     """The start and stop of each token, given its bytes, widened to whole characters.
 
     Tokens that do not spell the text, such as an added BOS or a normalised letter, share the gap
     up to the next one that does.
     """
-    spans: list[tuple[int, int]] = []
+    spans = _exact_spans(data, pieces)
+    if data.isascii():
+        return spans
+    return ((_boundary(data, start, -1), _boundary(data, stop, 1)) for start, stop in spans)
+
+
+def _exact_spans(data: bytes, pieces: Iterable[bytes]) -> Iterator[tuple[int, int]]:
     position = num_lost = 0
     for piece in pieces:
         start = position
@@ -23,13 +33,10 @@ def byte_spans(data: bytes, pieces: Iterable[bytes]) -> list[tuple[int, int]]:
         elif not num_lost or (start := data.find(piece, position, position + _REACH_BYTES)) < 0:
             num_lost += 1
             continue
-        spans += [(position, start)] * num_lost
+        yield from [(position, start)] * num_lost
         position, num_lost = start + len(piece), 0
-        spans.append((start, position))
-    spans += [(position, len(data))] * num_lost
-    if data.isascii():
-        return spans
-    return [(_boundary(data, start, -1), _boundary(data, stop, 1)) for start, stop in spans]
+        yield start, position
+    yield from [(position, len(data))] * num_lost
 
 
 def character_offsets(text: str, pieces: Iterable[bytes]) -> list[int]:

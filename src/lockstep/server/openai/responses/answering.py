@@ -12,6 +12,7 @@ from starlette.responses import Response
 from lockstep.api.requests import Conventions
 from lockstep.api.turns import Turn, TurnPart
 from lockstep.errors import RequestError
+from lockstep.server import costs
 from lockstep.server.bodies import Json
 from lockstep.server.choices import choice_readers
 from lockstep.server.errors import ApiError
@@ -22,7 +23,7 @@ from lockstep.server.openai.responses.output import Output
 from lockstep.server.openai.responses.question import Question
 from lockstep.server.openai.responses.reading import TextLogprobs, TokenwiseReader
 from lockstep.server.run import Run
-from lockstep.server.wire import KEEP_ALIVE, encode, json_response, named_events
+from lockstep.server.wire import KEEP_ALIVE, encode, named_events
 
 # A batch with more tokens than this is written off the event loop.
 _INLINE_TOKENS = 64
@@ -65,6 +66,11 @@ class ResponseAnswer:
         self._own_ids = give_ids(question.items, question.earlier_items)
         self._output = Output(parts.request, question.toolbox)
         self._logprobs = TextLogprobs(service) if question.wants_logprobs else None
+        # Several events and the store repeat the request's tools and every logprob.
+        exchange.memory.take(3 * len(exchange.data))
+        self._token_bytes = 0 if service.recorder is None else costs.PIECE
+        if question.wants_logprobs:
+            self._token_bytes += 2 * costs.DESCRIBED * (1 + (body.top_logprobs or 0))
         self._numbers = itertools.count()
         self._token_ids: list[int] = []
         self._num_cached_tokens = self._num_reasoning_tokens = 0
@@ -72,10 +78,10 @@ class ResponseAnswer:
         self._response = self._new_response() | ({"date": turn.date} if turn.date else {})
 
     async def whole(self, run: Run[list[TurnPart]]) -> Response:
-        (pieces,) = await run.results()
-        await self._exchange.offload(lambda: self._events(pieces))
+        async for batch in run.batches():
+            self._events(self.reader.join(batch))
         await self._store()
-        return await self._exchange.offload(lambda: json_response(self._with_token_ids()))
+        return await self._exchange.offload(lambda: self._exchange.respond(self._with_token_ids()))
 
     async def stream(self, run: Run[list[TurnPart]]) -> AsyncIterator[bytes]:
         offload = self._exchange.offload
@@ -106,6 +112,7 @@ class ResponseAnswer:
         return None if self._response["usage"] is None else encode(self._with_token_ids())
 
     def _events(self, pieces: list[TurnPart]) -> list[Json]:
+        self._exchange.memory.take(len(pieces) * self._token_bytes)
         events = []
         for piece in pieces:
             self._token_ids += [token.token_id for token in piece.part.tokens]

@@ -171,13 +171,13 @@ async def read_question(exchange: Exchange, values: Json) -> Question:
     if (previous_id := question.body.previous_response_id) is not None:
         store.favour(previous_id, question)
         question.earlier_items, size = await store.history(
-            exchange.caller, previous_id, with_output=True
+            exchange.caller, previous_id, exchange.memory, with_output=True
         )
         exchange.num_stored_bytes += size
     if places := [index for index, item in enumerate(items) if item["type"] == "item_reference"]:
         ids = [items[index]["id"] for index in places]
         found, size = await store.items(
-            exchange.caller, ids, exchange.service.settings.max_body_size
+            exchange.caller, ids, exchange.memory, exchange.service.settings.max_body_size
         )
         exchange.num_stored_bytes += size
         for index, item in zip(places, found, strict=True):
@@ -199,6 +199,8 @@ def _as_shown(format: Json) -> Json:
     """A response repeats it, so it must be what the SDK's types allow."""
     if format["type"] != "json_schema":
         return format
+    if format.get("schema") is None:
+        format = format | {"schema": {"type": "object"}}
     if not isinstance(format["schema"], dict):
         raise _check.refuse("text.format.schema", "an object", format["schema"])
     for key, check in [

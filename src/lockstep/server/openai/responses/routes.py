@@ -33,7 +33,7 @@ async def create_response(exchange: Exchange) -> Response:
     exchange.record(
         Transcript("/v1/responses", [answer.reader], answer.transcribe, question.self_contained)
     )
-    run = exchange.start([answer.reader], stream=bool(question.body.stream))
+    run = exchange.start([answer.reader], stream=True)  # a whole one is made from the events too
     return EventStream(answer.stream(run)) if question.body.stream else await answer.whole(run)
 
 
@@ -48,8 +48,8 @@ async def retrieve_response(exchange: Exchange) -> Response:
         dict(exchange.request.query_params), {"stream": ("false",), "starting_after": ()}
     )
     id = exchange.request.path_params["id"]
-    response = await exchange.service.store.response(exchange.caller, id)
-    return await exchange.offload(lambda: json_response(response))
+    response = await exchange.service.store.response(exchange.caller, id, exchange.memory)
+    return await exchange.offload(lambda: exchange.respond(response))
 
 
 async def delete_response(exchange: Exchange) -> Response:
@@ -61,7 +61,9 @@ async def delete_response(exchange: Exchange) -> Response:
 async def list_input_items(exchange: Exchange) -> Response:
     paging = Paging.read(dict(exchange.request.query_params))
     store, id = exchange.service.store, exchange.request.path_params["id"]
-    items, exchange.num_stored_bytes = await store.history(exchange.caller, id, with_output=False)
+    items, exchange.num_stored_bytes = await store.history(
+        exchange.caller, id, exchange.memory, with_output=False
+    )
 
     def respond() -> Response:
         rest = items if paging.order == "asc" else items[::-1]
@@ -73,7 +75,7 @@ async def list_input_items(exchange: Exchange) -> Response:
         page = rest[: paging.limit]
         first, last = (page[0]["id"], page[-1]["id"]) if page else ("", "")
         ends = {"first_id": first, "last_id": last, "has_more": len(rest) > len(page)}
-        return json_response({"object": "list", "data": page, **ends})
+        return exchange.respond({"object": "list", "data": iter(page), **ends})
 
     return await exchange.offload(respond)
 

@@ -13,8 +13,10 @@ from weakref import WeakKeyDictionary
 import msgspec
 
 from lockstep.errors import one_line
+from lockstep.server import costs
 from lockstep.server.bodies import Json
 from lockstep.server.errors import ApiError
+from lockstep.server.memory import Share
 from lockstep.server.openai.responses.database import Reserve, open_database, transaction
 from lockstep.server.wire import encode
 from lockstep.sizes import format_size
@@ -91,34 +93,36 @@ class Store:
 
         await self._run(work, writes=True)
 
-    async def response(self, caller: str, id: str) -> Json:
+    async def response(self, caller: str, id: str, memory: Share) -> Json:
         def work() -> Json:
             query = f"SELECT number, body FROM responses WHERE id = :id AND {_IS_CALLERS}"
             if (row := self._find(query, caller, id)) is None:
                 raise self._missing(f"response {_quoted(id)}")
             query = "SELECT body FROM items WHERE response = ? AND is_output ORDER BY position"
-            output = [_decode(body) for (body,) in self._database.execute(query, (row[0],))]
-            return _decode(row[1]) | {"output": output}
+            output = [_decode(body, memory) for (body,) in self._database.execute(query, (row[0],))]
+            return _decode(row[1], memory) | {"output": output}
 
         return await self._run(work)
 
-    async def history(self, caller: str, id: str, *, with_output: bool) -> History:
+    async def history(self, caller: str, id: str, memory: Share, *, with_output: bool) -> History:
         """All that went into a response, from the start of its chain."""
 
         def work() -> History:
-            bodies: list[str] = []
+            items, size = [], 0
             query = (
                 "SELECT body FROM items WHERE response = ? AND is_output <= ? "
                 "ORDER BY position DESC"
             )
             for index, number in enumerate(self._chain(caller, id)):
                 rows = self._database.execute(query, (number, with_output or index > 0))
-                bodies += [body for (body,) in rows]
-            return History([_decode(body) for body in reversed(bodies)], sum(map(len, bodies)))
+                for (body,) in rows:
+                    items.append(_decode(body, memory))
+                    size += len(body)
+            return History(items[::-1], size)
 
         return await self._run(work)
 
-    async def items(self, caller: str, ids: Iterable[str], max_size: int) -> History:
+    async def items(self, caller: str, ids: Iterable[str], memory: Share, max_size: int) -> History:
         def work() -> History:
             items, size = [], 0
             query = (
@@ -131,7 +135,7 @@ class Store:
                 if (size := size + len(row[0])) > max_size:
                     message = f"the items that are referred to have more than {max_size} bytes"
                     raise ApiError(413, "too_large", f"{message} (--max-body-size)", param="input")
-                items.append(_decode(row[0]))
+                items.append(_decode(row[0], memory))
             return History(items, size)
 
         return await self._run(work)
@@ -232,8 +236,9 @@ def _quoted(id: str) -> str:
     return repr(id[:64])
 
 
-def _decode(body: str) -> Json:
-    return msgspec.json.decode(body, type=Json)
+def _decode(body: str, memory: Share) -> Json:
+    memory.take(costs.of_parsing(data := body.encode()))
+    return msgspec.json.decode(data, type=Json)
 
 
 def _no_room(state: str, remedy: str) -> ApiError:

@@ -1,0 +1,157 @@
+"""One budget for the memory of all requests. Each counts what it needs before it takes it."""
+
+import asyncio
+import ctypes
+import threading
+from contextvars import ContextVar
+
+from lockstep import machine
+from lockstep.server.errors import ApiError, overloaded
+from lockstep.sizes import format_size
+
+# For a request's head, for each next piece of its body, and for its client to read on.
+PATIENCE_SECONDS = 60
+
+_USUAL_LIMIT, _LEAST_LIMIT = 512 << 20, 64 << 20
+_BYTES_PER_CONTEXT_TOKEN = 2 << 10  # enough to tokenise a prompt that fills the context
+_NEGLIGIBLE_SCRATCH = 256 << 10  # there are few helper threads
+
+# glibc keeps what each thread has freed for that thread, so the process would hold it many times.
+_TRIM_BYTES = 16 << 20
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
+
+# Of the request that a helper thread works for.
+current_share: ContextVar["Share | None"] = ContextVar("share", default=None)
+
+
+def default_limit(max_context: int) -> int:
+    wanted = max(_USUAL_LIMIT, _BYTES_PER_CONTEXT_TOKEN * max_context)
+    return max(_LEAST_LIMIT, min(wanted, machine.available_memory() // 4))
+
+
+class Budget:
+    """Its last eighth is kept for small requests, so that large ones cannot shut them out."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.max_share = limit - limit // 8
+        self.used = self.scratch = self.num_refusals = 0
+        self.lock = threading.RLock()
+        self.scratch_freed = threading.Condition(self.lock)
+
+    def ceiling_for(self, share_size: int) -> int:
+        return self.limit if share_size <= self.limit // 128 else self.max_share
+
+
+class Share:
+    """One request's part of the budget. Any thread may use it.
+
+    Asking for more raises 429 if there is no room now, and 413 if there never could be.
+    """
+
+    def __init__(self, budget: Budget) -> None:
+        self.size = 0
+        self._budget = budget
+        self._reserved = self._scratch = 0  # both are part of the size
+        self._num_holders = 1
+
+    def reserve(self, num_bytes: int) -> None:
+        """For later takes to draw on."""
+        with self._budget.lock:
+            self._grow(num_bytes)
+            self._reserved += num_bytes
+
+    def take(self, num_bytes: int, *, force: bool = False) -> None:
+        with self._budget.lock:
+            drawn = min(num_bytes, self._reserved)
+            (self._change if force else self._grow)(num_bytes - drawn)
+            self._reserved -= drawn
+
+    def give_back(self, num_bytes: int) -> None:
+        with self._budget.lock:
+            self._change(-num_bytes)
+
+    def need_scratch(self, num_bytes: int) -> None:
+        """On a helper thread, for the rest of its job. It waits for other jobs' if that helps."""
+        if num_bytes <= max(self._scratch, _NEGLIGIBLE_SCRATCH):
+            return
+        budget = self._budget
+        with budget.lock:
+            self._forget_scratch()
+            room = budget.ceiling_for(self.size + num_bytes) - num_bytes
+            while budget.used - budget.scratch <= room < budget.used:
+                budget.scratch_freed.wait()
+            self._grow(num_bytes)
+            self._scratch = num_bytes
+            budget.scratch += num_bytes
+
+    def drop_scratch(self) -> None:
+        if self._scratch >= _TRIM_BYTES:
+            _malloc_trim(0)
+        if self._scratch:
+            self._forget_scratch()
+
+    def hold(self) -> None:
+        """For work that may outlast the request. It must call `release` too."""
+        with self._budget.lock:
+            self._num_holders += 1
+
+    def release(self) -> None:
+        if self._num_holders == 1 and self.size >= _TRIM_BYTES:
+            _malloc_trim(0)
+        with self._budget.lock:
+            if self._num_holders == 1:
+                self._change(-self.size)
+            self._num_holders -= 1
+
+    def _forget_scratch(self) -> None:
+        with self._budget.lock:
+            self._change(-self._scratch)
+            self._budget.scratch -= self._scratch
+            self._scratch = 0
+            self._budget.scratch_freed.notify_all()
+
+    def _grow(self, num_bytes: int) -> None:
+        budget, size = self._budget, self.size + num_bytes
+        if size > budget.max_share:
+            message = (
+                f"the request needs more than the {format_size(budget.max_share)} of memory that "
+                "this server has for one (--request-memory); split it, or ask for less"
+            )
+            raise ApiError(413, "too_large", message)
+        if num_bytes and budget.used + num_bytes > budget.ceiling_for(size):
+            budget.num_refusals += 1
+            raise overloaded(f"{format_size(budget.limit)} for requests (--request-memory)")
+        self._change(num_bytes)
+
+    def _change(self, num_bytes: int) -> None:
+        if self._num_holders > 0:
+            self.size += num_bytes
+            self._budget.used += num_bytes
+
+
+class Watchdog:
+    """Ends a connection whose client has stopped reading.
+
+    It waits for PATIENCE_SECONDS, and for ten times that while no request lacks memory.
+    """
+
+    def __init__(self, budget: Budget, transport: asyncio.WriteTransport) -> None:
+        self._budget, self._transport = budget, transport
+        self._task: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        self._task = self._task or asyncio.create_task(self._watch(self._budget.num_refusals))
+
+    def stop(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+            self._task = None
+
+    async def _watch(self, num_refusals: int) -> None:
+        await asyncio.sleep(PATIENCE_SECONDS)
+        for _ in range(9 * 60):
+            if self._budget.num_refusals > num_refusals:
+                break
+            await asyncio.sleep(PATIENCE_SECONDS / 60)
+        self._transport.abort()
