@@ -1,13 +1,13 @@
 """The stream's messages in both directions, and a batch's two files."""
 
-import io
 import json
 from pathlib import Path
 
 import msgspec
 
 from fuzz.outcomes import outcome_of
-from lockstep.batch.lines import count_lines, open_input, read_lines
+from lockstep.batch.input import open_input
+from lockstep.batch.lines import count_lines, read_lines
 from lockstep.batch.output import open_output
 from lockstep.server.errors import ApiError
 from lockstep.server.stream.messages import read_heading, read_values
@@ -93,10 +93,9 @@ def batch_output(choose, place):
     """A refused output is left as it was, and any other loses at most its torn last record."""
     data = choose.damaged((_BATCH / "out.jsonl").read_bytes())
     (path := place.empty_folder() / "out.jsonl").write_bytes(data)
-    source = io.BytesIO((_BATCH / "in.jsonl").read_bytes())
 
     def resume():
-        with open_output(path, _BATCH / "in.jsonl") as output:
+        with open_input(_BATCH / "in.jsonl") as source, open_output(path, source.path) as output:
             left = list(output.skip_answered(read_lines(source, 10**6), "in.jsonl"))
             assert output.num_records + len(left) == count_lines(source, 10**6)
             if output.origin is not None:
