@@ -3,6 +3,7 @@
 import pytest
 
 from lockstep import LLM, GenerationError, RequestError, SamplingParams
+from support import tiny
 from support.batches import CHAT, COMPLETIONS, RESPONSES
 from support.serving import frames, serve
 
@@ -57,5 +58,6 @@ def test_no_route_cuts_or_drops_anything_to_fit_the_cache(tiny_model):
             assert (reply.status_code in (400, 422), NAMED in reply.text) == (True, True), (
                 reply.text
             )
+        assert server.put("/metadata").json()["max_length"] == tiny.CONTEXT
         *_, error, _ = frames(server.post(CHAT, messages=hello, stream=True, **endless))
         assert NAMED in error["error"]["message"]

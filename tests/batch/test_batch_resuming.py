@@ -153,15 +153,12 @@ def test_it_goes_on_with_its_settings_and_its_context(batch):
     assert batch.target.read_bytes() == whole
 
 
-def test_the_size_of_the_kv_cache_changes_no_byte(batch):
-    write(batch.source, [*LINES, line("open", prompt=[5] * 660, ignore_eos=True, logprobs=0)])
+def test_a_small_kv_cache_gives_each_line_the_same_bytes_or_a_refusal(batch):
+    write(batch.source, [*LINES, line("open", prompt=[5] * 300, max_tokens=None, min_tokens=30)])
     batch.target.unlink()
-    flags = {"date": DATE, "default_seed": 3}
-    with pytest.raises(LockstepError, match=r"KV cache holds only 320 .* --max-context 320"):
-        batch.run(kv_cache_size="200KiB", **flags)
-    assert batch.whole.startswith(batch.target.read_bytes() if batch.target.exists() else b"")
-    batch.run(**flags)
+    batch.run(kv_cache_size="200KiB", date=DATE, default_seed=3)
     assert batch.target.read_bytes().startswith(batch.whole)
+    assert "--max-context 320" in read(batch.target)[-1]["error"]["message"]
 
 
 def test_an_output_of_errors_alone_is_begun_again(batch):

@@ -81,7 +81,7 @@ def tokenizer(choose, place):
 
     def read():
         found = load_tokenizer(files := open_model(folder, None, DiskCache()))
-        read_text_source(files, None, found, Modalities(), tiny.VOCAB_SIZE)
+        read_text_source(files, EngineOptions(), found, Modalities(), tiny.VOCAB_SIZE)
         assert found.encode(_TEXT) == found.encode(_TEXT)
 
     return outcome_of(read) if choose.below(4) else _use(folder)  # which is far slower

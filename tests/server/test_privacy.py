@@ -12,6 +12,7 @@ from lockstep.server.starting import open_server, parse_options
 from support.auditing import audit, verdicts
 from support.batches import CHAT, COMPLETIONS, RESPONSES
 from support.command import started
+from support.formats import HELLO
 from support.serving import PATIENCE, eventually, serve
 
 TEXT = "What the first client wrote is long enough to fill some pages of the cache. " * 3
@@ -84,10 +85,15 @@ def test_neither_the_log_nor_a_recording_keeps_a_secret(tiny_model, tmp_path, ca
     options = {"log_prompts": True, "record": tmp_path}
     with caplog.at_level(logging.INFO), serve(tiny_model("llama"), **options) as server:
         body = {"input": "Hi", "max_output_tokens": 2, "tools": [tool], "cache_salt": "hunter4"}
-        assert server.post(RESPONSES, **body).ok
+        assert server.post(RESPONSES, **body, mcp_servers=[{"authorization_token": "hunter5"}]).ok
+        server.post("/generate", inputs="Hi", parameters={"cache_salt": "hunter6"})
+        own = {"name": "f", "parameters": {"properties": {"url": {}, "headers": {}}}}
+        fetch = [{"type": "function", **own}], [{"type": "function", "function": own}]
+        assert server.post(RESPONSES, **body | {"tools": fetch[0]}).ok
+        assert server.post(CHAT, messages=HELLO, max_tokens=1, tools=fetch[1]).ok
     assert '"input": "Hi"' in caplog.text
     assert "hunter" not in "".join([caplog.text, *(x.read_text() for x in tmp_path.iterdir())])
-    assert verdicts(audit(tiny_model("llama"), tmp_path)) == ["confirmed"]
+    assert verdicts(audit(tiny_model("llama"), tmp_path)) == ["confirmed"] * 3
 
 
 @pytest.mark.parametrize(

@@ -128,6 +128,13 @@ def test_without_its_folder_it_refuses_and_ends_with_a_failing_status(model, tmp
     assert verdicts(audit(model, folder)) == ["confirmed"]
 
 
+def test_emptying_a_file_is_reported(model, tmp_path):
+    with pytest.raises(IncompleteError, match="emptied"), recording(model, tmp_path) as server:  # noqa: PT012
+        assert server.post(COMPLETIONS, **SHORT).ok
+        eventually(lambda: server.service.recorder._files._identities[1].st_size)
+        (tmp_path / "out.jsonl").write_bytes(b"")
+
+
 def test_files_that_are_moved_away_are_followed_by_new_ones(model, tmp_path, monkeypatch):
     monkeypatch.setattr(recorder, "RETRY_SECONDS", 0.01)
     with recording(model, folder := tmp_path / "now") as server:

@@ -18,7 +18,7 @@ from lockstep.batch.job import Job
 from lockstep.batch.lines import URLS, Line, Problem
 from lockstep.batch.records import Origin, Record, Reply
 from lockstep.engine.limits import MAX_RUNNING
-from lockstep.errors import CacheTooSmallError, LockstepError
+from lockstep.errors import LockstepError
 from lockstep.server.bodies import Json
 from lockstep.server.errors import ApiError, invalid
 from lockstep.server.exchange import Exchange
@@ -64,8 +64,7 @@ class Answerer:
             return msgspec.json.decode(response.body, type=dict[str, msgspec.Raw])
         except Exception as error:
             failure = exchange.fail(error)
-            # These are no fault of the line, so a later run is to answer it.
-            if failure.code == "unavailable" or isinstance(error, CacheTooSmallError):
+            if failure.code == "unavailable":  # no fault of the line, so a later run answers it
                 raise LockstepError(failure.message) from None
             raise failure from None
         finally:

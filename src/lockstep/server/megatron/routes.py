@@ -98,7 +98,7 @@ async def metadata(exchange: Exchange) -> Response:
         Metadata(
             vocab_size=model.vocab_size,
             eod_token_id=model.end_of_text_id,
-            max_length=limit or model.max_context,
+            max_length=limit or model.full_context,  # clients cut their windows by it
         )
     )
 

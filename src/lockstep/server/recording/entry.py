@@ -14,7 +14,7 @@ from lockstep.api.answers import Reader
 from lockstep.api.model import Model
 from lockstep.api.turns import parts_in
 from lockstep.server.bodies import Json, parse_as
-from lockstep.server.redacting import without_secrets
+from lockstep.server.redacting import CONTENT, without_secrets
 from lockstep.server.settings import ServerSettings
 from lockstep.server.wire import encode, on_one_line
 
@@ -70,10 +70,9 @@ class Entry:
         return on_one_line(msgspec.json.format(encode(request), indent=-1)) + b"\n", record
 
     def _body(self, max_depth: int) -> Json:
-        body: Json = parse_as(dict[str, msgspec.Raw], self.data, max_depth)
-        if "tools" in body:
-            body["tools"] = msgspec.json.decode(body["tools"])
-        body = without_secrets(self.transcript.body(body))
+        sent = parse_as(dict[str, msgspec.Raw], self.data, max_depth)
+        opened = {key: msgspec.json.decode(sent[key]) for key in sent.keys() - CONTENT}
+        body: Json = without_secrets(self.transcript.body(sent | opened))
         # A prompt that an unseeded request repeats gets several, which no one seed would give.
         seeds = {reader.request.sampling.seed for reader in self.transcript.readers}
         if len(seeds) == 1 and encode(body.get("seed")) in _NO_SEED:

@@ -27,7 +27,7 @@ class Files:
         self._folder = folder
         self._sizes: list[int] | None = None  # before a pair that is not wholly written
         self._files: list[FileIO] = []
-        self._identities: list[os.stat_result] = []
+        self._identities: list[os.stat_result] = []  # as of the last whole pair
         self.were_deleted = False  # with records in them
         try:
             folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -40,11 +40,11 @@ class Files:
         """Any thread may ask. What is written to a deleted file is lost without an error."""
         found, own = ((self._folder / name).stat() for name in _STARTS), self._identities
         with contextlib.suppress(OSError):
-            return bool(own) and all(map(os.path.samestat, found, own))
+            return bool(own) and all(map(_continues, found, own))
         return False
 
     def reopen(self) -> None:
-        """Goes on with new files if these were moved or deleted, once their folder is there."""
+        """Begins anew if the files are not in place, once their folder is there."""
         if self.are_in_place:
             return
         self.close()
@@ -64,14 +64,16 @@ class Files:
             self._take_back()
             raise
         self._sizes = None
+        self._note_identities()
 
     def close(self) -> None:
         files, self._files, self._sizes = self._files, [], None
-        self._identities = []
+        identities, self._identities = self._identities, []
         with contextlib.ExitStack() as stack:
-            for file in map(stack.enter_context, files):
+            for file, earlier in zip(map(stack.enter_context, files), identities, strict=True):
                 status = os.fstat(file.fileno())
-                self.were_deleted |= status.st_nlink == 0 and status.st_size > 0
+                if (status.st_size if status.st_nlink else 0) < earlier.st_size:
+                    self.were_deleted = True
                 os.fsync(file)
 
     def _open(self) -> None:
@@ -82,6 +84,9 @@ class Files:
                 _write(answers, unfinished(last_asked, "killed", {}))
             stack.pop_all()
         self._files = [requests, answers]
+        self._note_identities()
+
+    def _note_identities(self) -> None:
         self._identities = [os.fstat(file.fileno()) for file in self._files]
 
     def _take_back(self) -> None:
@@ -90,6 +95,10 @@ class Files:
                 if file.seek(0, os.SEEK_END) > size:  # they may have been emptied meanwhile
                     file.truncate(size)
             self._sizes = None
+
+
+def _continues(now: os.stat_result, earlier: os.stat_result) -> bool:
+    return os.path.samestat(now, earlier) and now.st_size >= earlier.st_size
 
 
 def _open(path: Path) -> FileIO:

@@ -40,7 +40,7 @@ class Recorder:
         if self._trouble is not None:
             why = self._trouble
         elif not self._files.are_in_place:
-            why = "its files were moved or deleted"
+            why = "its files were moved, deleted or emptied"
         elif self._num_bytes_added - self._num_bytes_done > self._max_backlog_bytes:
             why = "the disk is too slow"
         else:
@@ -69,7 +69,7 @@ class Recorder:
                 f"the recording in {folder} lacks {self._num_lost} of the answers"
             )
         if self._files.were_deleted:
-            raise IncompleteError(f"files of the recording in {folder} were deleted while in use")
+            raise IncompleteError(f"files of the recording in {folder} were deleted or emptied")
 
     def _run(self) -> None:
         while self._take_turn():  # an entry is freed before the next is awaited

@@ -39,6 +39,7 @@ _MAGIC = b"SQLite format 3\0"
 _PRIVATE = 0o600
 # Deleting rewrites a response's pages, and those of some indexes. One more may wait in the log.
 _RESERVE_PER_BYTE, _RESERVE_FOR_INDEXES = 3, 96 << 10
+_LOG_INDEX_BYTES = 32 << 10  # which opening the file takes
 
 
 class Reserve:
@@ -55,8 +56,11 @@ class Reserve:
             os.posix_fallocate(file.fileno(), 0, _RESERVE_PER_BYTE * largest + _RESERVE_FOR_INDEXES)
         self._largest_bytes = largest
 
-    def release(self) -> None:
-        self._path.unlink(missing_ok=True)
+    def release(self, num_bytes: int | None = None) -> None:
+        """Gives up that much of it, or all."""
+        with contextlib.suppress(FileNotFoundError):
+            size = self._path.stat().st_size
+            os.truncate(self._path, 0 if num_bytes is None else max(0, size - num_bytes))
 
 
 def open_database(path: str | None) -> sqlite3.Connection:
@@ -65,7 +69,7 @@ def open_database(path: str | None) -> sqlite3.Connection:
         with contextlib.ExitStack() as on_failure:
             if path is not None:
                 _check_file(Path(path))
-                Reserve(path).release()  # opening the log takes space too
+                Reserve(path).release(_LOG_INDEX_BYTES)
             # SQLite gives some relative names a meaning of their own.
             name = ":memory:" if path is None else Path(path).absolute()
             database = sqlite3.connect(name, isolation_level=None, check_same_thread=False)
