@@ -72,7 +72,7 @@ def test_a_twin_and_a_next_turn_start_from_the_cache(tiny_model, llm, computed):
 def test_a_cache_too_small_for_all_changes_no_token(tiny_model, llm):
     prompts = [tiny.token_ids(seed, 30) for seed in range(4)]
     infer = setup_model(tiny_model("llama"), kv_cache_size="48KiB")
-    with pytest.raises(RequestError, match=r"the context is (64|80|96)"):
+    with pytest.raises(RequestError, match=r"the KV cache holds only (64|80|96) tokens"):
         infer([5] * 100)
     assert interleave(infer, prompts, 30) == expected(llm, prompts, 30)
 

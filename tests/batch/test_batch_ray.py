@@ -37,7 +37,9 @@ def whole(tiny_model, tmp_path_factory):
     """From one process."""
     folder = tmp_path_factory.mktemp("whole")
     source = write(folder / "in", LINES)
-    assert run(tiny_model("llama"), source, folder / "out", "--threads", 1, *NAME)[0] == 0
+    assert (
+        run(tiny_model("llama"), source, folder / "out", "--threads", 1, *NAME)[0] == 5
+    )  # two fail
     return (folder / "out").read_bytes()
 
 
@@ -79,8 +81,8 @@ def test_a_cluster_goes_on_with_an_output_or_says_why_it_cannot(tiny_model, tmp_
     target.write_bytes(b"".join(whole.splitlines(keepends=True)[:21])[:-30])
     arguments = [tiny_model("llama"), write(tmp_path / "in", LINES), target]
     refused, resumed = run_isolated(
-        run_on_a_cluster, [[*arguments, "--expect-fingerprint", "fp_other"], arguments]
+        run_on_a_cluster, [[*arguments, "--kv-cache-size", "1"], arguments]
     )
-    assert (refused[0], resumed[0], target.read_bytes()) == (1, 0, whole)
-    assert refused[1].startswith("error: on a replica, the fingerprint is fp_")
-    assert resumed[1].startswith(f"96 records in {target}, 20 of them from before;")
+    assert (refused[0], resumed[0], target.read_bytes()) == (1, 5, whole)
+    assert refused[1].startswith("error: on a replica, kv_cache_size must hold")
+    assert resumed[1].startswith(f"error: 96 records in {target}, 20 of them from before;")

@@ -125,8 +125,9 @@ class Model {
     program_.add_attention(qkv, {0.2f, {{1.0f, 0.3f, 0.01f}, 1.1f}}, summed);
     program_.add_linear(summed, {matrix(280, kWidth), {}}, std::nullopt, qkv);
     const int window = kv_format == Format::f32 ? 2 : 37;
+    const Rope no_rope;
     program_.add_attention(
-        qkv, {0.2f, {}, window, floats(28, 2), floats(28, 2), 1e-5f, floats(6, 2)}, mixed);
+        qkv, {0.2f, no_rope, window, floats(28, 2), floats(28, 2), 1e-5f, floats(6, 2)}, mixed);
     program_.add_linear(mixed, {matrix(416, kWidth), {}, activation, true}, std::nullopt, inner);
     program_.add_linear(inner, {matrix(101, kInner), {}}, embedded, summed);
     program_.add_linear(inner, {matrix(kWidth - 101, kInner), {}, activation, false, true, 101},
