@@ -138,6 +138,27 @@ def test_a_feature_that_a_route_lacks_is_refused_only_if_it_is_asked_for(
     assert ask(server, route, {name: harmless}).ok
 
 
+@pytest.mark.parametrize(
+    ("fields", "is_refused"),
+    [
+        ({"max_tokens": 2, "max_output_tokens": 2}, False),
+        ({"max_tokens": 2, "max_output_tokens": 3}, True),
+        ({"repeat_penalty": 1.0, "num_predict": -1, "streaming": False}, False),
+        ({"tools": [{"type": "function", "name": "a", "function": {"name": "a"}}]}, False),
+        ({"generation_kwargs": {"max_new_tokens": 3}}, True),
+        ({"model": "", "temperature": 1, "stop": None, "seed": None, "max_new_tokens": 3}, True),
+    ],
+    ids=str,
+)
+def test_another_name_passes_only_if_it_changes_nothing(server, fields, is_refused):
+    assert ask(server, CHAT, fields).status_code == (400 if is_refused else 200)
+
+
+def test_a_function_of_an_unknown_type_is_not_taken_for_a_built_in_tool(server):
+    tools = [{"type": "fn", "name": "a", "parameters": {}}]
+    assert "`function`" in server.post("/v1/responses", input="a", tools=tools).text
+
+
 def test_other_fields_pass_and_each_name_is_logged_once(tiny_model, caplog):
     with serve(tiny_model("llama")) as server, caplog.at_level(logging.WARNING):
         for route in [*BODIES] * 2:

@@ -13,6 +13,8 @@ import requests
 import zmq
 
 from lockstep import SamplingParams, machine
+from lockstep.server.errors import ApiError
+from lockstep.server.memory import Budget, Share
 from lockstep.server.run import Run
 from lockstep.server.ticket import Ticket
 from support import tiny
@@ -228,6 +230,28 @@ def test_streams_that_are_read_hold_little_however_long_they_are(tight):
 
     with ThreadPoolExecutor(40) as pool:
         assert set(pool.map(count, range(40))) == {601}
+
+
+# It reserves little, and grows to about 45% of what one request may have.
+GROWING = {"prompt": "a", "n": 3, "max_tokens": 690, "logprobs": 20, "logit_bias": {"0": -100}}
+
+
+def test_answers_that_outgrow_the_budget_together_do_not_all_fail(tiny_model):
+    with serve(tiny_model("llama"), request_memory="16MiB") as server, ThreadPoolExecutor() as pool:
+        server.puppet.allow(0)
+        replies = [pool.submit(server.post, COMPLETIONS, **GROWING) for _ in range(3)]
+        eventually(lambda: server.service.num_queued == 9)
+        server.puppet.allow(None)
+        assert sorted(reply.result().status_code for reply in replies) == [200, 200, 429]
+
+
+def test_another_requests_scratch_ends_no_answer():
+    budget = Budget(16 * MIB)
+    answer, tokenising = Share(budget), Share(budget)
+    tokenising.need_scratch(12 * MIB)
+    answer.take(8 * MIB, is_under_way=True)
+    with pytest.raises(ApiError, match="limit"):
+        Share(budget).take(MIB)
 
 
 def test_unread_streams_are_cut_short_with_an_error_and_shut_out_no_small_request(tight):

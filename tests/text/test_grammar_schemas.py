@@ -147,8 +147,14 @@ def test_a_wide_schema_is_followed_to_the_end(given, value):
         },
         {"enum": [[index] for index in range(2001)]},
         {"anyOf": [{"required": ["a", str(index)]} for index in range(501)]},
+        {"anyOf": [{"type": "array", "items": optional(600)} for _ in range(2)]},
+        {"anyOf": [{"required": ["x"], "properties": {"x": optional(20)}} for _ in range(200)]},
+        {"anyOf": [{"type": "array", "items": {"const": index}} for index in range(3000)]},
     ],
-    ids=["1001", "after a required one", "minProperties", "anyOf", "enum", "no tags"],
+    ids=[
+        *("1001", "after a required one", "minProperties", "anyOf", "enum", "no tags"),
+        *("in arrays", "in objects", "arrays"),
+    ],
 )
 def test_a_schema_too_wide_to_follow_is_refused_at_the_start(given):
     with pytest.raises(RequestError, match="more than 1000 optional properties"):

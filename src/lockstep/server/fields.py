@@ -56,12 +56,23 @@ class Fields:
         }
 
 
+_Root = tuple[Fields, str, Mapping[str, Any]]  # the last three fields of a stray
+
+
 class _Stray(NamedTuple):
     place: str  # of its object, such as "tools[2]."
     name: str
     value: object
     root: Fields  # of the body, or of the list's item that it is in
     root_place: str
+    root_values: Mapping[str, Any]
+
+    def repeats(self, path: str) -> bool:
+        """Whether the field that it stands for is there too, with the same value."""
+        found: Any = self.root_values
+        for name in path.split("."):
+            found = found.get(name) if isinstance(found, dict) else None
+        return bool(found == self.value)
 
 
 class FieldChecker:
@@ -73,11 +84,14 @@ class FieldChecker:
 
     def check(self, fields: Fields, values: Mapping[str, Any]) -> None:
         unknown: dict[str, None] = {}
-        for place, name, value, root, root_place in _strays(fields, values, "", fields, ""):
+        for stray in _strays(fields, values, "", (fields, "", values)):
+            place, name, value, root, root_place, _ = stray
             if value in root.synonyms.features.get(name, ()):
                 continue
             path, spelling = place + name[:_MAX_NAME_CHARS], _fold(name)
             if right := root.paths.get(spelling):
+                if stray.repeats(right):
+                    continue
                 raise invalid(f"`{path}` is not supported; here it is `{root_place}{right}`", path)
             if name in root.synonyms.features:
                 refuse_unbuilt({path: value}, {path: ()})
@@ -100,31 +114,32 @@ class FieldChecker:
                 _log.warning("no more unknown fields will be logged")
 
 
-def _strays(
-    fields: Fields, values: Mapping[str, Any], place: str, root: Fields, root_place: str
-) -> Iterator[_Stray]:
+def _strays(fields: Fields, values: Mapping[str, Any], place: str, root: _Root) -> Iterator[_Stray]:
     """Values of a wrong type are left to whatever reads them."""
     for name, value in values.items():
         if name in fields.objects and isinstance(value, dict):
-            yield from _strays(fields.objects[name], value, f"{place}{name}.", root, root_place)
+            yield from _strays(fields.objects[name], value, f"{place}{name}.", root)
         elif name in fields.lists and isinstance(value, list):
             inner = fields.lists[name]
             for index, item in enumerate(value):
                 own = f"{place}{name}[{index}]."
-                if isinstance(item, dict) and _has_own_type(inner, item.get("type"), own):
-                    yield from _strays(inner, item, own, inner, own)
+                if isinstance(item, dict) and _has_own_type(inner, item, own):
+                    yield from _strays(inner, item, own, (inner, own, item))
         elif name in fields.names or name in fields.passed or not isinstance(name, str):
             continue
         elif not place and isinstance(value, dict) and _fold(name) in WRAPPERS:
-            yield from _strays(Fields(), value, f"{name}.", root, root_place)
+            yield from _strays(Fields(), value, f"{name}.", root)
         elif value not in (None, "", [], {}):
-            yield _Stray(place, name, value, root, root_place)
+            yield _Stray(place, name, value, *root)
 
 
-def _has_own_type(fields: Fields, kind: object, place: str) -> bool:
+def _has_own_type(fields: Fields, item: Mapping[str, Any], place: str) -> bool:
+    kind = item.get("type")
     if not (fields.types and isinstance(kind, str)) or kind in fields.types:
         return True
-    if right := _nearest(_fold(kind), {x: x for x in fields.types} | TOOL_TYPES):
+    right = _nearest(_fold(kind), {x: x for x in fields.types} | TOOL_TYPES)
+    # Of the built-in tools, only a search for tools has parameters, and it has no name.
+    if right := right or ("function" if item.keys() >= {"name", "parameters"} else None):
         raise invalid(f"{place}type is {kind!r}; did you mean `{right}`?", f"{place}type")
     return False
 

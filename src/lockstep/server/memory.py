@@ -51,6 +51,8 @@ class Share:
 
     def __init__(self, budget: Budget) -> None:
         self.size = 0
+        # Its answer is made, and only writing it frees the memory. So it no longer gets 429.
+        self.is_answered = False
         self._budget = budget
         self._reserved = self._scratch = 0  # both are part of the size
         self._num_holders = 1
@@ -61,10 +63,14 @@ class Share:
             self._grow(num_bytes)
             self._reserved += num_bytes
 
-    def take(self, num_bytes: int, *, force: bool = False) -> None:
+    def take(self, num_bytes: int, *, force: bool = False, is_under_way: bool = False) -> None:
+        """An answer that `is_under_way` is not ended for scratch, which is soon free again."""
         with self._budget.lock:
             drawn = min(num_bytes, self._reserved)
-            (self._change if force else self._grow)(num_bytes - drawn)
+            if force:
+                self._change(num_bytes - drawn)
+            else:
+                self._grow(num_bytes - drawn, self._budget.scratch if is_under_way else 0)
             self._reserved -= drawn
 
     def give_back(self, num_bytes: int) -> None:
@@ -79,7 +85,9 @@ class Share:
         with budget.lock:
             self._forget_scratch()
             room = budget.ceiling_for(self.size + num_bytes) - num_bytes
-            while budget.used - budget.scratch <= room < budget.used:
+            while budget.scratch and budget.used > room:
+                if budget.used - budget.scratch > room and not self.is_answered:
+                    break
                 budget.scratch_freed.wait()
             self._grow(num_bytes)
             self._scratch = num_bytes
@@ -111,7 +119,7 @@ class Share:
             self._scratch = 0
             self._budget.scratch_freed.notify_all()
 
-    def _grow(self, num_bytes: int) -> None:
+    def _grow(self, num_bytes: int, num_uncounted: int = 0) -> None:
         budget, size = self._budget, self.size + num_bytes
         if size > budget.max_share:
             message = (
@@ -119,7 +127,8 @@ class Share:
                 "this server has for one (--request-memory); split it, or ask for less"
             )
             raise ApiError(413, "too_large", message)
-        if num_bytes and budget.used + num_bytes > budget.ceiling_for(size):
+        is_over = budget.used - num_uncounted + num_bytes > budget.ceiling_for(size)
+        if num_bytes and is_over and not self.is_answered:
             budget.num_refusals += 1
             raise overloaded(f"{format_size(budget.limit)} for requests (--request-memory)")
         self._change(num_bytes)

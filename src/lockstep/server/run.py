@@ -91,6 +91,7 @@ class Run(Generic[Piece]):
         """The whole answers, in the order of the readers."""
         await self._news.wait()
         self._raise_errors()
+        self._memory.is_answered = True
         return self._call.results()
 
     def close(self) -> None:
@@ -147,10 +148,13 @@ class Run(Generic[Piece]):
                 pieces += self._call.read(updates)
             # Not from the updates, which may run on past a stop string.
             self._count_tokens(sum(len(part.tokens) for part in parts_in(pieces)))
-            self._memory.take((self.num_tokens - num_before) * self._token_bytes)
+            num_bytes = (self.num_tokens - num_before) * self._token_bytes
+            self._memory.take(num_bytes, is_under_way=True)
         except Exception as error:  # or the client would wait for ever
             self._failure = as_api_error(error).with_traceback(None)
             self.close()
+            if not self._is_streamed:  # now, or every other run in this round would fail too
+                self._memory.give_back(num_before * self._token_bytes)
         else:
             self._set_num_queued(self._call.num_unfinished)
             if self._is_streamed:

@@ -25,13 +25,14 @@ OPTIONS = Synonyms(
     [
         _same(
             "max_tokens max_output_tokens max_new_tokens tokens_to_generate max_completion_tokens "
-            "max_length max_tokens_to_sample num_predict n_predict"
+            "max_length max_tokens_to_sample num_predict n_predict max_gen_len max_gen_toks "
+            "max_len"
         ),
         _same("min_tokens min_new_tokens min_length"),
         _same("stop stop_sequences stop_strings stop_words stop_str until antiprompt"),
         _same("stop_token_ids stop_token eos_token_id"),
         _same("include_stop_str_in_output no_stop_trim"),
-        _same("repetition_penalty repeat_penalty rep_pen"),
+        _same("repetition_penalty repeat_penalty rep_pen rep_penalty"),
         _same("typical_p typical typ_p"),
         _same("seed random_seed sampling_seed"),
         _same("n num_return_sequences candidate_count"),
@@ -46,7 +47,7 @@ OPTIONS = Synonyms(
         _same("reasoning_effort think thinking thinking_budget"),
         ("temperature", "temp do_sample"),
         ("include details logprobs", "logprobs details return_logprob output_scores"),
-        ("structured_outputs", "grammar ebnf regex"),
+        ("structured_outputs", "grammar ebnf regex guided_decoding"),
         (
             "response_format text.format json_schema grammar",
             "response_format json_schema format schema response_schema response_mime_type "
@@ -64,12 +65,15 @@ OPTIONS = Synonyms(
         **dict.fromkeys(["n", "num_return_sequences", "best_of", "beam_width", "num_beams"], (1,)),
         **dict.fromkeys(["length_penalty", "guidance_scale", "tfs_z", "typical_p"], (1,)),
         **dict.fromkeys(["repetition_penalty", "encoder_repetition_penalty"], (1,)),
+        **dict.fromkeys(["repeat_penalty", "rep_pen", "rep_penalty", "typical", "typ_p"], (1,)),
+        **dict.fromkeys(["num_predict", "n_predict"], (-1,)),
+        "top_n_sigma": (-1, 0),
         **dict.fromkeys(["presence_penalty", "frequency_penalty", "no_repeat_ngram_size"], (0,)),
         **dict.fromkeys(["min_p", "top_a", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"], (0,)),
         **dict.fromkeys(["mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"], (0,)),
         **dict.fromkeys(["min_tokens", "min_new_tokens", "min_length"], (0,)),
         **dict.fromkeys(["stream", "echo", "return_full_text", "logprobs", "details"], (False,)),
-        **dict.fromkeys(["ignore_eos", "truncate", "use_beam_search"], (False,)),
+        **dict.fromkeys(["ignore_eos", "truncate", "use_beam_search", "streaming"], (False,)),
         **dict.fromkeys(["stop", "stop_sequences", "stop_strings", "stop_token_ids"], ()),
         **dict.fromkeys(["logit_bias", "bad_words", "bad_words_ids", "force_words_ids"], ()),
         **dict.fromkeys(["response_format", "grammar", "json_schema", "tools", "images"], ()),
@@ -81,6 +85,14 @@ MESSAGES = Synonyms([("tool_call_id", "tool_use_id call_id")], {"images": ()})
 ITEMS = Synonyms([("call_id", "tool_call_id tool_use_id")], {"images": (), "tool_calls": ()})
 
 # Objects in which others put their options.
-WRAPPERS = ("parameters", "params", "options", "generationconfig", "samplingparams", "extrabody")
+WRAPPERS: tuple[str, ...] = (
+    "parameters",
+    "params",
+    "options",
+    "generationconfig",
+    "samplingparams",
+    "extrabody",
+)
+WRAPPERS += ("config", "generationkwargs", "genkwargs", "modelkwargs", "inferenceconfig")
 # Words in their own right, though they are one letter from a field.
 UNRELATED = ("context", "data", "mode", "models", "rate", "score", "speed", "step", "test")

@@ -40,7 +40,7 @@ UNBUILT: Unbuilt = {
 PASSED = (*UNBUILT, "best_of", "store", "guided_whitespace_pattern", "structural_tag")
 STREAM_OPTIONS = Fields(StreamOptions.model_fields)
 # lm-eval sends these with every generation.
-_LM_EVAL_KEYS = {"model", "temperature", "stop", "seed"}
+_LM_EVAL_KEYS = ("temperature", "stop", "seed")
 _SAME_IN_PARAMS = (
     "n",
     "temperature",
@@ -85,7 +85,8 @@ def check_model(service: Service, name: str | None) -> None:
 def check_fields(ticket: Ticket, fields: Fields, values: Json) -> None:
     """Some of lm-eval's own tasks have `max_new_tokens`, which it sends beside its real limit."""
     has_limit = "max_tokens" in values or "max_completion_tokens" in values
-    if has_limit and values.keys() >= _LM_EVAL_KEYS and "max_new_tokens" in values:
+    is_from_lm_eval = all(values.get(key) is not None for key in _LM_EVAL_KEYS)
+    if has_limit and "model" in values and is_from_lm_eval and "max_new_tokens" in values:
         ticket.service.field_checker.log_once("max_new_tokens")
         values = values | {"max_new_tokens": None}
     ticket.check_fields(fields, values)

@@ -1,6 +1,7 @@
 """Looks across the branches of a narrowed schema, and behind its $refs."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 from lockstep.text.grammars.grammar import GrammarLimitError
@@ -8,6 +9,7 @@ from lockstep.text.grammars.rewrites import Object
 
 # The limits on the parser's items, in library.py, leave room for this many.
 MAX_WAYS = 2000
+_MAX_PLACES = 2000  # that are checked, since recursive unions can combine in very many ways
 _TYPES = ["null", "boolean", "number", "string", "array", "object"]
 
 
@@ -37,11 +39,44 @@ def check_branching(schemas: Collection[Object], targets: Mapping[str, Object]) 
             known[id(schema)] = _checked(own + sum(map(count_ways, others)))
         return known[id(schema)]
 
+    seen: set[frozenset[int]] = set()
+
+    def check_together(alive: list[object]) -> None:
+        """Branches that begin alike stay alive together, and the ways of their parts add up."""
+        branches = _branches(alive, targets)
+        if len(branches) < 2 or len(seen) >= _MAX_PLACES or (key := frozenset(branches)) in seen:
+            return
+        seen.add(key)
+        _checked(sum(max(_own_ways(x), 1 if "items" in x else 0) for x in branches.values()))
+        parts: defaultdict[object, list[object]] = defaultdict(list)
+        for branch in branches.values():
+            parts["items"] += [branch.get("items"), *branch.get("prefixItems", [])[:1]]
+            properties = branch.get("properties", {})
+            first = next(iter(properties), "")
+            tags = _tags(branch, first) if first in branch.get("required", []) else ()
+            for name, inner in properties.items():
+                parts[name, tuple(sorted(tags))].append(inner)
+        for together in parts.values():
+            check_together(together)
+
     try:
         for schema in schemas:
             count_ways(schema)
+            check_together([schema])
     except RecursionError:
         raise GrammarLimitError("the schema is too complex: its $refs go too deep") from None
+
+
+def _branches(schemas: list[object], targets: Mapping[str, Object]) -> dict[int, Object]:
+    """Returns them with all that their unions and $refs lead to, by id."""
+    found: dict[int, Object] = {}
+    pending = list(schemas)
+    while pending:
+        if isinstance(schema := pending.pop(), dict) and id(schema) not in found:
+            found[id(schema)] = schema
+            pending += [x for key in ("anyOf", "oneOf", "allOf") for x in schema.get(key, [])]
+            pending.append(targets.get(schema.get("$ref", "")))
+    return found
 
 
 def _own_ways(schema: Object) -> int:
