@@ -92,6 +92,11 @@ def test_the_image_processor_reads_the_ids_back_and_given_pixels_stay(imagegpt, 
     assert (completed[:20] == ids[:20], completed[20:] == ids[20:]) == (True, False)
 
 
+def test_piped_ids_follow_those_of_the_prompt(imagegpt):
+    result = generate(imagegpt, f"[{START}, 3]", "--ids", "--json", stdin="[4, 5]\n")
+    assert json.loads(result.stdout)["prompt_token_ids"] == [START, 3, 4, 5]
+
+
 def test_a_whole_picture_is_scored_and_the_start_token_is_never_drawn(imagegpt):
     params = SamplingParams(seed=1, logit_bias={START: 100}, logprobs=START + 1)
     with LLM(imagegpt, speculate="ngram", prefix_cache=False) as llm:
@@ -121,6 +126,7 @@ def test_an_older_image_processor_has_one_size(imagegpt, tmp_path):
         (["--ids", "512" + " 0" * 48], {}, "fewer than 48 pixels"),
         (["--ids", "512 513"], {}, "must be .* 512"),
         (["--ids", "512 x"], {}, "'x' is not one"),
+        (["--ids", "[[512, 1], [512, 2]]"], {}, r"'\[512' is not one"),
         (["--ids", "[]"], {}, "at least one token id"),
         (["--max-tokens", 5], {}, "leave out limits"),
         (["--max-context", 48], {}, "8x6 pixels .* context of 48"),

@@ -77,13 +77,13 @@ def generate(
     if codec is not None and suffix != ".wav":
         raise RequestError("--codec needs --output FILE.wav")
     if prompt == "-":
-        text = read_standard_input()
+        parts = [read_standard_input()]
     else:
-        piped = "" if "/dev/stdin" in engine.values() else read_if_piped()
-        text = "\n\n".join(filter(None, [prompt, piped]))
+        parts = [prompt or "", "" if "/dev/stdin" in engine.values() else read_if_piped()]
+    text = "\n\n".join(filter(None, parts))
     if prompt is None and not text and (output is None or suffix == ".wav" or as_ids):
         raise typer.BadParameter("it is missing", param_hint="PROMPT")
-    given = _parse_ids(text) if as_ids else text
+    given = _parse_ids(parts) if as_ids else text
 
     if output is not None:
         from lockstep.cli.saving import save_answer
@@ -112,8 +112,10 @@ def _counting(
         yield piece
 
 
-def _parse_ids(text: str) -> list[int]:
-    words = re.findall(r"[^\s,\[\]]+", text)
+def _parse_ids(parts: list[str]) -> list[int]:
+    """Each part may be one list in brackets."""
+    text = " ".join(part.strip().removeprefix("[").removesuffix("]") for part in parts)
+    words = text.replace(",", " ").split()
     for word in words:
         if not re.fullmatch("[0-9]{1,18}", word):
             raise RequestError(f"with --ids the prompt is token ids, and {shown(word)} is not one")
