@@ -9,6 +9,7 @@ from lockstep.checkpoint.config import Config
 from lockstep.options import EngineOptions
 from support import oracle, tiny, tiny_gguf
 from support.batches import CHAT, COMPLETIONS, RESPONSES
+from support.bits import bits
 from support.formats import HELLO
 from support.serving import serve
 
@@ -69,6 +70,19 @@ def test_a_default_gives_the_tokens_of_transformers(model_copy, llm, usual, name
         (answer,) = changed.generate(PROMPT, GREEDY)
     theirs = oracle.load(model_copy).generate(oracle.torch.tensor([PROMPT]), do_sample=False)
     assert usual != answer.token_ids == theirs[0, len(PROMPT) :].tolist()
+
+
+def test_defaults_give_the_same_bits_alone_and_in_a_batch_with_drafts(model_copy, usual):
+    prompts = [PROMPT, PROMPT * 5, tiny.token_ids(2, 30)] * 2
+    params = [SamplingParams(temperature=x, seed=1, logprobs=2) for x in [0] * 3 + [1] * 3]
+    bans = {"suppress_tokens": usual[3:5], "bad_words_ids": [usual[1:3]]}
+    with_config(model_copy, max_new_tokens=12, min_new_tokens=4, **bans)
+    with LLM(model_copy, prefix_cache=False) as plain:
+        alone = [plain.generate(*each)[0] for each in zip(prompts, params, strict=True)]
+    with LLM(model_copy, max_batch_tokens=17, speculate=model_copy) as busy:
+        together = busy.generate(prompts, params)
+    assert alone[0].token_ids != usual
+    assert bits(together) == bits(alone)
 
 
 def test_defaults_hold_on_each_route_and_yield_to_the_request(model_copy):

@@ -156,6 +156,16 @@ def test_only_the_last_batch_keeps_its_rows_tokens_on_the_device():
     assert held() is None
 
 
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_token_that_the_generation_config_bans_is_not_picked(temperature):
+    logits = random_logits(0)
+    logits[7] = logits.max() + 50
+    segment = pick(Sampling(temperature=temperature, logit_bias=((7, -np.inf),)))
+    (alone,) = sample([segment], [logits])
+    assert 7 != alone.token_id == native_pick(segment, logits.copy())
+    assert bits(sample([pick(Sampling()), segment], [logits] * 2)[1]) == bits(alone)
+
+
 def test_scoring_a_token_gives_the_bits_of_picking_it():
     logits = [random_logits(0)]
     picked = sample([pick(Sampling(temperature=2, top_k=40, num_alternatives=4))], logits)
