@@ -6,11 +6,9 @@ import json
 from lockstep.errors import LockstepError
 
 
-def open_text(
-    file: io.BufferedReader, *, newline: str | None = None, errors: str = "strict"
-) -> io.TextIOWrapper:
+def open_text(file: io.BufferedReader, *, newline: str | None = None) -> io.TextIOWrapper:
     """Reads UTF-8, or UTF-16 by its byte order mark, and by default any line end as LF."""
-    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors, newline)
+    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), newline=newline)
 
 
 def decode_text(data: bytes, name: object, error: type[LockstepError]) -> str:

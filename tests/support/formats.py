@@ -190,7 +190,10 @@ class Chat:
         return request.constraint.start(request.sampling.stop_token_ids)
 
     def may_say(self, turn, said):
-        matcher = self.matcher(turn)
+        return self.is_whole_answer(self.matcher(turn), said)
+
+    def is_whole_answer(self, matcher, said):
+        """Whether the masks allow the text, or the list of ids, and then its end."""
         mask = matcher.advance([])
         for id in self.ids(said) if isinstance(said, str) else said:
             if not allows(mask, id):

@@ -4,7 +4,6 @@ import random
 
 import numpy as np
 
-from lockstep.engine.constraint import allows
 from support.formats import chat_in
 
 # It has a token for each byte, a few longer ones, and <think> and </think>.
@@ -16,14 +15,7 @@ def start(grammar):
 
 
 def takes(grammar, text):
-    """Whether the text, or the list of ids, is a whole answer."""
-    matcher = start(grammar)
-    mask = matcher.advance([])
-    for id in CHAT.ids(text) if isinstance(text, str) else text:
-        if not allows(mask, id):
-            return False
-        mask = matcher.advance([id])
-    return allows(mask, CHAT.end_id)
+    return CHAT.is_whole_answer(start(grammar), text)
 
 
 def walk(grammar, seed, liked='"}],'):

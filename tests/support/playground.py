@@ -5,7 +5,7 @@ import re
 
 from playwright.sync_api import expect
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+from support.batches import CHAT
 
 
 class Playground:

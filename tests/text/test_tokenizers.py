@@ -210,5 +210,5 @@ def test_spans_cover_a_text_in_order(tokenizer, text):
 
 def test_spans_find_the_text_again_after_a_normalised_letter():
     text, pieces = "cafe\u0301 au lait", [b"<s>", b" caf", "é".encode(), b" au", b" lait"]
-    assert byte_spans(text.encode(), pieces) == [(0, 0), (0, 3), (3, 6), (6, 9), (9, 14)]
+    assert list(byte_spans(text.encode(), pieces)) == [(0, 0), (0, 3), (3, 6), (6, 9), (9, 14)]
     assert character_offsets(text, pieces) == [0, 0, 3, 5, 8]

@@ -70,8 +70,8 @@ def select_options(
     options: EngineOptions, identity_with: Callable[[EngineOptions], Identity]
 ) -> EngineOptions:
     """Fills in the arithmetic options that give the expected fingerprint."""
-    wanted = options.expect_fingerprint
-    if wanted is None or wanted == fingerprint_of(identity_with(options)):
+    wanted, identity = str(options.expect_fingerprint), identity_with(options)
+    if wanted == fingerprint_of(identity):
         return options
     for weights, cache in itertools.product(_WEIGHTS, _CACHES):
         found = weights | cache
@@ -87,7 +87,7 @@ def select_options(
             )
         _log.warning("taking %s, which gives the fingerprint %s", _as_flags(found), wanted)
         return selected
-    raise _mismatch(wanted, identity_with(options))
+    raise _mismatch(wanted, identity)
 
 
 def _mismatch(wanted: str, identity: Identity) -> FingerprintError:

@@ -47,7 +47,7 @@ _UNBUILT: dict[str, tuple[object, ...]] = {
     "watermarking_config": (),
 }
 # A GGUF key keeps this only if it has an effect, and transformers has no name for it.
-_GGUF_PREFIX = "general.sampling."
+GGUF_PREFIX = "general.sampling."
 # transformers' own default, which older versions of it wrote into every file.
 _UNSET_MAX_LENGTH = 20
 
@@ -95,7 +95,7 @@ def read_sampling_defaults(
 
 def _refuse_unbuilt(config: Config) -> None:
     for key, value in config.values.items():
-        is_unbuilt = key in _UNBUILT or key.startswith(_GGUF_PREFIX)
+        is_unbuilt = key in _UNBUILT or key.startswith(GGUF_PREFIX)
         if is_unbuilt and value not in ([], {}, *_UNBUILT.get(key, ())):
             raise ModelError(
                 f"{config.filename} sets {key} to {shown(value)}, which Lockstep lacks"

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
+from lockstep.api.generation_config import GGUF_PREFIX
 from lockstep.checkpoint.config import Config
 
-_PREFIX = "general.sampling."
 # With transformers' names for them.
 _NAMES = {
     "temp": "temperature",
@@ -24,12 +24,12 @@ _NEUTRAL = {
 
 def read_gguf_generation(metadata: Config, end_ids: Iterable[int]) -> Config:
     """A key for which transformers has no name keeps its own."""
-    values = {name: metadata.values.get(_PREFIX + key) for key, name in _NAMES.items()}
+    values = {name: metadata.values.get(GGUF_PREFIX + key) for key, name in _NAMES.items()}
     for key, neutral in _NEUTRAL.items():
-        if (value := metadata.values.get(_PREFIX + key, neutral)) != neutral:
-            values[_PREFIX + key] = value
+        if (value := metadata.values.get(GGUF_PREFIX + key, neutral)) != neutral:
+            values[GGUF_PREFIX + key] = value
     if values["repetition_penalty"] in (None, 1):
-        values.pop(_PREFIX + "penalty_last_n", None)
+        values.pop(GGUF_PREFIX + "penalty_last_n", None)
     values["eos_token_id"] = sorted(end_ids)
     values["suppress_tokens"] = metadata.values.get("tokenizer.ggml.suppress_tokens")
     return Config(metadata.filename, values)

@@ -109,9 +109,8 @@ class Pairs:
         with _using_index():
             first = "SELECT min(number) FROM unpaired WHERE id IS ? AND is_duplicate = ?"
             query = f"{_ENTRIES} WHERE number = ({first})"
-            if (
-                row := self._index.execute(query, (line.custom_id, is_duplicate)).fetchone()
-            ) is None:
+            row = self._index.execute(query, (line.custom_id, is_duplicate)).fetchone()
+            if row is None:
                 return None
             self._index.execute("DELETE FROM unpaired WHERE number = ?", row[:1])
         return Entry(*row)

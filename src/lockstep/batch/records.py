@@ -41,9 +41,7 @@ class Record(msgspec.Struct):
     @property
     def is_cut_short(self) -> bool:
         """Whether an answer in it was ended by its length limit."""
-        if self.error is not None or self.response is None:
-            return False
-        return _CUT_SHORT.search(self.response.body) is not None
+        return self.response is not None and _CUT_SHORT.search(self.response.body) is not None
 
     def text(self) -> bytes:
         return on_one_line(encode(self)) + b"\n"

@@ -1,7 +1,8 @@
 """A repository's folder in the hub's cache, which is shared with other programs.
 
 A file that is missing there may be absent from the model, or only not downloaded. Taking one for
-the other would change the answers, so a snapshot is used only with a listing of its files.
+the other would change the answers, so a snapshot is checked against a listing of its files. Where
+there is none, the usual files are required.
 """
 
 import contextlib

@@ -52,9 +52,8 @@ def main() -> None:
     logging.getLogger("lockstep").addHandler(handler)
     if sys.stdout is None:
         sys.exit("error: standard output is closed")
-    sys.stdin = sys.stdin or io.TextIOWrapper(
-        io.BufferedReader(io.BytesIO())
-    )  # closed reads as empty
+    if sys.stdin is None:  # it is closed, which counts as empty
+        sys.stdin = io.TextIOWrapper(io.BufferedReader(io.BytesIO()))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for terminals that lack a character
     try:

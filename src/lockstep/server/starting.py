@@ -55,9 +55,8 @@ def open_server(
     start: Callable[[EngineOptions], Started], options: EngineOptions, settings: ServerSettings
 ) -> Iterator[Ready]:
     with contextlib.ExitStack() as stack:
-        sock = stack.enter_context(
-            bind(settings.host, settings.port, settings)
-        )  # before a long load
+        # First, so that a taken port is noticed before a long load.
+        sock = stack.enter_context(bind(settings.host, settings.port, settings))
         stream = stack.enter_context(open_stream(settings))
         files = None
         if settings.record is not None:

@@ -85,14 +85,18 @@ MESSAGES = Synonyms([("tool_call_id", "tool_use_id call_id")], {"images": ()})
 ITEMS = Synonyms([("call_id", "tool_call_id tool_use_id")], {"images": (), "tool_calls": ()})
 
 # Objects in which others put their options.
-WRAPPERS: tuple[str, ...] = (
+WRAPPERS = (
     "parameters",
     "params",
     "options",
     "generationconfig",
     "samplingparams",
     "extrabody",
+    "config",
+    "generationkwargs",
+    "genkwargs",
+    "modelkwargs",
+    "inferenceconfig",
 )
-WRAPPERS += ("config", "generationkwargs", "genkwargs", "modelkwargs", "inferenceconfig")
 # Words in their own right, though they are one letter from a field.
 UNRELATED = ("context", "data", "mode", "models", "rate", "score", "speed", "step", "test")

@@ -12,8 +12,9 @@ import pytest
 from playwright.sync_api import expect
 
 from support import tiny
+from support.batches import CHAT, COMPLETIONS
 from support.formats import chat_in, save_tokenizer, says
-from support.playground import CHAT, COMPLETIONS, tamper
+from support.playground import tamper
 from support.serving import eventually, serve, serve_script
 
 HTML = "<img src=x onerror=\"document.title=1\"><script>alert(1)</script> &amp; </div><b>'b'</b>"

@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from support import tiny
-from support.playground import CHAT
+from support.batches import CHAT
 from support.serving import serve
 
 MODES = ["Chat", "Completion"]

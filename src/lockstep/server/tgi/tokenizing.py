@@ -12,7 +12,7 @@ from lockstep.server.openai.conversations import read_conversation
 from lockstep.server.service import Service
 from lockstep.server.tgi.schemas import GenerateBody, TokenSpan
 from lockstep.server.tgi.validation import FIELDS
-from lockstep.text.tokenizers.spans import iter_byte_spans
+from lockstep.text.tokenizers.spans import byte_spans
 
 
 async def tokenize(exchange: Exchange, values: Json) -> Response:
@@ -46,7 +46,7 @@ async def chat_tokenize(exchange: Exchange) -> Response:
 
 def _spans(service: Service, text: str, ids: list[int]) -> Iterator[TokenSpan]:
     data = text.encode()
-    spans = iter_byte_spans(data, map(service.token_bytes, ids))
+    spans = byte_spans(data, map(service.token_bytes, ids))
     return (
         TokenSpan(id=token_id, text=data[start:stop].decode(), start=start, stop=stop)
         for token_id, (start, stop) in zip(ids, spans, strict=True)

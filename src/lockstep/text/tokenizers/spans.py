@@ -6,11 +6,7 @@ from collections.abc import Iterable, Iterator
 _REACH_BYTES = 256
 
 
-def byte_spans(data: bytes, pieces: Iterable[bytes]) -> list[tuple[int, int]]:
-    return list(iter_byte_spans(data, pieces))
-
-
-def iter_byte_spans(data: bytes, pieces: Iterable[bytes]) -> Iterator[tuple[int, int]]:
+def byte_spans(data: bytes, pieces: Iterable[bytes]) -> Iterator[tuple[int, int]]:
     """The start and stop of each token, given its bytes, widened to whole characters.
 
     Tokens that do not spell the text, such as an added BOS or a normalised letter, share the gap
