@@ -9,11 +9,11 @@ from statistics import median
 from figures import spread
 from speculation import QUESTIONS
 
-from lockstep.audit.checking import check
-from lockstep.audit.pairing import Entry, Pair
-from lockstep.batch.answering import Answerer, open_answerer
-from lockstep.batch.job import Job
-from lockstep.batch.lines import Line
+from lockstep.tools.audit.checking import check
+from lockstep.tools.audit.pairing import Entry, Pair
+from lockstep.tools.batch.answering import Answerer, open_answerer
+from lockstep.tools.batch.job import Job
+from lockstep.tools.batch.lines import Line
 
 GENERATING = "generating, one at a time"
 

@@ -10,9 +10,9 @@ from llama_cpp import LlamaCpp
 from speed import MODES
 
 from lockstep import LLM, SamplingParams
-from lockstep.api.model import load
-from lockstep.machine import default_num_threads
-from lockstep.options import EngineArguments, EngineOptions
+from lockstep.base.machine import default_num_threads
+from lockstep.base.options import EngineArguments, EngineOptions
+from lockstep.loading.model import load
 
 PROSE = Path(__file__).parents[1] / "tests" / "data" / "prose.txt"
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "1.7B")]

@@ -15,9 +15,9 @@ from statistics import median
 from llama_cpp import SETTINGS, LlamaCpp, run
 from speed import ROWS, report
 
-from lockstep.bench import Bench, Result
-from lockstep.machine import default_num_threads
-from lockstep.options import EngineOptions
+from lockstep.base.machine import default_num_threads
+from lockstep.base.options import EngineOptions
+from lockstep.tools.bench import Bench, Result
 
 PROMPT_TOKENS, DECODE_TOKENS = 512, 32
 RUNS_PER_TURN = {"prefill": 1, "decode": 3}  # the median counts

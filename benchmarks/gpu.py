@@ -25,13 +25,13 @@ from gpu_timing import IS_GPU, Limits, measure_limits
 from gpu_transformers import Load, Transformers
 
 from lockstep import SamplingParams
-from lockstep.api.model import load as load_model
 from lockstep.api.requests import RequestBuilder
+from lockstep.base.options import EngineOptions
 from lockstep.engine.engine import Engine
 from lockstep.engine.limits import MAX_RUNNING
 from lockstep.engine.request import Update
+from lockstep.loading.model import load as load_model
 from lockstep.models.work import Work
-from lockstep.options import EngineOptions
 
 
 class Row(NamedTuple):

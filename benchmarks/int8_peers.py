@@ -19,10 +19,10 @@ from typing import NamedTuple
 from figures import spread
 from llama_cpp import run
 
-from lockstep.bench import DECODE_PROMPT_TOKENS, Bench
+from lockstep.base.disk_cache import DiskCache
+from lockstep.base.options import EngineOptions
 from lockstep.checkpoint.files import open_model
-from lockstep.disk_cache import DiskCache
-from lockstep.options import EngineOptions
+from lockstep.tools.bench import DECODE_PROMPT_TOKENS, Bench
 
 ROWS = {
     "prefill of 512 tokens": ("prefill", 512),

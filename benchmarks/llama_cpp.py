@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from lockstep.bench import DECODE_PROMPT_TOKENS
+from lockstep.base.disk_cache import DiskCache
 from lockstep.checkpoint.files import open_model
-from lockstep.disk_cache import DiskCache
+from lockstep.tools.bench import DECODE_PROMPT_TOKENS
 
 # Tried for each row; the fastest is the one that Lockstep is compared with.
 SETTINGS = [("-fa", "on"), ("-fa", "off")]

@@ -9,8 +9,8 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+from lockstep.base.disk_cache import DiskCache
 from lockstep.checkpoint.files import open_model
-from lockstep.disk_cache import DiskCache
 
 # Any will do, since benchmarks use random ids. llama.cpp's converter knows this one.
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -15,8 +15,8 @@ from pathlib import Path
 from figures import spread
 
 from lockstep import LLM, SamplingParams
-from lockstep.api.model import load
-from lockstep.options import EngineOptions
+from lockstep.base.options import EngineOptions
+from lockstep.loading.model import load
 
 LONG_PROMPT_TOKENS = 4096
 

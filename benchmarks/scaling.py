@@ -18,13 +18,13 @@ from lockstep.api.answers import ChoiceReader
 from lockstep.api.call import Call
 from lockstep.api.params import SamplingParams
 from lockstep.api.requests import RequestBuilder
-from lockstep.bench import Bench, median_limits
+from lockstep.base.options import EngineOptions
 from lockstep.engine.engine import Engine
 from lockstep.engine.limits import MAX_RUNNING
 from lockstep.engine.request import Request, Update
 from lockstep.engine.thread import EngineThread
 from lockstep.models.work import Work
-from lockstep.options import EngineOptions
+from lockstep.tools.bench import Bench, median_limits
 
 OPTIONS = EngineOptions(quantize="q8")
 

@@ -20,8 +20,8 @@ import numpy as np
 import referencing
 
 from lockstep import GenerationError, RequestError
+from lockstep.base.disk_cache import DiskCache
 from lockstep.checkpoint.files import open_model
-from lockstep.disk_cache import DiskCache
 from lockstep.engine.constraint import Mask, allows
 from lockstep.text.grammars.compiler import GrammarCompiler
 from lockstep.text.grammars.grammar import Grammar, read_schema

@@ -22,7 +22,7 @@ from figures import spread
 from llama_cpp import BATCH_SETTINGS, LlamaCpp
 
 from lockstep import AsyncLLM, SamplingParams
-from lockstep.machine import default_num_threads
+from lockstep.base.machine import default_num_threads
 
 WORDS = (Path(__file__).parents[1] / "tests" / "data" / "prose.txt").read_text().split()
 PROMPT_WORDS = 24

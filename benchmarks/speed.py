@@ -11,9 +11,9 @@ from statistics import median
 from figures import spread
 from llama_cpp import BATCH_SETTINGS, SETTINGS, LlamaCpp
 
-from lockstep.bench import Bench, Result, Run
-from lockstep.machine import default_num_threads
-from lockstep.options import EngineArguments, EngineOptions
+from lockstep.base.machine import default_num_threads
+from lockstep.base.options import EngineArguments, EngineOptions
+from lockstep.tools.bench import Bench, Result, Run
 
 # For each of llama.cpp's files, its rivals: options for the original, or None for that file.
 MODES: dict[str, dict[str, EngineArguments | None]] = {

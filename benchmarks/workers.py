@@ -19,9 +19,9 @@ from lockstep import SamplingParams
 from lockstep.api.answers import PartReader
 from lockstep.api.call import Call
 from lockstep.api.requests import RequestBuilder
-from lockstep.api.starting import Started, load_weights, start_here
-from lockstep.options import EngineOptions
-from lockstep.workers.starting import start_in_worker
+from lockstep.base.options import EngineOptions
+from lockstep.loading.starting import Started, load_weights, start_here
+from lockstep.runtime.workers.starting import start_in_worker
 
 CASES = ("boundary", "ranks", "kills")
 STEP_TIMEOUT = 600
@@ -102,7 +102,7 @@ def stream(url: str, kill_after: int | None) -> tuple[list[float], float]:
             if kill_after is not None and len(logprobs) >= kill_after:
                 kill_after = None
                 for child in psutil.Process().children(recursive=True):
-                    if "lockstep.workers.main" in child.cmdline():
+                    if "lockstep.runtime.workers.main" in child.cmdline():
                         child.kill()
     return logprobs, max(after - before for before, after in pairwise(times))
 

@@ -9,7 +9,8 @@ import sentencepiece
 import torch
 from hypothesis import HealthCheck, settings
 
-from lockstep import LLM, machine
+from lockstep import LLM
+from lockstep.base import machine
 from support import blocks, oracle, tiny
 from support.hub import local_hub
 from support.serving import serve

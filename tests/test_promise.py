@@ -12,11 +12,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from lockstep import LLM, SamplingParams, _native
-from lockstep.api.model import load
 from lockstep.api.requests import Conventions, RequestBuilder
-from lockstep.engine.drafters import DraftModel, PromptLookup
+from lockstep.base.options import EngineOptions
 from lockstep.engine.engine import Engine
-from lockstep.options import EngineOptions
+from lockstep.engine.speculation.drafters import DraftModel, PromptLookup
+from lockstep.loading.model import load
 from support import tiny
 from support.bits import ARITHMETIC, bits
 from support.drive import drive, outcome
@@ -157,7 +157,7 @@ DRAFTED = {
 @pytest.mark.parametrize(("variant", "arithmetic"), MODELS)
 def test_a_request_gives_the_bits_that_it_gives_alone(loaded, monkeypatch, variant, arithmetic):
     # Every draft is worth its row, however long the steps took.
-    monkeypatch.setattr("lockstep.engine.speculation._LEAST_FREE_ROWS", 1000)
+    monkeypatch.setattr("lockstep.engine.speculation.policy._LEAST_FREE_ROWS", 1000)
     model, plain = loaded(variant, arithmetic)
     builder = RequestBuilder(model)
     # The same weights in other arithmetic, so that its drafts are mostly right.

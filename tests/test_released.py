@@ -14,10 +14,10 @@ import pytest
 from typer.testing import CliRunner
 
 from lockstep import LLM, SamplingParams
-from lockstep.batch.running import run_batch
+from lockstep.base.disk_cache import DiskCache
+from lockstep.base.errors import FingerprintError
 from lockstep.cli import app
-from lockstep.disk_cache import DiskCache
-from lockstep.errors import FingerprintError
+from lockstep.tools.batch.running import run_batch
 from support import tiny
 from support.auditing import audit, on_a_thread, verdicts
 from support.batches import COMPLETIONS, RESPONSES, read

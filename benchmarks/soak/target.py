@@ -40,7 +40,7 @@ class Target:
         while time.monotonic() < deadline:
             for child in self.server.children():
                 with contextlib.suppress(psutil.Error):
-                    if "lockstep.workers.main" in child.cmdline():
+                    if "lockstep.runtime.workers.main" in child.cmdline():
                         return child
             time.sleep(0.1)
         sys.exit("the server has no worker")

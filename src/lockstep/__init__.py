@@ -3,7 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from lockstep.errors import GenerationError, LockstepError, ModelError, OptionError, RequestError
+from lockstep.base.errors import (
+    GenerationError,
+    LockstepError,
+    ModelError,
+    OptionError,
+    RequestError,
+)
 
 if TYPE_CHECKING:
     from lockstep.api.async_llm import AsyncLLM

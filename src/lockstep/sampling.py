@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 from lockstep import _native
 from lockstep.api.params import MAX_BIAS, MAX_SEED, MAX_TEMPERATURE
 from lockstep.backends.cpu.sampler import native_options
-from lockstep.checks import Checker
+from lockstep.base.checks import Checker
+from lockstep.base.errors import RequestError
 from lockstep.engine.request import Sampling
-from lockstep.errors import RequestError
 
 __all__ = [
     "apply_freq_penalty",

@@ -189,7 +189,7 @@ def test_a_bad_call(llm, call, cause):
 
 
 def test_a_step_too_large_for_the_memory(tiny_model, monkeypatch):
-    monkeypatch.setattr("lockstep.machine.available_memory", lambda: 300 << 20)
+    monkeypatch.setattr("lockstep.base.machine.available_memory", lambda: 300 << 20)
     message = refusal(OptionError, lambda: LLM(tiny_model("llama"), max_batch_tokens=65536))
     assert "max_batch_tokens of 65536 needs" in message
 

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from lockstep import OptionError, SamplingParams, _native
+from lockstep.base.options import EngineArguments, EngineOptions
 from lockstep.cli.options import ENGINE_FLAGS
-from lockstep.options import EngineArguments, EngineOptions
 from support import oracle
 
 COMMAND = [sys.executable, "-m", "lockstep"]

@@ -4,9 +4,9 @@ import pytest
 import transformers
 
 from lockstep import LLM, ModelError, RequestError, SamplingParams
-from lockstep.api.generation_config import read_sampling_defaults
+from lockstep.base.options import EngineOptions
 from lockstep.checkpoint.config import Config
-from lockstep.options import EngineOptions
+from lockstep.loading.generation_config import read_sampling_defaults
 from support import oracle, tiny, tiny_gguf
 from support.batches import CHAT, COMPLETIONS, RESPONSES
 from support.bits import bits

@@ -6,9 +6,9 @@ import pytest
 from typer.testing import CliRunner
 
 from lockstep import LLM, SamplingParams
-from lockstep.api import starting
-from lockstep.api.starting import start_engine
 from lockstep.cli import app
+from lockstep.loading import starting
+from lockstep.loading.starting import start_engine
 from support.formats import HELLO, chat_in, save_tokenizer, says
 from support.serving import Puppet
 

@@ -7,11 +7,11 @@ import pytest
 from tokenizers import Tokenizer
 
 from lockstep import ModelError
-from lockstep.api.scripted import load_script
 from lockstep.backends.scripted.script import Script
+from lockstep.base.options import EngineOptions
 from lockstep.engine.engine import Engine
 from lockstep.engine.request import Request, Sampling
-from lockstep.options import EngineOptions
+from lockstep.loading.scripted import load_script
 from lockstep.text.conversation import Conversation, Tool
 from support.drive import drive
 

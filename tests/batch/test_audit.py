@@ -10,9 +10,9 @@ import pytest
 from typer.testing import CliRunner
 
 from lockstep import LockstepError
-from lockstep.audit.findings import Departure, Token
-from lockstep.audit.running import run_audit
 from lockstep.cli import app
+from lockstep.tools.audit.findings import Departure, Token
+from lockstep.tools.audit.running import run_audit
 from support.auditing import audit, batch, on_a_thread, verdicts
 from support.batches import CHAT, RESPONSES, line, read, write
 from support.formats import CITY, FORMATS, HELLO, says

@@ -18,10 +18,10 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
 from lockstep import LockstepError
-from lockstep.api.starting import load_weights, start_here
-from lockstep.batch import answering, ordering
-from lockstep.batch.lines import Line
-from lockstep.batch.running import run_batch
+from lockstep.loading.starting import load_weights, start_here
+from lockstep.tools.batch import answering, ordering
+from lockstep.tools.batch.lines import Line
+from lockstep.tools.batch.running import run_batch
 from support import auditing
 from support.batches import CHAT, DATE, RESPONSES, command, line, mixed_lines, read, run, write
 from support.serving import Puppet, eventually

@@ -27,7 +27,7 @@ def replicas():
     found = []
     for process in processes_inside():
         with contextlib.suppress(psutil.Error):
-            if "lockstep.workers" in " ".join(process.cmdline()):
+            if "lockstep.runtime.workers" in " ".join(process.cmdline()):
                 found.append(process.parent())
     return found
 

@@ -14,9 +14,9 @@ import psutil
 import pytest
 
 from lockstep import LockstepError
-from lockstep.api.starting import load_weights, start_here
-from lockstep.batch import answering
-from lockstep.batch.running import run_batch, run_here
+from lockstep.loading.starting import load_weights, start_here
+from lockstep.tools.batch import answering
+from lockstep.tools.batch.running import run_batch, run_here
 from support.batches import CHAT, DATE, LONG, command, line, mixed_lines, read, run, write
 from support.serving import eventually
 
@@ -191,8 +191,8 @@ def test_a_file_that_changes_in_mid_run_is_an_error_and_spoils_nothing(
 
             yield origin, later()
 
-    monkeypatch.setattr("lockstep.batch.input._CHUNK_BYTES", chunk_bytes)
-    monkeypatch.setattr("lockstep.batch.running.MAX_QUEUED", 1)
+    monkeypatch.setattr("lockstep.tools.batch.input._CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr("lockstep.tools.batch.running.MAX_QUEUED", 1)
     flags, runner = {"date": DATE, "default_seed": 3}, contextlib.contextmanager(disturbed)
     batch.target.unlink()
     with pytest.raises(LockstepError, match="changed while it was being"):

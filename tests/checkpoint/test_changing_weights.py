@@ -10,9 +10,9 @@ import pytest
 
 from lockstep import LLM, ModelError
 from lockstep.backends.cpu.weights import PackedWeights
+from lockstep.base.disk_cache import DiskCache
 from lockstep.checkpoint import weight_file
 from lockstep.checkpoint.tensors import Tensors
-from lockstep.disk_cache import DiskCache
 from support import tiny_gguf
 
 IDS = list(range(5, 40))

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from lockstep.disk_cache import DiskCache
+from lockstep.base.disk_cache import DiskCache
 
 
 @pytest.fixture

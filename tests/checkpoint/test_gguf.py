@@ -7,18 +7,19 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from lockstep import LLM, ModelError, SamplingParams, exact
-from lockstep.api.blueprint import read_blueprint
-from lockstep.api.gguf_generation import read_gguf_generation
+from lockstep import LLM, ModelError, SamplingParams
+from lockstep.base import exact
+from lockstep.base.disk_cache import DiskCache
+from lockstep.base.options import EngineOptions
 from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.files import open_model
 from lockstep.checkpoint.gguf import read_gguf
 from lockstep.checkpoint.gguf_header import read_header
 from lockstep.checkpoint.gguf_names import choose_gguf
 from lockstep.checkpoint.tensors import BLOCKS
-from lockstep.disk_cache import DiskCache
+from lockstep.loading.blueprint import read_blueprint
+from lockstep.loading.gguf_generation import read_gguf_generation
 from lockstep.models.gguf import describe_gguf
-from lockstep.options import EngineOptions
 from support import tiny, tiny_gguf
 from support.oracle import ROUNDING
 from support.serving import serve

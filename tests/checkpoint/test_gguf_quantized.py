@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from lockstep import LLM, OptionError, SamplingParams
-from lockstep.api.model import load
-from lockstep.options import EngineOptions
+from lockstep.base.options import EngineOptions
+from lockstep.loading.model import load
 from support import blocks, tiny, tiny_gguf
 from support.bits import bits
 

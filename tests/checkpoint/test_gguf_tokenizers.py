@@ -9,10 +9,10 @@ from gguf import TokenType
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lockstep.base.disk_cache import DiskCache
 from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.files import open_model
 from lockstep.checkpoint.gguf_header import read_header
-from lockstep.disk_cache import DiskCache
 from lockstep.text.prompts.chat import ChatTemplate
 from lockstep.text.tokenizers.base import load_tokenizer
 from lockstep.text.tokenizers.from_gguf import build_tokenizer

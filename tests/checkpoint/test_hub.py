@@ -6,8 +6,8 @@ import huggingface_hub
 import pytest
 
 from lockstep import LLM, ModelError
-from lockstep.api.blueprint import follow_recipe, read_blueprint
-from lockstep.options import EngineOptions
+from lockstep.base.options import EngineOptions
+from lockstep.loading.blueprint import follow_recipe, read_blueprint
 from support import tiny, tiny_gguf
 from support.hub import COMMIT
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 
 from lockstep import SamplingParams
-from lockstep.api.model import load
 from lockstep.api.requests import RequestBuilder
-from lockstep.engine.drafters import PromptLookup
+from lockstep.base.options import EngineOptions
 from lockstep.engine.engine import Engine
-from lockstep.options import EngineOptions
+from lockstep.engine.speculation.drafters import PromptLookup
+from lockstep.loading.model import load
 from support.bits import bits
 from support.drive import drive, outcome
 

@@ -6,11 +6,11 @@ import zlib
 import pytest
 
 from lockstep.engine.budget import SLOW_MODEL_STRETCH, TARGET_STEP_SECONDS
-from lockstep.engine.drafters import DraftModel, PromptLookup
 from lockstep.engine.engine import Engine
 from lockstep.engine.limits import EXTRA_PLACES, MAX_RUNNING
 from lockstep.engine.plan import Costs
 from lockstep.engine.request import BeamSettings, Request, Sampling, TokenScore
+from lockstep.engine.speculation.drafters import DraftModel, PromptLookup
 from support.drive import drive, outcome
 
 PAGE = 4

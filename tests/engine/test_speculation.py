@@ -6,13 +6,13 @@ import random
 import pytest
 
 from lockstep import LLM, OptionError, SamplingParams
-from lockstep.api.model import load
 from lockstep.api.requests import RequestBuilder
 from lockstep.backends.cpu.backend import CpuBackend
-from lockstep.engine.drafters import DraftModel
+from lockstep.base.options import EngineOptions
 from lockstep.engine.engine import Engine
-from lockstep.engine.speculation import Guess
-from lockstep.options import EngineOptions
+from lockstep.engine.speculation.drafters import DraftModel
+from lockstep.engine.speculation.policy import Guess
+from lockstep.loading.model import load
 from support import oracle, tiny
 from support.bits import bits
 from support.drive import drive, outcome
@@ -120,7 +120,7 @@ def test_answers_outlive_their_draft_model(loaded, caplog):
 
 
 def test_both_kv_caches_must_fit(tiny_model, monkeypatch):
-    monkeypatch.setattr("lockstep.machine.available_memory", lambda: 1 << 30)
+    monkeypatch.setattr("lockstep.base.machine.available_memory", lambda: 1 << 30)
     with pytest.raises(OptionError, match="with the draft model's, the KV caches take"):
         LLM(tiny_model("llama"), speculate=tiny_model("llama"), kv_cache_size="500MiB")
 

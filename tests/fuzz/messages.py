@@ -6,12 +6,12 @@ from pathlib import Path
 import msgspec
 
 from fuzz.outcomes import outcome_of
-from lockstep.batch.input import open_input
-from lockstep.batch.lines import count_lines, read_lines
-from lockstep.batch.output import open_output
+from lockstep.runtime.stream.chunks import read_frame
 from lockstep.server.errors import ApiError
 from lockstep.server.stream.messages import read_heading, read_values
-from lockstep.stream.chunks import read_frame
+from lockstep.tools.batch.input import open_input
+from lockstep.tools.batch.lines import count_lines, read_lines
+from lockstep.tools.batch.output import open_output
 
 _BATCH = Path(__file__).parents[1] / "data" / "batch-v1"
 _SUBMISSION = {

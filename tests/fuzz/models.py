@@ -8,18 +8,18 @@ from gguf import GGUFReader, GGUFValueType
 
 from fuzz.outcomes import outcome_of
 from lockstep import LLM, SamplingParams
-from lockstep.api.scripted import load_script
-from lockstep.api.text_source import read_text_source
 from lockstep.backends.scripted.script import Script
+from lockstep.base.disk_cache import DiskCache
+from lockstep.base.options import EngineOptions
 from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.files import open_model
 from lockstep.checkpoint.gguf_header import read_header
 from lockstep.checkpoint.safetensors_files import read_safetensors
-from lockstep.disk_cache import DiskCache
+from lockstep.loading.scripted import load_script
+from lockstep.loading.text_source import read_text_source
 from lockstep.media.modalities import Modalities
 from lockstep.media.modalities_file import read_modalities
 from lockstep.models import describe
-from lockstep.options import EngineOptions
 from lockstep.text.tokenizers.base import load_tokenizer
 from support import tiny, tiny_gguf
 from support.formats import HELLO

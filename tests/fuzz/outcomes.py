@@ -1,6 +1,6 @@
 """What every target asks of a refusal."""
 
-from lockstep.errors import LockstepError
+from lockstep.base.errors import LockstepError
 from lockstep.server.errors import ApiError
 
 

@@ -14,8 +14,8 @@ from lockstep import LLM, ModelError, OptionError, SamplingParams
 from lockstep.backends.cuda import memory, tiles
 from lockstep.backends.cuda.device import Device
 from lockstep.backends.cuda.team import Team
+from lockstep.base.options import EngineOptions
 from lockstep.cli import app
-from lockstep.options import EngineOptions
 from support import tiny, tiny_gguf
 from support.gpu_models import on_gpu
 from support.oracle import ROUNDING

@@ -5,13 +5,13 @@ import random
 import pytest
 
 from lockstep import SamplingParams
-from lockstep.api.model import load
 from lockstep.api.requests import RequestBuilder
 from lockstep.backends.cuda.batch import PAGE_SIZE
 from lockstep.backends.cuda.foresight import Foresight
-from lockstep.engine.drafters import PromptLookup
+from lockstep.base.options import EngineOptions
 from lockstep.engine.engine import Engine
-from lockstep.options import EngineOptions
+from lockstep.engine.speculation.drafters import PromptLookup
+from lockstep.loading.model import load
 from support import tiny
 from support.drive import drive
 

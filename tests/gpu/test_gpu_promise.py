@@ -16,15 +16,15 @@ import requests
 import torch
 
 from lockstep import LLM, GenerationError, ModelError, SamplingParams
-from lockstep.api.model import load
 from lockstep.api.requests import RequestBuilder
 from lockstep.backends.cuda import buffers
 from lockstep.backends.cuda.runner import Compute, Runner
-from lockstep.engine.drafters import DraftModel
+from lockstep.base.options import EngineOptions
 from lockstep.engine.engine import Engine
 from lockstep.engine.limits import EXTRA_PLACES, MAX_RUNNING
 from lockstep.engine.plan import Plan, Segment
-from lockstep.options import EngineOptions
+from lockstep.engine.speculation.drafters import DraftModel
+from lockstep.loading.model import load
 from support import command, gpu, gpu_models, tiny
 from support.bits import bits
 from support.drive import drive, outcome
@@ -141,7 +141,7 @@ def test_a_draft_model_has_a_row_to_catch_up_on_every_sequence(small_model, monk
 
 def test_drafts_change_nothing(small_model, monkeypatch):
     # Every draft is worth its row, however long the steps took.
-    monkeypatch.setattr("lockstep.engine.speculation._LEAST_FREE_ROWS", 1000)
+    monkeypatch.setattr("lockstep.engine.speculation.policy._LEAST_FREE_ROWS", 1000)
     (loaded, backend), (_, twin) = (load_on_gpu(small_model("llama")) for _ in range(2))
     arrivals = [(0, *RequestBuilder(loaded).choices(STEM[:14], sampled(5)))]
     engine = Engine(backend, 16, False, DraftModel(twin, tiny.CONTEXT, round_cost=0))
@@ -199,7 +199,7 @@ def test_the_server_answers_from_a_worker_with_the_same_bits(small_model):
 
 def ranks():
     children = psutil.Process().children()
-    return [child for child in children if "lockstep.api.cuda_ranks" in child.cmdline()]
+    return [child for child in children if "lockstep.loading.cuda_ranks" in child.cmdline()]
 
 
 @needs_two

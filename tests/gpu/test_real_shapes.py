@@ -13,7 +13,7 @@ from lockstep import SamplingParams
 from lockstep.api.requests import RequestBuilder
 from lockstep.backends.cuda import tiles
 from lockstep.engine.engine import Engine
-from lockstep.engine.speculation import Guess
+from lockstep.engine.speculation.policy import Guess
 from support import gpu
 from support.bits import bits
 from support.drive import drive, outcome

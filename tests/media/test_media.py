@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lockstep import LLM, ModelError, OptionError, RequestError, SamplingParams
-from lockstep.api.blueprint import follow_recipe, read_blueprint
+from lockstep.base.options import EngineOptions
 from lockstep.engine.request import TokenScore
+from lockstep.loading.blueprint import follow_recipe, read_blueprint
 from lockstep.media.modalities import IdRange, Modalities
 from lockstep.media.modalities_file import MAX_FILE_BYTES, MAX_RANGES, read_modalities
-from lockstep.options import EngineOptions
-from lockstep.stream.grouping import Grouper
+from lockstep.runtime.stream.grouping import Grouper
 from support import tiny
 from support.bits import bits
 

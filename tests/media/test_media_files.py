@@ -16,9 +16,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from typer.testing import CliRunner
 
 from lockstep import LLM, LockstepError, ModelError, SamplingParams
+from lockstep.base.disk_cache import DiskCache
 from lockstep.checkpoint.files import open_model
 from lockstep.cli import app
-from lockstep.disk_cache import DiskCache
 from lockstep.media.speech import Speaker, frames_of
 from support import oracle, tiny
 from support.bits import bits

@@ -9,8 +9,8 @@ import transformers
 from gguf import GGMLQuantizationType as Type
 
 from lockstep import LLM, GenerationError, ModelError, OptionError, SamplingParams
-from lockstep.api.model import load
-from lockstep.options import EngineOptions
+from lockstep.base.options import EngineOptions
+from lockstep.loading.model import load
 from support import oracle, tiny, tiny_gguf
 from support.oracle import ROUNDING
 
@@ -169,7 +169,7 @@ def test_a_broken_router_fails_the_load_or_else_the_request(copy_of, monkeypatch
     with pytest.raises(ModelError, match=r"router\.bias holds NaN or infinity"):
         scores(folder)
     # Finite weights can give such scores too, by overflow.
-    monkeypatch.setattr("lockstep.api.sources.is_finite", lambda tensor: True)
+    monkeypatch.setattr("lockstep.loading.sources.is_finite", lambda tensor: True)
     with pytest.raises(GenerationError, match="NaN"):
         scores(folder)
 

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from lockstep import LLM, SamplingParams
-from lockstep.api.model import load
 from lockstep.api.requests import RequestBuilder
-from lockstep.engine.drafters import DraftModel
+from lockstep.base.options import EngineOptions
 from lockstep.engine.engine import Engine
+from lockstep.engine.speculation.drafters import DraftModel
 from lockstep.integrations.gpt_oss import setup_model
-from lockstep.options import EngineOptions
+from lockstep.loading.model import load
 from support import oracle, tiny, tiny_gguf
 from support.bits import ARITHMETIC, bits
 from support.drive import drive, outcome
@@ -72,7 +72,9 @@ def test_drafts_and_resumed_answers_cross_the_switch_with_the_same_bits(folder, 
         updates = drive(engine, [(0, request)])[request.id]
         return outcome(request, updates)["tokens"], engine.scheduler
 
-    monkeypatch.setattr("lockstep.engine.speculation._LEAST_FREE_ROWS", 1000)  # every draft pays
+    monkeypatch.setattr(
+        "lockstep.engine.speculation.policy._LEAST_FREE_ROWS", 1000
+    )  # every draft pays
     (model, backend), (_, twin) = (load(folder, EngineOptions()) for _ in range(2))
     (request,) = RequestBuilder(model).choices(IDS[: SHORT - 5], SAMPLED)
     plain, _ = tokens(request)

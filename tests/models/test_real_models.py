@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from lockstep import LLM, SamplingParams
-from lockstep.api.model import load
-from lockstep.options import EngineOptions
+from lockstep.base.options import EngineOptions
+from lockstep.loading.model import load
 from support import oracle
 from support.bits import bits
 from support.tiny import PROSE

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from lockstep import exact
+from lockstep.base import exact
 
 
 @pytest.mark.parametrize("x", [1, 1.5, 7, 10000.0, 1e-9])

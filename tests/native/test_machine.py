@@ -9,7 +9,7 @@ import pytest
 
 from lockstep import LLM, SamplingParams, _native
 from lockstep.backends.cpu import self_check
-from lockstep.machine import available_memory, default_num_threads
+from lockstep.base.machine import available_memory, default_num_threads
 
 V2 = {"proc/self/cgroup": "0::/pod/app\n"}
 V1 = {"proc/self/cgroup": "5:memory:/app\n3:cpu,cpuacct:/app\n"}

@@ -9,11 +9,11 @@ import pytest
 import requests
 
 from lockstep import FunctionServer, OptionError, SamplingParams
-from lockstep.api.scripted import load_function
+from lockstep.base.options import EngineOptions
 from lockstep.engine.engine import Engine
 from lockstep.engine.request import Request, Sampling
 from lockstep.integrations.gpt_oss import setup_model
-from lockstep.options import EngineOptions
+from lockstep.loading.scripted import load_function
 from support import tiny
 from support.drive import drive
 from support.serving import PATIENCE

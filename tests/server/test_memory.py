@@ -12,7 +12,8 @@ import pytest
 import requests
 import zmq
 
-from lockstep import SamplingParams, machine
+from lockstep import SamplingParams
+from lockstep.base import machine
 from lockstep.server.errors import ApiError
 from lockstep.server.memory import Budget, Share
 from lockstep.server.run import Run

@@ -13,7 +13,7 @@ import pytest
 import requests
 
 from lockstep import OptionError
-from lockstep.errors import IncompleteError
+from lockstep.base.errors import IncompleteError
 from lockstep.server.recording import files, recorder
 from support import command
 from support.auditing import audit, batch, verdicts

@@ -9,9 +9,9 @@ import pytest
 import requests
 
 from lockstep import LockstepError
-from lockstep.api.scripted import load_script
 from lockstep.backends.scripted.script import Script
-from lockstep.options import EngineOptions
+from lockstep.base.options import EngineOptions
+from lockstep.loading.scripted import load_script
 from support import tiny
 from support.command import COMMAND, started
 from support.serving import PATIENCE, eventually, frames, serve_script

@@ -15,9 +15,9 @@ import pytest
 import requests
 import zmq
 
-from lockstep.processes import TICK_SECONDS
-from lockstep.progress import progress_bar
-from lockstep.workers.process import WorkerProcess
+from lockstep.base.processes import TICK_SECONDS
+from lockstep.base.progress import progress_bar
+from lockstep.runtime.workers.process import WorkerProcess
 from support.command import started
 from support.crashing import QUESTIONS, ask, clients, descendants, is_gone, metric
 from support.serving import PATIENCE, eventually, frames
@@ -28,7 +28,7 @@ RESTARTS, GENERATED = "lockstep_worker_restarts_total", "lockstep_generated_toke
 # Python runs this at the start of each process. It gives the back end a fault for one prompt.
 FAULTY_BACKEND = """
 import os, sys
-if "lockstep.workers.main" in sys.orig_argv:
+if "lockstep.runtime.workers.main" in sys.orig_argv:
     from lockstep.backends.cpu.backend import CpuBackend
     sound = CpuBackend.run
     def run(self, plan):
@@ -39,13 +39,13 @@ if "lockstep.workers.main" in sys.orig_argv:
 """
 # Likewise: once a file exists, new workers are of another version.
 NO_PAUSES = """
-from lockstep.workers import restarts
+from lockstep.runtime.workers import restarts
 
 restarts._PAUSES_SECONDS = [0] * 3
 """
 UPGRADE = """
 import os, sys
-if "lockstep.workers.main" in sys.orig_argv and os.path.exists(__file__ + ".upgraded"):
+if "lockstep.runtime.workers.main" in sys.orig_argv and os.path.exists(__file__ + ".upgraded"):
     from lockstep import _native
     _native.ARITHMETIC_VERSION += 1
 """

@@ -5,10 +5,10 @@ import functools
 
 import pytest
 
-from lockstep.api.starting import load_weights, start_here
-from lockstep.audit.running import run_audit
-from lockstep.batch import answering
-from lockstep.batch.running import run_batch
+from lockstep.loading.starting import load_weights, start_here
+from lockstep.tools.audit.running import run_audit
+from lockstep.tools.batch import answering
+from lockstep.tools.batch.running import run_batch
 from support.batches import DATE
 from support.serving import Puppet
 

@@ -8,12 +8,12 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from lockstep import SamplingParams
 from lockstep.api.answers import PartReader
-from lockstep.api.generation_config import SAMPLER_DEFAULTS, find_eos_ids
-from lockstep.api.model import Model
 from lockstep.api.requests import Conventions, RequestBuilder
 from lockstep.api.turns import Turn
 from lockstep.engine.constraint import allows
 from lockstep.engine.request import TokenScore, Update
+from lockstep.loading.generation_config import SAMPLER_DEFAULTS, find_eos_ids
+from lockstep.loading.model import Model
 from lockstep.text.conversation import Conversation, Tool
 from lockstep.text.prompts.chat import ChatTemplate
 from lockstep.text.tokenizers.from_json import JsonTokenizer

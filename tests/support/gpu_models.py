@@ -1,7 +1,7 @@
 """The tiny models made smaller still, since the interpreter takes milliseconds for each tile."""
 
-from lockstep.api.model import load
-from lockstep.options import EngineOptions
+from lockstep.base.options import EngineOptions
+from lockstep.loading.model import load
 from support import tensor_cores, tiny  # noqa: F401
 
 _SIZES = {"hidden_size": 48, "intermediate_size": 27, "n_embd": 27, "n_inner": 40}

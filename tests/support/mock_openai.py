@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
-from lockstep.verify.answers import count_common
+from lockstep.tools.verify.answers import count_common
 
 
 class Circumstances(NamedTuple):

@@ -7,8 +7,8 @@ import msgspec
 
 from lockstep import SamplingParams
 from lockstep.api.requests import Conventions
-from lockstep.api.starting import make_engine
-from lockstep.options import EngineOptions
+from lockstep.base.options import EngineOptions
+from lockstep.loading.starting import make_engine
 from support import tiny
 from support.bits import bits
 

@@ -11,9 +11,9 @@ import time
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from lockstep.api.scripted import load_script
-from lockstep.api.starting import load_weights, start_here
 from lockstep.backends.scripted.script import Script
+from lockstep.loading.scripted import load_script
+from lockstep.loading.starting import load_weights, start_here
 from lockstep.server.listener import url_of
 from lockstep.server.starting import open_server, parse_options
 

@@ -4,8 +4,8 @@ import pytest
 import transformers
 
 from lockstep import LLM, ModelError, RequestError, SamplingParams
+from lockstep.base.disk_cache import DiskCache
 from lockstep.checkpoint.files import open_model
-from lockstep.disk_cache import DiskCache
 from lockstep.text.conversation import Conversation
 from lockstep.text.prompts.chat import ChatTemplate
 from lockstep.text.tokenizers.base import load_tokenizer

@@ -13,13 +13,13 @@ import jsonschema
 import pytest
 
 from lockstep import LLM, GenerationError, RequestError, SamplingParams
-from lockstep.api.model import load
 from lockstep.api.requests import Conventions, RequestBuilder
+from lockstep.base.options import EngineOptions
 from lockstep.engine.constraint import allows
-from lockstep.engine.drafters import DraftModel, PromptLookup
 from lockstep.engine.engine import Engine
-from lockstep.engine.speculation import Guess
-from lockstep.options import EngineOptions
+from lockstep.engine.speculation.drafters import DraftModel, PromptLookup
+from lockstep.engine.speculation.policy import Guess
+from lockstep.loading.model import load
 from lockstep.text.grammars import matcher as grammar_matcher
 from lockstep.text.grammars.grammar import Grammar
 from support import tiny
@@ -129,7 +129,7 @@ class Audited:
         self.costs, self.page_size = backend.costs, backend.page_size
         self.num_pages = num_pages or backend.num_pages
         monkeypatch.setattr("time.perf_counter", lambda: self._clock)
-        monkeypatch.setattr("lockstep.engine.speculation._LEAST_FREE_ROWS", 64)
+        monkeypatch.setattr("lockstep.engine.speculation.policy._LEAST_FREE_ROWS", 64)
 
     def run(self, plan):
         self._clock += math.hypot(64, sum(s.stop - s.start for s in plan.segments)) / 1e4

@@ -19,8 +19,8 @@ import pytest
 from llguidance import LLParserLimits
 
 from lockstep import GenerationError, LockstepError, RequestError
+from lockstep.base.disk_cache import DiskCache
 from lockstep.checkpoint.files import open_model
-from lockstep.disk_cache import DiskCache
 from lockstep.engine.constraint import allows
 from lockstep.text.grammars import compiler as grammar_compiler
 from lockstep.text.grammars import library as grammar_library

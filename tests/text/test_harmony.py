@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lockstep import RequestError
-from lockstep.api.generation_config import find_eos_ids
+from lockstep.base.disk_cache import DiskCache
 from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.files import open_model
-from lockstep.disk_cache import DiskCache
+from lockstep.loading.generation_config import find_eos_ids
 from lockstep.text.conversation import Tool
 from lockstep.text.grammars.grammar import Grammar
 from lockstep.text.tokenizers.base import load_tokenizer

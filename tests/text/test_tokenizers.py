@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lockstep import LLM, SamplingParams
+from lockstep.base.disk_cache import DiskCache
 from lockstep.checkpoint.files import open_model
-from lockstep.disk_cache import DiskCache
 from lockstep.text.detokenizer import Detokenizer
 from lockstep.text.prompts.chat import ChatTemplate
 from lockstep.text.tokenizers.base import load_tokenizer

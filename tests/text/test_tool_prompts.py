@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lockstep import RequestError
+from lockstep.base.disk_cache import DiskCache
 from lockstep.checkpoint.files import open_model
-from lockstep.disk_cache import DiskCache
 from lockstep.text.conversation import Tool
 from lockstep.text.grammars.grammar import Grammar
 from lockstep.text.tokenizers.base import load_tokenizer

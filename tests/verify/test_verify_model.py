@@ -11,16 +11,16 @@ from typer.testing import CliRunner
 
 from lockstep import _native
 from lockstep.backends.cpu import backend as cpu
+from lockstep.base.options import EngineOptions
 from lockstep.cli import app
 from lockstep.engine import scheduler
-from lockstep.engine.drafters import PromptLookup
-from lockstep.engine.pages import PagePool
+from lockstep.engine.memory.pages import PagePool
 from lockstep.engine.sequence import TokenSequence
-from lockstep.options import EngineOptions
-from lockstep.verify.model import hardware, restart, scheduling
-from lockstep.verify.model.verification import ModelVerification
-from lockstep.verify.rows import judge
-from lockstep.workers.ledger import Ledger
+from lockstep.engine.speculation.drafters import PromptLookup
+from lockstep.runtime.workers.ledger import Ledger
+from lockstep.tools.verify.model import hardware, restart, scheduling
+from lockstep.tools.verify.model.verification import ModelVerification
+from lockstep.tools.verify.rows import judge
 from support import tiny
 
 RECORDED = json.loads((Path(__file__).parents[1] / "data" / "digests.json").read_text())

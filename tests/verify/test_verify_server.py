@@ -8,9 +8,9 @@ import pytest
 from typer.testing import CliRunner
 
 from lockstep.cli import app
-from lockstep.verify.answers import Answer, Token, compare
-from lockstep.verify.server import connection
-from lockstep.verify.server.verification import count_overlapping
+from lockstep.tools.verify.answers import Answer, Token, compare
+from lockstep.tools.verify.server import connection
+from lockstep.tools.verify.server.verification import count_overlapping
 from support.mock_openai import Mock, serving
 
 AXES = ["repeat", "seed", "streaming", "load", "prompt list", "cache hits", "scoring"]

@@ -7,14 +7,14 @@ from dataclasses import replace
 import pytest
 
 from lockstep.api.requests import RequestBuilder
-from lockstep.api.starting import load_weights, make_engine
 from lockstep.engine.request import Load, Request, Sampling
 from lockstep.integrations.ray.fleet import Fleet
 from lockstep.integrations.ray.placing import largest_share
+from lockstep.loading.starting import load_weights, make_engine
 from lockstep.media.modalities import Modalities
-from lockstep.stream.frames import VERSION, Entry
-from lockstep.workers.messages import Cancel, Report
-from lockstep.workers.station import Station
+from lockstep.runtime.stream.frames import VERSION, Entry
+from lockstep.runtime.workers.messages import Cancel, Report
+from lockstep.runtime.workers.station import Station
 from support.resuming import OPTIONS, AtOnce, answers, every_kind_of_call, undisturbed
 
 NUM_REPLICAS = 3

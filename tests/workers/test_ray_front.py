@@ -11,16 +11,16 @@ import msgspec
 import pytest
 
 from lockstep import LockstepError, ModelError, OptionError
-from lockstep.api.blueprint import follow_recipe, read_blueprint
-from lockstep.api.model import load_backend
+from lockstep.base.errors import BackendLostError
+from lockstep.base.options import EngineOptions
 from lockstep.engine.request import Request, Sampling
-from lockstep.errors import BackendLostError
 from lockstep.integrations.ray import front
 from lockstep.integrations.ray.placing import most_on_a_node
 from lockstep.integrations.ray.replica import Replica
-from lockstep.options import EngineOptions
-from lockstep.workers import restarts
-from lockstep.workers.messages import Cancel
+from lockstep.loading.blueprint import follow_recipe, read_blueprint
+from lockstep.loading.model import load_backend
+from lockstep.runtime.workers import restarts
+from lockstep.runtime.workers.messages import Cancel
 from support.serving import PATIENCE, eventually
 
 OPTIONS = EngineOptions(threads=1, kv_cache_size=1 << 20)
@@ -135,10 +135,10 @@ def test_tenants_share_the_memory_and_a_successor_needs_none_to_be_free(blueprin
         backend = load_backend(follow_recipe(recipe))
         return backend.num_pages * backend.page_bytes
 
-    monkeypatch.setattr("lockstep.machine.available_memory", lambda: 1 << 30)
+    monkeypatch.setattr("lockstep.base.machine.available_memory", lambda: 1 << 30)
     alone, shared = (kv_bytes(blueprint.recipe(kv_cache_size=None, num_tenants=n)) for n in (1, 4))
     assert round(alone / shared, 2) == 4
-    monkeypatch.setattr("lockstep.machine.available_memory", lambda: 300 << 20)
+    monkeypatch.setattr("lockstep.base.machine.available_memory", lambda: 300 << 20)
     with pytest.raises(OptionError, match="does not fit"):
         kv_bytes(blueprint.recipe(kv_cache_size=alone))
     assert kv_bytes(blueprint.recipe_for_successor(alone)) == alone

@@ -8,14 +8,14 @@ import pytest
 
 from lockstep import SamplingParams
 from lockstep.api.requests import RequestBuilder
-from lockstep.api.starting import load_weights, make_engine
+from lockstep.base.errors import BackendLostError
 from lockstep.engine.request import Load, Request, Sampling
-from lockstep.errors import BackendLostError
+from lockstep.loading.starting import load_weights, make_engine
 from lockstep.media.modalities import IdRange, Modalities
-from lockstep.stream.frames import VERSION, Entry
-from lockstep.workers.dispatch import Dispatcher
-from lockstep.workers.messages import Cancel, Order, Report, Submit
-from lockstep.workers.station import Station
+from lockstep.runtime.stream.frames import VERSION, Entry
+from lockstep.runtime.workers.dispatch import Dispatcher
+from lockstep.runtime.workers.messages import Cancel, Order, Report, Submit
+from lockstep.runtime.workers.station import Station
 from support.resuming import (
     OPTIONS,
     AtOnce,

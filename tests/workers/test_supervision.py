@@ -7,8 +7,9 @@ import threading
 import psutil
 import pytest
 
-from lockstep import LLM, GenerationError, SamplingParams, processes
-from lockstep.errors import BackendLostError
+from lockstep import LLM, GenerationError, SamplingParams
+from lockstep.base import processes
+from lockstep.base.errors import BackendLostError
 from lockstep.text.grammars import trial
 from support.serving import eventually
 

@@ -20,11 +20,11 @@ from lockstep import (
     SamplingParams,
     machine,
 )
-from lockstep.api.model import load
+from lockstep.base.options import EngineOptions
 from lockstep.checkpoint.config import Config
+from lockstep.loading.model import load
 from lockstep.models import describe
 from lockstep.models.sharding import shard
-from lockstep.options import EngineOptions
 from support import oracle, tiny
 from support.bits import ARITHMETIC, bits
 from support.serving import eventually, serve
@@ -41,7 +41,7 @@ def answers(model, **options):
 
 def is_rank(process):
     try:
-        return "lockstep.api.ranks" in process.cmdline()
+        return "lockstep.loading.ranks" in process.cmdline()
     except psutil.NoSuchProcess:
         return False
 

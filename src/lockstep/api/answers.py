@@ -4,10 +4,10 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from lockstep.api.model import Model
 from lockstep.api.params import SamplingParams
 from lockstep.api.results import Beam, Completion, PromptScores
 from lockstep.engine.request import FinishReason, Request, TokenScore, Update
+from lockstep.loading.model import Model
 from lockstep.media.modalities import Modalities
 from lockstep.text.detokenizer import Detokenizer
 

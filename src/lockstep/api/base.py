@@ -12,12 +12,12 @@ from lockstep.api.call import Call
 from lockstep.api.params import SamplingParams, date_of
 from lockstep.api.requests import RequestBuilder
 from lockstep.api.results import Beam, Completion, PromptScores
-from lockstep.api.starting import load_weights, start_here
 from lockstep.api.turns import ChatChoiceReader, Turn
-from lockstep.checks import Checker
-from lockstep.errors import RequestError, naming_prompt
+from lockstep.base.checks import Checker
+from lockstep.base.errors import RequestError, naming_prompt
+from lockstep.base.options import EngineArguments, EngineOptions
+from lockstep.loading.starting import load_weights, start_here
 from lockstep.media.modalities import Kind
-from lockstep.options import EngineArguments, EngineOptions
 from lockstep.text.conversation import Conversation, Message
 
 Prompt = str | Sequence[int]

@@ -6,9 +6,9 @@ from typing import Generic
 from msgspec.structs import replace
 
 from lockstep.api.answers import Piece, Reader
+from lockstep.base.errors import CacheTooSmallError, GenerationError
 from lockstep.engine.handle import EngineHandle, Sink
 from lockstep.engine.request import Update
-from lockstep.errors import CacheTooSmallError, GenerationError
 
 # So many pieces are joined into one, which takes a quarter of their memory.
 _PIECES_PER_JOIN = 32

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, get_args
 
-from lockstep.checks import Checker
-from lockstep.errors import RequestError
+from lockstep.base.checks import Checker
+from lockstep.base.errors import RequestError
 from lockstep.text.grammars.grammar import Grammar, Kind, read_schema
 
 MAX_CHOICES = 4096

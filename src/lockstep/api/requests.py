@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lockstep.api.generation_config import SAMPLER_DEFAULTS
-from lockstep.api.model import Model
 from lockstep.api.params import SamplingParams, grammar_of
-from lockstep.checks import Checker, shown
+from lockstep.base.checks import Checker, shown
+from lockstep.base.errors import CacheTooSmallError, ContextError, RequestError
 from lockstep.engine.beams import count_beam_pages
 from lockstep.engine.constraint import Constraint
 from lockstep.engine.request import BeamSettings, Request, Sampling
-from lockstep.errors import CacheTooSmallError, ContextError, RequestError
+from lockstep.loading.generation_config import SAMPLER_DEFAULTS
+from lockstep.loading.model import Model
 from lockstep.text.grammars.compiler import GrammarCompiler
 from lockstep.text.grammars.grammar import Grammar
 

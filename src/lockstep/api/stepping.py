@@ -5,16 +5,16 @@ import threading
 from array import array
 from collections.abc import Sequence
 
-from lockstep.api.model import Model
 from lockstep.api.params import SamplingParams
 from lockstep.api.requests import RequestBuilder
+from lockstep.base.errors import GenerationError
+from lockstep.base.options import EngineOptions
 from lockstep.engine.limits import MAX_RUNNING
-from lockstep.engine.pages import PagePool
+from lockstep.engine.memory.pages import PagePool
 from lockstep.engine.plan import Backend, Plan, Segment, short_context_of
 from lockstep.engine.request import Sampling, TokenScore
 from lockstep.engine.sequence import TokenSequence
-from lockstep.errors import GenerationError
-from lockstep.options import EngineOptions
+from lockstep.loading.model import Model
 
 
 class Stepper:

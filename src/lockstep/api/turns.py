@@ -7,11 +7,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from lockstep.api.answers import ChoiceReader, Part, PartReader
-from lockstep.api.model import Model
 from lockstep.api.params import SamplingParams, grammar_of
 from lockstep.api.requests import RequestBuilder
 from lockstep.api.results import Completion
 from lockstep.engine.request import Request, TokenScore, Update
+from lockstep.loading.model import Model
 from lockstep.text.answers.parsing import Parser, merge
 from lockstep.text.answers.tool_schemas import enforceable_grammar
 from lockstep.text.conversation import Conversation, Delta

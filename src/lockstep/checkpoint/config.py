@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
-from lockstep.checks import Checker, shown
-from lockstep.errors import ModelError
+from lockstep.base.checks import Checker, shown
+from lockstep.base.errors import ModelError
 
 MAX_DIMENSION = 2**24
 

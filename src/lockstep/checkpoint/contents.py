@@ -4,10 +4,10 @@ import json
 import re
 from pathlib import Path
 
-from lockstep.checks import Checker
-from lockstep.errors import ModelError, one_line
-from lockstep.sizes import format_size
-from lockstep.text_files import decode_text
+from lockstep.base.checks import Checker
+from lockstep.base.errors import ModelError, one_line
+from lockstep.base.sizes import format_size
+from lockstep.base.text_files import decode_text
 
 MAX_FILE_BYTES = 256 << 20  # several times the largest tokenizer.json
 MAX_JSON_DEPTH = 64

@@ -5,10 +5,10 @@ import re
 from abc import ABC, abstractmethod
 from pathlib import Path
 
+from lockstep.base.disk_cache import DiskCache
+from lockstep.base.errors import ModelError, OptionError
 from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.contents import read_json
-from lockstep.disk_cache import DiskCache
-from lockstep.errors import ModelError, OptionError
 
 GGUF_MAGIC = b"GGUF"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # any one, by preference

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
+from lockstep.base.checks import shown
+from lockstep.base.errors import ModelError
 from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.files import ModelFiles
 from lockstep.checkpoint.gguf_header import read_header
 from lockstep.checkpoint.gguf_names import shards_of
 from lockstep.checkpoint.tensors import Tensors
-from lockstep.checks import shown
-from lockstep.errors import ModelError
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from lockstep.base.checks import shown
+from lockstep.base.errors import ModelError
 from lockstep.checkpoint.contents import refuse_failed_download
 from lockstep.checkpoint.files import GGUF_MAGIC, starts_as_gguf
 from lockstep.checkpoint.tensors import BLOCKS, Entry
 from lockstep.checkpoint.weight_file import WeightFile
-from lockstep.checks import shown
-from lockstep.errors import ModelError
 
 # Several times what the largest models have.
 _MAX_HEADER_BYTES = 256 << 20

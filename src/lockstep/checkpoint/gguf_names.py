@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
+from lockstep.base.checks import shown
+from lockstep.base.errors import ModelError
 from lockstep.checkpoint.files import ModelFiles
 from lockstep.checkpoint.gguf_header import READABLE_TYPES
 from lockstep.checkpoint.safetensors_files import has_safetensors
-from lockstep.checks import shown
-from lockstep.errors import ModelError
 
 _SHARD = re.compile(r"-\d{5}-of-(?!00000)(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _TYPE = re.compile(r"(?<![a-z0-9])(?:[it]?q\d(?:_\w+)?|b?fp?(?:16|32)|(?:mx|nv)fp4\w*)\b", re.I)

@@ -12,10 +12,10 @@ from typing import Any
 
 from huggingface_hub import constants
 
+from lockstep.base.disk_cache import DiskCache
+from lockstep.base.errors import ModelError, one_line
 from lockstep.checkpoint.files import ModelFiles
 from lockstep.checkpoint.hub_cache import COMMIT, HubCache, Listing
-from lockstep.disk_cache import DiskCache
-from lockstep.errors import ModelError, one_line
 
 _TIMEOUT_SECONDS = 30
 # The client tries downloads again by itself, but not a listing.

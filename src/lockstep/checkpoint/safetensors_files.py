@@ -6,12 +6,12 @@ from pathlib import Path
 
 import safetensors
 
+from lockstep.base.checks import shown
+from lockstep.base.errors import ModelError, one_line
 from lockstep.checkpoint.contents import refuse_failed_download
 from lockstep.checkpoint.files import ModelFiles
 from lockstep.checkpoint.tensors import Entry, Tensors
 from lockstep.checkpoint.weight_file import WeightFile
-from lockstep.checks import shown
-from lockstep.errors import ModelError, one_line
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"

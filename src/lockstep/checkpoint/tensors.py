@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lockstep.base.disk_cache import DiskCache
+from lockstep.base.errors import ModelError
 from lockstep.checkpoint.weight_file import WeightFile
-from lockstep.disk_cache import DiskCache
-from lockstep.errors import ModelError
 
 _ROWS_PER_COMPARISON = 2048
 # NumPy has no bf16, so those tensors are handed on as their bits.

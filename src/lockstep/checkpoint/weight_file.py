@@ -12,8 +12,8 @@ from pathlib import Path
 
 import xxhash
 
-from lockstep.disk_cache import DiskCache
-from lockstep.errors import ModelError
+from lockstep.base.disk_cache import DiskCache
+from lockstep.base.errors import ModelError
 
 _CHUNK_BYTES = 1 << 20
 _SHA256_BYTES = 32

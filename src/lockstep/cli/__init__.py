@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from lockstep.base.errors import LockstepError, one_line
 from lockstep.cli.audit import audit
 from lockstep.cli.batch import batch
 from lockstep.cli.bench import bench
@@ -19,7 +20,6 @@ from lockstep.cli.serve import serve
 from lockstep.cli.status import Status
 from lockstep.cli.verify import verify
 from lockstep.cli.vllm_flags import ServeCommand
-from lockstep.errors import LockstepError, one_line
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for _command in (generate, chat, serve, batch, verify, audit, bench):

@@ -15,7 +15,7 @@ from lockstep.cli.server_flags import LINE_LIMIT_FLAGS, SERVER_FLAGS
 from lockstep.cli.status import Status
 
 if TYPE_CHECKING:
-    from lockstep.audit.findings import Finding, Verdict
+    from lockstep.tools.audit.findings import Finding, Verdict
 
 # Each verdict's words in the summary, and its exit status. The lowest that is not 0 counts.
 _VERDICTS: dict["Verdict", tuple[str, Status]] = {
@@ -47,7 +47,7 @@ def audit(
     """Confirm logged answers exactly, or name the first token that the model would not give."""
     import msgspec
 
-    from lockstep.audit.running import run_audit
+    from lockstep.tools.audit.running import run_audit
 
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     counts: Counter[Verdict] = Counter()

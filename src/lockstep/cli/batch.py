@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from lockstep.base.errors import IncompleteError, LockstepError
 from lockstep.cli.options import ENGINE_FLAGS, Flag, Model, with_flags
 from lockstep.cli.output import note
 from lockstep.cli.server_flags import LINE_LIMIT_FLAGS, SERVER_FLAGS
-from lockstep.errors import IncompleteError, LockstepError
 
 if TYPE_CHECKING:
-    from lockstep.batch.lines import Problem
+    from lockstep.tools.batch.lines import Problem
 
 BATCH_FLAGS = {
     "default_seed": Flag(
@@ -41,8 +41,8 @@ def batch(
     engine: dict[str, Any],
 ) -> None:
     """Answer a file of requests in OpenAI's batch format. Run it again to go on after a stop."""
-    from lockstep.batch.running import run_batch, run_here
     from lockstep.integrations.ray.data import run_on_ray
+    from lockstep.tools.batch.running import run_batch, run_here
 
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     run = run_on_ray if "ray" in batch else run_here

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
+from lockstep.base.options import EngineArguments, EngineOptions
+from lockstep.base.progress import progress_bar
 from lockstep.cli.options import ENGINE_FLAGS, Model, with_flags
 from lockstep.engine.limits import MAX_RUNNING
-from lockstep.options import EngineArguments, EngineOptions
-from lockstep.progress import progress_bar
 
 
 @with_flags("engine", ENGINE_FLAGS)
@@ -27,7 +27,7 @@ def bench(
     engine: EngineArguments,
 ) -> None:
     """Measure prefill, decode and batched decode, and this machine's limits."""
-    from lockstep.bench import Bench, EngineBench, Run, median_limits
+    from lockstep.tools.bench import Bench, EngineBench, Run, median_limits
 
     options = EngineOptions.parse(engine)
     subject = (Bench if options.device == "cpu" else EngineBench)(model, options)

@@ -9,11 +9,11 @@ from typing import Annotated, Any, cast
 
 import typer
 
+from lockstep.base.errors import GenerationError, RequestError
+from lockstep.base.text_files import not_text, open_text
 from lockstep.cli.options import ENGINE_FLAGS, SAMPLING_FLAGS, Model, sampling_params, with_flags
 from lockstep.cli.output import note, print_answer
 from lockstep.cli.status import Status
-from lockstep.errors import GenerationError, RequestError
-from lockstep.text_files import not_text, open_text
 
 _COMMAND = re.compile(r"/\w*")
 _HELP = "/clear starts again, /exit or Ctrl-D leaves, Ctrl-C drops the line or the answer."

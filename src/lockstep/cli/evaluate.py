@@ -7,9 +7,9 @@ from typing import Any
 
 import typer
 
+from lockstep.base.errors import LockstepError, OptionError, one_line
+from lockstep.base.options import EngineOptions
 from lockstep.cli.options import ENGINE_FLAGS, Model, with_flags
-from lockstep.errors import LockstepError, OptionError, one_line
-from lockstep.options import EngineOptions
 
 CONTEXT_SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 

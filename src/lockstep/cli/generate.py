@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lockstep.checks import shown
+from lockstep.base.checks import shown
+from lockstep.base.errors import RequestError
 from lockstep.cli.options import ENGINE_FLAGS, SAMPLING_FLAGS, Model, sampling_params, with_flags
 from lockstep.cli.output import note, print_answer, print_json
 from lockstep.cli.piping import read_if_piped, read_standard_input
-from lockstep.errors import RequestError
 
 if TYPE_CHECKING:
     from lockstep import LLM, Completion

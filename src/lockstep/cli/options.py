@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
-from lockstep.checks import shown
-from lockstep.errors import RequestError
+from lockstep.base.checks import shown
+from lockstep.base.errors import RequestError
 
 if TYPE_CHECKING:
     from lockstep import SamplingParams

@@ -7,8 +7,8 @@ import select
 import sys
 from pathlib import Path
 
-from lockstep.errors import RequestError
-from lockstep.text_files import decode_text
+from lockstep.base.errors import RequestError
+from lockstep.base.text_files import decode_text
 
 _PATIENCE_SECONDS = 2
 

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 from lockstep import LLM, Completion, SamplingParams
 from lockstep.api.answers import ChoiceReader
-from lockstep.api.blueprint import loading
+from lockstep.base.disk_cache import DiskCache
+from lockstep.base.errors import LockstepError, OptionError, RequestError, one_line
+from lockstep.base.progress import progress_bar
 from lockstep.checkpoint.files import open_model
 from lockstep.cli.output import note, print_json
-from lockstep.disk_cache import DiskCache
-from lockstep.errors import LockstepError, OptionError, RequestError, one_line
+from lockstep.loading.blueprint import loading
 from lockstep.media.picture import Painter
 from lockstep.media.speech import Speaker, require_snac, speech_prompt
-from lockstep.progress import progress_bar
 
 
 class Order(NamedTuple):

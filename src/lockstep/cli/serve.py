@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lockstep.checks import shown
+from lockstep.base.checks import shown
+from lockstep.base.errors import OptionError
+from lockstep.base.options import EngineOptions
 from lockstep.cli.options import ENGINE_FLAGS, MODEL_HELP, with_flags
 from lockstep.cli.server_flags import LIMIT_FLAGS, SERVER_FLAGS
 from lockstep.cli.tgi_flags import TGI_FLAGS, apply_tgi_flags, naming_tgi_spellings
 from lockstep.cli.vllm_flags import check_vllm_key
-from lockstep.errors import OptionError
-from lockstep.options import EngineOptions
 
 if TYPE_CHECKING:
-    from lockstep.api.starting import Started
+    from lockstep.loading.starting import Started
     from lockstep.server.settings import ServerSettings
     from lockstep.server.starting import Ready
 
@@ -68,7 +68,7 @@ def serve(
 
 
 def _model_starter(model: str, settings: "ServerSettings") -> "Callable[[EngineOptions], Started]":
-    from lockstep.workers.starting import start_in_worker
+    from lockstep.runtime.workers.starting import start_in_worker
 
     if address := settings.ray:
         from lockstep.integrations.ray.starting import start_on_ray
@@ -78,8 +78,8 @@ def _model_starter(model: str, settings: "ServerSettings") -> "Callable[[EngineO
 
 
 def _script_starter(path: str) -> "Callable[[EngineOptions], Started]":
-    from lockstep.api.scripted import script_loader
-    from lockstep.api.starting import start_here
+    from lockstep.loading.scripted import script_loader
+    from lockstep.loading.starting import start_here
 
     return functools.partial(start_here, script_loader(Path(path)))
 

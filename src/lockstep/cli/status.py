@@ -2,7 +2,7 @@
 
 import enum
 
-from lockstep.errors import FingerprintError, IncompleteError
+from lockstep.base.errors import FingerprintError, IncompleteError
 
 
 class Status(enum.IntEnum):

@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from lockstep.checks import shown
+from lockstep.base.checks import shown
+from lockstep.base.errors import OptionError
+from lockstep.base.options import MAX_BATCH_TOKENS
 from lockstep.cli.options import Flag
-from lockstep.errors import OptionError
-from lockstep.options import MAX_BATCH_TOKENS
 
 # TGI's name, then Lockstep's and the type.
 _ALIASES: dict[str, tuple[str, type]] = {

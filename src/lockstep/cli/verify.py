@@ -10,12 +10,12 @@ from typing import Annotated
 
 import typer
 
+from lockstep.base.errors import LockstepError, one_line
+from lockstep.base.options import EngineArguments, EngineOptions
 from lockstep.cli.options import ENGINE_FLAGS, with_flags
 from lockstep.cli.status import Status
-from lockstep.errors import LockstepError, one_line
-from lockstep.options import EngineArguments, EngineOptions
-from lockstep.verify import report
-from lockstep.verify.rows import Verification, overall
+from lockstep.tools.verify import report
+from lockstep.tools.verify.rows import Verification, overall
 
 _STATUSES = {"same": Status.OK, "different": Status.DIFFERS, "failed": Status.INCOMPLETE}
 _TARGET_HELP = "A model as for the other commands, or the URL of an OpenAI-style server."
@@ -61,7 +61,7 @@ def verify(
 
 
 def _of_model(name: str, engine: EngineArguments) -> Verification:
-    from lockstep.verify.model.verification import ModelVerification
+    from lockstep.tools.verify.model.verification import ModelVerification
 
     return ModelVerification(name, EngineOptions.parse(engine))
 
@@ -69,9 +69,9 @@ def _of_model(name: str, engine: EngineArguments) -> Verification:
 def _of_server(
     stack: contextlib.ExitStack, url: str, model: str | None, api_key: str | None
 ) -> Verification:
-    from lockstep.verify.server.client import Client
-    from lockstep.verify.server.connection import Connection
-    from lockstep.verify.server.verification import ServerVerification
+    from lockstep.tools.verify.server.client import Client
+    from lockstep.tools.verify.server.connection import Connection
+    from lockstep.tools.verify.server.verification import ServerVerification
 
     key = api_key or os.environ.get("LOCKSTEP_API_KEY") or os.environ.get("API_KEY")
     connection = Connection(url, key)

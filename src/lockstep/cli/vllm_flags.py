@@ -6,7 +6,7 @@ from typing import Any
 
 from typer.core import TyperCommand
 
-from lockstep.errors import OptionError
+from lockstep.base.errors import OptionError
 
 _REPLACED = {
     "--model": "MODEL, with no flag",

@@ -10,9 +10,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lockstep import exact
+from lockstep.base import exact
 from lockstep.engine.job import Job
-from lockstep.engine.pages import CachedPage, PagePool
+from lockstep.engine.memory.pages import CachedPage, PagePool
 from lockstep.engine.plan import Segment
 from lockstep.engine.request import BeamSettings, Hypothesis, Request, Sampling, TokenScore, Update
 from lockstep.engine.sequence import TokenSequence

@@ -2,7 +2,7 @@
 
 from lockstep.engine.constraint import Mask
 from lockstep.engine.job import Job
-from lockstep.engine.pages import MAX_CACHED_ALTERNATIVES, CachedPage, PagePool
+from lockstep.engine.memory.pages import MAX_CACHED_ALTERNATIVES, CachedPage, PagePool
 from lockstep.engine.plan import Segment
 from lockstep.engine.request import FinishReason, Request, TokenScore, Update
 from lockstep.engine.sequence import TokenSequence

@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from lockstep.base.errors import GenerationError
 from lockstep.engine.choice import Choice
 from lockstep.engine.constraint import Constraint, Mask, Matcher, allows
-from lockstep.engine.pages import PagePool
+from lockstep.engine.memory.pages import PagePool
 from lockstep.engine.plan import Segment
 from lockstep.engine.request import Request, TokenScore, Update
 from lockstep.engine.sequence import TokenSequence
-from lockstep.errors import GenerationError
 
 
 class ConstrainedChoice(Choice):

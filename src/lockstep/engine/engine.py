@@ -3,14 +3,14 @@
 import logging
 import time
 
+from lockstep.base.errors import BackendLostError, one_line
 from lockstep.engine.budget import StepBudget
-from lockstep.engine.expected import Expectations
-from lockstep.engine.pages import PagePool
+from lockstep.engine.memory.pages import PagePool
 from lockstep.engine.plan import Backend, Plan, short_context_of
 from lockstep.engine.request import TokenScore, Update
 from lockstep.engine.scheduler import Scheduler
-from lockstep.engine.speculation import Drafter, Speculation
-from lockstep.errors import BackendLostError, one_line
+from lockstep.engine.speculation.expected import Expectations
+from lockstep.engine.speculation.policy import Drafter, Speculation
 
 _log = logging.getLogger("lockstep")
 

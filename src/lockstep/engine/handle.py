@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from lockstep.base.errors import LockstepError, one_line
 from lockstep.engine.request import Load, Request, Update
-from lockstep.errors import LockstepError, one_line
 
 # Called on the serving thread with one step's updates, so it must not block or raise.
 Sink = Callable[[list[Update]], None]

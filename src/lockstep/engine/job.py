@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 
-from lockstep.engine.pages import CachedPage, PagePool
+from lockstep.engine.memory.pages import CachedPage, PagePool
 from lockstep.engine.plan import Segment
 from lockstep.engine.request import Request, TokenScore, Update
 from lockstep.engine.sequence import TokenSequence

@@ -9,7 +9,7 @@ from lockstep.engine.budget import StepBudget
 from lockstep.engine.choice import Choice
 from lockstep.engine.constrained import ConstrainedChoice
 from lockstep.engine.job import Job
-from lockstep.engine.pages import PagePool
+from lockstep.engine.memory.pages import PagePool
 from lockstep.engine.plan import Plan
 from lockstep.engine.request import Load, Request, TokenScore, Update
 from lockstep.engine.sequence import TokenSequence

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from copy import copy
 from typing import Self
 
-from lockstep.engine.pages import PagePool
+from lockstep.engine.memory.pages import PagePool
 
 
 @functools.lru_cache(maxsize=1)  # the choices of one prompt ask one after the other

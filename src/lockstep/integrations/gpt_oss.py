@@ -4,11 +4,11 @@ import os
 from collections.abc import Sequence
 from typing import Protocol, Unpack
 
-from lockstep.api.model import load
 from lockstep.api.params import SamplingParams
 from lockstep.api.stepping import Stepper
-from lockstep.errors import OptionError
-from lockstep.options import EngineArguments, EngineOptions
+from lockstep.base.errors import OptionError
+from lockstep.base.options import EngineArguments, EngineOptions
+from lockstep.loading.model import load
 
 __all__ = ["setup_model"]
 

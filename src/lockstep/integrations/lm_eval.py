@@ -20,9 +20,9 @@ from lm_eval.utils import warning_once
 
 from lockstep.api.llm import LLM
 from lockstep.api.params import MAX_SEED, SamplingParams
-from lockstep.checks import Checker
-from lockstep.errors import ModelError, RequestError
-from lockstep.progress import progress_bar
+from lockstep.base.checks import Checker
+from lockstep.base.errors import ModelError, RequestError
+from lockstep.base.progress import progress_bar
 from lockstep.text.conversation import Ending
 from lockstep.text.prompts.clock import today
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lockstep.errors import RequestError
+from lockstep.base.errors import RequestError
 
 # What transformers has called it, as an argument and as an output.
 _CACHE_NAMES = ("cache", "past_key_values")

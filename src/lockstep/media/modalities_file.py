@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast, get_args
 
-from lockstep.checks import Checker, shown
-from lockstep.errors import OptionError, one_line
+from lockstep.base.checks import Checker, shown
+from lockstep.base.errors import OptionError, one_line
+from lockstep.base.sizes import format_size
+from lockstep.base.text_files import decode_text
 from lockstep.media.layouts import modalities_of
 from lockstep.media.modalities import IdRange, Kind, Layout, Modalities
-from lockstep.sizes import format_size
-from lockstep.text_files import decode_text
 
 MAX_FILE_BYTES = 1 << 20
 MAX_RANGES = 1024  # they reach a rank in one argument of its command

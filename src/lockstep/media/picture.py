@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from lockstep.base.errors import ModelError
 from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.files import ModelFiles
-from lockstep.errors import ModelError
 
 _SETTINGS = "preprocessor_config.json"
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lockstep.base.errors import GenerationError, LockstepError, ModelError, one_line
 from lockstep.checkpoint.files import ModelFiles
-from lockstep.errors import GenerationError, LockstepError, ModelError, one_line
 from lockstep.media import layouts
 from lockstep.media.layouts import CODEBOOK_SIZE, CODES_PER_FRAME
 

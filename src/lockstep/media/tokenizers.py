@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NoReturn
 
-from lockstep.errors import RequestError
+from lockstep.base.errors import RequestError
 from lockstep.media.modalities import Modalities
 from lockstep.text.tokenizers.base import NO_TAGS, Tags, Tokenizer
 from lockstep.text.tokenizers.settings import TokenizerSettings

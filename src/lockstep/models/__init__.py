@@ -2,9 +2,9 @@
 
 import re
 
+from lockstep.base.checks import shown
+from lockstep.base.errors import ModelError
 from lockstep.checkpoint.config import Config
-from lockstep.checks import shown
-from lockstep.errors import ModelError
 from lockstep.models import gemma3, gpt2, gpt_neox, gpt_oss, imagegpt, llama, mistral, phi3, qwen
 from lockstep.models.settings import check_common
 from lockstep.models.spec import ModelSpec

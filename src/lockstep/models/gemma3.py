@@ -3,8 +3,8 @@
 import math
 from dataclasses import replace
 
+from lockstep.base.errors import ModelError
 from lockstep.checkpoint.config import Config
-from lockstep.errors import ModelError
 from lockstep.models import llama
 from lockstep.models.rope import Rope, read_rope
 from lockstep.models.settings import check_common, read_activation, read_windows

@@ -4,9 +4,9 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from lockstep.base.errors import ModelError
 from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.tensors import Tensors
-from lockstep.errors import ModelError
 from lockstep.models.gguf_settings import Settings
 from lockstep.models.rope import Rope, make_rope, slowed
 

@@ -1,8 +1,8 @@
 """A GGUF file's settings for its architecture. One that nothing reads is refused."""
 
+from lockstep.base.checks import shown
+from lockstep.base.errors import ModelError
 from lockstep.checkpoint.config import Config
-from lockstep.checks import shown
-from lockstep.errors import ModelError
 
 # With these values they change nothing.
 _HARMLESS: dict[str, tuple[object, ...]] = {

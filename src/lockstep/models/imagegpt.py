@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from lockstep.base.errors import ModelError
 from lockstep.checkpoint.config import Config
-from lockstep.errors import ModelError
 from lockstep.models import gpt2
 from lockstep.models.spec import Matrix, ModelSpec, Norm, Part, single
 

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from lockstep.base.errors import ModelError
 from lockstep.checkpoint.config import Config
-from lockstep.errors import ModelError
 from lockstep.models import llama
 from lockstep.models.settings import read_shared_window
 from lockstep.models.spec import Layer, Matrix, Mlp, ModelSpec, Part

@@ -8,10 +8,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lockstep import exact
+from lockstep.base import exact
+from lockstep.base.checks import shown
+from lockstep.base.errors import ModelError
 from lockstep.checkpoint.config import MAX_DIMENSION, Config
-from lockstep.checks import shown
-from lockstep.errors import ModelError
 
 MAX_ROTATED = 1024
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from lockstep.base.errors import ModelError
 from lockstep.checkpoint.config import Config
-from lockstep.errors import ModelError
 
 MAX_LAYERS = 4096
 MAX_EXPERTS = 65536  # in all layers together

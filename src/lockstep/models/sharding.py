@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from lockstep.errors import OptionError
+from lockstep.base.errors import OptionError
 from lockstep.models.spec import Layer, Matrix, Mixture, Mlp, ModelSpec
 
 # Shares of this many columns waste nothing in any kernel.

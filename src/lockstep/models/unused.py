@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
+from lockstep.base.errors import ModelError
 from lockstep.checkpoint.config import Config
-from lockstep.errors import ModelError
 
 # None of these has a part in predicting the next token of a text.
 _SPARE = re.compile(

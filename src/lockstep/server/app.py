@@ -13,7 +13,7 @@ from starlette.responses import Response
 from starlette.routing import Route as StarletteRoute
 from starlette.routing import compile_path
 
-from lockstep.checks import shown
+from lockstep.base.checks import shown
 from lockstep.server import status, tokenizing
 from lockstep.server.errors import ApiError
 from lockstep.server.gate import Gate

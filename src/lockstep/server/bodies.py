@@ -9,8 +9,8 @@ import msgspec
 from pydantic import BaseModel, ConfigDict, ValidationError
 from starlette.requests import Request
 
-from lockstep.checks import shown
-from lockstep.errors import one_line
+from lockstep.base.checks import shown
+from lockstep.base.errors import one_line
 from lockstep.server import memory
 from lockstep.server.errors import ApiError, invalid
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lockstep.api.answers import PartReader
-from lockstep.api.model import Model
 from lockstep.api.params import MAX_SEED, SamplingParams
 from lockstep.api.requests import MAX_ALTERNATIVES, Conventions
-from lockstep.errors import naming_prompt
+from lockstep.base.errors import naming_prompt
+from lockstep.loading.model import Model
 from lockstep.server import costs
 from lockstep.server.errors import check_limit, invalid
 from lockstep.server.settings import ServerSettings

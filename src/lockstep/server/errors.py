@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 
-from lockstep.errors import (
+from lockstep.base.errors import (
     BackendLostError,
     CacheTooSmallError,
     ContextError,

@@ -7,9 +7,9 @@ import threading
 from collections.abc import Callable
 from typing import Any, Self
 
-from lockstep.api.scripted import load_function
-from lockstep.api.starting import start_here
-from lockstep.errors import OptionError
+from lockstep.base.errors import OptionError
+from lockstep.loading.scripted import load_function
+from lockstep.loading.starting import start_here
 from lockstep.server.settings import key_from_environment
 from lockstep.server.starting import open_server, parse_options
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, cast
 
 import uvicorn
 
-from lockstep.errors import OptionError, one_line
+from lockstep.base.errors import OptionError, one_line
 from lockstep.server.app import build_app
 from lockstep.server.connections import Connection, Places
 from lockstep.server.service import Service

@@ -5,9 +5,9 @@ import ctypes
 import threading
 from contextvars import ContextVar
 
-from lockstep import machine
+from lockstep.base import machine
+from lockstep.base.sizes import format_size
 from lockstep.server.errors import ApiError, overloaded
-from lockstep.sizes import format_size
 
 # For a request's head, for each next piece of its body, and for its client to read on.
 PATIENCE_SECONDS = 60

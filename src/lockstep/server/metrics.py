@@ -14,8 +14,8 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from lockstep.api.model import Model
 from lockstep.engine.handle import EngineHandle
+from lockstep.loading.model import Model
 from lockstep.server.memory import Budget
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from collections.abc import Collection
 
 from starlette.requests import Request
 
-from lockstep.checks import shown
+from lockstep.base.checks import shown
 from lockstep.server.errors import ApiError
 
 _PORT = re.compile(r":\d*$")

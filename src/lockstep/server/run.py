@@ -10,8 +10,8 @@ from typing import Generic
 from lockstep.api.answers import Piece, Reader
 from lockstep.api.call import Call
 from lockstep.api.turns import parts_in
+from lockstep.base.errors import GenerationError, LockstepError
 from lockstep.engine.request import Update
-from lockstep.errors import GenerationError, LockstepError
 from lockstep.server import costs
 from lockstep.server.courier import Timed
 from lockstep.server.errors import ApiError, as_api_error

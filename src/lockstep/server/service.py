@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from lockstep.api.model import Model
 from lockstep.api.requests import RequestBuilder
+from lockstep.base.errors import ContextError, OptionError
 from lockstep.engine.handle import EngineHandle
-from lockstep.errors import ContextError, OptionError
+from lockstep.loading.model import Model
 from lockstep.server import costs
 from lockstep.server.courier import Courier
 from lockstep.server.fields import FieldChecker

@@ -8,9 +8,9 @@ from typing import Any, Self
 
 from lockstep.api.params import MAX_CHOICES, MAX_SEED, MAX_STOP_STRINGS
 from lockstep.api.requests import MAX_BEAM_WIDTH, draw_seed
-from lockstep.checks import MAX_COUNT, Checker
-from lockstep.errors import OptionError
-from lockstep.sizes import parse_size
+from lockstep.base.checks import MAX_COUNT, Checker
+from lockstep.base.errors import OptionError
+from lockstep.base.sizes import parse_size
 
 KEY_VARIABLE = "LOCKSTEP_API_KEY"
 

@@ -7,16 +7,16 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lockstep.api.starting import Started
-from lockstep.errors import LockstepError
-from lockstep.options import EngineOptions
+from lockstep.base.errors import LockstepError
+from lockstep.base.options import EngineOptions
+from lockstep.base.sizes import format_size
+from lockstep.loading.starting import Started
 from lockstep.server.listener import Listener, bind, listen, url_of
 from lockstep.server.recording.files import Files
 from lockstep.server.recording.recorder import Recorder
 from lockstep.server.service import Service
 from lockstep.server.settings import ServerSettings
 from lockstep.server.stream.server import open_stream
-from lockstep.sizes import format_size
 
 
 class Ready(NamedTuple):

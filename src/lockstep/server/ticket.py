@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lockstep.api.answers import Piece, Reader
-from lockstep.checks import Checker, shown
-from lockstep.errors import RequestError
+from lockstep.base.checks import Checker, shown
+from lockstep.base.errors import RequestError
 from lockstep.server.callers import ANONYMOUS
 from lockstep.server.errors import ApiError, as_api_error, invalid, overloaded
 from lockstep.server.fields import Fields

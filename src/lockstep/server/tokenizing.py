@@ -4,8 +4,8 @@ from pydantic import SkipValidation
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
-from lockstep.checks import Checker
-from lockstep.errors import RequestError
+from lockstep.base.checks import Checker
+from lockstep.base.errors import RequestError
 from lockstep.server.bodies import Body
 from lockstep.server.errors import invalid
 from lockstep.server.exchange import Exchange

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import repeat
 from typing import Any, NoReturn
 
-from lockstep import _native, machine
+from lockstep import _native
 from lockstep.backends.cpu.calibration import calibrate
 from lockstep.backends.cpu.recorder import attention_shape, record
 from lockstep.backends.cpu.sampler import native_options
@@ -14,16 +14,17 @@ from lockstep.backends.cpu.self_check import best_sound_isa
 from lockstep.backends.cpu.team import Team
 from lockstep.backends.cpu.weights import PackedWeights
 from lockstep.backends.stored import matrices_of
+from lockstep.base import machine
+from lockstep.base.disk_cache import DiskCache
+from lockstep.base.errors import ModelError, OptionError, one_line
+from lockstep.base.options import EngineOptions
+from lockstep.base.sizes import format_size
 from lockstep.checkpoint.tensors import Tensors
-from lockstep.disk_cache import DiskCache
 from lockstep.engine.plan import Costs, Plan
 from lockstep.engine.request import Sampling, TokenScore
-from lockstep.errors import ModelError, OptionError, one_line
 from lockstep.models.sharding import check_shardable, shard
 from lockstep.models.spec import ModelSpec
 from lockstep.models.work import Work
-from lockstep.options import EngineOptions
-from lockstep.sizes import format_size
 
 DEFAULT_KV_BYTES = 4 << 30
 

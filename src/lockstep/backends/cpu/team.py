@@ -9,8 +9,9 @@ from typing import ParamSpec, TypeVar
 
 import numpy as np
 
-from lockstep import _native, machine
-from lockstep.errors import BackendLostError, one_line
+from lockstep import _native
+from lockstep.base import machine
+from lockstep.base.errors import BackendLostError, one_line
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from lockstep import _native
 from lockstep.backends.cpu.team import Team
 from lockstep.backends.stored import StoredWeights, matrices_of
+from lockstep.base.disk_cache import DiskCache
+from lockstep.base.errors import OptionError
+from lockstep.base.options import EngineOptions
+from lockstep.base.progress import progress_bar
 from lockstep.checkpoint.tensors import Tensors
-from lockstep.disk_cache import DiskCache
-from lockstep.errors import OptionError
 from lockstep.models.spec import Matrix, Mixture, ModelSpec
-from lockstep.options import EngineOptions
-from lockstep.progress import progress_bar
 
 Fill = Callable[[Matrix], None]
 

@@ -20,15 +20,15 @@ from lockstep.backends.cuda.sampling.sampler import Batch, Sampler
 from lockstep.backends.cuda.team import Team
 from lockstep.backends.cuda.weights import FLOAT_TYPES, DeviceWeights
 from lockstep.backends.loaded import LoadedBackend
+from lockstep.base.errors import BackendLostError, OptionError, one_line
+from lockstep.base.options import EngineOptions
 from lockstep.checkpoint.tensors import Tensors
 from lockstep.engine.limits import EXTRA_PLACES, MAX_RUNNING
 from lockstep.engine.plan import Costs, Plan, Segment
 from lockstep.engine.request import TokenScore
-from lockstep.errors import BackendLostError, OptionError, one_line
 from lockstep.models.sharding import shard
 from lockstep.models.spec import ModelSpec
 from lockstep.models.work import Work
-from lockstep.options import EngineOptions
 
 
 class CudaBackend:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from lockstep import machine
 from lockstep.backends.cuda.kernels.launching import IS_INTERPRETED
-from lockstep.errors import OptionError
+from lockstep.base import machine
+from lockstep.base.errors import OptionError
 
 _LEAST_CAPABILITY = (9, 0)
 _LEAST_SHARED_BYTES = 192 << 10  # what the largest tile takes

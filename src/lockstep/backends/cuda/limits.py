@@ -2,10 +2,10 @@
 
 from importlib.util import find_spec
 
-from lockstep.errors import ModelError, OptionError
+from lockstep.base.errors import ModelError, OptionError
+from lockstep.base.options import EngineOptions
 from lockstep.models.sharding import check_shardable
 from lockstep.models.spec import ModelSpec
-from lockstep.options import EngineOptions
 
 MAX_HEAD_SIZE = 256
 

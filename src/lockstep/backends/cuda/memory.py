@@ -10,9 +10,9 @@ from lockstep.backends.cuda.device import Device
 from lockstep.backends.cuda.kernels.launching import IS_INTERPRETED
 from lockstep.backends.cuda.team import Team
 from lockstep.backends.loaded import LoadedBackend
-from lockstep.errors import ModelError, OptionError
-from lockstep.options import EngineOptions
-from lockstep.sizes import format_size
+from lockstep.base.errors import ModelError, OptionError
+from lockstep.base.options import EngineOptions
+from lockstep.base.sizes import format_size
 
 # What the driver takes later, for kernels and graphs. The interpreter has none.
 _RESERVED_BYTES = 0 if IS_INTERPRETED else 3 << 29

@@ -10,10 +10,10 @@ from lockstep.backends.cuda import tiles
 from lockstep.backends.cuda.device import Device
 from lockstep.backends.cuda.kernels.matmul import GATE_RUN, Weights
 from lockstep.backends.stored import StoredWeights
+from lockstep.base.errors import ModelError
+from lockstep.base.progress import progress_bar
 from lockstep.checkpoint.tensors import BLOCKS, Tensor, Tensors
-from lockstep.errors import ModelError
 from lockstep.models.spec import Matrix, Mixture, ModelSpec
-from lockstep.progress import progress_bar
 
 FLOAT_TYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 _BLOCK, _BLOCK_BYTES = BLOCKS["MXFP4"]

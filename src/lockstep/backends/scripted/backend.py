@@ -4,11 +4,11 @@ import math
 from array import array
 from collections.abc import Callable, Sequence
 
-from lockstep.checks import shown
+from lockstep.base.checks import shown
+from lockstep.base.errors import GenerationError
 from lockstep.engine.constraint import allows
 from lockstep.engine.plan import Costs, Plan, Segment
 from lockstep.engine.request import Sampling, TokenScore
-from lockstep.errors import GenerationError
 
 # Takes the whole sequence, and options that are one object for all of an answer. A GenerationError
 # fails that answer alone.

@@ -5,9 +5,9 @@ import logging
 from array import array
 from collections.abc import Callable
 
-from lockstep.checks import Checker
+from lockstep.base.checks import Checker
+from lockstep.base.errors import GenerationError, OptionError, one_line
 from lockstep.engine.request import Sampling
-from lockstep.errors import GenerationError, OptionError, one_line
 
 InferNextToken = Callable[..., int]
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Self
 from weakref import WeakKeyDictionary
 
+from lockstep.base.checks import Checker, shown
+from lockstep.base.errors import GenerationError, ModelError
 from lockstep.checkpoint.contents import read_json
-from lockstep.checks import Checker, shown
 from lockstep.engine.request import Sampling
-from lockstep.errors import GenerationError, ModelError
 
 _KEYS = ("tokenizer", "turns")
 

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from lockstep.checks import shown
-from lockstep.errors import LockstepError, OptionError, one_line
+from lockstep.base.checks import shown
+from lockstep.base.errors import LockstepError, OptionError, one_line
 
 LOCAL = "local"
 

@@ -13,13 +13,13 @@ from typing import Any
 
 import msgspec
 
-from lockstep.batch.answering import MAX_QUEUED, Answerer, open_answerer
-from lockstep.batch.job import Answers, Job
-from lockstep.batch.lines import Line, Problem
-from lockstep.batch.records import read_record
-from lockstep.errors import LockstepError
+from lockstep.base.errors import LockstepError
 from lockstep.integrations.ray.cluster import connect
 from lockstep.integrations.ray.placing import place, read_for_ray
+from lockstep.tools.batch.answering import MAX_QUEUED, Answerer, open_answerer
+from lockstep.tools.batch.job import Answers, Job
+from lockstep.tools.batch.lines import Line, Problem
+from lockstep.tools.batch.records import read_record
 
 # A block is over only when its longest answer is, so a replica has many small ones at a time.
 _BLOCK_LINES = 16

@@ -14,7 +14,7 @@ from ray import serve
 from ray.exceptions import RayActorError
 from ray.serve.schema import ApplicationStatus
 
-from lockstep.errors import BackendLostError, LockstepError, one_line
+from lockstep.base.errors import BackendLostError, LockstepError, one_line
 from lockstep.integrations.ray.replica import Replica
 
 # A sound replica answers within a second, and a living server asks again at once.

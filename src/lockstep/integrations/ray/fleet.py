@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 from lockstep.engine.request import Load, Request, Update
 from lockstep.integrations.ray.routing import CacheGuess, page_keys
-from lockstep.workers.dispatch import Dispatcher
-from lockstep.workers.ledger import Record
-from lockstep.workers.messages import Order, Report
+from lockstep.runtime.workers.dispatch import Dispatcher
+from lockstep.runtime.workers.ledger import Record
+from lockstep.runtime.workers.messages import Order, Report
 
 
 @dataclass(eq=False)

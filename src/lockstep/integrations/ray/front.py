@@ -9,14 +9,14 @@ from typing import Any, NoReturn, Protocol
 
 import msgspec
 
-from lockstep.api.blueprint import Blueprint
-from lockstep.api.model import Capacity
+from lockstep.base.errors import BackendLostError, LockstepError, ModelError, one_line
 from lockstep.engine.handle import Cancellation, EngineHandle, Message, Submission
-from lockstep.errors import BackendLostError, LockstepError, ModelError, one_line
 from lockstep.integrations.ray.fleet import Fleet
 from lockstep.integrations.ray.replica import News
-from lockstep.workers.greetings import Ready
-from lockstep.workers.restarts import FailedStarts
+from lockstep.loading.blueprint import Blueprint
+from lockstep.loading.model import Capacity
+from lockstep.runtime.workers.greetings import Ready
+from lockstep.runtime.workers.restarts import FailedStarts
 
 _RESEND_SECONDS = 0.05
 _NEWS = msgspec.msgpack.Decoder(News)

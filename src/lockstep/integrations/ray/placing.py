@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from lockstep.api.blueprint import Blueprint, read_blueprint
-from lockstep.errors import OptionError
+from lockstep.base.errors import OptionError
+from lockstep.base.machine import default_num_threads
+from lockstep.base.options import MAX_THREADS, EngineOptions
 from lockstep.integrations.ray.cluster import LOCAL
-from lockstep.machine import default_num_threads
-from lockstep.options import MAX_THREADS, EngineOptions
+from lockstep.loading.blueprint import Blueprint, read_blueprint
 
 
 def read_for_ray(model: str, options: EngineOptions) -> Blueprint:

@@ -8,12 +8,12 @@ from typing import Any
 
 import msgspec
 
-from lockstep.errors import BackendLostError, LockstepError
-from lockstep.processes import TICK_SECONDS
-from lockstep.workers.greetings import Ready, Refusal, refusal_of
-from lockstep.workers.messages import Order, Report
-from lockstep.workers.process import WorkerProcess
-from lockstep.workers.supervisor import Alarm
+from lockstep.base.errors import BackendLostError, LockstepError
+from lockstep.base.processes import TICK_SECONDS
+from lockstep.runtime.workers.greetings import Ready, Refusal, refusal_of
+from lockstep.runtime.workers.messages import Order, Report
+from lockstep.runtime.workers.process import WorkerProcess
+from lockstep.runtime.workers.supervisor import Alarm
 
 _MAX_WAITING_ORDERS = 64
 _ORDERS: msgspec.msgpack.Decoder[Any] = msgspec.msgpack.Decoder(list[Order])

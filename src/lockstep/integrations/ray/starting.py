@@ -2,12 +2,12 @@
 
 import contextlib
 
-from lockstep.api.model import build_model
-from lockstep.api.starting import Started
+from lockstep.base.options import EngineOptions
 from lockstep.integrations.ray.cluster import LOCAL, connect
 from lockstep.integrations.ray.front import Front
 from lockstep.integrations.ray.placing import place, read_for_ray
-from lockstep.options import EngineOptions
+from lockstep.loading.model import build_model
+from lockstep.loading.starting import Started
 
 
 def start_on_ray(

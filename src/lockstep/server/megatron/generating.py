@@ -11,8 +11,8 @@ from lockstep.api.answers import BeamReader, Part, PartReader
 from lockstep.api.params import MAX_SEED, SamplingParams
 from lockstep.api.requests import Conventions
 from lockstep.api.results import Beam
-from lockstep.checks import Checker
-from lockstep.errors import ContextError, RequestError, naming_prompt
+from lockstep.base.checks import Checker
+from lockstep.base.errors import ContextError, RequestError, naming_prompt
 from lockstep.server import costs
 from lockstep.server.bodies import Json
 from lockstep.server.choices import choice_readers, require_logits

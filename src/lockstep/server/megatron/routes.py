@@ -8,8 +8,8 @@ import msgspec
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
-from lockstep.checks import Checker
-from lockstep.errors import RequestError
+from lockstep.base.checks import Checker
+from lockstep.base.errors import RequestError
 from lockstep.server import costs
 from lockstep.server.bodies import MAX_VALUES, parse_as
 from lockstep.server.errors import ApiError, invalid

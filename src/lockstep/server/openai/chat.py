@@ -5,8 +5,8 @@ from collections import defaultdict
 from lockstep.api.answers import Part
 from lockstep.api.requests import Conventions
 from lockstep.api.turns import Turn, TurnPart, call_id
-from lockstep.checks import Checker
-from lockstep.errors import RequestError
+from lockstep.base.checks import Checker
+from lockstep.base.errors import RequestError
 from lockstep.server.bodies import Json
 from lockstep.server.choices import check_counts, choice_readers
 from lockstep.server.errors import invalid

@@ -5,8 +5,8 @@ from typing import Literal
 from starlette.responses import Response
 
 from lockstep.api.params import MAX_SEED, SamplingParams
-from lockstep.checks import Checker, shown
-from lockstep.errors import RequestError
+from lockstep.base.checks import Checker, shown
+from lockstep.base.errors import RequestError
 from lockstep.server.bodies import Json, Unbuilt
 from lockstep.server.errors import ApiError, check_limit, invalid
 from lockstep.server.fields import Fields

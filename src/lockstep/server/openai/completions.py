@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from lockstep.api.answers import Part
 from lockstep.api.requests import Conventions
-from lockstep.checks import shown
+from lockstep.base.checks import shown
+from lockstep.base.errors import naming_prompt
 from lockstep.engine.request import TokenScore
-from lockstep.errors import naming_prompt
 from lockstep.server import costs
 from lockstep.server.bodies import Json, refuse_unbuilt
 from lockstep.server.choices import check_counts, choice_readers

@@ -2,8 +2,8 @@
 
 from typing import Any, get_args
 
-from lockstep.checks import Checker
-from lockstep.errors import RequestError
+from lockstep.base.checks import Checker
+from lockstep.base.errors import RequestError
 from lockstep.server.bodies import Json, Unbuilt, refuse_unbuilt
 from lockstep.server.errors import invalid
 from lockstep.server.fields import Fields

@@ -3,8 +3,8 @@
 import json
 from collections.abc import Callable, Collection
 
-from lockstep.checks import Checker, shown
-from lockstep.errors import RequestError
+from lockstep.base.checks import Checker, shown
+from lockstep.base.errors import RequestError
 from lockstep.server.bodies import Json, Unbuilt, refuse_unbuilt
 from lockstep.server.errors import invalid
 from lockstep.text.grammars.gbnf.parsing import is_gbnf

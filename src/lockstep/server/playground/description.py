@@ -5,7 +5,7 @@ from starlette.responses import Response
 
 from lockstep.api.params import MAX_BIAS, MAX_SEED, MAX_TEMPERATURE
 from lockstep.api.requests import MAX_ALTERNATIVES
-from lockstep.checks import MAX_COUNT
+from lockstep.base.checks import MAX_COUNT
 from lockstep.server.service import Service
 from lockstep.server.tgi.common import max_input_tokens
 from lockstep.server.wire import json_response

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from lockstep.api.answers import Reader
-from lockstep.api.model import Model
 from lockstep.api.turns import parts_in
+from lockstep.loading.model import Model
 from lockstep.server.bodies import Json, parse_as
 from lockstep.server.redacting import CONTENT, without_secrets
 from lockstep.server.settings import ServerSettings

@@ -9,7 +9,7 @@ import re
 from io import FileIO
 from pathlib import Path
 
-from lockstep.errors import OptionError
+from lockstep.base.errors import OptionError
 from lockstep.server.recording.entry import ID_PREFIX, unfinished
 
 # How each line of the two files begins.

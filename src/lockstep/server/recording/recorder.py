@@ -6,8 +6,8 @@ import queue
 import threading
 from collections.abc import Callable
 
-from lockstep.api.model import Model
-from lockstep.errors import IncompleteError, OptionError
+from lockstep.base.errors import IncompleteError, OptionError
+from lockstep.loading.model import Model
 from lockstep.server.errors import ApiError
 from lockstep.server.memory import Budget, Share
 from lockstep.server.recording.entry import Entry

@@ -7,11 +7,11 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from lockstep.errors import OptionError, one_line
+from lockstep.base.errors import OptionError, one_line
+from lockstep.runtime.stream.endpoints import KEEPALIVE, Tcp, parse_endpoint
 from lockstep.server.connections import SPARE_DESCRIPTORS, allow_descriptors
 from lockstep.server.listener import bind, url_of
 from lockstep.server.settings import ServerSettings
-from lockstep.stream.endpoints import KEEPALIVE, Tcp, parse_endpoint
 
 
 @contextlib.contextmanager

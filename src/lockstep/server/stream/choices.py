@@ -10,8 +10,8 @@ from lockstep.api.results import Beam
 from lockstep.api.turns import TurnPart
 from lockstep.engine.request import Update
 from lockstep.media.modalities import Modalities
-from lockstep.stream.frames import Entry
-from lockstep.stream.framing import Framer
+from lockstep.runtime.stream.frames import Entry
+from lockstep.runtime.stream.framing import Framer
 
 
 class ChoiceWriter:

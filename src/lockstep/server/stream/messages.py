@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import msgspec
 
-from lockstep.errors import one_line
+from lockstep.base.errors import one_line
+from lockstep.runtime.stream.frames import VERSION
 from lockstep.server.errors import ApiError
-from lockstep.stream.frames import VERSION
 
 MAX_ID = 2**63 - 1
 _VALUE_BYTES = 80

@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import msgspec
 
+from lockstep.runtime.stream.frames import VERSION, Entry, PublicFrame
 from lockstep.server.errors import ApiError
 from lockstep.server.memory import Budget, Share, Watchdog
 from lockstep.server.stream.zmtp import framed
 from lockstep.server.wire import SLICE_BYTES, slices
-from lockstep.stream.frames import VERSION, Entry, PublicFrame
 
 _OVERHEAD_BYTES = 64  # of keeping a slice
 # An empty frame shows the client that the server lives.

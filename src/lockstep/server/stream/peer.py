@@ -6,7 +6,8 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from lockstep.checks import shown
+from lockstep.base.checks import shown
+from lockstep.runtime.stream.frames import VERSION, PublicFrame, ServerInfo
 from lockstep.server import memory
 from lockstep.server.bodies import gather
 from lockstep.server.errors import ApiError, as_api_error
@@ -17,7 +18,6 @@ from lockstep.server.stream.outbox import Outbox
 from lockstep.server.stream.submission import Submission
 from lockstep.server.stream.zmtp import Link
 from lockstep.server.wire import SLICE_BYTES
-from lockstep.stream.frames import VERSION, PublicFrame, ServerInfo
 
 # A message that is too large by more than this ends the connection. A near miss gets an error.
 _SPARE_BYTES = 1 << 20

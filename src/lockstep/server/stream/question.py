@@ -9,8 +9,8 @@ from lockstep.api.answers import BeamReader, PartReader
 from lockstep.api.params import SamplingParams, date_of
 from lockstep.api.requests import Conventions
 from lockstep.api.turns import Turn, TurnReader
-from lockstep.checks import Checker
-from lockstep.errors import RequestError
+from lockstep.base.checks import Checker
+from lockstep.base.errors import RequestError
 from lockstep.server.bodies import MAX_VALUES
 from lockstep.server.choices import check_counts, choice_readers, require_logits
 from lockstep.server.errors import check_limit, invalid

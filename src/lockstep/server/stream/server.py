@@ -6,13 +6,13 @@ import functools
 import socket
 from collections.abc import Callable, Iterator
 
+from lockstep.runtime.stream.endpoints import check_key
 from lockstep.server.errors import ApiError
 from lockstep.server.service import Service
 from lockstep.server.settings import ServerSettings
 from lockstep.server.stream.binding import listening
 from lockstep.server.stream.peer import Peer
 from lockstep.server.stream.zmtp import Link
-from lockstep.stream.endpoints import check_key
 
 _POLL_SECONDS = 0.05
 

@@ -4,12 +4,12 @@ import functools
 import logging
 from collections.abc import Callable
 
+from lockstep.runtime.stream.frames import Entry
 from lockstep.server.errors import ApiError
 from lockstep.server.service import Service
 from lockstep.server.stream.choices import ChoiceWriter
 from lockstep.server.stream.question import read_question
 from lockstep.server.ticket import Ticket
-from lockstep.stream.frames import Entry
 
 _log = logging.getLogger("lockstep.server")
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from starlette.responses import Response
 
-from lockstep.errors import ContextError, RequestError
+from lockstep.base.errors import ContextError, RequestError
 from lockstep.server.bodies import Json
 from lockstep.server.errors import ApiError
 from lockstep.server.exchange import Exchange

@@ -3,8 +3,8 @@
 from lockstep.api.answers import PartReader
 from lockstep.api.params import SamplingParams
 from lockstep.api.requests import Conventions
-from lockstep.checks import Checker
-from lockstep.errors import RequestError
+from lockstep.base.checks import Checker
+from lockstep.base.errors import RequestError
 from lockstep.server.bodies import Json, Unbuilt, refuse_unbuilt
 from lockstep.server.choices import choice_readers
 from lockstep.server.errors import invalid

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from lockstep.errors import RequestError
+from lockstep.base.errors import RequestError
 from lockstep.text.answers.parsing import AnswerFormat
 from lockstep.text.answers.rules import arguments_grammar
 from lockstep.text.conversation import Conversation, Tool

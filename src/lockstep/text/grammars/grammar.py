@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
-from lockstep.checks import Checker
-from lockstep.errors import RequestError, one_line
+from lockstep.base.checks import Checker
+from lockstep.base.errors import RequestError, one_line
 
 Kind = Literal["json_schema", "regex", "lark"]
 Schema = bool | dict[str, Any]

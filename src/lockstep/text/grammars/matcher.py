@@ -12,8 +12,8 @@ from typing import Self
 import numpy as np
 from llguidance import LLMatcher
 
+from lockstep.base.errors import GenerationError, RequestError
 from lockstep.engine.constraint import Mask, allows
-from lockstep.errors import GenerationError, RequestError
 from lockstep.text.grammars.library import compile_source
 from lockstep.text.grammars.vocabulary import Vocabulary
 

@@ -6,7 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
-from lockstep.errors import RequestError
+from lockstep.base.errors import RequestError
 
 # A mask can take the square of the number of optional pieces in a row, and llguidance looks at its
 # own limits only afterwards. Each such piece has one of these characters.

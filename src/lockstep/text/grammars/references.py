@@ -3,7 +3,7 @@
 import re
 from urllib.parse import unquote
 
-from lockstep.checks import shown
+from lockstep.base.checks import shown
 from lockstep.text.grammars.grammar import Schema
 
 Path = tuple[str, ...]

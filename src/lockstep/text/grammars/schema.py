@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from lockstep.checks import shown
-from lockstep.errors import RequestError
+from lockstep.base.checks import shown
+from lockstep.base.errors import RequestError
 from lockstep.text.grammars.grammar import Schema, check_enforced_size, count_chars
 from lockstep.text.grammars.patterns import check_regex
 from lockstep.text.grammars.references import Path, References

@@ -5,8 +5,8 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from lockstep.checks import Checker
-from lockstep.errors import RequestError
+from lockstep.base.checks import Checker
+from lockstep.base.errors import RequestError
 from lockstep.text.grammars.gbnf.lark import gbnf_as_lark
 from lockstep.text.grammars.grammar import Grammar, check_enforced_size, count_chars, read_schema
 from lockstep.text.grammars.patterns import check_lark, check_regex

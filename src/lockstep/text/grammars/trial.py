@@ -17,8 +17,8 @@ from multiprocessing.connection import Connection, Pipe
 
 from llguidance import LLTokenizer
 
-from lockstep.errors import BackendLostError
-from lockstep.processes import TICK_SECONDS, Child, bind_to_parent
+from lockstep.base.errors import BackendLostError
+from lockstep.base.processes import TICK_SECONDS, Child, bind_to_parent
 from lockstep.text.grammars.grammar import GrammarLimitError
 from lockstep.text.grammars.library import NOT_TEXT, compile_source, index_tokens
 

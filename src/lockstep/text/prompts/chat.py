@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from lockstep.errors import ModelError, RequestError, one_line
+from lockstep.base.errors import ModelError, RequestError, one_line
 from lockstep.text.answers.harmony import HarmonyFormat
 from lockstep.text.answers.parsing import AnswerFormat
 from lockstep.text.answers.tagged import CALL_END, RESULT, THINKINGS, Calls, Expected, Thinking

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Collection
 
-from lockstep.errors import RequestError
+from lockstep.base.errors import RequestError
 from lockstep.text.answers.tagged import (
     ARGUMENTS,
     CALL_END,

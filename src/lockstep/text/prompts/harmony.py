@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
-from lockstep.checks import Checker
-from lockstep.errors import RequestError
+from lockstep.base.checks import Checker
+from lockstep.base.errors import RequestError
 from lockstep.text.conversation import Conversation, Message
 from lockstep.text.prompts.harmony_tools import write_tools
 from lockstep.text.prompts.messages import EFFORTS

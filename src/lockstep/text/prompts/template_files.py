@@ -5,10 +5,10 @@ import json
 import re
 from pathlib import Path
 
+from lockstep.base.errors import ModelError
 from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.contents import read_json, read_text
 from lockstep.checkpoint.files import ModelFiles
-from lockstep.errors import ModelError
 
 # Jinja would take damaged JSON for a template, and print its keys and quotes into every prompt.
 _TEMPLATE_IN_JSON = re.compile(r'[\s\[{]*(?=").*"(chat_)?template"\s*:', re.DOTALL)

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-from lockstep.errors import RequestError
+from lockstep.base.errors import RequestError
 from lockstep.text.answers.tagged import Calls
 
 Json = dict[str, Any]

@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
+from lockstep.base.errors import ModelError
 from lockstep.checkpoint.files import TOKENIZER_FILES, ModelFiles
-from lockstep.errors import ModelError
 from lockstep.text.tokenizers.settings import AddedToken, TokenizerSettings
 
 # Added tokens that are not special, but give a conversation its structure as markers do.

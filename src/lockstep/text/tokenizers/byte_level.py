@@ -6,8 +6,8 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
-from lockstep.checks import shown
-from lockstep.errors import ModelError, one_line
+from lockstep.base.checks import shown
+from lockstep.base.errors import ModelError, one_line
 from lockstep.text.tokenizers.settings import TokenizerSettings
 from lockstep.text.tokenizers.splits import Split
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import tokenizers
 
+from lockstep.base.errors import ModelError
 from lockstep.checkpoint.config import Config
-from lockstep.errors import ModelError
 from lockstep.text.tokenizers.base import Tokenizer
 from lockstep.text.tokenizers.byte_level import add_ends, build_byte_level
 from lockstep.text.tokenizers.from_json import JsonTokenizer

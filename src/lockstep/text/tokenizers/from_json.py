@@ -10,10 +10,10 @@ from typing import Any, Self
 import tokenizers
 from tokenizers import pre_tokenizers
 
+from lockstep.base.checks import shown
+from lockstep.base.errors import ModelError, one_line
 from lockstep.checkpoint.config import MAX_DIMENSION
 from lockstep.checkpoint.contents import read_text
-from lockstep.checks import shown
-from lockstep.errors import ModelError, one_line
 from lockstep.text.tokenizers.base import NO_TAGS, Tags, Tokenizer, sentencepiece_bytes
 from lockstep.text.tokenizers.settings import AddedToken, TokenizerSettings
 

@@ -5,10 +5,10 @@ import json
 
 from tokenizers import AddedToken
 
+from lockstep.base.checks import shown
+from lockstep.base.errors import ModelError
 from lockstep.checkpoint.contents import read_text
 from lockstep.checkpoint.files import ModelFiles
-from lockstep.checks import shown
-from lockstep.errors import ModelError
 from lockstep.text.tokenizers.base import Tokenizer
 from lockstep.text.tokenizers.byte_level import add_ends, build_byte_level
 from lockstep.text.tokenizers.from_json import JsonTokenizer

@@ -8,8 +8,8 @@ from typing import Self
 
 from sentencepiece import SentencePieceProcessor
 
+from lockstep.base.errors import ModelError, one_line
 from lockstep.checkpoint.contents import read_bytes
-from lockstep.errors import ModelError, one_line
 from lockstep.text.tokenizers.base import NO_TAGS, Tags, Tokenizer, any_of, sentencepiece_bytes
 from lockstep.text.tokenizers.settings import AddedToken, TokenizerSettings
 

@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from enum import IntEnum
 
+from lockstep.base.checks import shown
+from lockstep.base.errors import ModelError
 from lockstep.checkpoint.config import Config, Item
-from lockstep.checks import shown
-from lockstep.errors import ModelError
 from lockstep.text.tokenizers.settings import AddedToken
 
 # With transformers' names for them.

@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
+from lockstep.base.checks import shown
+from lockstep.base.errors import ModelError
 from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.files import ModelFiles
-from lockstep.checks import shown
-from lockstep.errors import ModelError
 
 _TOKEN_ID = re.compile(r"[0-9]{1,8}")
 

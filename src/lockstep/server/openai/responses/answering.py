@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from lockstep.api.requests import Conventions
 from lockstep.api.turns import Turn, TurnPart
-from lockstep.errors import RequestError
+from lockstep.base.errors import RequestError
 from lockstep.server import costs
 from lockstep.server.bodies import Json
 from lockstep.server.choices import choice_readers

@@ -7,7 +7,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from lockstep.errors import OptionError, one_line
+from lockstep.base.errors import OptionError, one_line
 
 APPLICATION_ID = int.from_bytes(b"LkSt")
 _VERSION_1 = [

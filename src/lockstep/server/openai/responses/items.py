@@ -4,8 +4,8 @@ import uuid
 from collections.abc import Iterable, Mapping
 from typing import Any, get_args
 
-from lockstep.checks import Checker, shown
-from lockstep.errors import RequestError
+from lockstep.base.checks import Checker, shown
+from lockstep.base.errors import RequestError
 from lockstep.server.bodies import Json
 from lockstep.server.errors import invalid
 from lockstep.server.openai.responses.schemas import Role, Status

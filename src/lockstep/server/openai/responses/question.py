@@ -4,8 +4,8 @@ import logging
 from dataclasses import replace
 from typing import get_args
 
-from lockstep.checks import Checker, shown
-from lockstep.errors import ContextError, RequestError
+from lockstep.base.checks import Checker, shown
+from lockstep.base.errors import ContextError, RequestError
 from lockstep.server.bodies import Json, Unbuilt, refuse_unbuilt
 from lockstep.server.errors import invalid
 from lockstep.server.exchange import Exchange

@@ -4,7 +4,7 @@ from typing import NoReturn
 
 from starlette.responses import Response
 
-from lockstep.checks import shown
+from lockstep.base.checks import shown
 from lockstep.server.bodies import refuse_unbuilt
 from lockstep.server.errors import invalid
 from lockstep.server.exchange import Exchange

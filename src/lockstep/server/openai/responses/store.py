@@ -12,14 +12,14 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
-from lockstep.errors import one_line
+from lockstep.base.errors import one_line
+from lockstep.base.sizes import format_size
 from lockstep.server import costs
 from lockstep.server.bodies import Json
 from lockstep.server.errors import ApiError
 from lockstep.server.memory import Share
 from lockstep.server.openai.responses.database import Reserve, open_database, transaction
 from lockstep.server.wire import encode
-from lockstep.sizes import format_size
 
 Result = TypeVar("Result")
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import cast, get_args
 
-from lockstep.checks import Checker, shown
-from lockstep.errors import RequestError
+from lockstep.base.checks import Checker, shown
+from lockstep.base.errors import RequestError
 from lockstep.server.bodies import Json
 from lockstep.server.errors import invalid
 from lockstep.server.openai.common import ToolMode, optional_text

@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from lockstep.errors import RequestError
+from lockstep.base.errors import RequestError
 from lockstep.text.grammars.gbnf.graph import MAX_LEXEME_WEIGHT, Budget, Graph, Node
 
 # The gap before a child of a sequence, or with 0, the gap between two turns of a repeat.

@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from lockstep.checks import shown
-from lockstep.errors import RequestError
+from lockstep.base.checks import shown
+from lockstep.base.errors import RequestError
 from lockstep.text.grammars.gbnf.graph import Node, Ranges, choice, repeat, sequence
 
 if TYPE_CHECKING:

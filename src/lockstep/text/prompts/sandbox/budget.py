@@ -8,7 +8,7 @@ from jinja2 import Undefined
 from jinja2.runtime import TemplateReference
 from jinja2.utils import Namespace
 
-from lockstep.errors import RequestError
+from lockstep.base.errors import RequestError
 
 # A size is in characters, with so many more for each value.
 VALUE_SIZE = 16

@@ -15,7 +15,7 @@ from jinja2.runtime import BlockReference, Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from lockstep.errors import ModelError, one_line
+from lockstep.base.errors import ModelError, one_line
 from lockstep.text.prompts.sandbox import costs
 from lockstep.text.prompts.sandbox.budget import Budget, current
 from lockstep.text.prompts.sandbox.charging import CHARGES, add_charges

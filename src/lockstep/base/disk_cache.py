@@ -1,0 +1,105 @@
+"""A disposable store for what is slow to compute: file hashes, hub listings, quantised weights.
+
+An entry is its payload and then a checksum that covers the key too. Anything missing, cut short or
+damaged reads as a miss.
+"""
+
+import contextlib
+import hashlib
+import logging
+import os
+import re
+import secrets
+from pathlib import Path
+
+import platformdirs
+import xxhash
+
+from lockstep.base.errors import one_line
+from lockstep.base.sizes import parse_size
+
+DEFAULT_MAX_SIZE = "32GiB"
+
+_CHECKSUM_BYTES = 16
+# Only files with such names are ever deleted, whatever else shares the folder.
+_ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.lockstep(\.[0-9a-f]+)?")
+
+_log = logging.getLogger("lockstep")
+
+
+class DiskCache:
+    def __init__(self) -> None:
+        folder = os.environ.get("LOCKSTEP_CACHE_DIR") or platformdirs.user_cache_dir("lockstep")
+        max_size = os.environ.get("LOCKSTEP_CACHE_SIZE") or DEFAULT_MAX_SIZE
+        self._folder = Path(folder)
+        self._max_bytes = parse_size("LOCKSTEP_CACHE_SIZE", max_size)
+        self._num_bytes: int | None = None  # counted at the first write
+        self._writable = True
+
+    def read(self, key: str) -> bytes | None:
+        try:
+            size = self._path(key).stat().st_size
+        except OSError:
+            return None
+        payload = bytearray(max(0, size - _CHECKSUM_BYTES))
+        return bytes(payload) if self.read_into(key, memoryview(payload)) else None
+
+    def read_into(self, key: str, payload: memoryview) -> bool:
+        """Fills `payload` with an entry of exactly its size. A miss may leave anything in it."""
+        path = self._path(key)
+        try:
+            with path.open("rb") as file:
+                file.readinto(payload)
+                stored_checksum = file.read(_CHECKSUM_BYTES + 1)
+        except OSError:
+            return False
+        with contextlib.suppress(OSError):
+            os.utime(path)  # the least recently used entries go first
+        return stored_checksum == _checksum(key, payload)
+
+    def write(self, key: str, payload: bytes | memoryview) -> None:
+        size = len(payload) + _CHECKSUM_BYTES
+        if not self._writable or size > self._max_bytes:
+            return
+        path = self._path(key)
+        draft = path.with_name(f"{path.name}.{secrets.token_hex(8)}")
+        try:
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._make_room(size)
+            with draft.open("wb") as file:
+                file.write(payload)
+                file.write(_checksum(key, payload))
+            draft.replace(path)
+        except OSError as error:
+            self._writable = False
+            _log.warning("cannot write to the cache in %s: %s", self._folder, one_line(error))
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+    def _path(self, key: str) -> Path:
+        return self._folder / f"{hashlib.sha256(os.fsencode(key)).hexdigest()}.lockstep"
+
+    def _make_room(self, size: int) -> None:
+        if self._num_bytes is None or self._num_bytes + size > self._max_bytes:
+            entries = []
+            for path in self._folder.iterdir():
+                if _ENTRY_NAME.fullmatch(path.name):
+                    with contextlib.suppress(FileNotFoundError):  # another process trims too
+                        status = path.stat()
+                        entries.append((status.st_mtime_ns, status.st_size, path))
+            self._num_bytes = sum(entry_size for _, entry_size, _ in entries)
+            target = self._max_bytes
+            if self._num_bytes + size > target:
+                target -= target // 32  # or each of a model's many entries would list the folder
+            for _, entry_size, path in sorted(entries):
+                if self._num_bytes + size <= target:
+                    break
+                path.unlink(missing_ok=True)
+                self._num_bytes -= entry_size
+        self._num_bytes += size
+
+
+def _checksum(key: str, payload: bytes | memoryview) -> bytes:
+    checksum = xxhash.xxh3_128(os.fsencode(key))
+    checksum.update(payload)
+    return checksum.digest()

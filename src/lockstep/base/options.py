@@ -1,0 +1,109 @@
+"""The one set of engine options, shared by `LLM`, `AsyncLLM` and every command."""
+
+import datetime
+import os
+from dataclasses import dataclass
+from typing import Self, TypedDict
+
+from lockstep.base.checks import Checker
+from lockstep.base.errors import OptionError
+from lockstep.base.sizes import parse_size
+
+MAX_THREADS = 1024
+MAX_RANKS = 64
+MAX_BATCH_TOKENS = 65536
+_CUDA_BATCH_TOKENS = 2048  # a GPU needs more rows than a CPU to be busy
+
+_check = Checker(OptionError)
+
+
+class EngineArguments(TypedDict, total=False):
+    """The options as keyword arguments. None stands for the default."""
+
+    revision: str | None
+    expect_fingerprint: str | None
+    device: str | None
+    threads: int | None
+    tp: int | None
+    quantize: str | None
+    activations: str | None
+    kv_dtype: str | None
+    kv_cache_size: int | str | None
+    max_context: int | None
+    max_batch_tokens: int | None
+    prefix_cache: bool | None
+    speculate: str | os.PathLike[str] | None
+    isa: str | None
+    chat_template: str | os.PathLike[str] | None
+    generation_config: bool | None
+    modalities: str | os.PathLike[str] | None
+    date: str | datetime.date | None
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """The options once checked. None leaves the choice to the model or the machine."""
+
+    revision: str | None = None
+    expect_fingerprint: str | None = None  # it fills in the arithmetic options that are None
+    device: str = "cpu"
+    threads: int | None = None
+    tp: int = 1
+    quantize: str | None = None
+    activations: str | None = None
+    kv_dtype: str | None = None
+    kv_cache_size: int | None = None
+    max_context: int | None = None
+    max_batch_tokens: int = 512
+    prefix_cache: bool = True
+    speculate: str | None = None
+    isa: str | None = None
+    chat_template: str | None = None
+    generation_config: bool = True
+    modalities: str | None = None
+    date: datetime.date | None = None
+    # `parse` refuses these: they are for whoever starts an engine beside or after another.
+    num_tenants: int = 1  # engines that may share the machine's memory
+    kv_is_promised: bool = False  # requests were accepted against `kv_cache_size`
+
+    @classmethod
+    def parse(cls, arguments: EngineArguments) -> Self:
+        known = list(EngineArguments.__annotations__)
+        for name in arguments:
+            _check.choice("an engine option", name, known)
+        given = {name: value for name, value in arguments.items() if value is not None}
+        if "quantize" in given and "activations" in given:
+            raise OptionError("quantize makes the activations 8-bit, so leave out activations")
+        if given.get("device") == "cuda":
+            given.setdefault("max_batch_tokens", _CUDA_BATCH_TOKENS)
+        return cls(**{name: _parse(name, value) for name, value in given.items()})  # type: ignore[arg-type]
+
+
+def _parse(name: str, value: object) -> object:
+    match name:
+        case "device":
+            return _check.choice(name, value, ["cpu", "cuda"])
+        case "threads":
+            return _check.integer(name, value, 1, MAX_THREADS)
+        case "tp":
+            return _check.integer(name, value, 1, MAX_RANKS)
+        case "quantize":
+            return _check.choice(name, value, ["q8", "q4"])
+        case "activations":
+            return _check.choice(name, value, ["f32", "bf16"])
+        case "kv_dtype":
+            return _check.choice(name, value, ["f16", "f32"])
+        case "kv_cache_size":
+            return parse_size(name, value)
+        case "max_context":
+            return _check.integer(name, value, 1)
+        case "max_batch_tokens":
+            return _check.integer(name, value, 1, MAX_BATCH_TOKENS)
+        case "prefix_cache" | "generation_config":
+            return _check.flag(name, value)
+        case "chat_template" | "modalities" | "speculate" if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        case "date":
+            return _check.date(name, value)
+        case _:
+            return _check.text(name, value)

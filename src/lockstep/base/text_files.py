@@ -1,0 +1,22 @@
+"""The one way that bytes from a file, a pipe or standard input become text."""
+
+import io
+import json
+
+from lockstep.base.errors import LockstepError
+
+
+def open_text(file: io.BufferedReader, *, newline: str | None = None) -> io.TextIOWrapper:
+    """Reads UTF-8, or UTF-16 by its byte order mark, and by default any line end as LF."""
+    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), newline=newline)
+
+
+def decode_text(data: bytes, name: object, error: type[LockstepError]) -> str:
+    try:
+        return open_text(io.BufferedReader(io.BytesIO(data))).read()
+    except UnicodeDecodeError as cause:
+        raise error(not_text(name, cause)) from None
+
+
+def not_text(name: object, cause: UnicodeDecodeError) -> str:
+    return f"{name} is not valid {cause.encoding.upper()} ({cause.reason}); save it as UTF-8"

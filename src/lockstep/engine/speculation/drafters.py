@@ -1,0 +1,119 @@
+"""Two sources of guesses: the sequence's own earlier tokens, and a smaller model."""
+
+import logging
+import math
+from array import array
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from lockstep.base.errors import one_line
+from lockstep.engine.plan import Backend, Plan, Segment
+from lockstep.engine.request import TokenScore
+from lockstep.engine.speculation.policy import Draft, Guess
+
+_MATCH_LENGTHS = (2, 3, 4, 6, 10, 16)
+
+_log = logging.getLogger("lockstep")
+
+
+class PromptLookup:
+    """Guesses that what followed the last tokens when they came before will follow them again."""
+
+    round_cost = 0.0
+
+    def __init__(self) -> None:
+        self._matches: dict[Draft, tuple[int, int]] = {}  # where each ends, and its length
+
+    def begin(self, plan: Plan, drafts: Sequence[Draft]) -> list[Guess | None]:
+        self._matches = {draft: _longest_match(draft.segment.tokens) for draft in drafts}
+        return self.guess(drafts)
+
+    def guess(self, drafts: Sequence[Draft]) -> list[Guess | None]:
+        return [self._next(draft, *self._matches[draft]) for draft in drafts]
+
+    @staticmethod
+    def _next(draft: Draft, end: int, length: int) -> Guess | None:
+        if length == 0:
+            return None
+        known, count = draft.segment.tokens, len(draft.token_ids)
+        source = end + count
+        token_id = known[source] if source < len(known) else draft.token_ids[source - len(known)]
+        return Guess(token_id, (length + count) / (length + count + 3))
+
+
+def _longest_match(tokens: "array[int]") -> tuple[int, int]:
+    """The latest earlier place of a long run of the last tokens: its end and its length, or 0."""
+    data, size = tokens.tobytes(), tokens.itemsize
+    end, found = len(tokens) - 1, 0
+    for length in _MATCH_LENGTHS:
+        start = data.rfind(data[-length * size :], 0, end * size)
+        if start < 0 or start % size:  # the second is a chance likeness of parts of ids
+            break
+        end, found = start // size + length, length
+    return end, found
+
+
+class DraftModel:
+    """Runs every plan on a smaller model too, which shares the requests' options, masks and noise.
+
+    Its KV cache has the same page numbers, so the prefix cache and preemption serve both models.
+    """
+
+    def __init__(self, backend: Backend, max_context: int, round_cost: float) -> None:
+        self._backend: Backend | None = backend  # None once it has failed
+        self._max_context = max_context
+        self.round_cost = round_cost
+
+    def begin(self, plan: Plan, drafts: Sequence[Draft]) -> list[Guess | None]:
+        drafting = {draft.index for draft in drafts}
+        segments = {
+            index: _mirrored(segment, picks=index in drafting)
+            for index, segment in enumerate(plan.segments)
+            if segment.stop <= self._max_context
+        }
+        picks = self._run(Plan(list(segments.values()), plan.page_copies))
+        by_index = dict(zip((i for i in segments if i in drafting), picks, strict=True))
+        return [_as_guess(by_index[d.index]) if d.index in by_index else None for d in drafts]
+
+    def guess(self, drafts: Sequence[Draft]) -> list[Guess | None]:
+        segments = {}
+        for draft in drafts:
+            tokens = draft.segment.tokens + array("i", draft.token_ids)
+            if (stop := len(tokens)) <= self._max_context:
+                segments[draft] = replace(
+                    draft.segment,
+                    tokens=tokens,
+                    start=stop - 1,
+                    stop=stop,
+                    num_stored=stop - 1,
+                    masks=draft.job.masks(first=len(draft.token_ids)),
+                )
+        picks = dict(zip(segments, self._run(Plan(list(segments.values()), [])), strict=True))
+        return [_as_guess(picks[draft]) if draft in picks else None for draft in drafts]
+
+    def _run(self, plan: Plan) -> list[TokenScore]:
+        if self._backend is not None:
+            try:
+                return self._backend.run(plan)
+            except Exception as error:  # no answer needs it, so none should fail for it
+                _log.warning("the draft model failed, and guesses no more: %s", one_line(error))
+                self._backend = None
+        return [TokenScore(0, math.nan)] * sum(segment.num_results for segment in plan.segments)
+
+
+def _mirrored(segment: Segment, picks: bool) -> Segment:
+    """A step's last draft is never fed to this model, so if it was kept it has to be now."""
+    start = segment.start - segment.follows_draft
+    num_stored = start if segment.follows_draft else segment.num_stored
+    mirrored = Segment(segment.tokens, segment.pages, start, segment.stop, num_stored)
+    mirrored.is_long = segment.is_long
+    if picks:
+        mirrored.sampling, mirrored.masks = segment.sampling, segment.masks
+    return mirrored
+
+
+def _as_guess(pick: TokenScore) -> Guess | None:
+    if math.isnan(pick.logprob):
+        return None
+    return Guess(pick.token_id, 0.3 + 0.7 * math.exp(pick.logprob))

@@ -1,0 +1,1 @@
+"""Turns a model's name and the options into a checked model, a back end and an engine."""

@@ -1,0 +1,158 @@
+"""A model whose files are read and checked, before any weights are loaded."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import msgspec
+
+from lockstep import _native
+from lockstep.backends.cpu.backend import arithmetic_of, check_supported
+from lockstep.backends.cuda import limits as cuda_limits
+from lockstep.base.disk_cache import DiskCache
+from lockstep.base.errors import FingerprintError, ModelError, OptionError, one_line
+from lockstep.base.options import EngineOptions
+from lockstep.checkpoint.files import open_model
+from lockstep.loading.fingerprints import Identity, identity_of_text, select_options
+from lockstep.loading.generation_config import GenerationConfigError
+from lockstep.loading.sources import Source, read_source
+from lockstep.media.modalities import Modalities
+from lockstep.models.spec import ModelSpec
+
+_log = logging.getLogger("lockstep")
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    name: str
+    commit: str | None  # on the hub
+    source: Source
+    spec: ModelSpec  # for the context that was asked for
+    options: EngineOptions
+
+    def recipe(self, **changes: Any) -> str:
+        """For `follow_recipe` in another process, which reads no file but the model's own."""
+        revision = self.options.revision and self.commit
+        options = replace(self.options, chat_template=None, modalities=None, date=None)
+        options = replace(options, revision=revision, expect_fingerprint=None, **changes)
+        # The standard library's JSON carries file names that are not UTF-8.
+        found = asdict(self.source.modalities)
+        return json.dumps([self.name, asdict(options), self.commit, found, self._contents()])
+
+    def recipe_for_successor(self, kv_bytes: int) -> str:
+        """Requests are checked against the first worker's cache, whatever memory is free later."""
+        return self.recipe(kv_cache_size=kv_bytes, kv_is_promised=True)
+
+    def identity(self, arithmetic: dict[str, Any]) -> Identity:
+        """`arithmetic` is the back end's."""
+        of_text = identity_of_text(self.source, self.options)
+        return of_text | self.source.identity(self.spec) | {"arithmetic": arithmetic}
+
+    def _contents(self) -> str:
+        source = self.source
+        contents = json.dumps([source.tensors.digest, source.tokenizer.digest, source.config])
+        return hashlib.sha256(contents.encode()).hexdigest()
+
+
+def read_blueprint(
+    model: str | os.PathLike[str],
+    options: EngineOptions,
+    modalities: Modalities | None = None,
+    *,
+    is_draft: bool = False,
+) -> Blueprint:
+    """`modalities` are those that an earlier reading found."""
+    try:
+        return _read(model, options, modalities, is_draft)
+    except (FingerprintError, GenerationConfigError) as error:
+        if not (_is_selecting(options) and options.generation_config):
+            raise
+        try:
+            blueprint = _read(
+                model, replace(options, generation_config=False), modalities, is_draft
+            )
+        except FingerprintError:
+            raise error from None
+        _log.warning("taking --no-generation-config, which gives the fingerprint")
+        return blueprint
+
+
+def _read(
+    model: str | os.PathLike[str],
+    options: EngineOptions,
+    modalities: Modalities | None,
+    is_draft: bool,
+) -> Blueprint:
+    def check(spec: ModelSpec, is_quantized: bool) -> None:
+        limit = max([spec.max_context, *(rope.stretched_context for rope in spec.ropes)])
+        if (options.max_context or 0) > limit:
+            raise OptionError(
+                f"max_context is {options.max_context}, but the model's limit is {limit}"
+            )
+        if options.device == "cuda":
+            cuda_limits.check_supported(spec, options)
+        else:
+            check_supported(spec, options, is_quantized)
+
+    is_selecting = _is_selecting(options)
+    with loading(model):
+        files = open_model(model, options.revision, DiskCache())
+        # Weights that do not fit the memory as they are may do so with the selected options.
+        first_check = (lambda *_: None) if is_selecting else check
+        given = modalities or options.modalities
+        source = read_source(files, options, first_check, given)
+        files.remember()
+        spec = source.spec.within(options.max_context or source.spec.max_context)
+        blueprint = Blueprint(os.fspath(model), files.commit, source, spec, options)
+        if is_selecting:
+            options = select_options(options, lambda x: blueprint.identity(arithmetic_of(spec, x)))
+            check(source.spec, bool(source.tensors.block_types))
+    if source.tensors.are_quantized and (options.quantize or options.activations == "bf16"):
+        if not is_draft:
+            option = "quantize" if options.quantize else "activations"
+            raise OptionError(f"{model} is quantised already, so leave out {option}")
+        options = replace(options, quantize=None)
+    return replace(blueprint, options=options)
+
+
+def _is_selecting(options: EngineOptions) -> bool:
+    """A GPU's fingerprint depends on the card, so it is only checked, once the model is loaded."""
+    return options.expect_fingerprint is not None and options.device == "cpu"
+
+
+def follow_recipe(recipe: str) -> Blueprint:
+    name, options, commit, found, contents = json.loads(recipe)
+    modalities = msgspec.convert(found, Modalities)
+    logging.disable(logging.WARNING)  # the process that wrote the recipe gave these warnings
+    try:
+        # Naming a commit may ask the hub, so only if the remembered listing has moved on.
+        if commit and not options["revision"] and _remembered_commit(name) != commit:
+            options["revision"] = commit
+        blueprint = read_blueprint(name, EngineOptions(**options), modalities)
+    finally:
+        logging.disable(logging.NOTSET)
+    if blueprint._contents() != contents:
+        raise ModelError(f"the files of {name} have changed since they were first read")
+    return blueprint
+
+
+def _remembered_commit(name: str) -> str | None:
+    with loading(name):
+        return open_model(name, None, DiskCache()).commit
+
+
+@contextlib.contextmanager
+def loading(model: str | os.PathLike[str]) -> Iterator[None]:
+    """Surrounds each part of a load."""
+    try:
+        with _native.StandardFloatMode():  # Python rounds too, in the RoPE table
+            yield
+    except OSError as error:
+        raise ModelError(f"cannot read {model}: {one_line(error)}") from None
+    except MemoryError:
+        raise ModelError(f"the system refused the memory for {model} and its KV cache") from None

@@ -1,0 +1,133 @@
+"""Loads a model: its tokenizer, template and defaults, its back end, and their fingerprint."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+from lockstep.backends.cpu.backend import CpuBackend
+from lockstep.backends.loaded import LoadedBackend
+from lockstep.base.disk_cache import DiskCache
+from lockstep.base.errors import OptionError
+from lockstep.base.options import EngineOptions
+from lockstep.base.sizes import format_size
+from lockstep.loading.blueprint import Blueprint, loading, read_blueprint
+from lockstep.loading.fingerprints import settle_fingerprint
+from lockstep.loading.ranks import start_ranks
+from lockstep.media.modalities import Modalities
+from lockstep.text.prompts.chat import ChatTemplate
+from lockstep.text.tokenizers.base import Tokenizer
+
+
+@dataclass(frozen=True)
+class Model:
+    """Everything that a request is checked against and filled in from."""
+
+    vocab_size: int
+    tokenizer: Tokenizer
+    chat_template: ChatTemplate
+    eos_token_ids: tuple[int, ...]
+    sampling_defaults: dict[str, Any]
+    # The model's own, or the one that was asked for. An answer may depend on this, so it must not
+    # follow the free memory.
+    full_context: int
+    page_size: int
+    num_pages: int
+    fingerprint: str
+    commit: str | None  # on the hub
+    is_scripted: bool = False  # a script or a function stands in for the weights
+    modalities: Modalities = field(default_factory=Modalities)
+
+    @property
+    def max_context(self) -> int:
+        """How much of the context the KV cache holds. A request that needs more is refused."""
+        return min(self.full_context, self.num_pages * self.page_size)
+
+    @property
+    def cache_limit(self) -> str:
+        """For the end of a CacheTooSmallError's message."""
+        return (
+            f"the KV cache holds only {self.max_context} tokens of the context's "
+            f"{self.full_context}; raise --kv-cache-size, or give --max-context {self.max_context}"
+        )
+
+    def named_id(self, name: str) -> int | None:
+        """The id of the tokenizer's `bos_token`, `eos_token` or the like."""
+        text = self.tokenizer.named_tokens.get(name)
+        return None if text is None else self.tokenizer.piece_id(text)
+
+    @property
+    def end_of_text_id(self) -> int | None:
+        """For clients that know of only one: the tokenizer's, or else the lowest."""
+        named = self.named_id("eos_token")
+        return named if named in self.eos_token_ids else min(self.eos_token_ids, default=None)
+
+
+class Capacity(NamedTuple):
+    """What a `Model` takes from its back end, which may be in another process."""
+
+    arithmetic: dict[str, Any]
+    page_size: int
+    num_pages: int
+    page_bytes: int
+
+    @classmethod
+    def of(cls, backend: LoadedBackend) -> Self:
+        return cls(backend.arithmetic, backend.page_size, backend.num_pages, backend.page_bytes)
+
+
+def load(
+    model: str | os.PathLike[str],
+    options: EngineOptions,
+    beside: LoadedBackend | None = None,
+    modalities: Modalities | None = None,
+) -> tuple[Model, LoadedBackend]:
+    """A model that is loaded `beside` another gets its threads, and as many pages."""
+    blueprint = read_blueprint(model, options, modalities, is_draft=beside is not None)
+    backend = load_backend(blueprint, beside)
+    return build_model(blueprint, Capacity.of(backend)), backend
+
+
+def load_backend(blueprint: Blueprint, beside: LoadedBackend | None = None) -> LoadedBackend:
+    with loading(blueprint.name):
+        if blueprint.options.device == "cuda":
+            from lockstep.loading.cuda_ranks import load_on_gpus  # the only way to torch and Triton
+
+            backend: LoadedBackend = load_on_gpus(blueprint, beside)
+        else:
+            assert beside is None or isinstance(beside, CpuBackend)
+            backend = _load_on_cpu(blueprint, beside)
+    blueprint.source.check_weights(DiskCache())
+    return backend
+
+
+def _load_on_cpu(blueprint: Blueprint, beside: CpuBackend | None) -> CpuBackend:
+    tensors, options = blueprint.source.tensors, blueprint.options
+    with start_ranks(blueprint) as team:
+        return CpuBackend(blueprint.spec, tensors, options, DiskCache(), team, beside)
+
+
+def build_model(blueprint: Blueprint, capacity: Capacity) -> Model:
+    source, spec, options = blueprint.source, blueprint.spec, blueprint.options
+    _check_holds(capacity, options.max_context)
+    return Model(
+        vocab_size=spec.vocab_size,
+        tokenizer=source.tokenizer,
+        chat_template=source.build_template(options),
+        eos_token_ids=source.eos_token_ids,
+        sampling_defaults=source.sampling_defaults,
+        full_context=options.max_context or spec.max_context,
+        page_size=capacity.page_size,
+        num_pages=capacity.num_pages,
+        fingerprint=settle_fingerprint(blueprint.identity(capacity.arithmetic), options),
+        commit=blueprint.commit,
+        modalities=source.modalities,
+    )
+
+
+def _check_holds(capacity: Capacity, wanted: int | None) -> None:
+    num_tokens = capacity.num_pages * capacity.page_size
+    if wanted is not None and wanted > num_tokens:
+        size = format_size(capacity.num_pages * capacity.page_bytes)
+        raise OptionError(
+            f"max_context is {wanted}, but a KV cache of {size} holds {num_tokens} tokens"
+        )

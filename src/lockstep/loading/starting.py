@@ -1,0 +1,94 @@
+"""Starts an engine on a back end, with the drafter that the `speculate` option names."""
+
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+from lockstep import _native
+from lockstep.backends.loaded import LoadedBackend
+from lockstep.base.errors import OptionError
+from lockstep.base.options import EngineOptions
+from lockstep.base.sizes import format_size
+from lockstep.engine.engine import Engine
+from lockstep.engine.handle import EngineHandle
+from lockstep.engine.plan import Backend
+from lockstep.engine.speculation.drafters import DraftModel, PromptLookup
+from lockstep.engine.speculation.policy import Drafter
+from lockstep.engine.thread import EngineThread
+from lockstep.loading.model import Model, load
+
+
+class Loaded(NamedTuple):
+    """A model, and what runs it."""
+
+    model: Model
+    backend: Backend
+    drafter: Drafter | None
+    facts: dict[str, str]  # about the back end, for people to read
+
+
+class Started(NamedTuple):
+    """A model, and the way to its engine."""
+
+    model: Model
+    engine: EngineHandle
+    facts: dict[str, str]
+
+
+def load_weights(name: str | os.PathLike[str], options: EngineOptions) -> Loaded:
+    model, backend = load(name, options)
+    drafter = load_drafter(model, backend, options)
+    return Loaded(model, backend, drafter, describe_backend(backend, options))
+
+
+def describe_backend(backend: LoadedBackend, options: EngineOptions) -> dict[str, str]:
+    weights = format_size(backend.weight_bytes)
+    cache = format_size(backend.num_pages * backend.page_bytes)
+    return {
+        "kernels": backend.kernels + (f" in {options.tp} ranks" if options.tp > 1 else ""),
+        "memory": f"{weights} of weights, and up to {cache} of KV cache "
+        f"for {backend.num_pages * backend.page_size} tokens",
+    }
+
+
+def make_engine(backend: Backend, options: EngineOptions, drafter: Drafter | None) -> Engine:
+    return Engine(backend, options.max_batch_tokens, options.prefix_cache, drafter)
+
+
+def start_engine(backend: Backend, options: EngineOptions, drafter: Drafter | None) -> EngineThread:
+    with _native.StandardFloatMode():  # the thread inherits it, and sums beam scores in Python
+        return EngineThread(make_engine(backend, options, drafter))
+
+
+def start_here(load: Callable[[EngineOptions], Loaded], options: EngineOptions) -> Started:
+    """On a thread of this process."""
+    loaded = load(options)
+    return Started(
+        loaded.model, start_engine(loaded.backend, options, loaded.drafter), loaded.facts
+    )
+
+
+def load_drafter(model: Model, backend: LoadedBackend, options: EngineOptions) -> Drafter | None:
+    if options.speculate is None:
+        return None
+    if options.speculate == "ngram":
+        return PromptLookup()
+    # No answer depends on the draft model's arithmetic, so it gets the fastest.
+    own = EngineOptions(
+        device=options.device,
+        quantize="q8" if options.device == "cpu" else None,
+        max_batch_tokens=options.max_batch_tokens,
+        generation_config=False,
+        kv_is_promised=options.kv_is_promised,
+    )
+    small, small_backend = load(options.speculate, own, backend, model.modalities)
+    vocabulary = range(model.vocab_size)
+    if small.vocab_size != len(vocabulary) or (
+        small.tokenizer.digest != model.tokenizer.digest
+        and any(small.tokenizer.piece(id) != model.tokenizer.piece(id) for id in vocabulary)
+    ):
+        raise OptionError(
+            f"{options.speculate} cannot draft for this model: their vocabularies differ"
+        )
+    share = small_backend.weight_bytes / backend.weight_bytes
+    return DraftModel(small_backend, small_backend.spec.max_context, round_cost=share)

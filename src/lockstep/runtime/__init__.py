@@ -1,0 +1,1 @@
+"""Engines in other processes, and the stream that carries their tokens."""

@@ -1,0 +1,1 @@
+"""The jobs beside serving: batches, audits, verification and benchmarks."""

@@ -1,0 +1,38 @@
+"""Compares a logged answer with the model's own, field by field."""
+
+import re
+
+from lockstep.tools.audit.findings import Difference
+
+# What comes from the clock, chance, the cache or the server's settings. Indices are left out.
+_UNCHECKED = {
+    "id",
+    "model",
+    "created",
+    "usage.prompt_tokens_details.cached_tokens",
+    "created_at",
+    "completed_at",
+    "store",
+    "previous_response_id",  # a recording has the earlier items in its place
+    "output.id",
+    "usage.input_tokens_details.cached_tokens",
+}
+_INDEX = re.compile(r"\[\d+\]")
+
+
+def first_difference(logged: object, actual: object, path: str = "") -> Difference | None:
+    """A null counts as a missing field, since clients add and drop them."""
+    children: list[tuple[object, object, str]]
+    if isinstance(logged, dict) and isinstance(actual, dict):
+        prefix = path and path + "."
+        children = [(logged.get(key), actual.get(key), prefix + key) for key in actual | logged]
+    elif isinstance(logged, list) and isinstance(actual, list):
+        pairs = zip(logged, actual, strict=False)
+        children = [(one, other, f"{path}[{index}]") for index, (one, other) in enumerate(pairs)]
+        children.append((len(logged), len(actual), f"{path}.length"))
+    elif logged == actual and isinstance(logged, bool) == isinstance(actual, bool):
+        return None
+    else:
+        is_unchecked = _INDEX.sub("", path) in _UNCHECKED
+        return None if is_unchecked else Difference(path, logged, actual)
+    return next(filter(None, (first_difference(*child) for child in children)), None)

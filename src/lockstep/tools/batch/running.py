@@ -1,0 +1,68 @@
+"""From an input file to its output, or to what that still lacks."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lockstep.base.errors import FingerprintError, LockstepError
+from lockstep.base.progress import progress_bar
+from lockstep.tools.batch.answering import MAX_QUEUED, open_answerer
+from lockstep.tools.batch.input import Input, open_input
+from lockstep.tools.batch.job import Answers, Job, Runner
+from lockstep.tools.batch.lines import Line, Problem, count_lines, read_lines
+from lockstep.tools.batch.ordering import in_order
+from lockstep.tools.batch.output import open_output
+
+
+class Summary(NamedTuple):
+    num_records: int
+    num_earlier: int  # those that were there at the start
+    num_errors: int
+    num_cut_short: int
+    first_error: Problem | None
+
+
+@contextlib.contextmanager
+def run_here(job: Job, lines: Iterator[Line]) -> Iterator[Answers]:
+    with open_answerer(job) as answerer:
+        yield Answers(answerer.origin, in_order(lines, answerer.submit, MAX_QUEUED))
+
+
+def run_batch(
+    model: str, source: Path, target: Path, flags: Mapping[str, Any], run: Runner = run_here
+) -> Summary:
+    """`flags` are engine options and server settings. All that needs no model is checked first."""
+    max_bytes = Job.parse(model, flags, None).settings.max_body_size
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(open_input(source))
+        total = count_lines(file, max_bytes)
+        _check_has_request(file, max_bytes)
+        output = stack.enter_context(open_output(target, source))
+        lines = output.skip_answered(read_lines(file, max_bytes), str(source))
+        num_earlier = output.num_records
+        job = Job.parse(model, flags, output.origin)
+        try:
+            origin, records = stack.enter_context(run(job, lines))
+        except FingerprintError as error:
+            if "expect_fingerprint" in flags:
+                raise
+            raise FingerprintError(f"cannot go on with {target}: {error}") from None
+        output.begin(origin)
+        with progress_bar("Answering", total, num_earlier) as advance:
+            for record in records:
+                output.append(record)
+                advance(1)
+        file.check_unchanged()  # a short one has been read to its end long since
+    counts = output.num_records, num_earlier, output.num_errors, output.num_cut_short
+    return Summary(*counts, output.first_error)
+
+
+def _check_has_request(file: Input, max_bytes: int) -> None:
+    first = None
+    for line in read_lines(file, max_bytes):
+        if line.problem is None:
+            return
+        first = first or line.problem
+    cause = "it is empty" if first is None else f"on line {first.line}, {first.message}"
+    raise LockstepError(f"{file.path} has no request: {cause}")

@@ -1,0 +1,208 @@
+"""Times the engine, and the machine's own limits in between, so that both see the same load."""
+
+import os
+import random
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from lockstep import _native
+from lockstep.api.params import SamplingParams
+from lockstep.api.requests import RequestBuilder
+from lockstep.backends.cpu.backend import CpuBackend
+from lockstep.base import machine
+from lockstep.base.errors import GenerationError, OptionError
+from lockstep.base.options import EngineOptions
+from lockstep.engine.engine import Engine
+from lockstep.loading.model import load
+from lockstep.loading.starting import make_engine
+from lockstep.models.work import Work
+
+# Decoding starts from prompts this short, so that it measures the weights and not attention.
+DECODE_PROMPT_TOKENS = 8
+_PROBE_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Each is None for the scalar reference, and on a GPU."""
+
+    bytes_per_second: float | None
+    float_multiplies_per_second: float | None
+    bfloat_multiplies_per_second: float | None
+    integer_multiplies_per_second: float | None
+
+
+@dataclass(frozen=True)
+class Run:
+    """One timing, and the work that it could not have done without."""
+
+    num_tokens: int
+    seconds: float
+    weight_multiplies: int
+    attention_multiplies: float
+    bytes_read: float
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.num_tokens / self.seconds
+
+
+@dataclass(frozen=True)
+class Result:
+    tokens_per_second: float
+    share_of_bandwidth: float | None
+    share_of_multiply_rate: float | None
+
+
+class EngineBench:
+    """On any device, and so without its limits."""
+
+    def __init__(self, model: str | os.PathLike[str], options: EngineOptions) -> None:
+        if options.speculate is not None:
+            raise OptionError("bench times the model on random tokens, so leave out speculate")
+        self.model, self.backend = load(model, options)
+        self._options = options
+        self._work = Work.of(self.backend.spec)
+        self._step_bytes = self.backend.weight_bytes
+        self._builder = RequestBuilder(self.model)
+        self._random = random.Random(0)
+
+    def measure_limits(self) -> Limits:
+        return Limits(None, None, None, None)
+
+    def prefill(self, num_tokens: int) -> Run:
+        """From the arrival of a prompt to its first token."""
+        engine = self._start(num_requests=1, num_prompt_tokens=num_tokens, max_tokens=1)
+        seconds, num_steps = _time_to_end(engine)
+        return Run(
+            num_tokens,
+            seconds,
+            weight_multiplies=num_tokens * self._work.per_token + self._work.per_reading,
+            attention_multiplies=self._work.count_keys(range(num_tokens)) * self._work.per_key,
+            bytes_read=num_steps * self._step_bytes,
+        )
+
+    def decode(self, num_requests: int, num_tokens: int) -> Run:
+        """`num_tokens` more for each request, from when all of them have their first."""
+        engine = self._start(num_requests, DECODE_PROMPT_TOKENS, max_tokens=num_tokens + 1)
+        if len(engine.step()) < num_requests:
+            raise OptionError(
+                f"{num_requests} prompts of {DECODE_PROMPT_TOKENS} tokens do not fit one step; "
+                "lower the batch, or raise max_batch_tokens or kv_cache_size"
+            )
+        return self._time_decode(engine, num_requests, DECODE_PROMPT_TOKENS, num_tokens)
+
+    def decoder_at_depth(self, depth: int, num_tokens: int) -> Callable[[], Run]:
+        """Decodes after one long prompt, which stays cached so long as nothing else is run."""
+        engine, prompt = self._new_engine(), self._new_prompt(depth)
+
+        def decode() -> Run:
+            self._submit(engine, prompt, num_tokens + 1)
+            while engine.has_work and not engine.step():
+                pass
+            return self._time_decode(engine, 1, depth, num_tokens)
+
+        return decode
+
+    def _time_decode(self, engine: Engine, num_requests: int, depth: int, num_tokens: int) -> Run:
+        seconds, num_steps = _time_to_end(engine)
+        total = num_requests * num_tokens
+        num_keys = num_requests * self._work.count_keys(range(depth, depth + num_tokens))
+        kv_bytes = num_keys * self.backend.page_bytes / self.backend.page_size
+        return Run(
+            total,
+            seconds,
+            weight_multiplies=total * (self._work.per_token + self._work.per_reading),
+            attention_multiplies=num_keys * self._work.per_key,
+            bytes_read=num_steps * self._step_bytes + kv_bytes,
+        )
+
+    def summarize(self, runs: list[Run], samples: list[Limits]) -> Result:
+        return Result(_median_run(runs).tokens_per_second, None, None)
+
+    def _start(self, num_requests: int, num_prompt_tokens: int, max_tokens: int) -> Engine:
+        engine = self._new_engine()
+        for _ in range(num_requests):
+            self._submit(engine, self._new_prompt(num_prompt_tokens), max_tokens)
+        return engine
+
+    def _new_engine(self) -> Engine:
+        return make_engine(self.backend, self._options, drafter=None)
+
+    def _new_prompt(self, num_tokens: int) -> list[int]:
+        return self._random.choices(range(self.model.vocab_size), k=num_tokens)
+
+    def _submit(self, engine: Engine, prompt: list[int], max_tokens: int) -> None:
+        params = SamplingParams(max_tokens=max_tokens, ignore_eos=True)
+        engine.scheduler.add(*self._builder.choices(self._builder.prompt_ids(prompt), params))
+
+
+class Bench(EngineBench):
+    """On the CPU."""
+
+    backend: CpuBackend
+
+    def __init__(self, model: str | os.PathLike[str], options: EngineOptions) -> None:
+        super().__init__(model, options)
+        self._step_bytes = self.backend.step_bytes
+        self._runtime = _native.Runtime(self.backend.isa, self.backend.num_threads)
+        self._probe = _native.allocate(min(_PROBE_BYTES, machine.available_memory() // 2))
+        self._probe.fill(1)
+        # The best way to read differs between machines. It is chosen once, since the best of
+        # several noisy readings would overstate the limit.
+        trials = dict.fromkeys((1, 2, 4, 8), 0.0)
+        for count in [*trials] * 3:
+            trials[count] += self._runtime.measure_bandwidth(self._probe, count) or 0
+        self._num_streams = max(trials, key=trials.__getitem__)
+
+    def measure_limits(self) -> Limits:
+        weights = self.backend.weight_format
+        return Limits(
+            self._runtime.measure_bandwidth(self._probe, self._num_streams),
+            self._runtime.measure_multiply_rate(_native.Format.f32),
+            self._runtime.measure_multiply_rate(_native.Format.bf16x2),
+            self._runtime.measure_multiply_rate(
+                _native.Format.q8 if weights.holds_floats else weights
+            ),
+        )
+
+    def summarize(self, runs: list[Run], samples: list[Limits]) -> Result:
+        """The median run against the median limits."""
+        limits = median_limits(samples)
+        run = _median_run(runs)
+        bandwidth, float_rate = limits.bytes_per_second, limits.float_multiplies_per_second
+        weight_rate = float_rate
+        if not self.backend.weight_format.holds_floats:
+            weight_rate = limits.integer_multiplies_per_second
+        elif self.backend.weight_format is _native.Format.bf16x2:
+            weight_rate = limits.bfloat_multiplies_per_second
+        if not (bandwidth and float_rate and weight_rate):
+            return Result(run.tokens_per_second, None, None)
+        least_seconds = run.weight_multiplies / weight_rate + run.attention_multiplies / float_rate
+        return Result(
+            run.tokens_per_second,
+            run.bytes_read / bandwidth / run.seconds,
+            least_seconds / run.seconds,
+        )
+
+
+def median_limits(samples: list[Limits]) -> Limits:
+    columns = zip(*(vars(sample).values() for sample in samples), strict=True)
+    return Limits(*(None if None in column else statistics.median(column) for column in columns))
+
+
+def _median_run(runs: list[Run]) -> Run:
+    return sorted(runs, key=lambda run: run.seconds)[len(runs) // 2]
+
+
+def _time_to_end(engine: Engine) -> tuple[float, int]:
+    started = time.perf_counter()
+    num_steps = 0
+    while engine.has_work:
+        num_steps += 1
+        for update in engine.step():
+            if update.error is not None:
+                raise GenerationError(update.error)
+    return time.perf_counter() - started, num_steps

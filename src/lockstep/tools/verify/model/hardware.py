@@ -1,0 +1,56 @@
+"""The axes for which the model is loaded again: threads, ranks and instruction sets."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lockstep.backends.cpu.backend import CpuBackend
+from lockstep.engine.request import Request
+from lockstep.models.work import Work
+from lockstep.tools.verify.model.subject import Subject
+from lockstep.tools.verify.rows import Trial
+
+# For each thread. The scalar reference takes about 8 s for them on a 2.8 GHz Xeon.
+_SCALAR_MULTIPLIES = 2e9
+
+
+def threads(subject: Subject, before: int) -> Trial:
+    step = subject.options.tp  # one for each rank
+    backend = subject.reload(threads=before - step if before >= 2 * step else before + step)
+    assert isinstance(backend, CpuBackend)
+    evidence = f"{backend.num_threads} in place of {before}"
+    return _trial(subject, subject.cases, evidence, backend.num_threads != before)
+
+
+def ranks(subject: Subject) -> Trial:
+    before = subject.options.tp
+    size = 2 if before == 1 else 1
+    subject.reload(tp=size)  # it returns only once every rank holds its share
+    return _trial(subject, subject.cases, f"--tp {size} in place of {before}", True)
+
+
+def instruction_set(subject: Subject, isa: str, before: str) -> Trial:
+    backend = subject.reload(isa=isa)
+    assert isinstance(backend, CpuBackend)
+    if backend.isa != isa:
+        return Trial([], "these kernels failed their check at load, and are not used", False)
+    requests: Sequence[Request] = subject.cases
+    if isa == "scalar":
+        work = Work.of(subject.spec)
+        budget = _SCALAR_MULTIPLIES * backend.num_threads / (work.per_token + work.per_reading)
+        requests = _within(requests, int(budget))
+    return _trial(subject, requests, f"in place of {before}", True)
+
+
+def _within(cases: Sequence[Request], num_tokens: int) -> list[Request]:
+    """The cases that so many tokens pay for. The first two are always run, if only in part."""
+    chosen = list(cases[:2])
+    share = (num_tokens - sum(len(case.prompt) for case in chosen)) // 2
+    chosen = [replace(case, max_tokens=max(2, min(share, case.max_tokens))) for case in chosen]
+    for case in cases[2:]:
+        if sum(len(x.prompt) + x.max_tokens for x in [*chosen, case]) <= num_tokens:
+            chosen.append(case)
+    return chosen
+
+
+def _trial(subject: Subject, requests: Sequence[Request], evidence: str, is_new: bool) -> Trial:
+    return Trial(subject.pairs(subject.rig().together(requests)), evidence, is_new)

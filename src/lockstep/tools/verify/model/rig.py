@@ -1,0 +1,111 @@
+"""An engine that is stepped by hand, and watched, so that an axis can show what it exercised."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from lockstep.base.errors import GenerationError
+from lockstep.engine.engine import Engine
+from lockstep.engine.plan import Backend, Plan, short_context_of
+from lockstep.engine.request import Request, TokenScore, Update
+from lockstep.engine.sequence import TokenSequence
+from lockstep.engine.speculation.policy import Drafter
+from lockstep.tools.verify.rows import NotApplicableError
+
+
+class Outcome:
+    """What came of one request."""
+
+    def __init__(self) -> None:
+        self.tokens: list[TokenScore] = []
+        self.prompt_scores: list[TokenScore] = []
+        self.num_cached_tokens = self.num_drafted = self.num_accepted = 0
+        self.was_interrupted = False  # between two of its tokens
+
+    def add(self, update: Update) -> None:
+        if update.error is not None:
+            raise GenerationError(update.error)
+        self.tokens += update.tokens
+        self.prompt_scores += update.prompt_scores
+        self.num_cached_tokens += update.num_cached_tokens
+        self.num_drafted += update.num_drafted
+        self.num_accepted += update.num_accepted
+
+
+Results = list[tuple[Request, Outcome]]
+
+
+class Step(NamedTuple):
+    num_sequences: int
+    num_decoding: int
+    cuts: list[int]  # the positions at which a prompt broke off
+
+
+class _Watched:
+    """A back end with as many pages as an axis wants, which notes the shape of each step."""
+
+    def __init__(self, backend: Backend, num_pages: int) -> None:
+        self._backend = backend
+        self.page_size, self.num_pages, self.costs = backend.page_size, num_pages, backend.costs
+        self.short_context = short_context_of(backend)
+        self.steps: list[Step] = []
+
+    def run(self, plan: Plan) -> list[TokenScore]:
+        segments = plan.segments
+        num_decoding = sum(0 < s.start == len(s.tokens) - 1 for s in segments)
+        cuts = [s.stop for s in segments if s.stop < len(s.tokens)]
+        self.steps.append(Step(len(segments), num_decoding, cuts))
+        return self._backend.run(plan)
+
+
+class Rig:
+    def __init__(
+        self,
+        backend: Backend,
+        max_batch_tokens: int,
+        *,
+        prefix_cache: bool = False,
+        num_pages: int | None = None,
+        drafter: Drafter | None = None,
+    ) -> None:
+        require_pages(backend, num_pages or 0)
+        watched = _Watched(backend, num_pages or backend.num_pages)
+        self._engine = Engine(watched, max_batch_tokens, prefix_cache, drafter)
+        self.steps = watched.steps
+
+    def together(self, requests: Sequence[Request], *, stagger: int = 0) -> Results:
+        """Each arrives `stagger` steps after the one before."""
+        engine, scheduler = self._engine, self._engine.scheduler
+        outcomes: defaultdict[int, Outcome] = defaultdict(Outcome)
+
+        def step() -> None:
+            for update in engine.step():
+                outcomes[update.request_id].add(update)
+            for request_id in scheduler.waiting.jobs:
+                outcomes[request_id].was_interrupted |= bool(outcomes[request_id].tokens)
+
+        for request in requests:
+            scheduler.add(request)
+            for _ in range(stagger):
+                if engine.has_work:
+                    step()
+        while engine.has_work:
+            step()
+        return [(request, outcomes[request.id]) for request in requests]
+
+    def one_by_one(self, requests: Iterable[Request]) -> Results:
+        return [result for request in requests for result in self.together([request])]
+
+    def count_cached_pages(self, request: Request) -> int:
+        """Of its prompt."""
+        pool = self._engine.scheduler.pool
+        return len(pool.match(TokenSequence(request.prompt, pool).page_keys()))
+
+
+def count_pages(backend: Backend, num_tokens: int) -> int:
+    return -(-num_tokens // backend.page_size)
+
+
+def require_pages(backend: Backend, num_pages: int) -> None:
+    if num_pages > backend.num_pages:
+        raise NotApplicableError(f"it needs a KV cache of {num_pages * backend.page_size} tokens")

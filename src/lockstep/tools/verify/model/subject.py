@@ -1,0 +1,83 @@
+"""A loaded model with its cases, and the answers that each of them gets alone."""
+
+import gc
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from lockstep.backends.loaded import LoadedBackend
+from lockstep.base.errors import OptionError
+from lockstep.base.options import EngineOptions
+from lockstep.engine.request import Request, TokenScore
+from lockstep.loading.blueprint import read_blueprint
+from lockstep.loading.model import Capacity, build_model, load_backend
+from lockstep.tools.verify.answers import Answer, Pair, Token
+from lockstep.tools.verify.model import cases
+from lockstep.tools.verify.model.rig import Results, Rig
+from lockstep.tools.verify.rows import NotApplicableError
+
+
+class Subject:
+    def __init__(self, name: str, options: EngineOptions) -> None:
+        blueprint = read_blueprint(name, options)
+        self.name, self.options = name, blueprint.options
+        self.backend = load_backend(blueprint)
+        self.spec = blueprint.spec
+        self.model = build_model(blueprint, Capacity.of(self.backend))
+        writer = cases.CaseWriter(self.model, blueprint.source.spec.max_context)
+        self.cases, self.neighbours = writer.cases(), writer.neighbours()
+        rig = self.rig()
+        self.alone = {request.id: own.tokens for request, own in rig.one_by_one(self.cases)}
+        self.cuts_alone = {cut for step in rig.steps for cut in step.cuts}
+
+    @property
+    def digest(self) -> str:
+        answers = [self._answer(request, self.alone[request.id]) for request in self.cases]
+        contents = [[(token.id, token.bits) for token in answer.tokens] for answer in answers]
+        return f"v{cases.VERSION}_" + hashlib.sha256(json.dumps(contents).encode()).hexdigest()[:32]
+
+    def rig(self, **settings: Any) -> Rig:
+        """A new engine on the loaded weights."""
+        return Rig(self.backend, self.options.max_batch_tokens, **settings)
+
+    def pairs(self, results: Results) -> list[Pair]:
+        """Each with its answer alone, or the start of that if it asked for fewer tokens."""
+        return [
+            self.pair(request, self.alone[request.id][: request.max_tokens], outcome.tokens)
+            for request, outcome in results
+            if request.id in self.alone
+        ]
+
+    def pair(
+        self, request: Request, expected: Sequence[TokenScore], actual: Sequence[TokenScore]
+    ) -> Pair:
+        return self._answer(request, expected), self._answer(request, actual)
+
+    def unload(self) -> None:
+        """So that a model that fills the memory can be loaded again."""
+        vars(self).pop("backend", None)
+        gc.collect()
+        if self.options.device == "cuda":
+            from lockstep.backends.cuda.device import Device
+
+            Device().free_bytes()  # which has torch give back what it keeps, for other processes
+
+    def reload(self, **changes: Any) -> LoadedBackend:
+        self.unload()
+        try:
+            self.backend = load_backend(read_blueprint(self.name, replace(self.options, **changes)))
+        except OptionError as error:
+            raise NotApplicableError(str(error)) from None
+        return self.backend
+
+    def _answer(self, request: Request, scores: Sequence[TokenScore]) -> Answer:
+        tokenizer = self.model.tokenizer
+        tokens = [
+            Token(tokenizer.token_bytes(id).decode(errors="replace"), id, logprob, alternatives)
+            for id, logprob, alternatives in scores
+        ]
+        seed = request.sampling.seed if cases.is_sampled(request) else None
+        prompt = tokenizer.decode(request.prompt) or str(list(request.prompt))
+        return Answer(prompt, seed, "".join(token.text for token in tokens), tokens)
