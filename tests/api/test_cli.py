@@ -204,6 +204,6 @@ def test_a_broken_standard_stream_is_one_line_too(model, redirection, cause):
 def test_commands_and_python_take_the_same_engine_options():
     names = [field.name for field in dataclasses.fields(EngineOptions)]
     assert list(ENGINE_FLAGS) == list(EngineArguments.__annotations__)
-    assert names == [*ENGINE_FLAGS, "num_tenants", "kv_is_promised"]
-    with pytest.raises(OptionError, match="num_tenants"):
-        EngineOptions.parse({"num_tenants": 2})
+    assert names == list(ENGINE_FLAGS)
+    with pytest.raises(OptionError, match="num_threads"):
+        EngineOptions.parse({"num_threads": 2})

@@ -44,7 +44,7 @@ def engines(monkeypatch):
         seen.prepare(seen.puppet)
         return loaded._replace(backend=seen.puppet)
 
-    def start(name, options, step_timeout):
+    def start(name, options, *_):
         started = start_here(functools.partial(load, name), options)
         seen.engine = started.engine
         return started

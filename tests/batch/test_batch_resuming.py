@@ -45,7 +45,7 @@ class Batch:
 
 @pytest.fixture
 def batch(tiny_model, tmp_path, monkeypatch):
-    def start(name, options, step_timeout):  # a thread is quicker to start than a process
+    def start(name, options, *_):  # a thread is quicker to start than a process
         return start_here(functools.partial(load_weights, name), options)
 
     monkeypatch.setattr(answering, "start_in_worker", start)

@@ -24,7 +24,7 @@ def on_a_thread(script=()):
         puppets[-1].script = script
         return loaded._replace(backend=puppets[-1])
 
-    def start(name, options, step_timeout):
+    def start(name, options, *_):
         return start_here(functools.partial(load, name), options)
 
     with pytest.MonkeyPatch.context() as patch:

@@ -12,7 +12,7 @@ import pytest
 
 from lockstep import LockstepError, ModelError, OptionError
 from lockstep.base.errors import BackendLostError
-from lockstep.base.options import EngineOptions
+from lockstep.base.options import EngineOptions, MemoryShare
 from lockstep.engine.request import Request, Sampling
 from lockstep.integrations.ray import front
 from lockstep.integrations.ray.placing import most_on_a_node
@@ -136,7 +136,8 @@ def test_tenants_share_the_memory_and_a_successor_needs_none_to_be_free(blueprin
         return backend.num_pages * backend.page_bytes
 
     monkeypatch.setattr("lockstep.base.machine.available_memory", lambda: 1 << 30)
-    alone, shared = (kv_bytes(blueprint.recipe(kv_cache_size=None, num_tenants=n)) for n in (1, 4))
+    placed = (replace(blueprint, memory_share=MemoryShare(n)) for n in (1, 4))
+    alone, shared = (kv_bytes(x.recipe(kv_cache_size=None)) for x in placed)
     assert round(alone / shared, 2) == 4
     monkeypatch.setattr("lockstep.base.machine.available_memory", lambda: 300 << 20)
     with pytest.raises(OptionError, match="does not fit"):

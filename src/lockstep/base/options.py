@@ -3,7 +3,7 @@
 import datetime
 import os
 from dataclasses import dataclass
-from typing import Self, TypedDict
+from typing import NamedTuple, Self, TypedDict
 
 from lockstep.base.checks import Checker
 from lockstep.base.errors import OptionError
@@ -62,9 +62,6 @@ class EngineOptions:
     generation_config: bool = True
     modalities: str | None = None
     date: datetime.date | None = None
-    # `parse` refuses these: they are for whoever starts an engine beside or after another.
-    num_tenants: int = 1  # engines that may share the machine's memory
-    kv_is_promised: bool = False  # requests were accepted against `kv_cache_size`
 
     @classmethod
     def parse(cls, arguments: EngineArguments) -> Self:
@@ -77,6 +74,14 @@ class EngineOptions:
         if given.get("device") == "cuda":
             given.setdefault("max_batch_tokens", _CUDA_BATCH_TOKENS)
         return cls(**{name: _parse(name, value) for name, value in given.items()})  # type: ignore[arg-type]
+
+
+class MemoryShare(NamedTuple):
+    """How much of the machine's free memory an engine may count on for its KV cache."""
+
+    num_engines: int = 1  # that share the machine
+    # A restarted worker must have the first one's cache, whatever memory is free by then.
+    is_restart: bool = False
 
 
 def _parse(name: str, value: object) -> object:

@@ -6,7 +6,7 @@ import json
 import logging
 import os
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import msgspec
@@ -16,7 +16,7 @@ from lockstep.backends.cpu.backend import arithmetic_of, check_supported
 from lockstep.backends.cuda import limits as cuda_limits
 from lockstep.base.disk_cache import DiskCache
 from lockstep.base.errors import FingerprintError, ModelError, OptionError, one_line
-from lockstep.base.options import EngineOptions
+from lockstep.base.options import EngineOptions, MemoryShare
 from lockstep.checkpoint.files import open_model
 from lockstep.loading.fingerprints import Identity, identity_of_text, select_options
 from lockstep.loading.generation_config import GenerationConfigError
@@ -34,6 +34,7 @@ class Blueprint:
     source: Source
     spec: ModelSpec  # for the context that was asked for
     options: EngineOptions
+    memory_share: MemoryShare = field(default_factory=MemoryShare)
 
     def recipe(self, **changes: Any) -> str:
         """For `follow_recipe` in another process, which reads no file but the model's own."""
@@ -42,11 +43,14 @@ class Blueprint:
         options = replace(options, revision=revision, expect_fingerprint=None, **changes)
         # The standard library's JSON carries file names that are not UTF-8.
         found = asdict(self.source.modalities)
-        return json.dumps([self.name, asdict(options), self.commit, found, self._contents()])
+        rest = [self.commit, found, self._contents(), self.memory_share]
+        return json.dumps([self.name, asdict(options), *rest])
 
     def recipe_for_successor(self, kv_bytes: int) -> str:
         """Requests are checked against the first worker's cache, whatever memory is free later."""
-        return self.recipe(kv_cache_size=kv_bytes, kv_is_promised=True)
+        return replace(self, memory_share=MemoryShare(is_restart=True)).recipe(
+            kv_cache_size=kv_bytes
+        )
 
     def identity(self, arithmetic: dict[str, Any]) -> Identity:
         """`arithmetic` is the back end's."""
@@ -126,7 +130,7 @@ def _is_selecting(options: EngineOptions) -> bool:
 
 
 def follow_recipe(recipe: str) -> Blueprint:
-    name, options, commit, found, contents = json.loads(recipe)
+    name, options, commit, found, contents, share = json.loads(recipe)
     modalities = msgspec.convert(found, Modalities)
     logging.disable(logging.WARNING)  # the process that wrote the recipe gave these warnings
     try:
@@ -138,7 +142,7 @@ def follow_recipe(recipe: str) -> Blueprint:
         logging.disable(logging.NOTSET)
     if blueprint._contents() != contents:
         raise ModelError(f"the files of {name} have changed since they were first read")
-    return blueprint
+    return replace(blueprint, memory_share=MemoryShare(*share))
 
 
 def _remembered_commit(name: str) -> str | None:

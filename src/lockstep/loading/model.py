@@ -101,9 +101,9 @@ def load_backend(blueprint: Blueprint, beside: LoadedBackend | None = None) -> L
 
 
 def _load_on_cpu(blueprint: Blueprint, beside: CpuBackend | None) -> CpuBackend:
-    tensors, options = blueprint.source.tensors, blueprint.options
+    tensors, options, share = blueprint.source.tensors, blueprint.options, blueprint.memory_share
     with start_ranks(blueprint) as team:
-        return CpuBackend(blueprint.spec, tensors, options, DiskCache(), team, beside)
+        return CpuBackend(blueprint.spec, tensors, options, DiskCache(), team, share, beside)
 
 
 def build_model(blueprint: Blueprint, capacity: Capacity) -> Model:

@@ -45,10 +45,10 @@ def start_ranks(blueprint: Blueprint) -> Iterator[Team]:
 
 def _load(recipe: str, rank: str, memory: str) -> CpuBackend:
     blueprint = follow_recipe(recipe)
-    options, tensors = blueprint.options, blueprint.source.tensors
+    options, tensors, share = blueprint.options, blueprint.source.tensors, blueprint.memory_share
     with loading(blueprint.name):
         team = Team(int(rank), options.tp, int(memory))
-        backend = CpuBackend(blueprint.spec, tensors, options, DiskCache(), team)
+        backend = CpuBackend(blueprint.spec, tensors, options, DiskCache(), team, share)
     tensors.check_unchanged()
     return backend
 

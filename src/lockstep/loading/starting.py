@@ -79,7 +79,6 @@ def load_drafter(model: Model, backend: LoadedBackend, options: EngineOptions) -
         quantize="q8" if options.device == "cpu" else None,
         max_batch_tokens=options.max_batch_tokens,
         generation_config=False,
-        kv_is_promised=options.kv_is_promised,
     )
     small, small_backend = load(options.speculate, own, backend, model.modalities)
     vocabulary = range(model.vocab_size)

@@ -17,7 +17,7 @@ from lockstep.backends.stored import matrices_of
 from lockstep.base import machine
 from lockstep.base.disk_cache import DiskCache
 from lockstep.base.errors import ModelError, OptionError, one_line
-from lockstep.base.options import EngineOptions
+from lockstep.base.options import EngineOptions, MemoryShare
 from lockstep.base.sizes import format_size
 from lockstep.checkpoint.tensors import Tensors
 from lockstep.engine.plan import Costs, Plan
@@ -68,10 +68,12 @@ class CpuBackend:
         options: EngineOptions,
         cache: DiskCache,
         team: Team,
+        memory_share: MemoryShare,
         beside: "CpuBackend | None" = None,
     ) -> None:
         self.spec, self.team, self.short_context = spec, team, spec.short_context
         self.arithmetic = arithmetic_of(spec, options)
+        self._memory_share: MemoryShare = beside._memory_share if beside else memory_share
         own = shard(spec, team.rank, team.size)
         kv_format = _native.Format[self.arithmetic["kv_dtype"]]
         weights = PackedWeights(own, tensors, options)
@@ -166,7 +168,7 @@ class CpuBackend:
     def _count_pages(self, options: EngineOptions, beside: "CpuBackend | None") -> int:
         spec, as_floats = self.spec, self.weight_format.holds_floats
         memory_left = _memory_left_after(self.weight_bytes, spec, options, as_floats)
-        if options.kv_is_promised:  # pages take memory only as they are used
+        if self._memory_share.is_restart:  # pages take memory only as they are used
             memory_left = sys.maxsize
         if beside:
             if (both := beside.num_pages * (self.page_bytes + beside.page_bytes)) > memory_left:
@@ -177,7 +179,7 @@ class CpuBackend:
             return beside.num_pages
         num_bytes = options.kv_cache_size
         if num_bytes is None:
-            share = memory_left // options.num_tenants
+            share = memory_left // self._memory_share.num_engines
             context = options.max_context or spec.max_context
             context_bytes = -(-context // self.page_size) * self.page_bytes
             num_bytes = min(max(DEFAULT_KV_BYTES, context_bytes), share // 2)

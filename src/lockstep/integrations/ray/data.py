@@ -63,7 +63,10 @@ def run_on_ray(job: Job, lines: Iterator[Line]) -> Iterator[Answers]:
             for name in ("chat_template", "modalities")
             if (path := getattr(placed.options, name)) is not None
         }
-        job = replace(job, model=placed.name, options=replace(placed.options, **files))
+        options = replace(placed.options, **files)
+        job = replace(
+            job, model=placed.name, options=options, num_engines=placed.memory_share.num_engines
+        )
         with contextlib.closing(_records(job, lines, num_cpus)) as records:
             yield Answers(read_record(next(records)).lockstep, records)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lockstep.base.errors import OptionError
 from lockstep.base.machine import default_num_threads
-from lockstep.base.options import MAX_THREADS, EngineOptions
+from lockstep.base.options import MAX_THREADS, EngineOptions, MemoryShare
 from lockstep.integrations.ray.cluster import LOCAL
 from lockstep.loading.blueprint import Blueprint, read_blueprint
 
@@ -31,12 +31,14 @@ def place(blueprint: Blueprint, address: str, num_engines: int) -> tuple[Bluepri
     else:
         nodes = [int(x["Resources"].get("CPU", 0)) for x in ray.nodes() if x["Alive"]]  # type: ignore[no-untyped-call]
     threads = options.threads or max(options.tp, largest_share(nodes, num_engines))
-    tenants = num_engines if address == LOCAL else most_on_a_node(nodes, num_engines, threads)
+    share = MemoryShare(
+        num_engines if address == LOCAL else most_on_a_node(nodes, num_engines, threads)
+    )
     # A node may have cached another commit.
-    options = replace(options, threads=threads, num_tenants=tenants, revision=blueprint.commit)
+    options = replace(options, threads=threads, revision=blueprint.commit)
     if options.speculate and options.speculate != "ngram":
         options = replace(options, speculate=_absolute(options.speculate))
-    placed = replace(blueprint, name=_absolute(blueprint.name), options=options)
+    placed = replace(blueprint, name=_absolute(blueprint.name), options=options, memory_share=share)
     return placed, 0 if address == LOCAL else threads
 
 

@@ -154,7 +154,7 @@ def _start(job: Job) -> Started:
 
     It is not asked for at once, since that would need a KV cache that holds all of it.
     """
-    started = start_in_worker(job.model, job.options, job.settings.step_timeout)
+    started = start_in_worker(job.model, job.options, job.settings.step_timeout, job.num_engines)
     own, earlier = started.model.full_context, job.earlier_context
     if earlier in (None, own) or job.options.max_context is not None:
         return started

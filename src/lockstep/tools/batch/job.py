@@ -20,6 +20,7 @@ class Job:
     options: EngineOptions  # with a date, so that a run does not notice midnight
     settings: ServerSettings  # with a default seed
     earlier_context: int | None  # of the output, if it has been begun
+    num_engines: int = 1  # that share one machine's memory
 
     @classmethod
     def parse(cls, model: str, flags: Mapping[str, Any], earlier: Origin | None) -> Self:
