@@ -1,162 +1,132 @@
-"""A chat template that loops or allocates without end is stopped, and an honest one never is."""
+"""A chat template that loops or grows without end is stopped, and a real one is not."""
 
+import time
 import tracemalloc
 
 import pytest
 
-from lockstep import ModelError, RequestError
-from lockstep.text.prompts.sandbox.environment import Template
+from lockstep import LLM, ModelError, RequestError
+from lockstep.text.prompts import sandbox
+from lockstep.text.prompts.sandbox import Template
 from support import tiny
-from support.formats import HELLO, chat_in
+from support.formats import FORMATS, HELLO, TIME, chat_in
 from support.serving import serve
 
-STEPS, TEXT, MEMORY, NUMBER = "too many steps", "too much text", "too much memory", "large a number"
+SLOW, LONG, PRINTS = "s of CPU time", "string or list longer than", "prints more than"
+NUMBER, DEEP = "number of more than 1024 bits", "recursion goes too deep"
 LOOPS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
 
 
-def repeated(start, step, end="", count=99999):
-    """`s` is a long string."""
+@pytest.fixture
+def little_time(monkeypatch):
+    monkeypatch.setattr(sandbox, "BASE_CPU_SECONDS", 0.2)
+
+
+def repeated(start, step):
     return (
-        f"{{% set s = 'x' * 99999 %}}{{% set ns = namespace(x={start}) %}}"
-        f"{{% for i in range({count}) %}}{{% set ns.x = {step} %}}{{% endfor %}}{end}"
+        f"{{% set ns = namespace(x={start}) %}}"
+        f"{{% for i in range(99999) %}}{{% set ns.x = {step} %}}{{% endfor %}}"
     )
 
 
-def doubled(end):
-    """It takes no memory until it is printed, compared or hashed."""
-    return repeated("()", "(ns.x, ns.x)", end, 60)
-
-
-HUGE = """'x' * 10**10; [0] * 10**10; 'x' | center(10**10); 'x'.ljust(10**10)
-    ; 'a\\nb' | indent(10**10)
-    ; range(99999) | join('x' * 99999); ('x' * 99999).join(['a'] * 99999); '%9999999999d' % 1
-    ; '%*d' | format(10**10, 1); '{:9999999999}'.format(1); '%9999999999d' is odd
-    ; ('x' * 99999) | replace('x', 'y' * 99999); ('x' * 99999).replace('', 'y' * 99999)
-    ; [[1]] | tojson(indent=10**10); [1] | batch(10**10, 0) | list; '\\t'.expandtabs(10**9)
-    ; (1).to_bytes(10**10, 'big'); 1 | round(10**10, 'ceil'); ['x' * 99999] * 99999
-    ; (['x'] * 99999) | map('center', 99999) | list; ('x' * 999).translate({120: 'y' * 999999})"""
 ENDLESS = [
-    *((f"{{{{ {expression.strip()} }}}}", MEMORY) for expression in HUGE.split(";")),
-    (LOOPS, STEPS),
-    (LOOPS.replace("b in range(99999)", "b in range(99999) if false"), STEPS),
-    (
-        "{% macro f(n) %}{% if n %}{{ f(n - 1) ~ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
-        STEPS,
-    ),
-    ("{{ 10 ** (10 ** 10) }}", NUMBER),
+    LOOPS,
+    "{% set all = range(99999) | list %}" + LOOPS.replace("range(99999)", "all"),
+    "{% set s = 'x' * 99999 %}{% for a in s %}{% for b in s if false %}{% endfor %}{% endfor %}",
+    "{% macro f(n) %}{% if n %}{% set x = [f(n - 1), f(n - 1)] %}{% endif %}{% endmacro %}"
+    "{{ f(60) }}",
+    "{{ [1] | slice(10**10) | select('none') | list }}",
+]
+HUGE = [
+    ("{{ 'x' * 10**10 }}", LONG),
+    ("{{ 10**10 * [0] }}", LONG),
+    ("{{ ['x' * 99999] * 99999 }}", LONG),
+    ("{{ 2 ** (10**10) }}", NUMBER),
     ("{{ 10**10**10**10 }}", NUMBER),
     (repeated("3", "ns.x * ns.x"), NUMBER),
-    (repeated("'x'", "ns.x + ns.x"), MEMORY),
-    (repeated("'x'", "ns.x ~ ns.x"), MEMORY),
-    (repeated("[0]", "ns.x + ns.x"), MEMORY),
-    (repeated("[]", "[ns.x, s ~ i]"), MEMORY),
-    (repeated("0", "'y' in s"), TEXT),
-    (repeated("0", "s[1:]"), TEXT),
-    ("{% set x %}{% for i in range(99999) %}" + "x" * 999 + "{% endfor %}{% endset %}", MEMORY),
-    ("{% set ns = namespace() %}{% set ns.x = ns %}{{ [ns, ns] }}", MEMORY),
-    (doubled("{{ ns.x }}"), MEMORY),
-    (doubled("{{ ns.x == ns.x[:] }}"), MEMORY),
-    (doubled("{{ messages[0][ns.x] }}"), MEMORY),
+    (repeated("'x'", "ns.x + ns.x"), LONG),
+    (repeated("'x'", "ns.x ~ ns.x"), LONG),
+    (repeated("'x'", "[ns.x, ns.x] | join"), LONG),
+    (repeated("'x'", "ns.x.replace('x', 'xx')"), LONG),
+    (repeated("[0]", "ns.x + ns.x"), LONG),
+    ("{% for i in range(99999) %}{{ 'x' * 999 }}{% endfor %}", PRINTS),
+    ("{% set x %}{% for i in range(99999) %}" + "x" * 999 + "{% endfor %}{% endset %}", PRINTS),
+    ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", DEEP),
 ]
 
 
-@pytest.mark.parametrize(("source", "cause"), ENDLESS, ids=range(len(ENDLESS)))
-def test_an_endless_template_is_stopped(source, cause):
+@pytest.mark.parametrize("source", ENDLESS, ids=range(len(ENDLESS)))
+def test_an_endless_template_is_stopped(source, little_time):
+    with pytest.raises(RequestError, match=f"the chat template was stopped: .*{SLOW}"):
+        chat_in("described", source).prompt()
+
+
+@pytest.mark.parametrize(("source", "cause"), HUGE, ids=range(len(HUGE)))
+def test_a_huge_value_is_refused(source, cause):
     with pytest.raises(RequestError, match=f"the chat template was stopped: .*{cause}"):
         chat_in("described", source).prompt()
 
 
-@pytest.mark.parametrize("source", ["{{ 'x' * 10**8 }}", "{{ 'x' | center(100000000) }}"])
-def test_nothing_large_is_made_first_not_even_to_compile(source):
+def test_a_huge_product_is_not_made_first_not_even_to_compile():
     tracemalloc.start()
     try:
-        with pytest.raises(RequestError, match=MEMORY):
-            Template(source).render({})
+        with pytest.raises(RequestError, match=LONG):
+            Template("{{ 'x' * 100000000 }}").render({})
         assert tracemalloc.get_traced_memory()[1] < 10**7
     finally:
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize(
-    "source",
-    [
-        "{% macro f(s) %}{{ f(s ~ 'x') }}{% endmacro %}{{ f(S) }}",
-        "{% macro f() %}{% set s = S %}{{ f() }}{% endmacro %}{{ f() }}",
-        "{% macro f() %}{{ S + f() }}{% endmacro %}{{ f() }}",
-        "{% for a in [0] recursive %}{% set s = S.split() %}{{ loop([0]) }}{% endfor %}",
-        "{% block b %}{% set s = S %}{{ self.b() }}{% endblock %}",
-    ],
-)
-def test_recursion_holds_no_more_than_the_limit(source):
-    template = Template(source.replace("S", "('x' * 500000)"))
-    tracemalloc.start()
-    try:
-        with pytest.raises(RequestError, match=MEMORY):
-            template.render({})
-        assert tracemalloc.get_traced_memory()[1] < 2 * 2**21
-    finally:
-        tracemalloc.stop()
+def test_time_spent_waiting_for_a_core_does_not_count(little_time):
+    assert Template("{{ wait(0.4) }}").render({"wait": time.sleep}) == "None"
 
 
-def test_a_call_that_returns_gives_its_room_back():
-    source = (
-        "{% macro f(n) %}{% set s = 'x' * 50000 %}{{ f(n - 1) if n else '.' }}{% endmacro %}"
-        "{% for _ in range(30) %}{{ f(9) }}{% endfor %}"
-    )
-    assert Template(source).render({}) == "." * 30
-
-
-PRINTED = """X; 'a' ~ X; [{'k': X}]; namespace(k=X); [X] | join; [X] | string | upper; '%s' % X
-    ; [X] | map('string') | list; '{}'.format(X); {'k': X} | xmlattr; ('a' | safe).join([X])"""
-
-
-@pytest.mark.parametrize("printed", [each.strip() for each in PRINTED.split(";")])
-def test_no_address_gets_into_a_prompt(printed):
-    template = Template(
-        "{% for X in [[1] | select, [1] | reverse, 'a'.upper, range, joiner(), self.b][i:i + 1] %}"
-        f"{{{{ {printed} }}}}"
-        "{% endfor %}{% block b %}{% endblock %}"
-    )
-    for index in range(6):
-        with pytest.raises(TypeError, match="cannot be made into text"):
-            template.render({"i": index})
+def test_a_probe_that_was_stopped_does_not_change_later_prompts(monkeypatch):
+    source = FORMATS["hermes"][0] + "{# not yet probed #}"
+    chat = chat_in("hermes", source)
+    chat.prompt()
+    with monkeypatch.context() as patch:
+        patch.setattr(sandbox, "BASE_CPU_SECONDS", -1)
+        with pytest.raises(RequestError, match=SLOW):
+            chat.prompt(tools=[TIME])
+    assert chat.prompt(tools=[TIME]) == chat_in("hermes").prompt(tools=[TIME])
 
 
 @pytest.mark.parametrize(
     ("expression", "cause"),
     [
-        ("['a'] | join(attribute='upper')", "cannot be made into text"),
-        ("'%(a)s' % self", "cannot be made into text"),
-        ("range(1) | tojson(default='{0.index}'.format)", "unexpected keyword argument"),
-        ("'{0.upper}'.format('a')", "cannot look inside"),
-        ("'{0[upper]}'.format('a')", "cannot look inside"),
-        ("(messages[0].keys() - []) | first", "no fixed order"),
+        ("messages | map(attribute='role')", "an object's address"),
+        ("'a' ~ [messages[0]['items']]", "an object's address"),
+        ("strftime_now", "an object's address"),
+        ("(messages[0].keys() - []) | first", "makes a set"),
+        ("messages | random", "No filter named 'random'"),
     ],
 )
-def test_nor_does_anything_else_that_differs_between_runs(expression, cause):
-    with pytest.raises(RequestError, match=cause):
+def test_what_differs_between_runs_is_refused(expression, cause):
+    with pytest.raises((RequestError, ModelError), match=cause):
         chat_in("described", f"{{{{ {expression} }}}}").prompt()
 
 
-def test_what_cannot_be_printed_can_be_compared_and_stored():
-    """A schema with no `items` gives the dict's method of that name."""
+def test_a_message_may_hold_an_address():
+    text = f"What is {object()}?"
+    assert text in chat_in("described").prompt([{"role": "user", "content": text}])
+
+
+def test_the_checks_leave_every_kind_of_block_as_it_is():
     source = (
-        "{% set x = messages[0]['items'] %}{% set ns = namespace(x=x) %}"
-        "{{ x in [ns.x] }} {{ x == messages }} {{ x is eq 1 }} {{ {}.get(x) }} {{ [y] }} "
-        "{{ messages | join(attribute='role') }}"
+        "{% macro twice() %}{{ caller() * 2 }}{% endmacro %}{% call twice() %}a{% endcall %}"
+        "{% filter upper | trim %} b {% endfilter %}{% set c | upper %}c{% endset %}{{ c }}"
+        "{% for x in [[1, 2], 3] if x recursive %}"
+        "{{ loop(x) if x is iterable else loop.length }}{% endfor %}"
+        "{% block d %}{{ 'd' | upper }}{% endblock %}{% with e = 1.5 * 2 %}{{ e }}{% endwith %}"
     )
-    assert Template(source).render({"messages": HELLO}) == "True False False None [Undefined] user"
+    assert Template(source).render({}) == "aaBC222D3.0"
 
 
 def test_what_is_lazy_can_be_written_as_json():
     """llama.cpp's template for DeepSeek R1 does that."""
     source = "{{ messages | map(attribute='role') | tojson }}"
     assert Template(source).render({"messages": HELLO}) == '["user"]'
-
-
-def test_endless_recursion_is_named():
-    with pytest.raises(RequestError, match="recursion goes more than 100 calls deep"):
-        chat_in("described", "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}").prompt()
 
 
 @pytest.mark.parametrize(
@@ -187,7 +157,7 @@ def test_a_quadratic_template_takes_a_long_conversation(count, length):
     assert Template(source).render({"messages": messages}) == "b" * length * count
 
 
-def test_the_server_goes_on_after_a_message_that_a_template_loops_on(model_copy):
+def test_the_server_goes_on_after_a_message_that_a_template_loops_on(model_copy, little_time):
     source = "{% if messages[0].content == 'loop' %}" + LOOPS + "{% endif %}" + tiny.TEMPLATE
     (model_copy / "chat_template.jinja").write_text(source)
     with serve(model_copy) as server:
@@ -195,7 +165,7 @@ def test_the_server_goes_on_after_a_message_that_a_template_loops_on(model_copy)
             server.post("/v1/chat/completions", messages=messages, max_tokens=1)
             for messages in ([{"role": "user", "content": "loop"}], HELLO)
         )
-    assert (looping.status_code, STEPS in looping.text, usual.status_code) == (400, True, 200)
+    assert (looping.status_code, SLOW in looping.text, usual.status_code) == (400, True, 200)
 
 
 def test_a_broken_template_for_tools_stops_the_servers_start(model_copy):
@@ -203,3 +173,9 @@ def test_a_broken_template_for_tools_stops_the_servers_start(model_copy):
     (model_copy / "additional_chat_templates" / "tool_use.jinja").write_text("{% for %}")
     with pytest.raises(ModelError, match="line 1 of the chat template"), serve(model_copy):
         pass
+
+
+def test_a_given_template_that_never_ends_is_refused_at_load(tiny_model, tmp_path, little_time):
+    (path := tmp_path / "mine.jinja").write_text(LOOPS)
+    with pytest.raises(ModelError, match=f"mine.jinja.*{SLOW}"):
+        LLM(tiny_model("llama"), chat_template=path)

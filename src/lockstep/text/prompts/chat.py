@@ -3,7 +3,6 @@
 One thing differs: a marker's text inside a message stays text.
 """
 
-import contextlib
 import datetime
 import hashlib
 import re
@@ -24,7 +23,7 @@ from lockstep.text.prompts.tool_support import Json, ToolSupport, find_tool_supp
 from lockstep.text.tokenizers.base import Tokenizer, any_of
 
 if TYPE_CHECKING:
-    from lockstep.text.prompts.sandbox.environment import Template
+    from lockstep.text.prompts.sandbox import Template
 
 _SAMPLE = "70419285"  # a message that no template holds, and that no change of case alters
 _DROPS_QUESTION = "the chat template leaves out the user's message, which it gets in `messages`"
@@ -90,8 +89,11 @@ class ChatTemplate:
     def check(self) -> None:
         """Raises ModelError for a template that is broken, or that drops a lone message."""
         for each in filter(None, (self, self._for_tools)):
-            if each._prints_question is False:
-                raise ModelError(_DROPS_QUESTION)
+            try:
+                if each._prints_question is False:
+                    raise ModelError(_DROPS_QUESTION)
+            except RequestError as error:  # an overrun
+                raise ModelError(str(error)) from None
 
     def render(self, messages: Sequence[Message], ending: Ending = "new turn") -> str:
         """Only the text, of messages that go to the template as they are."""
@@ -263,8 +265,15 @@ class ChatTemplate:
                 f"the chat template refused the messages: {one_line(error)}"
             ) from None
 
-    def _probe(self, messages: list[Json], tools: list[Json]) -> str:
-        return self._run(_Input(messages, tools, {}), add_generation_prompt=True)
+    def _probe(self, messages: list[Json], tools: list[Json]) -> str | None:
+        """Renders sample messages, or returns None if the template refuses them.
+
+        An overrun is raised: it depends on the clock, so no lasting choice may follow from it.
+        """
+        try:
+            return self._run(_Input(messages, tools, {}), add_generation_prompt=True)
+        except _RefusalError:
+            return None
 
     def _clock(self, date: datetime.date | None = None) -> Json:
         return {"strftime_now": partial(clock.strftime, date or self.default_date)}
@@ -276,7 +285,7 @@ class ChatTemplate:
             raise RequestError(
                 "this model has no chat template; give one with the chat_template option"
             )
-        from lockstep.text.prompts.sandbox.environment import Template
+        from lockstep.text.prompts.sandbox import Template
 
         return Template(self.source)
 
@@ -285,18 +294,21 @@ class ChatTemplate:
         """None as in transformers, unless the template is one that always loops over them."""
         values = {**self._tokenizer.named_tokens, "messages": [{"role": "user", "content": "Hi"}]}
         for tools in (None, list[Json]()):
-            with contextlib.suppress(Exception):
+            try:
                 self._compiled.render(values | self._clock(), tools=tools)
-                return tools
+            except RequestError:  # an overrun
+                raise
+            except Exception:
+                continue
+            return tools
         return None
 
     @cached_property
     def _prints_question(self) -> bool | None:
         """None if it refuses a lone message, but may take other conversations."""
-        try:
-            return _SAMPLE in self._probe([{"role": "user", "content": _SAMPLE}], [])
-        except RequestError:
-            return None if re.search("messages|raise_exception", self.source or "") else False
+        if (text := self._probe([{"role": "user", "content": _SAMPLE}], [])) is not None:
+            return _SAMPLE in text
+        return None if re.search("messages|raise_exception", self.source or "") else False
 
     @cached_property
     def _tool_support(self) -> ToolSupport | None:

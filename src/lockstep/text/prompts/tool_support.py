@@ -8,11 +8,10 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-from lockstep.base.errors import RequestError
 from lockstep.text.answers.tagged import Calls
 
 Json = dict[str, Any]
-Render = Callable[[list[Json], list[Json]], str]
+Render = Callable[[list[Json], list[Json]], str | None]
 
 
 def _tool(name: str, **more: object) -> Json:
@@ -87,10 +86,7 @@ def has_own_format(render: Render) -> bool:
 
 
 def _tried(render: Render, messages: list[Json], tools: list[Json] = _TOOLS) -> str:
-    try:
-        return render(messages, tools)
-    except RequestError:
-        return ""
+    return render(messages, tools) or ""
 
 
 def _lead(text: str) -> str:

@@ -1,1 +1,0 @@
-"""Runs a chat template, which is a program from a stranger, within counted limits."""
