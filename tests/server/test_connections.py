@@ -98,6 +98,28 @@ def test_an_offer_of_another_protocol_may_come_with_a_close(server):
     assert data.startswith(b"HTTP/1.1 200")
 
 
+def test_an_offer_may_arrive_in_pieces_and_a_body_that_looks_like_one_is_left_alone(server):
+    head = [b"POST /tokenize HTTP/1.1", b"Connection: close", b"Transfer-Encoding: chunked", *H2C]
+    chunks = [b'{"prompt": "', b"Upgrade: h2c", b'"}', b""]
+    data = b"\r\n".join([*head, b"", *(b"%x\r\n%b" % (len(x), x) for x in chunks), b""])
+    sock = connect(server)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    for byte in data:
+        sock.sendall(bytes([byte]))
+        time.sleep(0.001)
+    expected = server.request("POST", "/tokenize", {"prompt": "Upgrade: h2c"})
+    assert (expected.status_code, all_of(sock).endswith(expected.content)) == (200, True)
+
+
+def test_a_connection_is_closed_once_it_has_been_idle_for_long(server, monkeypatch):
+    monkeypatch.setattr(connections, "KEEP_ALIVE_SECONDS", 0.3)
+    assert re.findall(rb"HTTP/1.1 (\d+)", all_of(connect(server, HEALTH))) == [b"200"]
+
+
+def test_what_is_not_http_is_refused_at_once(server):
+    assert all_of(connect(server, b"\x16\x03\x01")).startswith(b"HTTP/1.1 400")  # TLS
+
+
 @pytest.mark.parametrize("headers", [(), H2C])
 def test_a_body_may_wait_for_leave_to_continue(server, headers):
     head, gap, body = post(b"Expect: 100-continue", *headers).partition(b"\r\n\r\n")
@@ -163,7 +185,7 @@ def test_connections_never_take_the_last_descriptors(monkeypatch, limits, raised
     calls = []
     monkeypatch.setattr("resource.getrlimit", lambda _: limits)
     monkeypatch.setattr("resource.setrlimit", lambda _, new: calls.append(new))
-    assert connections.Places(8192).limit == places
+    assert connections.ConnectionPool(8192).limit == places
     assert calls == ([(raised, limits[1])] if raised else [])
 
 
@@ -173,7 +195,7 @@ def test_a_limit_that_cannot_be_raised_is_kept_to(monkeypatch):
 
     monkeypatch.setattr("resource.getrlimit", lambda _: (1024, 10**9))
     monkeypatch.setattr("resource.setrlimit", refuse)
-    assert connections.Places(8192).limit == 896
+    assert connections.ConnectionPool(8192).limit == 896
 
 
 def test_an_idle_connection_keeps_no_answer_and_one_that_is_reset_is_forgotten(server):

@@ -10,15 +10,18 @@ import uvicorn
 
 from lockstep.base.errors import OptionError, one_line
 from lockstep.server.app import build_app
-from lockstep.server.connections import Connection, Places
+from lockstep.server.connections import (
+    KEEP_ALIVE_SECONDS,
+    Connection,
+    ConnectionPool,
+    reporting_to_connections,
+)
 from lockstep.server.service import Service
 from lockstep.server.settings import KEY_VARIABLE, ServerSettings
 
 if TYPE_CHECKING:
     from lockstep.server.stream.server import StreamServer
 
-# Longer than clients and proxies keep an idle connection, so that they close it first.
-_KEEP_ALIVE_SECONDS = 120
 # After the drain's timeout, for the errors of the requests that it ends to reach their clients.
 _LAST_WORDS_SECONDS = 2
 
@@ -66,11 +69,11 @@ class Listener(uvicorn.Server):
     def __init__(self, service: Service, stream: "StreamServer | None" = None) -> None:
         self._service = service
         self.stream = stream
-        places = Places(service.settings.max_connections)
-        protocol = functools.partial(Connection, places, service.budget)
+        self._pool = ConnectionPool(service.settings.max_connections)
+        protocol = functools.partial(Connection, self._pool, service.budget)
         super().__init__(
             uvicorn.Config(
-                build_app(service),
+                reporting_to_connections(build_app(service)),
                 loop="uvloop",
                 http=cast(type[Connection], protocol),
                 ws="none",
@@ -79,7 +82,7 @@ class Listener(uvicorn.Server):
                 access_log=False,
                 server_header=False,
                 proxy_headers=False,
-                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+                timeout_keep_alive=KEEP_ALIVE_SECONDS,
             )
         )
 
@@ -111,7 +114,7 @@ class Listener(uvicorn.Server):
         self._drop_connections()
 
     def _drop_connections(self) -> None:
-        for connection in list(self.server_state.connections):
+        for connection in list(self._pool.open):
             connection.transport.abort()
         if self.stream is not None:
             self.stream.stop()
