@@ -22,7 +22,7 @@ def result_of(response):
     return {"previous_response_id": response["id"], "input": [result]}
 
 
-@pytest.mark.parametrize("name", ["thinking", "llama", "mistral-list", "mistral"])
+@pytest.mark.parametrize("name", ["thinking", "llama", "mistral-list", "mistral", "granite"])
 def test_a_tool_loop_in_each_format(name, tmp_path):
     texts = [says(name, OSLO, reasoning="Ask."), says(name, text="Cold.", reasoning="So.")]
     with serve_script(save_tokenizer(name, tmp_path), map(chat_in(name).ids, texts)) as server:

@@ -57,6 +57,13 @@ _MISTRAL = (
     "{% if c.id | length != 9 %}{{ raise_exception('an id has 9 characters') }}{% endif %}"
     "CALL{% endfor %}</s>{% endif %}{% endfor %}"
 )
+# It prints tools and no calls.
+_GRANITE = (
+    "{% if tools %}<|start_of_role|>available_tools<|end_of_role|>{{ tools | tojson }}{% endif %}"
+    "{% for m in messages %}<|start_of_role|>{{ m.role }}<|end_of_role|>{{ m.content }}"
+    "<|end_of_text|>{% endfor %}<|start_of_role|>assistant<|end_of_role|>"
+)
+_GRANITE_TOKENS = ["<|end_of_text|>", "<|start_of_role|>", "<|end_of_role|>", "<|tool_call|>"]
 _CHATML = ["<|im_end|>", "<|im_start|>"]
 _TAGS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 _THINK = ["<think>", "</think>"]
@@ -110,7 +117,14 @@ FORMATS = {
         [*_MISTRAL_MARKERS, "[CALL_ID]", "[ARGS]"],
         [],
     ),
+    "granite": (_GRANITE, _GRANITE_TOKENS, []),
+    "granite-3.1": (_GRANITE.replace("available_", ""), _GRANITE_TOKENS, []),
     "harmony": (None, [f"<|{name}|>" for name in _HARMONY], []),
+}
+_LIST_OPENERS = {
+    "mistral-list": "[TOOL_CALLS] ",
+    "granite": "<|tool_call|>",
+    "granite-3.1": "<tool_call>",
 }
 # Tokens that reach across the places where a parser or a grammar changes its state.
 _WORDS = ['{"', '":', '"}', "}}", "}\n", ">\n", "\n\n", " <", "</", ">{", '",', "}]", ".<", "to"]
@@ -231,8 +245,8 @@ def says(name, *calls, text="", reasoning=None):
         return text + "; ".join(objects)
     if name == "mistral":
         return text + "".join(f"[TOOL_CALLS]{n}[ARGS]{a}" for n, a in calls)
-    if name == "mistral-list":
-        return text + f"[TOOL_CALLS] [{', '.join(objects)}]" * bool(calls)
+    if name in _LIST_OPENERS and calls:
+        return f"{text}{_LIST_OPENERS[name]}[{', '.join(objects)}]"
     return text + "\n".join(f"<tool_call>\n{o}\n</tool_call>" for o in objects)
 
 

@@ -144,12 +144,25 @@ def test_a_custom_tools_grammar_holds_for_its_input(name):
     assert '"' in "".join(inputs)
 
 
-@pytest.mark.parametrize("name", ["hermes", "described", "mistral", "mistral-list", "harmony"])
+@pytest.mark.parametrize(
+    "name", ["hermes", "described", "mistral", "mistral-list", "granite", "granite-3.1", "harmony"]
+)
 def test_text_may_come_before_a_strict_call(name):
     chat = chat_in(name)
     turn = chat.turn(tools=STRICT)
     assert chat.may_say(turn, says(name, OSLO, text="One <tool moment."))
     assert not chat.may_say(turn, says(name, PARIS, text="One moment."))
+
+
+@pytest.mark.parametrize("name", ["granite", "granite-3.1"])
+@pytest.mark.parametrize("written_as", ["granite", "granite-3.1"])
+@pytest.mark.parametrize("options", [{}, {"tool_choice": "required"}])
+def test_granite_is_held_to_its_schemas_after_either_tag(name, written_as, options):
+    chat = chat_in(name)
+    turn = chat.turn(tools=STRICT, **options)
+    good, bad = says(written_as, OSLO), says(written_as, PARIS)
+    assert (chat.may_say(turn, good), chat.may_say(turn, bad)) == (True, False)
+    assert chat.items(turn, good) == [OSLO]
 
 
 def test_no_reasoning_comes_after_the_prompt_has_closed_it():

@@ -22,6 +22,7 @@ AFTER_RESULT = [
 TAGGED = [name for name in FORMATS if name not in ("harmony", "alternating")]
 THINKING = [name for name in FORMATS if name.startswith("thinking")]
 MISTRAL = ["mistral", "mistral-list"]
+GRANITE = ["granite", "granite-3.1"]
 
 
 def thinker(name):
@@ -38,7 +39,7 @@ def items(chat, turn, said, **options):
     return found
 
 
-@pytest.mark.parametrize("name", [*THINKING, *MISTRAL, "llama"])
+@pytest.mark.parametrize("name", [*THINKING, *MISTRAL, *GRANITE, "llama"])
 @pytest.mark.parametrize("end", ["", "\n", "</think>", "\n</think>\n\n"])
 def test_calls_that_end_the_reasoning_are_the_answer(name, end):
     chat, start = thinker(name)
@@ -106,7 +107,7 @@ def test_a_broken_draft_does_not_hold_up_the_answer():
     assert [piece.part.text for piece in pieces[-4:]] == [*"abc", ""]
 
 
-@pytest.mark.parametrize("name", [*THINKING, *MISTRAL, "described"])
+@pytest.mark.parametrize("name", [*THINKING, *MISTRAL, *GRANITE, "described"])
 def test_no_call_escapes_its_schema(name):
     """The model would call with a wrong city, in and out of reasoning and of the result's tags."""
     chat, start = thinker(name) if name != "described" else (chat_in(name), "<tool_response>")

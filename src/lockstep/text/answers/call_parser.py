@@ -1,4 +1,4 @@
-"""Reads calls in the Hermes, Llama 3 or Mistral format."""
+"""Reads calls in any `CallFormat`."""
 
 import itertools
 import json
@@ -11,8 +11,8 @@ from lockstep.text.answers.tagged import (
     CALL_END,
     CALL_ID,
     INPUT,
-    Calls,
     Expected,
+    Shape,
 )
 from lockstep.text.answers.tagged_grammar import needs_grammar
 from lockstep.text.conversation import Tool
@@ -55,22 +55,22 @@ class CallParser(SymbolParser):
         self._made: dict[tuple[str, str], Call] = {}  # by key
         self._called_names: set[str] = set()
         if self._tools:
-            more = {Calls.HERMES: [CALL_END], Calls.LLAMA: []}
-            tags = [*tags, expected.calls.opener, *more.get(expected.calls, [CALL_ID, ARGUMENTS])]
+            tags = [*tags, *expected.calls.openers, *expected.calls.inner_tags]
         super().__init__(tokenizer, tags)
 
     def _calls(self) -> Step[bool]:
         """Reads from an opener on. Says whether all that it read was calls."""
         calls = self._expected.calls
         self._is_called = False
-        self._is_announced = has_tag = yield from self._accept(calls.opener)
+        self._is_announced = has_tag = yield from self._openers()
         try:
-            if calls is Calls.HERMES or calls is Calls.LLAMA:
-                yield from self._object(has_tag=has_tag and calls is Calls.HERMES)
-            elif (yield from self._accept("[")):  # models write either form, whatever the template
+            # Models write a list or a single call, whichever their template has.
+            if calls.shape in (Shape.LIST, Shape.NAMED) and (yield from self._accept("[")):
                 yield from self._list()
-            else:
+            elif ARGUMENTS in calls.inner_tags:
                 yield from self._named()
+            else:
+                yield from self._object(has_tag=has_tag and calls.shape is not Shape.BARE)
         except MismatchError:
             if not self._is_called:
                 return False
@@ -78,12 +78,21 @@ class CallParser(SymbolParser):
         while (yield from self._ahead()) in ("}", "]"):  # a list's end, or one too many
             self._next()
             self._release()
-        if (yield from self._accept(CALL_END if calls is Calls.HERMES else ";")):
+        if (yield from self._accept(CALL_END if calls.shape is Shape.ENCLOSED else ";")):
             self._release()
         elif self._is_cut and CALL_END.startswith("".join(self._symbols)):
             yield from self._span(len)
             self._release()
         return True
+
+    def _openers(self) -> Step[bool]:
+        """Reads an opener, and returns whether there was one. Granite may write both of its own."""
+        openers = self._expected.calls.openers
+        unread = set(openers)
+        while unread and (symbol := (yield from self._ahead())) in unread:
+            unread.remove(symbol)
+            self._next()
+        return len(unread) < len(openers)
 
     def _list(self) -> Step[None]:
         yield from self._object()
@@ -118,7 +127,7 @@ class CallParser(SymbolParser):
             elif key == "name":
                 tool = yield from self._tool()
             elif tool is None and self._is_constrained:
-                is_typed = (place, key) == (0, "type") and self._expected.calls is Calls.LLAMA
+                is_typed = (place, key) == (0, "type") and self._expected.calls.shape is Shape.BARE
                 if not (is_typed and (yield from self._word()) == "function"):
                     raise MismatchError  # the grammar saw no call in this
             elif tool is not None and tool.grammar is not None and key == INPUT:

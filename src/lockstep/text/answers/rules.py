@@ -1,7 +1,7 @@
 """Pieces of the Lark grammars that hold an answer to its format."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from lockstep.text.conversation import Conversation, Tool
 from lockstep.text.grammars.grammar import Grammar
@@ -22,6 +22,9 @@ class Rules:
 
     def tag(self, tag: str) -> str:
         return f"<[{self._token_ids[tag]}]>" if self.is_token(tag) else literal(tag)
+
+    def any_tag(self, tags: Sequence[str]) -> str:
+        return self.tag(tags[0]) if len(tags) == 1 else either(map(self.tag, tags))
 
     def part(self, grammar: Grammar) -> str:
         """Equal ones are compiled once."""
@@ -53,6 +56,14 @@ class Rules:
         terminal = self.terminal(whole)
         self._lines.append(f"{(name := f'rule_{len(self._lines)}')}[lazy]: {terminal}")
         return name
+
+    def text_until_any(self, tags: Sequence[str], *barred: str) -> str:
+        """Does the same as `text_until`, up to whichever of the tags comes first."""
+        choices = [
+            self.text_until(tag, *(holding(other) for other in tags if other != tag), *barred)
+            for tag in tags
+        ]
+        return choices[0] if len(choices) == 1 else either(choices)
 
     def grammar(self, start: str) -> Grammar:
         return Grammar("lark", "\n".join([f"start: {start}", *self._lines]), self._parts)

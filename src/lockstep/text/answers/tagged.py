@@ -1,12 +1,12 @@
 """The formats that set reasoning and calls apart by tags in one stream of text."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple
 
 from lockstep.text.conversation import Conversation, Tool
 
-CALL_END = "</tool_call>"
+CALL, CALL_END = "<tool_call>", "</tool_call>"
 RESULT, RESULT_END = "<tool_response>", "</tool_response>"
 CALL_ID, ARGUMENTS = "[CALL_ID]", "[ARGS]"
 # Where calls are JSON, a custom tool is a function with these parameters.
@@ -19,25 +19,41 @@ INPUT_SCHEMA = {
 }
 
 
-class Calls(Enum):
-    """How calls are written."""
+class Shape(Enum):
+    """What follows the tag that opens a call."""
 
-    HERMES = '<tool_call>{"name": NAME, "arguments": {}}</tool_call>'
-    LLAMA = '{"name": NAME, "parameters": {}}, perhaps after <|python_tag|>'
-    MISTRAL_LIST = '[TOOL_CALLS][{"name": NAME, "arguments": {}}]'
-    MISTRAL = "[TOOL_CALLS]NAME[ARGS]{}"
+    ENCLOSED = '{"name": NAME, "arguments": {}}</tool_call>'
+    BARE = '{"name": NAME, "parameters": {}}, as the whole answer, and perhaps with no tag'
+    LIST = '[{"name": NAME, "arguments": {}}, ...]'
+    NAMED = "NAME[ARGS]{}"
 
-    @property
-    def opener(self) -> str:
-        return {Calls.HERMES: "<tool_call>", Calls.LLAMA: "<|python_tag|>"}.get(
-            self, "[TOOL_CALLS]"
-        )
 
-    @property
-    def result_tags(self) -> list[str]:
-        """What opens and closes a tool's result. Llama's has no tags of its own."""
-        tags = {Calls.HERMES: [RESULT, RESULT_END], Calls.LLAMA: []}
-        return tags.get(self, ["[TOOL_RESULTS]", "[/TOOL_RESULTS]"])
+@dataclass(frozen=True)
+class CallFormat:
+    """How a family of models writes tool calls."""
+
+    shape: Shape
+    openers: tuple[str, ...]  # any of these opens a call; the first is the usual one
+    inner_tags: tuple[str, ...] = ()  # those that may follow the opener
+    result_tags: tuple[str, ...] = ()  # those that open and close a tool's result
+    has_ids: bool = False  # a call may have an id, of nine letters and digits
+
+
+HERMES = CallFormat(Shape.ENCLOSED, (CALL,), (CALL_END,), (RESULT, RESULT_END))
+LLAMA = CallFormat(Shape.BARE, ("<|python_tag|>",))
+MISTRAL = CallFormat(
+    Shape.NAMED,
+    ("[TOOL_CALLS]",),
+    (CALL_ID, ARGUMENTS),
+    ("[TOOL_RESULTS]", "[/TOOL_RESULTS]"),
+    has_ids=True,
+)
+MISTRAL_LIST = replace(MISTRAL, shape=Shape.LIST)
+GRANITE = CallFormat(Shape.LIST, ("<|tool_call|>", CALL))
+# Its template asks for the special token, but the model spells out the other tag. Shown the token
+# in an earlier call, it writes the next call with no tag at all.
+GRANITE_3_1 = CallFormat(Shape.LIST, (CALL, "<|tool_call|>"))
+CALL_FORMATS = HERMES, LLAMA, MISTRAL, MISTRAL_LIST, GRANITE, GRANITE_3_1
 
 
 class Thinking(NamedTuple):
@@ -47,6 +63,7 @@ class Thinking(NamedTuple):
 
 
 THINKINGS = Thinking("<think>", "</think>", "\n\n"), Thinking("[THINK]", "[/THINK]", "")
+SMOLLM3_THINKING = Thinking("<think>", "</think>", "\n")
 
 
 @dataclass(frozen=True)
@@ -54,7 +71,7 @@ class Expected:
     """What may come after one prompt."""
 
     conversation: Conversation
-    calls: Calls
+    calls: CallFormat
     thinking: Thinking | None  # None: no reasoning, or none any more
     is_thinking: bool  # the prompt has opened it
 

@@ -1,4 +1,4 @@
-"""The grammar of an answer in the Hermes, Llama 3 or Mistral format."""
+"""The grammar of an answer that sets reasoning and calls apart by tags."""
 
 from typing import NamedTuple
 
@@ -18,8 +18,8 @@ from lockstep.text.answers.tagged import (
     INPUT,
     INPUT_SCHEMA,
     RESULT,
-    Calls,
     Expected,
+    Shape,
     Thinking,
 )
 from lockstep.text.conversation import Tool
@@ -61,7 +61,7 @@ def tagged_grammar(tokenizer: Tokenizer, expected: Expected) -> Grammar | None:
         opener = rules.tag(thinking.opener)
         barred.append(f"{_SPACE} {literal(thinking.opener)} {ANY}")
     answer = rules.rule(_answer(rules, expected, calls, barred))
-    if expected.tools and expected.calls is not Calls.LLAMA:
+    if expected.tools and expected.calls.shape is not Shape.BARE:
         whole = _reasoning_with_calls(rules, expected, calls, thinking, f"{gap} {answer}")
     else:
         whole = f"{rules.text_until(thinking.closer)} {gap} {answer}"
@@ -72,13 +72,15 @@ def _reasoning_with_calls(
     rules: Rules, expected: Expected, calls: _CallRules, thinking: Thinking, rest: str
 ) -> str:
     """A call in the reasoning may turn out to be the answer, so it is held to the same rules."""
-    opener, closer = expected.calls.opener, thinking.closer
-    to_opener = rules.text_until(opener, holding(closer))
-    to_closer = rules.text_until(closer, holding(opener))
-    if expected.calls is Calls.HERMES:  # with no JSON after it, the tag is only mentioned
+    openers, closer = expected.calls.openers, thinking.closer
+    with_opener = [holding(opener) for opener in openers]
+    to_opener = rules.text_until_any(openers, holding(closer))
+    to_closer = rules.text_until(closer, *with_opener)
+    if expected.calls.shape is Shape.ENCLOSED:  # with no JSON after it, the tag is only mentioned
         call = f'{_SPACE} "{{" {ANY}'
-        to_opener = rules.rule(f"{to_opener} ({rules.text_until(opener, holding(closer), call)})*")
-        after_mention = rules.text_until(closer, holding(opener), call)
+        to_next = rules.text_until_any(openers, holding(closer), call)
+        to_opener = rules.rule(f"{to_opener} ({to_next})*")
+        after_mention = rules.text_until(closer, *with_opener, call)
         to_closer = rules.rule(f"{to_closer} | {to_opener} {after_mention}")
     endings = [f"{to_closer} {rest}"]
     if calls.bare:
@@ -86,17 +88,17 @@ def _reasoning_with_calls(
     if not calls.usual:
         return either(endings)
     draft, gap = f"{to_opener} {calls.usual}", f"{literal(thinking.gap)}?" if thinking.gap else ""
-    unclosed = rules.text_without(holding(opener), holding(closer))
+    unclosed = rules.text_without(*with_opener, holding(closer))
     endings.append(f"{draft} ({unclosed} | {to_closer} {gap})")
     return f"({draft})* {either(endings)}"
 
 
 def _answer(rules: Rules, expected: Expected, calls: _CallRules, barred: list[str]) -> str:
     """What may follow the reasoning. Free text matches none of `barred`."""
-    conversation, opener = expected.conversation, expected.calls.opener
-    lead, endings = rules.tag(opener), []
-    if expected.calls is Calls.LLAMA:
-        lead = f"{lead}?" if rules.is_token(opener) else ""
+    conversation, openers = expected.conversation, expected.calls.openers
+    lead, endings = rules.any_tag(openers), []
+    if expected.calls.shape is Shape.BARE:
+        lead = f"{lead}?" if rules.is_token(openers[0]) else ""
         names = either(literal(f'"{tool.name}"') for tool in conversation.tools)
         pieces = ['"{"', f"({_typed(_SPACE)})?", _quoted("name"), '":"', names]
         barred = [*barred, "".join(f"{_SPACE} {piece} " for piece in pieces) + ANY]
@@ -106,26 +108,27 @@ def _answer(rules: Rules, expected: Expected, calls: _CallRules, barred: list[st
         endings.append(rules.part(conversation.grammar))
     else:
         leads = []
-        is_spelt = expected.calls is Calls.HERMES and not rules.is_token(RESULT)
+        is_spelt = RESULT in expected.calls.result_tags and not rules.is_token(RESULT)
         if is_spelt and expected.tools and not conversation.follows_result:
             # The parser takes JSON after this tag for a call that was opened wrongly.
             misplaced = f"{_SPACE} {literal(RESULT)} {_SPACE}"
             leads, barred = [rules.terminal(misplaced)], [*barred, f'{misplaced} "{{" {ANY}']
-        endings.append(rules.text_without(holding(opener), *barred))
-        if expected.tools and expected.calls is not Calls.LLAMA:
-            lead = either([*leads, rules.text_until(opener, *barred)])
+        endings.append(rules.text_without(*map(holding, openers), *barred))
+        if expected.tools and expected.calls.shape is not Shape.BARE:
+            lead = either([*leads, rules.text_until_any(openers, *barred)])
     if expected.tools:
         endings.append(f"{lead} {either(filter(None, calls))}")
     return either(endings)
 
 
 def _calls(rules: Rules, expected: Expected) -> _CallRules:
+    opener = rules.tag(expected.calls.openers[0])
     before, between, after = {
-        Calls.HERMES: (_GAP, f"{_GAP} {rules.tag(Calls.HERMES.opener)} {_GAP}", ""),
-        Calls.LLAMA: ("", "", ""),
-        Calls.MISTRAL_LIST: ('" "? "["', '"," " "?', '"]"'),
-        Calls.MISTRAL: ("", rules.tag(Calls.MISTRAL.opener), ""),
-    }[expected.calls]
+        Shape.ENCLOSED: (_GAP, f"{_GAP} {opener} {_GAP}", ""),
+        Shape.BARE: ("", "", ""),
+        Shape.LIST: ('" "? "["', '"," " "?', '"]"'),
+        Shape.NAMED: ("", opener, ""),
+    }[expected.calls.shape]
     tools = expected.tools.values()
     usual = bare = ""
     if each := [_call(rules, expected, tool) for tool in tools if tool.grammar is None]:
@@ -144,21 +147,22 @@ def _call(rules: Rules, expected: Expected, tool: Tool) -> str:
         content = rules.part(tool.grammar or Grammar("json_schema", INPUT_SCHEMA))
     else:
         content = rules.part(arguments_grammar(tool, expected.conversation))
-    if expected.calls is Calls.MISTRAL:
+    if expected.calls.shape is Shape.NAMED:
         call_id = f"({rules.tag(CALL_ID)} {_ID})?" if rules.is_token(CALL_ID) else ""
         return f"{literal(tool.name)} {call_id} {rules.tag(ARGUMENTS)} {content}"
 
     head = f'"{{" {_key("name")} " "? {_quoted(tool.name)}'
-    if expected.calls is Calls.LLAMA:
+    if expected.calls.shape is Shape.BARE:
         head = _llama_head(rules, expected, tool)
     head += ' "," " "?'
     if tool.grammar is not None:
         return f'{head} {_key(INPUT)} "\\n" {content}'
-    key, tail = {
-        Calls.HERMES: ("arguments", f'"}}" {_GAP} {rules.tag(CALL_END)}'),
-        Calls.LLAMA: ("parameters", '"}"'),
-        Calls.MISTRAL_LIST: ("arguments", f'("," " "? {_key("id")} " "? /"\\w{{9}}"/)? "}}"'),
-    }[expected.calls]
+    key = "parameters" if expected.calls.shape is Shape.BARE else "arguments"
+    tail = '"}"'
+    if expected.calls.has_ids:
+        tail = f'("," " "? {_key("id")} " "? /"\\w{{9}}"/)? {tail}'
+    if expected.calls.shape is Shape.ENCLOSED:
+        tail += f" {_GAP} {rules.tag(CALL_END)}"
     return f'{head} {_key(key)} " "? {content} {tail}'
 
 

@@ -1,4 +1,4 @@
-"""Takes apart an answer in the Hermes, Llama 3 or Mistral format.
+"""Takes apart an answer that sets reasoning and calls apart by tags.
 
 What may be a call is held back until it names a tool and its arguments begin. If it never gets so
 far, it is text, unless the answer was cut short there.
@@ -7,7 +7,7 @@ far, it is text, unless the answer was cut short there.
 from lockstep.text.answers.call_parser import Call, CallParser, EndOfAnswerError
 from lockstep.text.answers.parsing import Parser
 from lockstep.text.answers.symbols import MismatchError, Step
-from lockstep.text.answers.tagged import RESULT, Calls, Expected
+from lockstep.text.answers.tagged import RESULT, Expected, Shape
 from lockstep.text.answers.tagged_grammar import tagged_grammar
 from lockstep.text.grammars.grammar import Grammar
 from lockstep.text.tokenizers.base import Tokenizer
@@ -31,7 +31,7 @@ class _TaggedParser(CallParser):
         self.is_reasoning = expected.is_thinking
         # Text that has a grammar is never broken up.
         has_results = conversation.uses_tools and conversation.grammar is None
-        self._result_tags = expected.calls.result_tags if has_results else []
+        self._result_tags = expected.calls.result_tags if has_results else ()
         self._thought: list[str] = []  # reasoning that was read and is not yet shown
         self._drafts: dict[tuple[str, str], Call] = {}  # the calls in the reasoning, by key
         self._ends_in_draft = False  # they are the last thing in it
@@ -98,7 +98,7 @@ class _TaggedParser(CallParser):
     def _draft(self) -> Step[bool]:
         """Reads calls in the reasoning. If there are no sound ones, it leaves all unread."""
         # A grammar cannot tell Llama's calls from other JSON, so it would not have checked them.
-        is_unchecked = self._is_constrained and self._expected.calls is Calls.LLAMA
+        is_unchecked = self._is_constrained and self._expected.calls.shape is Shape.BARE
         if is_unchecked or not self._is_at_opener():
             return False
         start, num_earlier = len(self._thought), len(self._made)
@@ -127,7 +127,9 @@ class _TaggedParser(CallParser):
     def _calls_and_text(self) -> Step[None]:
         conversation = self._expected.conversation
         # Text that has a grammar is never broken up, and Llama's calls stand alone.
-        calls_come_first = conversation.grammar is not None or self._expected.calls is Calls.LLAMA
+        calls_come_first = (
+            conversation.grammar is not None or self._expected.calls.shape is Shape.BARE
+        )
         yield from self._misplaced_result_tag()
         while self._tools and (yield from self._ahead()):
             self._is_announced = False
@@ -181,7 +183,7 @@ class _TaggedParser(CallParser):
 
     def _is_at_opener(self) -> bool:
         calls, symbol = self._expected.calls, self._symbols[0]
-        is_opener = symbol == calls.opener or (symbol == "{" and calls is Calls.LLAMA)
+        is_opener = symbol in calls.openers or (symbol == "{" and calls.shape is Shape.BARE)
         return is_opener and bool(self._tools)
 
     def _follows_call(self) -> bool:

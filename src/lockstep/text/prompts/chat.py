@@ -13,7 +13,16 @@ from typing import TYPE_CHECKING, NamedTuple
 from lockstep.base.errors import ModelError, RequestError, one_line
 from lockstep.text.answers.harmony import HarmonyFormat
 from lockstep.text.answers.parsing import AnswerFormat
-from lockstep.text.answers.tagged import CALL_END, RESULT, THINKINGS, Calls, Expected, Thinking
+from lockstep.text.answers.tagged import (
+    CALL,
+    CALL_END,
+    HERMES,
+    RESULT,
+    SMOLLM3_THINKING,
+    THINKINGS,
+    Expected,
+    Thinking,
+)
 from lockstep.text.answers.tagged_parser import TaggedFormat
 from lockstep.text.conversation import Conversation, Ending, Message
 from lockstep.text.prompts import clock, fitting, harmony
@@ -29,7 +38,8 @@ _SAMPLE = "70419285"  # a message that no template holds, and that no change of 
 _DROPS_QUESTION = "the chat template leaves out the user's message, which it gets in `messages`"
 _UNKNOWN_CALLS = (
     "this model cannot be given `tools`, calls or their results: its chat template has a format "
-    "for tool calls that Lockstep cannot read (it reads harmony, Hermes, Llama 3 and Mistral)"
+    "for tool calls that Lockstep cannot read "
+    "(it reads harmony, Hermes, Llama 3, Mistral and Granite 3)"
 )
 
 
@@ -190,6 +200,8 @@ class ChatTemplate:
         if uses_tools and support is None:
             knows = RESULT in self._tokenizer.added_ids or RESULT in (self.source or "")
             messages, tools = fitting.write_out_tools(messages, tools, knows_results=knows), []
+        elif support is not None and support.calls is not None and not support.prints_calls:
+            messages = fitting.write_out_calls(messages, support.calls, support.result_role)
         # Some templates print only one system message, and some none after a call.
         is_at_risk = uses_tools or len(fitting.instructions(messages)) > 1
         refusals = []
@@ -199,7 +211,9 @@ class ChatTemplate:
             except _RefusalError as error:
                 refusals.append(error)
                 continue
-            if not (is_at_risk and fitting.loses_instructions(text, messages)):
+            if support and not support.prints_calls and fitting.loses_tools(text, tools):
+                raise _RefusalError("the chat template leaves out the tools")
+            if not (is_at_risk and fitting.loses_instructions(text, messages, self.source or "")):
                 return text
         raise next(iter(refusals), _RefusalError("the chat template leaves out the instructions"))
 
@@ -217,7 +231,7 @@ class ChatTemplate:
             )
             if not is_thinking and (said or text.rstrip().endswith(thinking.closer)):
                 thinking = None
-        calls = support.calls if support and support.calls else Calls.HERMES
+        calls = support.calls if support and support.calls else HERMES
         return TaggedFormat(self._tokenizer, Expected(conversation, calls, thinking, is_thinking))
 
     def _render(self, given: _Input, ending: Ending) -> str:
@@ -327,6 +341,8 @@ class ChatTemplate:
     @cached_property
     def _thinking(self) -> Thinking | None:
         source, tokens = self.source or "", self._tokenizer.added_ids
+        if "Reasoning Mode: " in source and "/no_think" in source:
+            return SMOLLM3_THINKING
         named = [t for t in THINKINGS if t.opener in source or t.closer in source]
         return next(iter(named or (t for t in THINKINGS if t.closer in tokens)), None)
 
@@ -340,4 +356,4 @@ class ChatTemplate:
 
     @cached_property
     def _own_tags(self) -> re.Pattern[str]:
-        return any_of(THINKING_TAGS | self._tags.intersection([Calls.HERMES.opener, CALL_END]))
+        return any_of(THINKING_TAGS | self._tags.intersection([CALL, CALL_END]))

@@ -6,13 +6,15 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
-from lockstep.text.answers.tagged import INPUT, INPUT_SCHEMA, Calls
+from lockstep.text.answers.tagged import CALL_END, HERMES, INPUT, INPUT_SCHEMA, CallFormat, Shape
 from lockstep.text.conversation import Message, Tool
 from lockstep.text.prompts.messages import describe
 from lockstep.text.prompts.tool_support import Json, ToolSupport
 
 _INSTRUCTING = ("system", "developer")
 _MISTRAL_ID = re.compile(r"[a-zA-Z0-9]{9}")
+# SmolLM3's template takes these out of the system message.
+_SWITCH = re.compile("/no_think|/think|/system_override")
 _FILLER = "Noted."  # Ministral refuses an empty message
 _HERMES_TOOLS = """\
 # Tools
@@ -46,12 +48,12 @@ def template_tool(tool: Tool, support: ToolSupport | None) -> Json:
 def template_messages(messages: Sequence[Message], support: ToolSupport | None) -> list[Json]:
     """With calls and results in the form that the template expects."""
     fitted = [dict(message) for message in messages]
-    is_mistral = support is not None and support.calls in (Calls.MISTRAL, Calls.MISTRAL_LIST)
+    has_ids = support is not None and support.calls is not None and support.calls.has_ids
     renamed: dict[str, str] = {}
 
     def call_id(given: str) -> str:
         """By order, so that a client's random ids do not change the prompt."""
-        if not is_mistral or _MISTRAL_ID.fullmatch(given):
+        if not has_ids or _MISTRAL_ID.fullmatch(given):
             return given
         return renamed.setdefault(given, f"call{len(renamed):05}")
 
@@ -75,13 +77,21 @@ def write_out_tools(messages: list[Json], tools: list[Json], *, knows_results: b
             results = (f"<tool_response>\n{m['content']}\n</tool_response>" for m in group)
             written.append({"role": "user", "content": "\n".join(results) + advice})
         else:
-            written += map(_write_out_calls, group)
+            written += (_write_out_calls(message, HERMES) for message in group)
     if not tools:
         return written
     about = _HERMES_TOOLS.format(tools="\n".join(map(_json, tools)))
     if written[0]["role"] in _INSTRUCTING:
         return [_joined(written[0], {"content": about}), *written[1:]]
     return [{"role": "system", "content": about}, *written]
+
+
+def write_out_calls(messages: list[Json], calls: CallFormat, result_role: str) -> list[Json]:
+    """Moves calls into the assistant's text, for a template that prints only the tools."""
+    return [
+        m | {"role": result_role} if m["role"] == "tool" else _write_out_calls(m, calls)
+        for m in messages
+    ]
 
 
 def simplifications(messages: list[Json]) -> Iterator[list[Json]]:
@@ -132,9 +142,17 @@ def instructions(messages: list[Json]) -> list[str]:
     return [message["content"].strip() for message in messages if message["role"] in _INSTRUCTING]
 
 
-def loses_instructions(prompt: str, messages: list[Json]) -> bool:
+def loses_instructions(prompt: str, messages: list[Json], template: str) -> bool:
     texts = set(instructions(messages))
+    if "/no_think" in template:
+        texts = {part.strip() for text in texts for part in _SWITCH.split(text)}
     return any(text not in prompt and _json(text)[1:-1] not in prompt for text in texts)
+
+
+def loses_tools(prompt: str, tools: list[Json]) -> bool:
+    """Returns whether the prompt lacks the tools, as SmolLM3's does after /system_override."""
+    names = [tool["function"]["name"] for tool in tools]
+    return any(f"'name': '{x}'" not in prompt and f'"name": "{x}"' not in prompt for x in names)
 
 
 def _is_harmony(support: ToolSupport | None) -> bool:
@@ -180,10 +198,14 @@ def _one_call_each(messages: list[Json]) -> Iterator[Json]:
         yield from (result for others in results.values() for result in others)
 
 
-def _write_out_calls(message: Json) -> Json:
+def _write_out_calls(message: Json, format: CallFormat) -> Json:
     if "tool_calls" not in message:
         return message
-    calls = [f"<tool_call>\n{_json(c['function'])}\n</tool_call>" for c in message["tool_calls"]]
+    opener, functions = format.openers[0], [call["function"] for call in message["tool_calls"]]
+    if format.shape is Shape.LIST:
+        calls = [opener + _json(functions)]
+    else:
+        calls = [f"{opener}\n{_json(function)}\n{CALL_END}" for function in functions]
     kept = {key: value for key, value in message.items() if key != "tool_calls"}
     return kept | {"content": "\n".join(filter(None, [message["content"], *calls]))}
 

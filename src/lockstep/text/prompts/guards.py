@@ -8,22 +8,14 @@ import re
 from collections.abc import Collection
 
 from lockstep.base.errors import RequestError
-from lockstep.text.answers.tagged import (
-    ARGUMENTS,
-    CALL_END,
-    CALL_ID,
-    RESULT,
-    RESULT_END,
-    THINKINGS,
-    Calls,
-)
+from lockstep.text.answers.tagged import CALL_FORMATS, RESULT, RESULT_END, THINKINGS
 from lockstep.text.tokenizers.base import Tags, Tokenizer, any_of
 
 THINKING_TAGS = frozenset(tag for thinking in THINKINGS for tag in thinking[:2])
 _KNOWN_TAGS = {
     *THINKING_TAGS,
-    *(calls.opener for calls in Calls),
-    *(CALL_END, CALL_ID, ARGUMENTS, RESULT, RESULT_END, "<tools>", "</tools>"),
+    *(tag for calls in CALL_FORMATS for tag in (*calls.openers, *calls.inner_tags)),
+    *(RESULT, RESULT_END, "<tools>", "</tools>"),
 }
 _BRACKETED = re.compile(r"<\S+>|\[\S+\]")
 _BARRED = re.compile(r"<[|｜].+[|｜]>")
