@@ -36,7 +36,7 @@ class Walker:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer = tokenizer
-        self._end = min(tokenizer.marker_ids)
+        self._end = min(tokenizer.special_token_ids)
         self._bytes = [tokenizer.token_bytes(id) for id in range(vocab_size)]
         self._single = np.array([id for id, data in enumerate(self._bytes) if len(data) == 1])
         self._closers = [self._bytes.index(closer) for closer in (b'"', b"}", b"]", b",")]

@@ -86,7 +86,7 @@ def test_real_vocabularies_give_their_own_ids(model, pre):
         load_tokenizer(files),
     )
     ids = range(len(original.pieces()))
-    kinds = {id: 3 if token.is_marker else 4 for id, token in original.added_tokens.items()}
+    kinds = {id: 3 if token.is_special else 4 for id, token in original.added_tokens.items()}
     ours = build(
         {},
         model="gpt2",
@@ -189,7 +189,7 @@ def test_the_ends_of_a_turn_are_known_by_their_text(byte_level):
 def test_an_end_of_turn_of_any_type_is_a_marker(metadata, text, kind):
     metadata = with_tokens(metadata, {text: kind})
     assert 400 in vocabulary(metadata).end_ids
-    assert 400 in build(metadata).marker_ids
+    assert 400 in build(metadata).special_token_ids
     assert build(metadata).encode(text, add_special_tokens=False) == [400]
 
 
@@ -205,7 +205,7 @@ def test_beside_gemmas_end_the_html_tag_is_an_ordinary_word(pieces):
     tokens = ["<other>" if x == "</s>" else x for x in pieces["tokenizer.ggml.tokens"]]
     gemma = with_tokens(pieces | {"tokenizer.ggml.tokens": tokens}, kinds)
     assert vocabulary(gemma, eos_token_id=400).end_ids == {400}
-    assert 401 not in build(gemma, eos_token_id=400).marker_ids
+    assert 401 not in build(gemma, eos_token_id=400).special_token_ids
 
 
 @pytest.mark.parametrize("architecture", ["phi3", "llama"])
@@ -222,4 +222,4 @@ def test_padding_has_no_text_and_an_ordinary_pad_token_stays_ordinary(metadata):
     for tokenizer in (build(each, padding_token_id=300) for each in (metadata, old)):
         assert tokenizer.token_bytes(400) == b""
         assert 400 not in tokenizer.encode("[PAD400]")
-        assert 300 not in tokenizer.marker_ids
+        assert 300 not in tokenizer.special_token_ids

@@ -92,7 +92,7 @@ def test_settings_beside_tokenizer_json_act_as_in_transformers(model_copy, setti
     tiny.edit_json(model_copy / "special_tokens_map.json", eos_token="<|end|>")
     theirs, ours = transformers.AutoTokenizer.from_pretrained(model_copy), tokenizer_in(model_copy)
     text = "the<new>  sea<|end|>"
-    assert ours.encode(text) == ours.encode_around_markers(text) == theirs.encode(text)
+    assert ours.encode(text) == ours.encode_around_special_tokens(text) == theirs.encode(text)
     assert ours.named_tokens["eos_token"] == theirs.eos_token
 
 
@@ -104,7 +104,7 @@ def test_sentencepiece_follows_its_settings(sentencepiece_folder, tmp_path):
     tokenizer = tokenizer_in(folder)
     the = tokenizer.piece_id("▁the")
     assert tokenizer.encode("the<turn>the<word>the") == [the, 400, the, 401, the, 2]
-    assert tokenizer.marker_ids == {0, 1, 2, 400}
+    assert tokenizer.special_token_ids == {0, 1, 2, 400}
 
 
 def test_an_answer_keeps_its_leading_space_and_ends_at_sentencepieces_eos(sentencepiece_folder):
@@ -126,7 +126,7 @@ def test_a_template_that_writes_bos_gets_no_second_one(sentencepiece_folder, con
         # A look-alike later in the message changes nothing before it.
         guarded = template.encode([{"role": "user", "content": "the </s>"}], len)
         assert guarded[: len(plain)] == plain
-        assert [id for id in guarded if id in tokenizer.marker_ids] == [1]
+        assert [id for id in guarded if id in tokenizer.special_token_ids] == [1]
 
 
 def test_truncation_and_padding_saved_in_the_file_are_not_applied(model_copy, byte_level):
@@ -156,7 +156,7 @@ def test_an_answer_that_ends_within_a_character_shows_a_replacement(byte_level):
 def test_markers_show_only_if_asked_and_padding_ids_never(byte_level):
     ids = [*byte_level.encode("a<|end|>b"), 403]
     assert "".join(map(Detokenizer(byte_level).add, ids)) == "ab"
-    assert "".join(map(Detokenizer(byte_level, keep_markers=True).add, ids)) == "a<|end|>b"
+    assert "".join(map(Detokenizer(byte_level, keep_special_tokens=True).add, ids)) == "a<|end|>b"
 
 
 def stream(tokenizer, text, stops, **options):

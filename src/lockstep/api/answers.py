@@ -63,7 +63,7 @@ class PartReader:
             # A stop string would cut the answer where its grammar does not let it end.
             params.stop if request.constraint is None else (),
             keep_stop_string=params.include_stop_str_in_output,
-            keep_markers=not params.skip_special_tokens,
+            keep_special_tokens=not params.skip_special_tokens,
         )
 
     def read(self, update: Update) -> Part:

@@ -72,7 +72,9 @@ class TurnReader:
         self._ignores_ends = params.ignore_eos
         self._parser = parser
         self._tags = {tokenizer.added_ids[tag]: tag for tag in parser.tags}
-        self._detokenizer = Detokenizer(tokenizer, keep_markers=not params.skip_special_tokens)
+        self._detokenizer = Detokenizer(
+            tokenizer, keep_special_tokens=not params.skip_special_tokens
+        )
         self._stops = StopFinder(params.stop if is_free else (), params.include_stop_str_in_output)
         self._last_text: Delta | None = None  # the finder may hold back more of its item
         self._last_kind = ""

@@ -37,8 +37,8 @@ class TextOnlyTokenizer(Tokenizer):
     def encode_continuation(self, text: str) -> list[int]:
         return self._whole.encode_continuation(text)
 
-    def holds_marker(self, text: str) -> bool:
-        return self._whole.holds_marker(text)
+    def holds_special_token(self, text: str) -> bool:
+        return self._whole.holds_special_token(text)
 
     def pieces(self) -> Iterable[str]:
         return self._whole.pieces()

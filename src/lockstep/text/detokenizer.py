@@ -17,10 +17,10 @@ class Detokenizer:
         stop_strings: Sequence[str] = (),
         *,
         keep_stop_string: bool = False,
-        keep_markers: bool = False,
+        keep_special_tokens: bool = False,
     ) -> None:
         self._tokenizer = tokenizer
-        self._keep_markers = keep_markers
+        self._keep_special_tokens = keep_special_tokens
         self._decoder = Utf8Decoder(errors="replace")
         self._stops = StopFinder(stop_strings, keep_stop_string)
 
@@ -30,7 +30,7 @@ class Detokenizer:
 
     def add(self, token_id: int, *, may_stop: bool = True) -> str:
         """Returns the text that is now certain. Check `has_stopped` afterwards."""
-        if token_id in self._tokenizer.marker_ids and not self._keep_markers:
+        if token_id in self._tokenizer.special_token_ids and not self._keep_special_tokens:
             return ""
         text = self._decoder.decode(self._tokenizer.token_bytes(token_id))
         return self._stops.add(text, may_stop=may_stop)

@@ -118,7 +118,7 @@ class CompletionsAnswer(Answer):
             logprobs["text_offset"] += character_offsets(echo, map(token_bytes, prompt))
             cursor.offset = len(echo)
         self._add_scores(logprobs, part.tokens)
-        markers = self._service.model.tokenizer.marker_ids
+        markers = self._service.model.tokenizer.special_token_ids
         for token in part.tokens:
             logprobs["text_offset"].append(cursor.offset)
             if not (self._params.skip_special_tokens and token.token_id in markers):

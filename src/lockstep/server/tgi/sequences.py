@@ -19,7 +19,8 @@ class SequenceWriter:
     def __init__(self, service: Service, request: Request, *, is_sampled: bool) -> None:
         self._service = service
         self._request = request
-        self._special_ids = service.model.tokenizer.marker_ids | {*request.sampling.stop_token_ids}
+        special_ids = service.model.tokenizer.special_token_ids
+        self._special_ids = special_ids | {*request.sampling.stop_token_ids}
         self._seed = request.sampling.seed if is_sampled else None
         self._decoder = Utf8Decoder(errors="replace")
         self._text = ""

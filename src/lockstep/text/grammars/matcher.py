@@ -49,9 +49,9 @@ class GrammarMatcher:
         vocabulary = grammar.vocabulary
         self._stops = vocabulary.mask_of(stop_token_ids)
         self._others = vocabulary.real_tokens & ~self._stops
-        self._stop_markers = [id for id in stop_token_ids if id in vocabulary.markers]
+        self._stop_tokens = [id for id in stop_token_ids if id in vocabulary.markers]
         # Markers and padding match no text, so a grammar gets them only by naming them.
-        stops_at_text = len(self._stop_markers) < len(stop_token_ids)
+        stops_at_text = len(self._stop_tokens) < len(stop_token_ids)
         self._needs_no_filter = not (grammar.may_name_tokens or stops_at_text)
 
     def fork(self) -> Self:
@@ -73,7 +73,7 @@ class GrammarMatcher:
         if self._needs_no_filter:
             return given
         mask = given & self._others
-        for id in self._stop_markers:  # the grammar may name one as its last token
+        for id in self._stop_tokens:  # the grammar may name one as its last token
             if allows(given, id):
                 if matcher.validate_tokens([id, vocabulary.size]) == 2:
                     mask[id // 32] |= 1 << id % 32

@@ -157,17 +157,17 @@ class ChatTemplate:
         guarded = self._fit(self._protect(given, guard), conversation.ending, uses_tools, support)
         check_length(text := guard.restore(guarded))
 
-        markers = self._marker_pattern.findall(guarded)
-        is_ordinary = self._marker_pattern.findall(text) == markers
-        is_ordinary = is_ordinary and not self._tokenizer.holds_marker(texts)
+        markers = self._special_pattern.findall(guarded)
+        is_ordinary = self._special_pattern.findall(text) == markers
+        is_ordinary = is_ordinary and not self._tokenizer.holds_special_token(texts)
         if is_ordinary and text != guarded:  # then the template gets to see it as it is
             plain = self._fit(given, conversation.ending, uses_tools, support)
-            is_ordinary = self._marker_pattern.findall(plain) == markers
+            is_ordinary = self._special_pattern.findall(plain) == markers
             text = plain if is_ordinary else text
         if is_ordinary:
             ids = self._tokenizer.encode(text, add_special_tokens=False)
         else:
-            ids = self._tokenizer.encode_around_markers(guarded, guard.restore, self._tags)
+            ids = self._tokenizer.encode_around_special_tokens(guarded, guard.restore, self._tags)
         return Prompt(ids, text, self._answers(conversation, support, guarded, ids))
 
     def _input(self, conversation: Conversation, support: ToolSupport | None) -> _Input:
@@ -327,8 +327,8 @@ class ChatTemplate:
     @cached_property
     def _tool_support(self) -> ToolSupport | None:
         support = find_tool_support(self._probe)
-        lacks_markers = support and support.calls is None and not self._imitates_harmony
-        return None if lacks_markers else support
+        lacks_harmony_tokens = support and support.calls is None and not self._imitates_harmony
+        return None if lacks_harmony_tokens else support
 
     @cached_property
     def _has_own_format(self) -> bool:
@@ -351,7 +351,7 @@ class ChatTemplate:
         return find_tags(self._tokenizer, self.source or "")
 
     @cached_property
-    def _marker_pattern(self) -> re.Pattern[str]:
+    def _special_pattern(self) -> re.Pattern[str]:
         return any_of([*self._tokenizer.special_ids, *self._tags])
 
     @cached_property

@@ -53,7 +53,7 @@ def encode(pieces: Sequence[str], tokenizer: Tokenizer) -> list[int]:
     for piece in pieces:
         if isinstance(piece, Marker):
             ids.append(tokenizer.added_ids[piece])
-        elif tokenizer.holds_marker(piece) or any(tag in piece for tag in tags):
+        elif tokenizer.holds_special_token(piece) or any(tag in piece for tag in tags):
             ids += tokenizer.encode_plain(piece, at_start=False, tags=tags)
         else:  # which spares the tokenizer a second copy of its vocabulary
             ids += tokenizer.encode_continuation(piece)

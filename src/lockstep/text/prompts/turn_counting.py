@@ -26,12 +26,12 @@ _PROBES = ("qzxjone", "qzxjtwo", "qzxjthree")  # words that no template holds
 class _Speller:
     def __init__(self, tokenizer: Tokenizer, tags: Collection[str]) -> None:
         """`tags` are the added tokens that a format uses as markers, although they are none."""
-        marker_ids = tokenizer.marker_ids | {tokenizer.added_ids[tag] for tag in tags}
+        special_token_ids = tokenizer.special_token_ids | {tokenizer.added_ids[tag] for tag in tags}
 
         @functools.cache
         def spell(token_id: int) -> bytes:
             data = tokenizer.token_bytes(token_id)
-            if token_id in marker_ids:
+            if token_id in special_token_ids:
                 return _OPEN + data + _CLOSE
             return data.translate(None, _OPEN + _CLOSE)
 

@@ -65,29 +65,29 @@ class Tokenizer(ABC):
     @cached_property
     def special_ids(self) -> dict[str, int]:
         """The markers, by their text."""
-        return {token.text: id for id, token in self.added_tokens.items() if token.is_marker}
+        return {token.text: id for id, token in self.added_tokens.items() if token.is_special}
 
     @cached_property
     def added_ids(self) -> dict[str, int]:
         return {token.text: id for id, token in self.added_tokens.items()}
 
     @cached_property
-    def marker_pattern(self) -> re.Pattern[str]:
+    def special_pattern(self) -> re.Pattern[str]:
         return any_of(self.special_ids)
 
     @cached_property
-    def marker_ids(self) -> frozenset[int]:
+    def special_token_ids(self) -> frozenset[int]:
         return frozenset(self.special_ids.values())
 
-    def holds_marker(self, text: str) -> bool:
+    def holds_special_token(self, text: str) -> bool:
         """Whether `encode` would find one."""
-        return self.marker_pattern.search(text) is not None
+        return self.special_pattern.search(text) is not None
 
-    def encode_around_markers(
+    def encode_around_special_tokens(
         self, text: str, restore: Callable[[str], str] = str, tags: Tags = NO_TAGS
     ) -> list[int]:
         """Encodes the markers and tags, and as plain text what `restore` makes of the rest."""
-        parts = (any_of([*self.special_ids, *tags]) if tags else self.marker_pattern).split(text)
+        parts = (any_of([*self.special_ids, *tags]) if tags else self.special_pattern).split(text)
         for index in range(1, len(parts), 2):
             marker = self.added_tokens[self.added_ids[parts[index]]]
             if marker.lstrip:
@@ -151,6 +151,6 @@ def load_tokenizer(files: ModelFiles) -> Tokenizer:
     # GPT-2's files name no tokens; only its config has their ids.
     for name in () if tokenizer.named_tokens else ("bos_token", "eos_token"):
         for token_id in files.config("config.json").token_ids(f"{name}_id"):
-            if token_id in tokenizer.marker_ids:
+            if token_id in tokenizer.special_token_ids:
                 tokenizer.named_tokens.setdefault(name, tokenizer.added_tokens[token_id].text)
     return tokenizer

@@ -46,7 +46,7 @@ def _byte_level(vocabulary: Vocabulary, digest: str) -> Tokenizer:
     tokenizer = build_byte_level(ids, merges, split, metadata.filename)
     tokenizer.add_tokens(
         [
-            tokenizers.AddedToken(token.text, special=token.is_marker, normalized=False)
+            tokenizers.AddedToken(token.text, special=token.is_special, normalized=False)
             for token in vocabulary.added_tokens.values()
         ]
     )
@@ -88,7 +88,7 @@ def _serialize(vocabulary: Vocabulary) -> bytes:
     unknown = kinds.index(Kind.UNKNOWN) if Kind.UNKNOWN in kinds else None
     for token_id, token in vocabulary.added_tokens.items():
         # No text can spell a control token.
-        kinds[token_id] = Kind.CONTROL if token.is_marker else Kind.USER_DEFINED
+        kinds[token_id] = Kind.CONTROL if token.is_special else Kind.USER_DEFINED
     # The library wants exactly one. With a token for each byte it is never given.
     kinds[vocabulary.named_ids.get("unk_token", 0) if unknown is None else unknown] = Kind.UNKNOWN
     pieces = (

@@ -49,7 +49,7 @@ class JsonTokenizer(Tokenizer):
             for id, token in added.items()
         }
         self.max_token_chars = max(map(len, [*ids, *self.added_ids]))  # listing them is slow
-        self._normalizes_markers = self._tokenizer.normalizer is not None and any(
+        self._normalizes_special_tokens = self._tokenizer.normalizer is not None and any(
             token.special and token.normalized for token in added.values()
         )
 
@@ -101,12 +101,12 @@ class JsonTokenizer(Tokenizer):
     def piece(self, token_id: int) -> str:
         return self._tokenizer.id_to_token(token_id) or ""
 
-    def holds_marker(self, text: str) -> bool:
-        if super().holds_marker(text):
+    def holds_special_token(self, text: str) -> bool:
+        if super().holds_special_token(text):
             return True
         # Normalising can make a marker of other text, such as its full-width spelling.
-        ids = self.encode(text, add_special_tokens=False) if self._normalizes_markers else []
-        return not self.marker_ids.isdisjoint(ids)
+        ids = self.encode(text, add_special_tokens=False) if self._normalizes_special_tokens else []
+        return not self.special_token_ids.isdisjoint(ids)
 
     def token_bytes(self, token_id: int) -> bytes:
         if token_id in self.added_tokens:
@@ -176,12 +176,12 @@ def _follow_space_settings(tokenizer: tokenizers.Tokenizer, settings: TokenizerS
 
 def _add_described_tokens(tokenizer: tokenizers.Tokenizer, settings: TokenizerSettings) -> None:
     """Adds the tokens, and marks the markers, that only the settings know of."""
-    for token_id, (text, is_marker, lstrip, rstrip) in settings.added_tokens.items():
+    for token_id, (text, is_special, lstrip, rstrip) in settings.added_tokens.items():
         if tokenizer.token_to_id(text) is None:
             token = tokenizers.AddedToken(text, lstrip=lstrip, rstrip=rstrip, normalized=False)
-            (tokenizer.add_special_tokens if is_marker else tokenizer.add_tokens)([token])
+            (tokenizer.add_special_tokens if is_special else tokenizer.add_tokens)([token])
             if tokenizer.token_to_id(text) != token_id:
                 raise ModelError(f"the added token {shown(text)} cannot have the id {token_id}")
     marked = {t.content for t in tokenizer.get_added_tokens_decoder().values() if t.special}
-    known = [text for text in settings.marker_texts if tokenizer.token_to_id(text) is not None]
+    known = [text for text in settings.special_texts if tokenizer.token_to_id(text) is not None]
     tokenizer.add_special_tokens([text for text in known if text not in marked])

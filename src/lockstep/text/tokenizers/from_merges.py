@@ -51,8 +51,8 @@ def read_vocab_and_merges(files: ModelFiles, given: TokenizerSettings) -> Tokeni
     tokenizer = build_byte_level(ids, merges, SPLITS[split], "merges.txt")
     tokenizer.add_tokens(  # the others get their ids as they do beside a tokenizer.json
         [
-            AddedToken(text, special=is_marker, lstrip=lstrip, rstrip=rstrip, normalized=False)
-            for text, is_marker, lstrip, rstrip in settings.added_tokens.values()
+            AddedToken(text, special=is_special, lstrip=lstrip, rstrip=rstrip, normalized=False)
+            for text, is_special, lstrip, rstrip in settings.added_tokens.values()
             if text in ids
         ]
     )

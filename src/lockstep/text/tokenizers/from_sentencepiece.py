@@ -41,7 +41,7 @@ class SentencePieceTokenizer(Tokenizer):
             self._spaced = self._unspaced
         self.adds_leading_space = self._spaced.Normalize("a").startswith("▁")
         # The legacy rule puts a space after every marker as well.
-        self._spaces_after_markers = settings.flag("legacy", False)
+        self._spaces_after_special_tokens = settings.flag("legacy", False)
 
         model = self._spaced
         self._pieces: dict[int, str] = dict(enumerate(model.IdToPiece(list(range(len(model))))))
@@ -53,11 +53,11 @@ class SentencePieceTokenizer(Tokenizer):
 
         self.added_tokens = dict(settings.added_tokens)
         markers = [self._pieces[id] for id in range(len(model)) if model.IsControl(id)]
-        for text in [*markers, *settings.marker_texts, *self.named_tokens.values()]:
+        for text in [*markers, *settings.special_texts, *self.named_tokens.values()]:
             if (token_id := self.piece_id(text)) is not None:
-                token = self.added_tokens.get(token_id, AddedToken(text, is_marker=True))
-                self.added_tokens[token_id] = token._replace(is_marker=True)
-        self._word_pattern = any_of(t.text for t in self.added_tokens.values() if not t.is_marker)
+                token = self.added_tokens.get(token_id, AddedToken(text, is_special=True))
+                self.added_tokens[token_id] = token._replace(is_special=True)
+        self._word_pattern = any_of(t.text for t in self.added_tokens.values() if not t.is_special)
         self._prefix = self._named_ids("bos_token", settings.flag("add_bos_token", True))
         self._suffix = self._named_ids("eos_token", settings.flag("add_eos_token", False))
 
@@ -67,20 +67,20 @@ class SentencePieceTokenizer(Tokenizer):
         return cls(source, hashlib.sha256(source).hexdigest(), str(path), settings)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        ids = self.encode_around_markers(text)
+        ids = self.encode_around_special_tokens(text)
         return [*self._prefix, *ids, *self._suffix] if add_special_tokens else ids
 
     def encode_continuation(self, text: str) -> list[int]:
-        plain = self.marker_pattern.split(text, maxsplit=1)[0]
+        plain = self.special_pattern.split(text, maxsplit=1)[0]
         ids = self._encode_words(plain, spaces_first=False)
-        return ids + self.encode_around_markers(text[len(plain) :])
+        return ids + self.encode_around_special_tokens(text[len(plain) :])
 
     def encode_plain(self, text: str, *, at_start: bool, tags: Tags = NO_TAGS) -> list[int]:
         ids: list[int] = []
         # The library itself may know a tag, so each is cut in two.
         cuts = [match.start() + 1 for match in any_of(tags).finditer(text)] if tags else []
         for start, stop in pairwise([0, *cuts, len(text)]):
-            spaces_first = start == 0 and (at_start or self._spaces_after_markers)
+            spaces_first = start == 0 and (at_start or self._spaces_after_special_tokens)
             ids += self._encode_words(text[start:stop], spaces_first)
         return ids
 
@@ -93,7 +93,7 @@ class SentencePieceTokenizer(Tokenizer):
             if index % 2:
                 ids.append(self._ids[part])
             elif (part[:1] != " " or self._spaces_before_spaces) and (
-                self._spaces_after_markers if index else spaces_first
+                self._spaces_after_special_tokens if index else spaces_first
             ):
                 ids += self._spaced.Encode(part)
             else:

@@ -90,7 +90,7 @@ class Vocabulary:
         markers = {*self.end_ids, *self.named_ids.values()}
         self.added_tokens = {
             id: AddedToken(
-                self.texts[id], id in markers or self._is_marker(id), rstrip=self._strips(id)
+                self.texts[id], id in markers or self._is_special(id), rstrip=self._strips(id)
             )
             for id in sorted(added | markers)
         }
@@ -120,7 +120,7 @@ class Vocabulary:
             ends.pop("<|end|>", None)
         return {*ends.values(), *(id for role in _END_ROLES for id in self._ids(role, len(texts)))}
 
-    def _is_marker(self, token_id: int) -> bool:
+    def _is_special(self, token_id: int) -> bool:
         """Older converters called a chat format's markers user-defined."""
         text = self.texts[token_id]
         return self.kinds[token_id] != Kind.USER_DEFINED or (text[:2], text[-2:]) == ("<|", "|>")

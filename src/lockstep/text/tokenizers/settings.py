@@ -14,7 +14,7 @@ _TOKEN_ID = re.compile(r"[0-9]{1,8}")
 
 class AddedToken(NamedTuple):
     text: str
-    is_marker: bool
+    is_special: bool
     lstrip: bool = False  # it swallows the white space before it
     rstrip: bool = False
 
@@ -28,12 +28,12 @@ class TokenizerSettings(Config):
             for key, value in self.values.items()
             if key.endswith("_token") and (text := _text_of(value))
         }
-        self.marker_texts = list(self.named_tokens.values())
+        self.special_texts = list(self.named_tokens.values())
         for key in ("additional_special_tokens", "extra_special_tokens"):
             extra = self.values.get(key)
             listed = extra.values() if isinstance(extra, dict) else extra
             if isinstance(extra, dict | list):
-                self.marker_texts += filter(None, map(_text_of, listed or ()))
+                self.special_texts += filter(None, map(_text_of, listed or ()))
         self.added_tokens: dict[int, AddedToken] = {}
 
     @classmethod
@@ -48,7 +48,7 @@ class TokenizerSettings(Config):
 
     def _read_added_tokens(self, by_text: Config) -> dict[int, AddedToken]:
         added = {
-            id: AddedToken(text, is_marker=False)
+            id: AddedToken(text, is_special=False)
             for text in by_text.values
             for id in by_text.token_ids(text)
         }
