@@ -22,7 +22,7 @@ from support.command import started
 from support.crashing import QUESTIONS, ask, clients, descendants, is_gone, metric
 from support.serving import PATIENCE, eventually, frames
 
-WORKER, RANK = "workers.main", "api.ranks"
+WORKER, RANK = "runtime.workers.main", "loading.ranks"
 RESTARTS, GENERATED = "lockstep_worker_restarts_total", "lockstep_generated_tokens_total"
 
 # Python runs this at the start of each process. It gives the back end a fault for one prompt.
@@ -39,9 +39,9 @@ if "lockstep.runtime.workers.main" in sys.orig_argv:
 """
 # Likewise: once a file exists, new workers are of another version.
 NO_PAUSES = """
-from lockstep.runtime.workers import restarts
+from lockstep.runtime.workers import supervisor
 
-restarts._PAUSES_SECONDS = [0] * 3
+supervisor._BACKOFF_SECONDS = [0] * 3
 """
 UPGRADE = """
 import os, sys
@@ -202,7 +202,7 @@ def test_other_arithmetic_never_takes_over_an_answer(tiny_model, tmp_path):
         descendants(server, WORKER)[0].kill()
         assert "was ended by signal 9" in server.stderr.readline()
         assert select.select([server.stderr], [], [], PATIENCE)[0]
-        assert "a version with other arithmetic" in server.stderr.readline()
+        assert "must have one fingerprint, but one's arithmetic" in server.stderr.readline()
 
 
 def test_a_bar_leaves_the_cursor_visible_since_its_worker_may_be_killed(monkeypatch):
@@ -233,7 +233,7 @@ def test_nothing_outlives_the_server(tiny_model, tmp_path, number):
 
 def test_nothing_is_on_disk_even_before_the_worker_has_answered(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    worker = WorkerProcess(600, lambda: None)
+    worker = WorkerProcess(600)
     try:
         assert list(tmp_path.iterdir()) == []
         assert worker.socket.poll(1000 * PATIENCE, zmq.POLLOUT)

@@ -100,7 +100,7 @@ def metric(url, name):
 
 
 def descendants(process, module):
-    """Those that run a module of ours, such as workers.main or api.ranks."""
+    """Those that run a module of ours, such as runtime.workers.main or loading.ranks."""
     found = []
     for child in psutil.Process(process.pid).children(recursive=True):
         with contextlib.suppress(psutil.Error):

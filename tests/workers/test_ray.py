@@ -90,7 +90,7 @@ def kill_replicas_of_a_local_instance(model, expected):
                 wait_for_answers()
                 time.sleep(chance.uniform(0, 0.2))
                 replica = chance.choice(replicas())
-                (worker,) = descendants(replica, "workers.main")
+                (worker,) = descendants(replica, "runtime.workers.main")
                 (replica if victim == "replica" else worker).kill()
                 log.wait_for("died" if victim == "replica" else "was ended by signal 9")
                 wait_for_answers(then_slowly=True)

@@ -10,12 +10,13 @@ from lockstep import SamplingParams
 from lockstep.api.requests import RequestBuilder
 from lockstep.base.errors import BackendLostError
 from lockstep.engine.request import Load, Request, Sampling
+from lockstep.loading.model import Capacity
 from lockstep.loading.starting import load_weights, make_engine
 from lockstep.media.modalities import IdRange, Modalities
 from lockstep.runtime.stream.frames import VERSION, Entry
+from lockstep.runtime.workers.core import EngineCore
 from lockstep.runtime.workers.dispatch import Dispatcher
-from lockstep.runtime.workers.messages import Cancel, Order, Report, Submit
-from lockstep.runtime.workers.station import Station
+from lockstep.runtime.workers.messages import Cancel, Command, Report, Submit
 from support.resuming import (
     OPTIONS,
     AtOnce,
@@ -43,26 +44,50 @@ def calls(builder):
     return every_kind_of_call(builder)
 
 
+class OneWorker(Dispatcher):
+    """Its worker is replaced as soon as it is lost."""
+
+    def __init__(self):
+        super().__init__()
+        self.add_worker("worker", Capacity({}, 16, 1000, 1))
+
+    @property
+    def ledger(self):
+        return self.ledgers["worker"]
+
+    def take(self, report):
+        return self.accept("worker", report)
+
+    def crash(self, how="died"):
+        updates = self.lose_worker("worker", how)
+        self.add_worker("worker", Capacity({}, 16, 1000, 1))
+        return updates
+
+    def next_command(self):
+        (command,) = self.ledger.take_commands()
+        return command
+
+
 def run(loaded, builder, calls, dies, modalities=None):
     """`dies(running requests)` is asked after each step, whose report is then lost."""
 
     def new_worker():
         engine = make_engine(loaded.backend, OPTIONS, loaded.drafter)
-        return engine, Station(engine, modalities or Modalities(), builder.grammars, AtOnce())
+        return engine, EngineCore(engine, modalities or Modalities(), builder.grammars, AtOnce())
 
-    dispatcher, (engine, station) = Dispatcher(), new_worker()
+    dispatcher, (engine, core) = OneWorker(), new_worker()
     updates = []
     for call in calls:
         dispatcher.add(call)
-    while dispatcher.num_sent or dispatcher.num_unsent:
-        while dispatcher.has_order:
-            station.obey(over_the_wire(dispatcher.next_order(), Order))
-        report = over_the_wire(station.step(), Report)
+    while dispatcher.load.num_waiting or dispatcher.load.num_running:
+        for command in dispatcher.ledger.take_commands():
+            core.apply(over_the_wire(command, Command))
+        report = over_the_wire(core.step(), Report)
         if dies([job for job, _ in engine.scheduler.owners], dispatcher):
-            updates += dispatcher.lose_worker("died")
-            engine, station = new_worker()
+            updates += dispatcher.crash()
+            engine, core = new_worker()
         else:
-            updates += dispatcher.accept(report)
+            updates += dispatcher.take(report)
     return updates
 
 
@@ -76,7 +101,7 @@ def test_deaths_at_any_step_change_no_bit(loaded, builder, calls, expected, seed
     chance, deaths = random.Random(seed), []
 
     def dies(_, dispatcher):
-        deaths.append(dispatcher.num_sent > 1 and chance.random() < 0.15)
+        deaths.append(len(dispatcher.ledger.sent) > 1 and chance.random() < 0.15)
         return deaths[-1]
 
     updates = run(loaded, builder, calls, dies, MIXED if seed % 2 else None)
@@ -95,7 +120,7 @@ def test_the_request_that_workers_die_on_fails_alone(loaded, builder, calls, exp
     def dies(jobs, dispatcher):
         poisoned = (job for job in jobs if job.request.cache_salt == b"poison")
         if has_died := any(len(job.sequences[0].tokens) >= length for job in poisoned):
-            alone.append(dispatcher.num_sent == 1)
+            alone.append(len(dispatcher.ledger.sent) == 1)
         return has_died
 
     got = answers(run(loaded, builder, [*calls[:3], [culprit], *calls[3:]], dies))
@@ -113,77 +138,77 @@ def report(*entries):
 
 
 def test_a_request_that_gets_further_is_never_blamed():
-    dispatcher = Dispatcher()
+    dispatcher = OneWorker()
     dispatcher.add([request(5)])
     for num_tokens in range(5):
         for is_last in (False, True):
-            (sent,) = dispatcher.next_order().read(None)
+            (sent,) = dispatcher.next_command().read(None)
             assert list(sent.answered) == [4] * num_tokens
             if is_last:
-                dispatcher.accept(report((sent.id, 0)))
-            assert dispatcher.lose_worker("died") == []
+                dispatcher.take(report((sent.id, 0)))
+            assert dispatcher.crash() == []
 
 
-def test_cancelling_a_suspect_ends_its_trial_and_blames_no_one():
-    dispatcher = Dispatcher()
+def test_cancelling_a_quarantined_request_blames_no_other():
+    dispatcher = OneWorker()
     dispatcher.add([request(5), request(6)])
     for _ in range(2):
-        dispatcher.next_order()
-        dispatcher.lose_worker("died")
-    (on_trial,) = dispatcher.next_order().ids
-    assert not dispatcher.has_order
+        dispatcher.next_command()
+        dispatcher.crash()
+    (alone,) = dispatcher.next_command().ids
+    assert not dispatcher.ledger.has_commands
     dispatcher.cancel([5])
-    assert dispatcher.next_order() == Cancel([on_trial])
-    assert dispatcher.accept(report((on_trial, 0))) == []
-    assert dispatcher.lose_worker("died") == []
-    assert (len(dispatcher.next_order().ids), dispatcher.has_order) == (1, False)
+    assert dispatcher.next_command() == Cancel([alone])
+    assert dispatcher.take(report((alone, 0))) == []
+    assert dispatcher.crash() == []
+    assert (len(dispatcher.next_command().ids), dispatcher.ledger.has_commands) == (1, False)
 
 
-def test_no_suspect_is_blamed_for_the_one_before_it():
+def test_no_quarantined_request_is_blamed_for_the_one_before_it():
     """The worker goes on with that one until it reads the cancellation."""
-    dispatcher = Dispatcher()
+    dispatcher = OneWorker()
     dispatcher.add([request(5), request(6)])
     for _ in range(2):
-        dispatcher.next_order()
-        dispatcher.lose_worker("died")
-    (on_trial,) = dispatcher.next_order().ids
-    dispatcher.accept(msgspec.structs.replace(report((on_trial, 0)), load=Load(num_running=1)))
-    while dispatcher.has_order:
-        dispatcher.next_order()
-    assert dispatcher.lose_worker("died") == []
+        dispatcher.next_command()
+        dispatcher.crash()
+    (alone,) = dispatcher.next_command().ids
+    dispatcher.take(msgspec.structs.replace(report((alone, 0)), load=Load(num_running=1)))
+    assert dispatcher.next_command() == Cancel([alone])
+    assert not dispatcher.ledger.has_commands
+    assert dispatcher.crash() == []
 
 
 def test_a_worker_is_awaited_until_it_has_dropped_what_was_cancelled():
     """Or clients that give up before the step's timeout would hide a hang for ever."""
-    dispatcher = Dispatcher()
+    dispatcher = OneWorker()
     dispatcher.add([request(5)])
-    dispatcher.next_order()
+    dispatcher.next_command()
     dispatcher.cancel([5])
-    dispatcher.next_order()
+    dispatcher.next_command()
     for load in (Load(num_waiting=1), Load(num_running=1), Load()):
-        assert dispatcher.is_awaited
-        dispatcher.accept(Report(VERSION, load=load))
-    assert not dispatcher.is_awaited
+        assert dispatcher.ledger.is_awaited
+        dispatcher.take(Report(VERSION, load=load))
+    assert not dispatcher.ledger.is_awaited
 
 
-def test_what_is_cancelled_before_it_is_sent_makes_no_order():
-    dispatcher = Dispatcher()
+def test_what_is_cancelled_before_it_is_sent_makes_no_command():
+    dispatcher = OneWorker()
     dispatcher.add([request(5)])
     dispatcher.cancel([5, 77])
-    assert (dispatcher.has_order, dispatcher.num_unsent) == (False, 0)
+    assert (dispatcher.ledger.has_commands, dispatcher.load) == (False, Load())
 
 
 @pytest.mark.parametrize(
     "bad", [report((0, 1)), report((0, 0), (0, 0)), report((0, 0), (0, 2)), Report(VERSION + 1)]
 )
 def test_no_part_of_a_report_out_of_order_is_taken(bad):
-    dispatcher = Dispatcher()
+    dispatcher = OneWorker()
     dispatcher.add([request(5)])
-    dispatcher.next_order()
+    dispatcher.next_command()
     with pytest.raises(BackendLostError):
-        dispatcher.accept(bad)
-    dispatcher.lose_worker("erred")
-    assert list(dispatcher.next_order().read(None)[0].answered) == []
+        dispatcher.take(bad)
+    dispatcher.crash("erred")
+    assert list(dispatcher.next_command().read(None)[0].answered) == []
 
 
 def test_what_choices_share_is_sent_once(builder):
@@ -191,6 +216,6 @@ def test_what_choices_share_is_sent_once(builder):
     choices = builder.choices([300] * 600, params)
     one, all_ = (len(msgspec.msgpack.encode(Submit.of(x))) for x in (choices[:1], choices))
     assert all_ < 2 * one
-    first, *_, last = over_the_wire(Submit.of(choices), Order).read(builder.grammars.restore)
+    first, *_, last = over_the_wire(Submit.of(choices), Command).read(builder.grammars.restore)
     assert (first.prompt is last.prompt, first.constraint is last.constraint) == (True, True)
     assert vars(last.sampling) == vars(choices[-1].sampling)

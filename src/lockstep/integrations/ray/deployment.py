@@ -6,9 +6,8 @@ import itertools
 import logging
 import secrets
 import threading
-import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Self
 
 from ray import serve
 from ray.exceptions import RayActorError
@@ -20,8 +19,8 @@ from lockstep.integrations.ray.replica import Replica
 # A sound replica answers within a second, and a living server asks again at once.
 _SILENCE_SECONDS = 10
 _LEASE_SECONDS = 15
-_LOOK_SECONDS = 2  # between two looks at a deployment that has no replica
-_PATIENT_SECONDS = 120
+_POLL_SECONDS = 2  # between two checks of a deployment that has no replica
+_WARN_AFTER_SECONDS = 120
 _LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 
 _log = logging.getLogger("lockstep.server")
@@ -30,73 +29,77 @@ _log = logging.getLogger("lockstep.server")
 class LockstepReplica:
     """Serve's applications outlive whoever made them, so this deletes its own if none calls."""
 
-    def __init__(self) -> None:
+    async def __init__(self) -> None:  # type: ignore[misc]  # Serve awaits it
         self._replica = Replica()
-        self._was_called = threading.Event()
-        name = serve.get_replica_context().app_name
-        threading.Thread(target=self._hold_lease, args=[name], daemon=True).start()
+        self._idle_seconds = 0
+        self._lease = asyncio.create_task(self._hold_lease(serve.get_replica_context().app_name))
 
     async def __call__(self, method: str, *arguments: object) -> Any:
-        self._was_called.set()
-        return await asyncio.to_thread(getattr(self._replica, method), *arguments)
+        self._idle_seconds = 0
+        return await getattr(self._replica, method)(*arguments)
 
-    async def keep_vigil(self) -> None:
-        """Ends only when it is cancelled, or with this process."""
+    async def wait_for_death(self) -> None:
+        """Never returns, so the call fails when this process dies."""
         await asyncio.Event().wait()
 
-    def _hold_lease(self, name: str) -> None:
+    async def _hold_lease(self, name: str) -> None:
         while True:
-            self._was_called.clear()
-            for _ in range(_LEASE_SECONDS):  # counted, so that a suspension does not use it up
-                time.sleep(1)
-                if self._was_called.is_set():
-                    break
-            else:
+            await asyncio.sleep(1)
+            self._idle_seconds += 1  # counted, so that a suspension does not use up the lease
+            if self._idle_seconds % _LEASE_SECONDS == 0:
                 self._replica.stop()
-                serve.delete(name, _blocking=False)
+                await asyncio.to_thread(serve.delete, name, _blocking=False)
 
 
 class Application:
-    """The `Remote` for one replica."""
+    """A Serve application of one replica. Once it is started, it is that replica's `Worker`."""
 
-    def __init__(self, name: str, num_cpus: int) -> None:
-        self.name, self._num_cpus = name, num_cpus
+    def __init__(self, name: str, num_cpus: int, step_timeout: int) -> None:
+        self.name, self._num_cpus, self._step_timeout = name, num_cpus, step_timeout
         self._deploy()
-        # Serve holds a call that finds its replica dead, and fails only those that are under way.
-        self._vigil: asyncio.Task[Any]
-        self._end_vigil: Callable[[], object] = lambda: None
 
-    async def start(self, recipe: str, step_timeout: int) -> str:
-        """Serve holds the call until it has a replica, and replaces one that hangs."""
-        self._end_vigil()
+    async def start(self, recipe: str) -> Self:
+        """Starts a worker. Serve holds the call until it has a replica, and replaces a hung one."""
         with _as_loss():
-            await asyncio.to_thread(self._see_to_deployment)
-            call = _as_task(self._handle.remote("start", recipe, step_timeout))
+            await asyncio.to_thread(self._ensure_deployed)
+            call = _as_task(self._handle.remote("start", recipe, self._step_timeout))
             try:
-                for num_looks in itertools.count(1):
-                    if (await asyncio.wait([call], timeout=_LOOK_SECONDS))[0]:
+                for num_polls in itertools.count(1):
+                    if (await asyncio.wait([call], timeout=_POLL_SECONDS))[0]:
                         break
-                    await asyncio.to_thread(self._see_to_deployment)
-                    if num_looks * _LOOK_SECONDS == _PATIENT_SECONDS:
+                    await asyncio.to_thread(self._ensure_deployed)
+                    if num_polls * _POLL_SECONDS == _WARN_AFTER_SECONDS:
                         _log.warning("still waiting for a replica of %d CPUs", self._num_cpus)
-                session = str(call.result())
+                self._session = str(call.result())
             finally:
                 call.cancel()
-            self._vigil = _as_task(self._handle.keep_vigil.remote())
-            self._end_vigil = self._vigil.cancel
-            return session
+            # Serve holds a call that finds its replica dead, and fails only those under way.
+            self._death = _as_task(self._handle.wait_for_death.remote())
+            return self
 
-    async def call(self, method: str, *arguments: object) -> Any:
+    async def send(self, message: bytes) -> bool:
+        return bool(await self._call("send", self._session, message))
+
+    async def receive(self, is_awaited: bool) -> list[bytes]:
+        if isinstance(result := await self._call("receive", self._session, is_awaited), str):
+            raise BackendLostError(result)
+        return list(result)
+
+    def kill(self) -> None:
+        """Stops watching the replica, whose worker ends at the next start."""
+        self._death.cancel()
+
+    async def _call(self, method: str, *arguments: object) -> Any:
         with _as_loss():
             call = _as_task(self._handle.remote(method, *arguments))
             try:
                 async with asyncio.timeout(_SILENCE_SECONDS):
-                    await asyncio.wait([call, self._vigil], return_when=asyncio.FIRST_COMPLETED)
-                return (call if call.done() else self._vigil).result()
+                    await asyncio.wait([call, self._death], return_when=asyncio.FIRST_COMPLETED)
+                return (call if call.done() else self._death).result()
             finally:
                 call.cancel()
 
-    def _see_to_deployment(self) -> None:
+    def _ensure_deployed(self) -> None:
         found = serve.status().applications.get(self.name)
         if found is None:  # its lease ran out, or someone deleted it
             self._deploy()
@@ -123,14 +126,14 @@ class Application:
 
 
 @contextlib.contextmanager
-def deploy(num_replicas: int, num_cpus: int) -> Iterator[list[Application]]:
+def deploy(num_replicas: int, num_cpus: int, step_timeout: int) -> Iterator[list[Application]]:
     prefix = f"lockstep-{secrets.token_hex(4)}"
     names = [f"{prefix}-{index}" for index in range(num_replicas)]
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
     try:
         try:
             serve.start(proxy_location="Disabled")  # unless it runs already
-            applications = [Application(name, num_cpus) for name in names]
+            applications = [Application(name, num_cpus, step_timeout) for name in names]
         except Exception as error:
             raise LockstepError(f"cannot deploy on Ray Serve: {one_line(error)}") from None
         yield applications

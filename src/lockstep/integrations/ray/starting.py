@@ -4,8 +4,8 @@ import contextlib
 
 from lockstep.base.options import EngineOptions
 from lockstep.integrations.ray.cluster import LOCAL, connect
-from lockstep.integrations.ray.front import Front
 from lockstep.integrations.ray.placing import place, read_for_ray
+from lockstep.integrations.ray.supervisor import ReplicaSupervisor
 from lockstep.loading.model import build_model
 from lockstep.loading.starting import Started
 
@@ -19,13 +19,14 @@ def start_on_ray(
         from lockstep.integrations.ray.deployment import deploy
 
         placed, num_cpus = place(blueprint, address, num_replicas)
-        remotes = stack.enter_context(deploy(num_replicas, num_cpus))
-        front = Front(remotes, placed, step_timeout, on_close=stack.pop_all().close)
-        stack.callback(front.close)
-        ready = front.ready.result()
+        applications = stack.enter_context(deploy(num_replicas, num_cpus, step_timeout))
+        starters = [application.start for application in applications]
+        engine = ReplicaSupervisor(starters, placed, on_close=stack.pop_all().close)
+        stack.callback(engine.close)
+        ready = engine.ready.result()
         model = build_model(blueprint, ready.capacity)
         stack.pop_all()
     where = "a local Ray instance" if address == LOCAL else f"the Ray cluster at {address}"
     return Started(
-        model, front, {"replicas": f"{num_replicas} on {where}, each as below", **ready.facts}
+        model, engine, {"replicas": f"{num_replicas} on {where}, each as below", **ready.facts}
     )

@@ -1,127 +1,126 @@
-"""Decides what a worker is given, and which request is to blame when workers keep dying.
+"""Decides which worker runs each request, and finds the request that keeps crashing workers.
 
-After a death, all requests go on together. Those that meet a second one before their next token are
-suspects, and each runs alone until it has that token. If the worker dies then, that one fails.
+After a crash, the worker's requests are retried. Those that meet a second crash before their next
+token are quarantined: each runs alone on an emptied worker until it has that token. If the worker
+crashes then, that request fails.
 """
 
-from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 from lockstep.engine.limits import MAX_RUNNING
-from lockstep.engine.request import Request, Update
+from lockstep.engine.request import Load, Request, Update
+from lockstep.loading.model import Capacity
 from lockstep.runtime.workers.ledger import Ledger, Record
-from lockstep.runtime.workers.messages import Cancel, Order, Report, Submit
+from lockstep.runtime.workers.messages import Report
 
-_LOSSES_OF_A_SUSPECT = 2
+_CRASHES_BEFORE_QUARANTINE = 2
 
 
 class Dispatcher:
-    """Orders are made when the worker can take them, so none pile up."""
+    """Assigns requests to the workers that are ready. It does no I/O."""
 
     def __init__(self) -> None:
-        self._ledger = Ledger()
-        self._unsent: OrderedDict[int, dict[Record, None]] = OrderedDict()  # by call
-        self._unwanted: list[int] = []  # attempts to cancel
-        self._suspects: list[Record] = []  # the first is on trial
-        self._is_busy = False  # the worker owes a report, if only for what was cancelled
+        self.ledgers: dict[str, Ledger] = {}  # by the worker's name
+        self._records: dict[int, Record] = {}  # by request id, oldest first
+        self._waiting: dict[Record, None] = {}  # for a worker
+        self._quarantined: dict[Record, None] = {}  # the first runs next, or is running
+        self._reserved: Ledger | None = None  # of the worker that runs only those
+        self._past = Load()  # the counters of the workers that are gone
 
     @property
-    def num_sent(self) -> int:
-        return len(self._ledger.attempts)
-
-    @property
-    def num_unsent(self) -> int:
-        return len(self._ledger.records) - self.num_sent
-
-    @property
-    def is_awaited(self) -> bool:
-        return self._is_busy or self.num_sent > 0
-
-    @property
-    def has_order(self) -> bool:
-        if self._suspects:  # a worker runs ahead, so it may yet die of the trial before
-            return bool(self._unwanted) or not self.is_awaited
-        return bool(self._unwanted or self._unsent)
-
-    @property
-    def suspects(self) -> Sequence[Record]:
-        return self._suspects
+    def load(self) -> Load:
+        total = _sum_of(self._past, *(ledger.load for ledger in self.ledgers.values()))
+        return total._replace(num_waiting=max(0, len(self._records) - total.num_running))
 
     def add(self, requests: Sequence[Request]) -> None:
-        self._queue(self._ledger.add(request, requests[0].id) for request in requests)
-
-    def release(self) -> list[Record]:
-        """Gives up all its requests, for other dispatchers to adopt."""
-        records = list(self._ledger.records.values())
-        self._suspects = []
-        self.cancel([record.request.id for record in records])
-        return records
-
-    def adopt(self, records: Sequence[Record], *, are_suspects: bool = False) -> None:
-        """Suspects may come only while the worker has nothing."""
-        self._ledger.records |= {record.request.id: record for record in records}
-        self._queue(records)
-        if are_suspects:
-            self._suspects += records
+        for request in requests:
+            record = self._records[request.id] = Record(request, requests[0].id)
+            self._waiting[record] = None
+        self._assign()
 
     def cancel(self, request_ids: Iterable[int]) -> None:
-        for record in filter(None, map(self._ledger.records.get, request_ids)):
-            self._unqueue(record)
-            if record in self._suspects:
-                self._suspects.remove(record)
-            if (attempt := self._ledger.remove(record)) is not None:
-                self._unwanted.append(attempt)
+        for request_id in request_ids:
+            self._forget(request_id)
+        self._assign()
 
-    def next_order(self) -> Order:
-        self._is_busy = True
-        if self._unwanted:
-            ids, self._unwanted = self._unwanted, []
-            return Cancel(ids)
-        records = self._suspects[:1] or list(next(iter(self._unsent.values())))
-        for record in records:
-            self._unqueue(record)
-        return Submit.of([self._ledger.begin(record) for record in records])
-
-    def accept(self, report: Report) -> list[Update]:
-        updates = self._ledger.accept(report)
-        self._is_busy = report.load.num_running + report.load.num_waiting > 0
-        if self._suspects and self._suspects[0].num_losses == 0:
-            cleared = self._suspects.pop(0)
-            if self._suspects and (attempt := self._ledger.withdraw(cleared)) is not None:
-                self._unwanted.append(attempt)
-                self._queue([cleared])
+    def accept(self, name: str, report: Report) -> list[Update]:
+        """Returns the updates in a worker's report."""
+        updates = self.ledgers[name].accept(report)
+        tested = next(iter(self._quarantined), None)
+        for update in updates:
+            if update.is_final:
+                self._forget(update.request_id)
+        if tested in self._quarantined and tested.num_crashes == 0:  # it has its next token
+            del self._quarantined[tested]
+            if self._quarantined:
+                self._requeue([tested])
+        self._assign()
         return updates
 
-    def lose_worker(self, how: str) -> list[Update]:
-        """Gives the failure of the request that is to blame, if one is."""
-        ledger, updates = self._ledger, []
-        lost = list(ledger.attempts.values())
+    def add_worker(self, name: str, capacity: Capacity) -> None:
+        self.ledgers[name] = Ledger()
+        self._assign()
+
+    def lose_worker(self, name: str, how: str) -> list[Update]:
+        """Reassigns a worker's requests. Returns the failure of the one that crashed it, if any."""
+        ledger, updates = self.ledgers.pop(name, Ledger()), []  # it has none while it loads
+        counters = ledger.load._replace(num_running=0, num_pages_in_use=0, num_restarts=1)
+        self._past = _sum_of(self._past, counters)
+        lost = list(ledger.sent.values())
         for record in lost:
-            ledger.withdraw(record)
-            record.num_losses += 1
-        if self._suspects and lost:
-            (blamed,) = lost
-            ledger.remove(blamed)
+            record.num_crashes += 1
+        if ledger is self._reserved and lost:
             why = f"the engine's process keeps dying on this request, even alone: it {how}"
-            updates.append(Update(blamed.request.id, error=why))
-            for record in self._suspects:  # their losses are explained
-                record.num_losses = 0
-            self._suspects = []
-        elif not self._suspects:
-            # Few of a long queue were running. Any others come first after the next death.
-            suspects = (x for x in lost if x.num_losses >= _LOSSES_OF_A_SUSPECT)
-            self._suspects = sorted(suspects, key=lambda x: -x.num_losses)[:MAX_RUNNING]
-        self._unwanted, self._is_busy = [], False
-        self._unsent.clear()
-        self._queue(ledger.records.values())
+            updates.append(Update(lost[0].request.id, error=why))
+            self._forget(lost[0].request.id)
+            for record in self._quarantined:  # their crashes are explained
+                record.num_crashes = 0
+            self._quarantined = {}
+        else:
+            # Few of a long queue were running. Any others come first after the next crash.
+            crashing = [x for x in lost if x.num_crashes >= _CRASHES_BEFORE_QUARANTINE]
+            crashing.sort(key=lambda record: -record.num_crashes)
+            self._quarantined |= dict.fromkeys(crashing[:MAX_RUNNING])
+        if ledger is self._reserved:
+            self._reserved = None
+        self._requeue([*ledger.sent.values(), *ledger.unsent])
+        self._assign()
         return updates
 
-    def _queue(self, records: Iterable[Record]) -> None:
-        for record in records:
-            self._unsent.setdefault(record.call_id, {})[record] = None
+    def _route(self, request: Request, ledgers: dict[str, Ledger]) -> str:
+        """Returns the name of the worker, among `ledgers`, that is to run the request."""
+        return min(ledgers, key=lambda name: ledgers[name].num_requests)
 
-    def _unqueue(self, record: Record) -> None:
-        if record in (call := self._unsent.get(record.call_id, {})):
-            del call[record]
-            if not call:
-                del self._unsent[record.call_id]
+    def _assign(self) -> None:
+        if not self._quarantined:
+            self._reserved = None
+        elif self.ledgers:
+            if self._reserved is None:
+                self._reserved = min(self.ledgers.values(), key=lambda x: x.num_requests)
+                self._requeue([*self._reserved.sent.values(), *self._reserved.unsent])
+            # A worker runs ahead, so until it reports that it is idle it may crash on another.
+            if not (self._reserved.is_awaited or self._reserved.has_commands):
+                self._reserved.add(next(iter(self._quarantined)))
+        if free := {name: x for name, x in self.ledgers.items() if x is not self._reserved}:
+            for record in self._waiting:
+                free[self._route(record.request, free)].add(record)
+            self._waiting = {}
+
+    def _requeue(self, records: list[Record]) -> None:
+        """Takes requests from their workers, and lets them wait in the order of their arrival."""
+        for record in records:
+            if record.ledger:
+                record.ledger.remove(record)
+        unassigned = (record for record in self._records.values() if record.ledger is None)
+        self._waiting = {record: None for record in unassigned if record not in self._quarantined}
+
+    def _forget(self, request_id: int) -> None:
+        if record := self._records.pop(request_id, None):
+            self._waiting.pop(record, None)
+            self._quarantined.pop(record, None)
+            if record.ledger:
+                record.ledger.remove(record)
+
+
+def _sum_of(*loads: Load) -> Load:
+    return Load(*map(sum, zip(*loads, strict=True)))

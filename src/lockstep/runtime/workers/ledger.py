@@ -1,69 +1,95 @@
-"""Keeps each unfinished request with its tokens so far, so that any worker can go on with it."""
+"""Tracks the requests that one worker has, with their tokens so far, so that another can go on."""
 
 import itertools
 import time
 from dataclasses import dataclass, field, replace
 
 from lockstep.base.errors import BackendLostError
-from lockstep.engine.request import Request, Update
+from lockstep.engine.request import Load, Request, Update
 from lockstep.runtime.stream.frames import VERSION
 from lockstep.runtime.stream.framing import as_update
-from lockstep.runtime.workers.messages import Report
+from lockstep.runtime.workers.messages import Cancel, Command, Report, Submit
 
 
 @dataclass(eq=False)
 class Record:
+    """An unfinished request."""
+
     request: Request
-    call_id: int  # the same for requests that came in one call
+    call_id: int  # the same for requests that were submitted together
     answered: list[int] = field(default_factory=list)
-    attempt: int | None = None  # the id that a worker knows it by, while one has it
-    next_seq: int = 0  # of that attempt
-    num_losses: int = 0  # of workers that had it, since its last token
+    ledger: "Ledger | None" = None  # of the worker that it is assigned to
+    attempt: int | None = None  # the id that this worker knows it by, once it is sent
+    next_seq: int = 0  # of that attempt's entries
+    num_crashes: int = 0  # of workers that had it, since its last token
 
 
 class Ledger:
-    """Each attempt has a new id, so whatever still comes of an earlier one is ignored."""
+    """One worker's requests. Each attempt has a new id, so late output of a former is ignored."""
 
     def __init__(self) -> None:
-        self.records: dict[int, Record] = {}  # by request id, oldest first
-        self.attempts: dict[int, Record] = {}
-        self._ids = itertools.count()
+        self.unsent: dict[Record, None] = {}
+        self.sent: dict[int, Record] = {}  # by attempt
+        self.to_cancel: list[int] = []  # attempts
+        self.load = Load()  # as the worker last reported it
+        self.is_busy = False  # the worker owes a report, if only for what was cancelled
+        self._attempts = itertools.count()
 
-    def add(self, request: Request, call_id: int) -> Record:
-        record = self.records[request.id] = Record(request, call_id)
-        return record
+    @property
+    def num_requests(self) -> int:
+        return len(self.unsent) + len(self.sent)
 
-    def remove(self, record: Record) -> int | None:
-        """Gives the attempt that a worker may still be running."""
-        del self.records[record.request.id]
-        return self.withdraw(record)
+    @property
+    def has_commands(self) -> bool:
+        return bool(self.unsent or self.to_cancel)
+
+    @property
+    def is_awaited(self) -> bool:
+        return self.is_busy or bool(self.sent)
+
+    def add(self, record: Record) -> None:
+        record.ledger, self.unsent[record] = self, None
+
+    def remove(self, record: Record, *, is_finished: bool = False) -> None:
+        """Takes the request from this worker, and cancels it there if it is still running."""
+        if record.attempt is None:
+            del self.unsent[record]
+        else:
+            del self.sent[record.attempt]
+            if not is_finished:
+                self.to_cancel.append(record.attempt)
+        record.ledger = record.attempt = None
+
+    def take_commands(self) -> list[Command]:
+        """Returns all that the worker is yet to be told, which from then on counts as sent."""
+        commands: list[Command] = [Cancel(self.to_cancel)] if self.to_cancel else []
+        for _, call in itertools.groupby(self.unsent, lambda record: record.call_id):
+            commands.append(Submit.of([self.begin(record) for record in call]))
+        self.unsent, self.to_cancel = {}, []
+        self.is_busy = self.is_busy or bool(commands)
+        return commands
 
     def begin(self, record: Record) -> Request:
-        """What a worker must run to give the rest of the answer."""
-        record.attempt, record.next_seq = next(self._ids), 0
-        self.attempts[record.attempt] = record
+        """Starts a new attempt, and returns the request that gives the rest of the answer."""
+        record.attempt, record.next_seq = next(self._attempts), 0
+        self.sent[record.attempt] = record
         return replace(record.request, id=record.attempt, answered=tuple(record.answered))
 
-    def withdraw(self, record: Record) -> int | None:
-        attempt, record.attempt = record.attempt, None
-        if attempt is not None:
-            del self.attempts[attempt]
-        return attempt
-
     def accept(self, report: Report) -> list[Update]:
-        """Takes all of a report or, if it is out of order, none of it."""
+        """Notes a report's tokens and returns them. It takes none if any is out of order."""
         self._check(report)
-        updates = []
+        self.load, updates = report.load, []
+        self.is_busy = report.load.num_running + report.load.num_waiting > 0
         for entry in report.entries:
-            if (record := self.attempts.get(entry.id)) is None:
+            if (record := self.sent.get(entry.id)) is None:
                 continue
             seconds = None if entry.seq else report.seconds_running.get(entry.id)
             started_at = 0.0 if seconds is None else time.monotonic() - seconds
             updates.append(as_update(entry, record.request.id, started_at))
             record.answered += entry.tokens
-            record.next_seq, record.num_losses = entry.seq + 1, 0
+            record.next_seq, record.num_crashes = entry.seq + 1, 0
             if entry.is_final:
-                self.remove(record)
+                self.remove(record, is_finished=True)
         return updates
 
     def _check(self, report: Report) -> None:
@@ -71,7 +97,7 @@ class Ledger:
             raise BackendLostError(f"sent a frame of version {report.version}, not {VERSION}")
         expected: dict[int, int] = {}
         for entry in report.entries:
-            if record := self.attempts.get(entry.id):
+            if record := self.sent.get(entry.id):
                 if entry.seq != (seq := expected.get(entry.id, record.next_seq)):
                     raise BackendLostError(f"sent a request's entry {entry.seq} in place of {seq}")
                 expected[entry.id] = seq + 1

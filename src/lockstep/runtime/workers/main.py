@@ -5,7 +5,7 @@ import logging
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import msgspec
 import zmq
@@ -16,10 +16,9 @@ from lockstep.base.processes import bind_to_parent
 from lockstep.loading.blueprint import follow_recipe
 from lockstep.loading.model import Capacity, build_model, load_backend
 from lockstep.loading.starting import describe_backend, load_drafter, make_engine
-from lockstep.runtime.workers.greetings import Ready, refusal_of
-from lockstep.runtime.workers.messages import Order
+from lockstep.runtime.workers.core import EngineCore
+from lockstep.runtime.workers.messages import Command, LoadFailure, Ready
 from lockstep.runtime.workers.sockets import is_ready_for, listen_at
-from lockstep.runtime.workers.station import Station
 from lockstep.text.grammars.compiler import GrammarCompiler
 
 _NUM_COMPILERS = 4
@@ -34,20 +33,20 @@ def main(listener: int) -> NoReturn:
     socket = listen_at(listener)
     recipe = socket.recv_string()
     try:
-        station, ready, why_lost = _load(recipe)
+        core, ready, why_lost = _load(recipe)
     except LockstepError as error:
-        socket.send(msgspec.msgpack.encode(refusal_of(error)))
+        socket.send(msgspec.msgpack.encode(LoadFailure.of(error)))
         socket.poll()  # the server ends this process once it has read that
         sys.exit(1)
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.freeze()
     socket.send(msgspec.msgpack.encode(ready))
     if not socket.poll(_RESUMING_MILLISECONDS):  # or else answers are waiting to go on
-        station.prepare_for_grammars()
-    _serve(socket, station, why_lost)
+        core.prepare_for_grammars()
+    _serve(socket, core, why_lost)
 
 
-def _load(recipe: str) -> tuple[Station, Ready, Callable[[], str | None]]:
+def _load(recipe: str) -> tuple[EngineCore, Ready, Callable[[], str | None]]:
     blueprint = follow_recipe(recipe)
     options, helpers = blueprint.options, ThreadPoolExecutor(_NUM_COMPILERS)
     grammars = GrammarCompiler(blueprint.source.tokenizer, blueprint.spec.vocab_size)
@@ -55,22 +54,23 @@ def _load(recipe: str) -> tuple[Station, Ready, Callable[[], str | None]]:
     capacity = Capacity.of(backend)
     model = build_model(blueprint, capacity)
     engine = make_engine(backend, options, load_drafter(model, backend, options))
-    station = Station(engine, model.modalities, grammars, helpers)
+    core = EngineCore(engine, model.modalities, grammars, helpers)
     ready = Ready(capacity, describe_backend(backend, options))
-    return station, ready, lambda: backend.why_lost
+    return core, ready, lambda: backend.why_lost
 
 
 def _serve(
-    socket: "zmq.Socket[bytes]", station: Station, why_lost: Callable[[], str | None]
+    socket: "zmq.Socket[bytes]", core: EngineCore, why_lost: Callable[[], str | None]
 ) -> NoReturn:
-    decoder: msgspec.msgpack.Decoder[Any] = msgspec.msgpack.Decoder(Order)
+    decoder = msgspec.msgpack.Decoder(list[Command])
     encoder = msgspec.msgpack.Encoder()
     while True:
-        patience = _COMPILING_MILLISECONDS if station.is_compiling else _IDLE_MILLISECONDS
-        if station.has_work or socket.poll(patience):
+        patience = _COMPILING_MILLISECONDS if core.is_compiling else _IDLE_MILLISECONDS
+        if core.has_work or socket.poll(patience):
             while is_ready_for(socket, zmq.POLLIN):
-                station.obey(decoder.decode(socket.recv()))
-            socket.send(encoder.encode(station.step()))  # waits while the server is behind
+                for command in decoder.decode(socket.recv()):
+                    core.apply(command)
+            socket.send(encoder.encode(core.step()))  # waits while the server is behind
         elif why := why_lost():
             raise BackendLostError(why)
 

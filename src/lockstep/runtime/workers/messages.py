@@ -6,8 +6,10 @@ from typing import Any, Self, get_type_hints
 
 import msgspec
 
+from lockstep.base.errors import LockstepError, ModelError, OptionError
 from lockstep.engine.constraint import Constraint
 from lockstep.engine.request import Load, Request, Sampling
+from lockstep.loading.model import Capacity
 from lockstep.runtime.stream.frames import Frame
 
 _Changes = dict[str, Any]
@@ -65,7 +67,29 @@ class Cancel(msgspec.Struct, tag=True):
     ids: list[int]
 
 
-Order = Submit | Cancel
+Command = Submit | Cancel
+
+
+class Ready(msgspec.Struct, tag=True):
+    """A worker's first message, if it has loaded the model."""
+
+    capacity: Capacity
+    facts: dict[str, str]
+
+
+class LoadFailure(msgspec.Struct, tag=True):
+    """A worker's first message, if it has not."""
+
+    message: bytes  # it may name a file, in any encoding
+    is_about_options: bool
+
+    @classmethod
+    def of(cls, error: LockstepError) -> Self:
+        return cls(str(error).encode(errors="surrogateescape"), isinstance(error, OptionError))
+
+    def as_error(self) -> LockstepError:
+        message = self.message.decode(errors="surrogateescape")
+        return OptionError(message) if self.is_about_options else ModelError(message)
 
 
 class Report(Frame):

@@ -30,7 +30,7 @@ def is_ready_for(pair: "zmq.Socket[bytes]", event: int) -> bool:
     return bool(cast(int, pair.get(zmq.EVENTS)) & event)
 
 
-class MeetingPlace:
+class PrivateAddress:
     """A listening socket whose file is already deleted, so that not even kill -9 leaves one.
 
     The worker inherits the socket. The only way to it is this process's descriptor of that file.

@@ -8,18 +8,19 @@ import threading
 from dataclasses import replace
 
 import msgspec
+import psutil
 import pytest
 
 from lockstep import LockstepError, ModelError, OptionError
 from lockstep.base.errors import BackendLostError
 from lockstep.base.options import EngineOptions, MemoryShare
 from lockstep.engine.request import Request, Sampling
-from lockstep.integrations.ray import front
 from lockstep.integrations.ray.placing import most_on_a_node
 from lockstep.integrations.ray.replica import Replica
+from lockstep.integrations.ray.supervisor import ReplicaSupervisor
 from lockstep.loading.blueprint import follow_recipe, read_blueprint
 from lockstep.loading.model import load_backend
-from lockstep.runtime.workers import restarts
+from lockstep.runtime.workers import supervisor
 from lockstep.runtime.workers.messages import Cancel
 from support.serving import PATIENCE, eventually
 
@@ -37,17 +38,30 @@ class Node:
         self.has_room.set()
         self.num_sends = 0
 
-    async def start(self, recipe, step_timeout):
+    async def start(self, recipe):
         await asyncio.to_thread(self.has_room.wait, PATIENCE)
-        name, options, *rest = json.loads(recipe)
-        recipe = json.dumps([name, options | self.changes, *rest])
-        return await self.call("start", recipe, step_timeout)
-
-    async def call(self, method, *arguments):
         if self.is_dead:
             raise BackendLostError("died")
-        self.num_sends += method == "send"
-        return await asyncio.to_thread(getattr(self.replica, method), *arguments)
+        name, options, *rest = json.loads(recipe)
+        recipe = json.dumps([name, options | self.changes, *rest])
+        self.session = await self.replica.start(recipe, 600)
+        self.loop = asyncio.get_running_loop()
+        return self
+
+    async def send(self, message):
+        self.num_sends += 1
+        return await self.replica.send(self.session, message)
+
+    async def receive(self, is_awaited):
+        if isinstance(result := await self.replica.receive(self.session, is_awaited), str):
+            raise BackendLostError(result)
+        return result
+
+    def kill(self):
+        self.replica.stop()
+
+    def crash(self):
+        self.loop.call_soon_threadsafe(self.kill)
 
 
 @pytest.fixture(scope="module")
@@ -56,8 +70,8 @@ def blueprint(tiny_model):
 
 
 @contextlib.contextmanager
-def front_of(blueprint, *nodes):
-    opened = front.Front(nodes, blueprint, 600, lambda: [node.replica.stop() for node in nodes])
+def supervisor_of(blueprint, *nodes):
+    opened = ReplicaSupervisor([node.start for node in nodes], blueprint, lambda: None)
     with contextlib.closing(opened):
         opened.ready.result(PATIENCE)
         yield opened
@@ -78,23 +92,23 @@ def answer(engine, *requests):
 def test_a_newcomer_that_does_not_suit_is_never_used(blueprint, caplog, changes, cause):
     good, other = Node(), Node()
     many = [replace(REQUEST, id=id) for id in range(4)]
-    with front_of(blueprint, good, other) as engine:
+    with supervisor_of(blueprint, good, other) as engine:
         before = answer(engine, *many)
         assert (good.num_sends, other.num_sends, len(before[0])) == (1, 1, 20)
         other.changes = changes
-        other.replica.stop()
-        eventually(lambda: "replica 1 is of no use" in caplog.text)
+        other.crash()
+        eventually(lambda: "replica 1 could not load" in caplog.text)
         assert answer(engine, *many) == before
     assert (other.num_sends, cause in caplog.text) == (1, True)
 
 
 def test_the_smallest_cache_sets_the_limits_and_two_fingerprints_do_not_start(blueprint):
-    with front_of(blueprint, Node(), Node(kv_cache_size=1 << 19)) as engine:
+    with supervisor_of(blueprint, Node(), Node(kv_cache_size=1 << 19)) as engine:
         capacity = engine.ready.result().capacity
     assert capacity.num_pages == (1 << 19) // capacity.page_bytes
     with (
         pytest.raises(ModelError, match="must have one fingerprint"),
-        front_of(blueprint, Node(), Node(quantize="q8")),
+        supervisor_of(blueprint, Node(), Node(quantize="q8")),
     ):
         pass
 
@@ -102,32 +116,33 @@ def test_the_smallest_cache_sets_the_limits_and_two_fingerprints_do_not_start(bl
 def test_a_model_that_a_node_lacks_is_named(blueprint):
     with (
         pytest.raises(ModelError, match="there is no folder '/absent/model'"),
-        front_of(replace(blueprint, name="/absent/model"), Node()),
+        supervisor_of(replace(blueprint, name="/absent/model"), Node()),
     ):
         pass
 
 
 def test_the_engine_stops_when_no_replica_can_start_again(blueprint, monkeypatch):
-    monkeypatch.setattr(restarts, "_PAUSES_SECONDS", [0] * 6)
+    monkeypatch.setattr(supervisor, "_BACKOFF_SECONDS", [0] * 6)
     node = Node()
-    with front_of(blueprint, node) as engine:
+    with supervisor_of(blueprint, node) as engine:
         node.is_dead = True
+        node.crash()
         eventually(lambda: engine.why_stopped)
-        with pytest.raises(LockstepError, match="no replica can be started again: replica 0 died"):
+        with pytest.raises(LockstepError, match="no worker can be started again: replica 0 died"):
             answer(engine, REQUEST)
 
 
 def test_with_no_replica_it_is_unhealthy_until_there_is_one(blueprint):
     node = Node()
-    with front_of(blueprint, node) as engine:
+    with supervisor_of(blueprint, node) as engine:
         assert engine.is_healthy
         node.has_room.clear()
-        node.replica.stop()
+        node.crash()
         eventually(lambda: not engine.is_healthy)
         node.has_room.set()
         eventually(lambda: engine.is_healthy)
         assert engine.load.num_restarts == 1
-        assert node.replica._worker.ready  # one that is still loading answers nothing
+        assert not node.replica._workers[node.session]._is_loading  # which would answer nothing
 
 
 def test_tenants_share_the_memory_and_a_successor_needs_none_to_be_free(blueprint, monkeypatch):
@@ -146,11 +161,24 @@ def test_tenants_share_the_memory_and_a_successor_needs_none_to_be_free(blueprin
     assert [most_on_a_node([4, 16], n, x) for n, x in [(9, 4), (2, 4), (2, 32)]] == [4, 2, 1]
 
 
-def test_a_replica_takes_no_orders_for_an_old_worker_nor_any_number_for_a_slow_one(blueprint):
-    replica, orders = Replica(), msgspec.msgpack.encode([Cancel([1])] * 50)
-    try:
-        old, new = (replica.start(blueprint.recipe(), 600) for _ in range(2))
-        assert [replica.send(x, orders) for x in (old, new, new, new)] == [False, True, True, False]
-        assert msgspec.msgpack.decode(replica.receive(old, True)) == {"how_lost": "was replaced"}
-    finally:
-        replica.stop()
+def test_a_replica_takes_no_commands_for_an_old_worker_nor_any_number_for_a_slow_one(blueprint):
+    replica, message = Replica(), msgspec.msgpack.encode([Cancel([1] * 100_000)])
+    others = set(psutil.Process().children())
+
+    async def check():
+        try:
+            old = await replica.start(blueprint.recipe(), 600)
+            late = asyncio.create_task(replica.receive(old, True))
+            await asyncio.sleep(0)
+            new = await replica.start(blueprint.recipe(), 600)
+            assert [await late, await replica.receive(old, True)] == ["was replaced"] * 2
+            while not await replica.receive(new, True):
+                pass
+            (worker,) = set(psutil.Process().children()) - others
+            worker.suspend()
+            assert [await replica.send(x, message) for x in (old, new)] == [False, True]
+            assert not all([await replica.send(new, message) for _ in range(200)])
+        finally:
+            replica.stop()
+
+    asyncio.run(check())

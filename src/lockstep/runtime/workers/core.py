@@ -1,4 +1,4 @@
-"""A worker's side of the work: obeys orders between steps, and reports each step."""
+"""The engine inside a worker: it applies commands between steps, and reports each step."""
 
 import time
 from concurrent.futures import Executor, Future
@@ -9,11 +9,11 @@ from lockstep.engine.request import Request
 from lockstep.media.modalities import Modalities
 from lockstep.runtime.stream.frames import VERSION, Entry
 from lockstep.runtime.stream.framing import Framer
-from lockstep.runtime.workers.messages import Cancel, Order, Report, Submit
+from lockstep.runtime.workers.messages import Cancel, Command, Report, Submit
 from lockstep.text.grammars.compiler import GrammarCompiler
 
 
-class Station:
+class EngineCore:
     """Grammars are compiled on `helpers`, while the other requests go on."""
 
     def __init__(
@@ -39,13 +39,13 @@ class Station:
         """Otherwise the first of them holds up the steps while the vocabulary is indexed."""
         self._grammars.vocabulary()
 
-    def obey(self, order: Order) -> None:
-        match order:
-            case Submit() if order.has_grammar:
-                future = self._helpers.submit(order.read, self._grammars.restore)
-                self._compiling[future] = set(order.ids)
+    def apply(self, command: Command) -> None:
+        match command:
+            case Submit() if command.has_grammar:
+                future = self._helpers.submit(command.read, self._grammars.restore)
+                self._compiling[future] = set(command.ids)
             case Submit():
-                self._add(order.read(self._grammars.restore))
+                self._add(command.read(self._grammars.restore))
             case Cancel(ids):
                 for wanted in self._compiling.values():
                     wanted.difference_update(ids)
