@@ -1,4 +1,4 @@
-"""The engine's sampler as stand-alone functions, for torch tensors and NumPy arrays.
+"""Offers the engine's sampler as stand-alone functions, for torch tensors and NumPy arrays.
 
 Logits have shape (vocab,) and are never changed in place. A function that draws takes an optional
 `seed`. Without one it asks torch's global generator for it, so `torch.manual_seed` is obeyed.
@@ -39,30 +39,30 @@ _ISA = _native.available_isas()[-1]
 
 
 def greedy_search(logits: Array) -> int:
-    """The id of the largest logit; the lowest id in a tie."""
+    """Returns the id of the largest logit, or the lowest such id in a tie."""
     return _pick((), logits, Sampling(temperature=0))
 
 
 def sample_basic(logits: Array, *, seed: int | None = None) -> int:
-    """One draw from the softmax."""
+    """Draws one token from the softmax."""
     return apply_sampling_methods((), logits, seed=seed)
 
 
 def sample_top_k(logits: Array, top_k: int, *, seed: int | None = None) -> int:
-    """One draw among exactly the `top_k` largest logits, or among all if there are fewer."""
+    """Draws one token among exactly the `top_k` largest logits, or all if there are fewer."""
     return apply_sampling_methods((), logits, top_k=_check.integer("top_k", top_k, 1), seed=seed)
 
 
 def sample_top_p(
     logits: Array, top_p: float, min_tokens_to_keep: int = 1, *, seed: int | None = None
 ) -> int:
-    """One draw among the fewest best tokens whose mass is greater than `top_p`."""
+    """Draws one token among the fewest best ones whose mass is greater than `top_p`."""
     sampling = _sampling(min_tokens_to_keep=min_tokens_to_keep, seed=seed)
     return _pick((), logits, replace(sampling, top_p=_check.number("top_p", top_p, 0, 1)))
 
 
 def apply_temperature(logits: Array, temperature: float) -> Array:
-    """The logits divided by a temperature above 0."""
+    """Returns the logits divided by a temperature above 0."""
     divisor = _check.number("temperature", temperature, 0, math.inf, above_low=True)
     _floats(logits)  # checks the shape
     values: Any = logits if _is_tensor(logits) else np.asarray(logits)
@@ -70,7 +70,7 @@ def apply_temperature(logits: Array, temperature: float) -> Array:
 
 
 def apply_freq_penalty(input_ids: Any, logits: Array, freq_penalty: float) -> Array:
-    """The logits less `freq_penalty` for each time that a token is in `input_ids`."""
+    """Returns the logits less `freq_penalty` for each time that a token is in `input_ids`."""
     row = _floats(logits)
     options = native_options(_sampling(temperature=0, freq_penalty=freq_penalty))
     _native.Sampler(_ISA, len(row)).adjust(row, _ids(input_ids, len(row)), options)
@@ -100,7 +100,7 @@ def apply_sampling_methods(
 def sample_tokens(
     model: Any, tokenizer: Any, initial_text: str, max_tokens_generated: int = 30, **kwargs: Any
 ) -> str:
-    """The prompt and its continuation by a torch causal model, with the end-of-text token if any.
+    """Returns the prompt and a torch causal model's continuation, with any end-of-text token.
 
     `model(ids)` gives logits of shape (1, length, vocab), or an object with `.logits`. Its KV cache
     is used if it takes `cache` or `past_key_values`. `kwargs` go to `apply_sampling_methods`.
@@ -165,7 +165,7 @@ def _is_tensor(values: object) -> bool:
 
 
 def _floats(logits: Any) -> NDArray[np.float32]:
-    """Always a copy."""
+    """Returns a copy of the logits as one row of fp32."""
     values = np.asarray(logits.detach().cpu().float() if _is_tensor(logits) else logits)
     if values.ndim != 1 or values.size == 0 or values.dtype.kind not in "fiu":
         raise RequestError(
@@ -186,7 +186,7 @@ def _ids(input_ids: Any, vocab_size: int) -> NDArray[np.int32]:
 
 
 def _like(original: Any, row: NDArray[np.float32]) -> Any:
-    """As the same kind of array, and in its type if that is a float."""
+    """Returns the row as the original's kind of array, and in its dtype if that is a float."""
     if _is_tensor(original):
         dtype = original.dtype if original.is_floating_point() else None
         return sys.modules["torch"].from_numpy(row).to(original.device, dtype)

@@ -67,13 +67,13 @@ _GRANITE_TOKENS = ["<|end_of_text|>", "<|start_of_role|>", "<|end_of_role|>", "<
 _CHATML = ["<|im_end|>", "<|im_start|>"]
 _TAGS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 _THINK = ["<think>", "</think>"]
-_MISTRAL_MARKERS = [
+_MISTRAL_TOKENS = [
     "</s>",
     *(f"[{name}]" for name in ("INST", "/INST", "AVAILABLE_TOOLS", "TOOL_RESULTS", "TOOL_CALLS")),
 ]
 _HARMONY = ["return", "start", "channel", "constrain", "message", "end", "call"]
 
-# A template, the markers with the end of text first, and the added tokens that are not special.
+# A template, the special tokens with the end of text first, and the other added tokens.
 FORMATS = {
     "described": (_PLAIN, _CHATML, []),
     "alternating": (
@@ -107,14 +107,14 @@ FORMATS = {
             "{{ '[TOOL_CALLS] [' if loop.first else ', ' }}{{ (c.function | tojson)[:-1] }}"
             ', "id": "{{ c.id }}"}{{ "]" if loop.last }}{%',
         ),
-        _MISTRAL_MARKERS,
+        _MISTRAL_TOKENS,
         [],
     ),
     "mistral": (
         _MISTRAL.replace(
             "CALL{%", "[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ '' + c.function.arguments }}{%"
         ),
-        [*_MISTRAL_MARKERS, "[CALL_ID]", "[ARGS]"],
+        [*_MISTRAL_TOKENS, "[CALL_ID]", "[ARGS]"],
         [],
     ),
     "granite": (_GRANITE, _GRANITE_TOKENS, []),
@@ -130,7 +130,7 @@ _LIST_OPENERS = {
 _WORDS = ['{"', '":', '"}', "}}", "}\n", ">\n", "\n\n", " <", "</", ">{", '",', "}]", ".<", "to"]
 
 
-def make_tokenizer(markers, tags):
+def make_tokenizer(special, tags):
     splitter = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     words = [splitter.pre_tokenize_str(word)[0][0] for word in _WORDS]
     pieces = [*sorted(splitter.alphabet()), *words]
@@ -138,7 +138,7 @@ def make_tokenizer(markers, tags):
         models.BPE({piece: id for id, piece in enumerate(pieces)}, list(map(tuple, words)))
     )
     tokenizer.pre_tokenizer, tokenizer.decoder = splitter, decoders.ByteLevel()
-    tokenizer.add_special_tokens(markers)
+    tokenizer.add_special_tokens(special)
     tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in tags])
     return tokenizer
 
@@ -218,9 +218,9 @@ class Chat:
 
 @functools.cache
 def chat_in(name, source=None, **options):
-    template, markers, tags = FORMATS[name]
-    settings = TokenizerSettings("settings", {"eos_token": markers[0]})
-    tokenizer = JsonTokenizer(make_tokenizer(markers, tags), name, settings)
+    template, special, tags = FORMATS[name]
+    settings = TokenizerSettings("settings", {"eos_token": special[0]})
+    tokenizer = JsonTokenizer(make_tokenizer(special, tags), name, settings)
     return Chat(tokenizer, source or template, **options)
 
 
@@ -251,8 +251,8 @@ def says(name, *calls, text="", reasoning=None):
 
 
 def save_tokenizer(name, folder):
-    template, markers, tags = FORMATS[name]
-    make_tokenizer(markers, tags).save(str(folder / "tokenizer.json"))
-    settings = {"eos_token": markers[0], "chat_template": template}
+    template, special, tags = FORMATS[name]
+    make_tokenizer(special, tags).save(str(folder / "tokenizer.json"))
+    settings = {"eos_token": special[0], "chat_template": template}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder

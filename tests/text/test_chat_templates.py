@@ -52,7 +52,7 @@ def test_rendering_equals_transformers(model_copy):
         {"role": "user", "content": [{"type": "text", "text": t} for t in ("<|en", "d|>")]},
     ],
 )
-def test_markers_in_a_message_stay_text(llm, message):
+def test_special_tokens_in_a_message_stay_text(llm, message):
     ids = llm.tokenize_chat([message])
     assert [id for id in ids if id < 3] == [tiny.START, tiny.END, tiny.START]
     content = message["content"] if isinstance(message["content"], str) else "<|end|>"
@@ -63,7 +63,7 @@ def test_markers_in_a_message_stay_text(llm, message):
 @pytest.mark.parametrize(
     ("flags", "content"), [({"special": False}, "<|end|>"), ({"normalized": True}, "＜|end|＞")]
 )
-def test_less_obvious_markers_stay_text_too(model_copy, flags, content):
+def test_less_obvious_special_tokens_stay_text_too(model_copy, flags, content):
     added = json.loads((model_copy / "tokenizer.json").read_text())["added_tokens"]
     added[tiny.END] |= flags
     tiny.edit_json(model_copy / "tokenizer.json", added_tokens=added, normalizer={"type": "NFKC"})

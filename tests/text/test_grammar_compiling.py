@@ -34,7 +34,7 @@ from lockstep.text.tokenizers.base import load_tokenizer
 from support import tiny
 from support.tiny import END, EOS, START
 
-THINK = 400  # an added token that is no marker; the ids after it are padding
+THINK = 400  # an added token that is not special; the ids after it are padding
 
 
 class Leaf(pydantic.BaseModel):
@@ -216,7 +216,7 @@ def test_every_spelling_of_a_dictated_text_is_allowed(next_ids, tokenizer):
     assert len(starts) > 2
 
 
-def test_markers_and_padding_are_no_text(next_ids):
+def test_special_tokens_and_padding_are_no_text(next_ids):
     for grammar, start in [(schema({"type": "string"}), '"'), (regex("(?s:.+)!"), "")]:
         allowed = next_ids(grammar, start)
         assert THINK in allowed
@@ -238,7 +238,7 @@ def test_every_stop_id_is_allowed_where_the_answer_is_complete(next_ids):
     assert next_ids(regex(".{3,}"), "abc", stop_ids=[*stops]) > stops
 
 
-def test_a_grammar_may_choose_among_the_end_markers(next_ids, tokenizer):
+def test_a_grammar_may_choose_among_the_end_tokens(next_ids, tokenizer):
     grammar = lark(f'start: "a" <[{EOS}]> | "b" <[{END}]> | "c" (<[{END}]> "d" | "e")')
     assert next_ids(grammar, "a", stop_ids=[EOS, END]) == {EOS}
     assert next_ids(grammar, "b", stop_ids=[EOS, END]) == {END}

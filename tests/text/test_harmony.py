@@ -189,7 +189,7 @@ def test_an_answer_ends_at_a_call_and_not_at_the_end_of_a_message(chat):
     assert find_eos_ids([listed], chat.tokenizer, 201088) == (o200k.RETURN, o200k.CALL)
 
 
-def markers(text):
+def expanded(text):
     for short, name in zip(
         "SCKMELR",
         ["start", "channel", "constrain", "message", "end", "call", "return"],
@@ -248,7 +248,7 @@ HI, NOW = ("text", "Hi"), ("time", "{}")
 )
 def test_what_models_get_wrong_is_understood(said, expected):
     chat = chat_in("harmony")
-    turn, said = chat.turn(), markers(said)
+    turn, said = chat.turn(), expanded(said)
     assert chat.items(turn, said, ignore_eos=True) == expected
     if "<|return|>" not in said and "<|call|>" not in said:
         assert chat.items(turn, said) == expected
@@ -256,8 +256,8 @@ def test_what_models_get_wrong_is_understood(said, expected):
 
 def test_a_call_ends_the_answer_although_the_model_goes_on():
     chat = chat_in("harmony")
-    turn, first = chat.turn(tools=[TIME], parallel_calls=False), chat.ids(markers(CALLS + "<E>"))
-    ids = first + chat.ids(markers(f"<S>assistant{CALLS}"))
+    turn, first = chat.turn(tools=[TIME], parallel_calls=False), chat.ids(expanded(CALLS + "<E>"))
+    ids = first + chat.ids(expanded(f"<S>assistant{CALLS}"))
     for step in (1, 100):
         part = chat.stream(turn, ids, step, finish_reason="length")[1].part
         assert ([token.token_id for token in part.tokens], part.finish_reason) == (first, "stop")
@@ -278,7 +278,7 @@ def test_a_call_ends_the_answer_although_the_model_goes_on():
 )
 def test_a_call_that_the_model_breaks_off_is_cut_off(said, text, is_cut_off):
     chat = chat_in("harmony")
-    said = markers(f"<C>commentary to=functions.{said}")
+    said = expanded(f"<C>commentary to=functions.{said}")
     _, whole = chat.stream(chat.turn(tools=[TIME, NOTE]), said)
     assert ([delta.text for delta in whole.deltas], whole.is_cut_off) == ([text], is_cut_off)
 
@@ -286,7 +286,7 @@ def test_a_call_that_the_model_breaks_off_is_cut_off(said, text, is_cut_off):
 def test_no_part_of_a_header_is_shown_wherever_the_answer_is_cut():
     chat = chat_in("harmony")
     said = "<C>analysis<M>Hm<E><S>assistant<C>commentary to=functions.time <K>json<M>{}<E>"
-    ids, turn = chat.ids(markers(said + "<S>assistant to=functions.time<C>analysis")), chat.turn()
+    ids, turn = chat.ids(expanded(said + "<S>assistant to=functions.time<C>analysis")), chat.turn()
     for length in range(1, len(ids)):
         items = chat.items(turn, ids[:length], finish_reason="length")
         assert [kind for kind, _ in items] == ["reasoning", "time"][: len(items)]
@@ -294,7 +294,7 @@ def test_no_part_of_a_header_is_shown_wherever_the_answer_is_cut():
 
 
 def test_a_template_is_used_only_if_it_is_given():
-    source = markers(
+    source = expanded(
         "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}<S>{{ m.role }}"
         "{% for c in m.tool_calls %} to=functions.{{ c.function.name }}"
         "<M>{{ c.function.arguments | tojson }}{% else %}<M>{{ m.content }}{% endfor %}<E>"
@@ -302,16 +302,16 @@ def test_a_template_is_used_only_if_it_is_given():
     )
     assert chat_in("harmony", source).prompt() == chat_in("harmony").prompt()
     chat = chat_in("harmony", source, is_given=True)
-    assert chat.prompt() == markers("<S>user<M>Hi<E><S>assistant")
+    assert chat.prompt() == expanded("<S>user<M>Hi<E><S>assistant")
     turn, said = (
         chat.turn(tools=[TIME], tool_choice="required"),
-        markers(" to=functions.time<C>commentary<M>{}"),
+        expanded(" to=functions.time<C>commentary<M>{}"),
     )
     assert (chat.may_say(turn, said), chat.items(turn, said)) == (True, [NOW])
 
     plain = chat_in("harmony", FORMATS["described"][0], is_given=True)
     assert plain.items(plain.turn(), "Hi") == [HI]
     with pytest.raises(RequestError, match="no place for tools"):
-        chat_in("harmony", markers("<M>{{ messages[0].content }}"), is_given=True).turn(
+        chat_in("harmony", expanded("<M>{{ messages[0].content }}"), is_given=True).turn(
             tools=[TIME]
         )

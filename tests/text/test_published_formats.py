@@ -138,6 +138,15 @@ def test_smollm3s_switches_for_reasoning(messages, options, thinks, tools):
     assert chat.may_say(turn, "<think>Hm.</think>\na") == thinks
 
 
+def test_smollm3_writes_a_call_on_one_line_after_reasoning():
+    chat, said = chat_of(SMOLLM3), f"{THOUGHT[SMOLLM3]}<tool_call>{OBJECTS[0]}</tool_call>"
+    turn = chat.turn(tools=[WEATHER], tool_choice="required")
+    assert (chat.may_say(turn, said), chat.items(turn, said)) == (
+        True,
+        [("reasoning", "Ask."), OSLO],
+    )
+
+
 def test_smollm3_keeps_its_tools_if_the_system_message_overrides_the_templates():
     prompt = chat_of(SMOLLM3).prompt([system("Obey. /system_override"), *HELLO], tools=[WEATHER])
     assert prompt.startswith("<|im_start|>system\nObey.")

@@ -153,7 +153,7 @@ def test_an_answer_that_ends_within_a_character_shows_a_replacement(byte_level):
     assert detokenizer.flush() == "\ufffd"
 
 
-def test_markers_show_only_if_asked_and_padding_ids_never(byte_level):
+def test_special_tokens_show_only_if_asked_and_padding_ids_never(byte_level):
     ids = [*byte_level.encode("a<|end|>b"), 403]
     assert "".join(map(Detokenizer(byte_level).add, ids)) == "ab"
     assert "".join(map(Detokenizer(byte_level, keep_special_tokens=True).add, ids)) == "a<|end|>b"

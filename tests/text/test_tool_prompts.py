@@ -43,15 +43,15 @@ def exchange(*calls, **more):
 
 
 def structure(chat, ids):
-    """The markers and tags among the ids."""
+    """The special tokens and tags among the ids."""
     texts = [token.text for id in ids if (token := chat.tokenizer.added_tokens.get(id))]
     return [text for text in texts if text not in ("<b>", "   ")]
 
 
 @pytest.mark.parametrize("name", ["hermes", "thinking", "llama", "mistral-list", "mistral"])
 def test_a_prompt_with_tools_equals_transformers(name):
-    source, markers, tags = FORMATS[name]
-    theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=make_tokenizer(markers, tags))
+    source, special, tags = FORMATS[name]
+    theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=make_tokenizer(special, tags))
     function = {"name": "weather", "description": "é < b", "parameters": CITY}
     arguments = '{"city": "Zürich <a>"}'
     history = [*HELLO, *exchange(call("a1b2c3d4e", "weather", arguments))]
@@ -158,7 +158,7 @@ UNKNOWN = {
     "Llama's JSON in tags": writing(
         '<call>{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}</call>'
     ),
-    "harmony with no markers": writing(
+    "harmony with no special tokens": writing(
         " to=functions.{{ f.name }}<|message|>{{ f.arguments | tojson }}"
     ),
     "calls with no content": writing("{{ f.name + f.arguments }}", "", "m.content is none"),
@@ -266,7 +266,7 @@ def test_reasoning_and_values_reach_the_template():
 @given(data=st.data())
 def test_look_alikes_stay_text_wherever_they_are(name, data):
     chat = chat_in(name)
-    markers = st.sampled_from(structure(chat, chat.tokenizer.added_tokens))
+    special = st.sampled_from(structure(chat, chat.tokenizer.added_tokens))
 
     def prompt(text):
         escaped = json.dumps({text: text}).replace("<", "\\u003c").replace("[", "\\u005b")
@@ -279,7 +279,7 @@ def test_look_alikes_stay_text_wherever_they_are(name, data):
         messages = [{"role": "system", "content": text}, user(text), said]
         return chat.turn([*messages, *(m | {"content": text} for m in results)], tools=tools).prompt
 
-    text = "a".join(data.draw(st.lists(markers, min_size=1, max_size=3)))
+    text = "a".join(data.draw(st.lists(special, min_size=1, max_size=3)))
     assert structure(chat, prompt(text)) == structure(chat, prompt("a"))
     assert text in chat.tokenizer.decode(prompt(text))
 
@@ -296,7 +296,7 @@ def test_look_alikes_stay_text_wherever_they_are(name, data):
         ("{{ messages }}", ["<|im_end|>"]),
     ],
 )
-def test_a_template_cannot_make_a_marker_of_a_users_text(source, texts):
+def test_a_template_cannot_make_a_special_token_of_a_users_text(source, texts):
     chat, messages = chat_in("thinking", source), list(map(user, texts))
     assert structure(chat, chat.turn(messages).prompt) == []
     assert chat.prompt(messages) == chat.model.chat_template.render(messages)

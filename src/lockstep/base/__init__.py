@@ -1,1 +1,1 @@
-"""What every layer may use: errors, checks, options, files, processes and the machine."""
+"""Holds what every layer may use: errors, checks, options, files, processes and the machine."""

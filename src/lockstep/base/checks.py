@@ -1,4 +1,4 @@
-"""Checks of single values, with messages that name the field, its limits and the value given."""
+"""Checks single values, with messages that name the field, its limits and the value given."""
 
 import contextlib
 import datetime
@@ -14,7 +14,7 @@ MAX_COUNT = 2**31 - 1
 
 
 def shown(value: object) -> str:
-    """A value for a message: quoted, escaped and short."""
+    """Returns a value as a message shows it: quoted, escaped and short."""
     if isinstance(value, int) and value.bit_length() > 128:
         return "a huge integer"
     return reprlib.repr(value)
@@ -55,7 +55,7 @@ class Checker:
         raise self.refuse(name, "one of " + ", ".join(choices), value)
 
     def items(self, name: str, value: object) -> Collection[object]:
-        """A list, a tuple, an array or the like. A set has no order that would repeat."""
+        """Accepts a list, a tuple, an array or the like, but not a set, whose order varies."""
         is_list = isinstance(value, Collection) and getattr(value, "ndim", 1) > 0
         if is_list and not isinstance(value, str | bytes | bytearray | Mapping | Set):
             # An array's or a tensor's own elements are not plain numbers.

@@ -1,4 +1,4 @@
-"""A disposable store for what is slow to compute: file hashes, hub listings, quantised weights.
+"""Caches on disk what is slow to compute: file hashes, hub listings and quantised weights.
 
 An entry is its payload and then a checksum that covers the key too. Anything missing, cut short or
 damaged reads as a miss.
@@ -62,19 +62,19 @@ class DiskCache:
         if not self._writable or size > self._max_bytes:
             return
         path = self._path(key)
-        draft = path.with_name(f"{path.name}.{secrets.token_hex(8)}")
+        temporary = path.with_name(f"{path.name}.{secrets.token_hex(8)}")
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._make_room(size)
-            with draft.open("wb") as file:
+            with temporary.open("wb") as file:
                 file.write(payload)
                 file.write(_checksum(key, payload))
-            draft.replace(path)
+            temporary.replace(path)
         except OSError as error:
             self._writable = False
             _log.warning("cannot write to the cache in %s: %s", self._folder, one_line(error))
             with contextlib.suppress(OSError):
-                draft.unlink()
+                temporary.unlink()
 
     def _path(self, key: str) -> Path:
         return self._folder / f"{hashlib.sha256(os.fsencode(key)).hexdigest()}.lockstep"

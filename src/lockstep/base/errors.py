@@ -1,4 +1,4 @@
-"""The errors that Lockstep raises. Each message is one line that names the cause."""
+"""Defines the errors that Lockstep raises. Each message is one line that names the cause."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -54,7 +54,7 @@ class CacheTooSmallError(RequestError, GenerationError):
 
 @contextlib.contextmanager
 def naming_prompt(index: int, num_prompts: int) -> Iterator[None]:
-    """Says which of several prompts a refusal is about."""
+    """Adds the prompt's index to a RequestError, if there are several prompts."""
     try:
         yield
     except RequestError as error:
@@ -64,7 +64,7 @@ def naming_prompt(index: int, num_prompts: int) -> Iterator[None]:
 
 
 def one_line(error: BaseException) -> str:
-    """Another library's error, fit for the end of one of our messages."""
+    """Returns another library's error as one short line, for the end of one of our messages."""
     text = " ".join(str(error).split()) or type(error).__name__
     # It may quote all of its input, with the cause at either end.
     return text if len(text) <= 600 else f"{text[:300]} ... {text[-200:]}"

@@ -1,4 +1,4 @@
-"""Logarithms and powers that are the same on every platform.
+"""Computes logarithms and powers that are the same on every platform.
 
 `math` calls the C library, whose last bit varies. `decimal` rounds `ln` and `exp` correctly.
 """
@@ -14,7 +14,7 @@ def log(x: float) -> float:
 
 
 def power(base: float, exponent: float) -> float:
-    """For a positive base."""
+    """Returns `base ** exponent` for a positive base."""
     log_base = _CONTEXT.ln(Decimal.from_float(base))
     return float(_CONTEXT.exp(_CONTEXT.multiply(Decimal.from_float(exponent), log_base)))
 

@@ -1,4 +1,4 @@
-"""How many threads, how much memory and which instruction sets this process may use."""
+"""Finds how many threads, how much memory and which instruction sets this process may use."""
 
 import os
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ def choose_isa(wanted: str | None) -> str:
 
 
 def default_num_threads(root: Path = Path("/")) -> int:
-    """The physical cores in the affinity mask, or the cgroup's quota if that is less.
+    """Returns the physical cores in the affinity mask, or the cgroup's quota if that is less.
 
     A thread beyond the quota gets the whole group throttled, and the others then wait for it.
     """
@@ -45,7 +45,7 @@ def default_num_threads(root: Path = Path("/")) -> int:
 
 
 def numa_nodes(root: Path = Path("/")) -> list[set[int]]:
-    """The CPUs that this thread may use, for each node that has any."""
+    """Returns the CPUs that this thread may use, for each NUMA node that has any."""
     allowed, nodes = os.sched_getaffinity(0), []
     for path in sorted((root / "sys/devices/system/node").glob("node[0-9]*/cpulist")):
         runs = [[*map(int, run.split("-"))] for run in _read(path).split(",") if run]
@@ -54,7 +54,7 @@ def numa_nodes(root: Path = Path("/")) -> list[set[int]]:
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """Bytes that can be had without swapping or passing the cgroup's limit."""
+    """Returns the bytes that can be had without swapping or passing the cgroup's limit."""
     limits = [psutil.virtual_memory().available]
     for group in _cgroups(root, "memory"):
         limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
@@ -66,7 +66,7 @@ def available_memory(root: Path = Path("/")) -> int:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """The folders of this process's group and of those above it, in version 1 or 2."""
+    """Yields the folders of this process's cgroup and of those above it, in version 1 or 2."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

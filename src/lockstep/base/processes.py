@@ -26,7 +26,7 @@ STILL_SECONDS = 5
 _LEAST_CPU_SECONDS = 0.025  # more than the clock's rounding
 _PARENT = "LOCKSTEP_PARENT"
 _PR_SET_PDEATHSIG = 1
-_MAX_LAST_WORDS = 2000
+_MAX_LAST_LINE_CHARS = 2000
 
 
 class Child:
@@ -70,10 +70,10 @@ class Child:
                 return
             started.set_result(process)
             output = self._await_end(process).decode(errors="replace").strip()
-            last_line = output.rpartition("\n")[2][:_MAX_LAST_WORDS]
+            last_line = output.rpartition("\n")[2][:_MAX_LAST_LINE_CHARS]
             on_exit(self._why_killed or _describe(process.returncode, last_line))
 
-        # Linux sends the signal when the starting thread ends, so that is one that waits.
+        # Linux sends the parent-death signal when the starting thread ends, so that thread waits.
         self._thread = threading.Thread(target=supervise, name=module, daemon=True)
         self._thread.start()
         self._process, self._parent_id = started.result(), os.getpid()
@@ -81,14 +81,14 @@ class Child:
 
     @property
     def status(self) -> int | None:
-        """Its exit status, or the negative of the signal that ended it. None while it runs."""
+        """Returns its exit status, or minus the signal that ended it, or None while it runs."""
         return self._process.returncode
 
     def note_reply(self) -> None:
         self._still_seconds = 0.0
 
     def note_silence(self, patience: float | None = None) -> None:
-        """For each tick in which a reply is awaited in vain.
+        """Counts a tick in which an awaited reply has not come.
 
         It is killed once neither it nor a child of its own has run for `patience` seconds.
         """
@@ -98,19 +98,19 @@ class Child:
             self.kill()
 
     def kill(self) -> None:
-        """Returns once it is gone."""
+        """Kills the process, and waits for its exit."""
         if os.getpid() != self._parent_id:  # a fork's copy
             return
         self._process.kill()
         self.wait()
 
     def wait(self) -> None:
-        """Returns once it is gone, and `on_exit` has been called."""
+        """Waits until the process has exited and `on_exit` has been called."""
         if threading.current_thread() is not self._thread and not sys.is_finalizing():
             self._thread.join()
 
     def _await_end(self, process: "subprocess.Popen[bytes]") -> bytes:
-        """Returns its output. Its owner may be blocked on it, so this thread watches for a stop."""
+        """Waits for the exit and returns the output. Kills a process that stays stopped."""
         stopped_seconds = 0.0
         while stopped_seconds < STILL_SECONDS:
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -121,7 +121,7 @@ class Child:
         return process.communicate()[0]
 
     def _may_have_run(self) -> bool:
-        """Since the last time that this was so."""
+        """Returns whether it or its children have used CPU time since this last returned True."""
         try:
             process = psutil.Process(self.pid)
             used = sum(sum(x.cpu_times()[:2]) for x in [process, *process.children()])
@@ -134,7 +134,10 @@ class Child:
 
 
 def bind_to_parent() -> None:
-    """A service manager may signal all processes at once, while the parent needs this one."""
+    """Makes this process die with its parent, and ignore the signals that the parent handles.
+
+    A service manager may signal all processes at once, while the parent still needs this one.
+    """
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != int(os.environ[_PARENT]):
         sys.exit("the parent has gone")
@@ -150,7 +153,7 @@ def _is_stopped(process_id: int) -> bool:
 
 
 def _package_path() -> list[str]:
-    """Nothing for an installed one, whose folder would then come before the standard library."""
+    """Returns the source folder for PYTHONPATH, but not site-packages, which would hide stdlib."""
     folder = Path(__file__).parents[2]
     return [] if folder.name in ("site-packages", "dist-packages") else [str(folder)]
 

@@ -1,4 +1,4 @@
-"""Progress bars, drawn on standard error when it is a terminal."""
+"""Draws progress bars on standard error when it is a terminal."""
 
 import sys
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""Byte counts as people write and read them."""
+"""Parses and formats byte counts as people write them."""
 
 import re
 
@@ -9,7 +9,7 @@ _PATTERN = re.compile(r"\s*(\d{1,18}(?:\.\d{1,18})?)\s*(?:([kmgt])(i?))?b?\s*", 
 
 
 def parse_size(name: str, size: object) -> int:
-    """A count of bytes, or text such as "2GiB" (powers of 1024) or "500 MB" (of 1000)."""
+    """Returns the bytes in an int, or in text like "2GiB" (powers of 1024) or "500 MB" (1000)."""
     if isinstance(size, int) and not isinstance(size, bool) and size >= 0:
         return size
     match = _PATTERN.fullmatch(size) if isinstance(size, str) else None

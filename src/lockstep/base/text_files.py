@@ -1,4 +1,4 @@
-"""The one way that bytes from a file, a pipe or standard input become text."""
+"""Decodes the bytes of a file, a pipe or standard input as text, all in the same way."""
 
 import io
 import json

@@ -1,1 +1,1 @@
-"""A model's files, from a folder or the hub: settings and named tensors."""
+"""Reads a model's files, from a folder or the hub, as settings and named tensors."""

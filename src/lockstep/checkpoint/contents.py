@@ -1,4 +1,4 @@
-"""Reads a model's small files as editors and shells save them, and knows a failed download."""
+"""Reads a model's small files in any usual encoding, and recognises a failed download."""
 
 import json
 import re
@@ -36,12 +36,12 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    """Neither the encoding nor the kind of line end shows in it, and so in a fingerprint."""
+    """Returns a file's text. Its encoding and line ends change neither that nor a fingerprint."""
     return decode_text(read_bytes(path), path, ModelError)
 
 
 def read_json(path: Path) -> object:
-    """Of values that can be written out again, and handed to a library."""
+    """Returns a file's JSON, which must be valid Unicode and not too deeply nested."""
     try:
         value = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
@@ -57,7 +57,7 @@ def read_json(path: Path) -> object:
 
 
 def refuse_failed_download(path: Path) -> None:
-    """For a large file that could not be read: it may never have been the model's."""
+    """Raises ModelError if a file starts as a failed download does."""
     _check_start(path, _read(path, _START_BYTES))
 
 

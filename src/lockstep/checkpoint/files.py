@@ -26,23 +26,23 @@ class ModelFiles(ABC):
 
     @property
     def commit(self) -> str | None:
-        """On the hub, if that is where the files are from."""
+        """Returns the commit on the hub, or None for local files."""
         return None
 
     def remember(self) -> None:  # noqa: B027
-        """Once all that is needed has been found, so that a failed update changes nothing."""
+        """Caches the listing. It comes after loading, so that a failed update changes nothing."""
 
     @abstractmethod
     def find(self, filename: str) -> Path | None:
-        """The file on this machine, or None if the model has no such file."""
+        """Returns the file's local path, or None if the model has no such file."""
 
     @abstractmethod
     def has(self, filename: str) -> bool:
-        """Downloads nothing."""
+        """Returns whether the model has the file, without downloading it."""
 
     @abstractmethod
     def gguf_filenames(self) -> list[str]:
-        """With those in subfolders."""
+        """Returns the names of the model's GGUF files, including those in subfolders."""
 
     def require(self, filename: str) -> Path:
         path = self.find(filename)
@@ -51,7 +51,7 @@ class ModelFiles(ABC):
         return path
 
     def config(self, filename: str) -> Config:
-        """A JSON file's settings. There are none if the file is absent."""
+        """Returns a JSON file's settings, which are empty if the file is absent."""
         path = self.find(filename)
         if path is None:
             return Config(filename, {})
@@ -121,6 +121,6 @@ def _open_local(name: str, revision: str | None, cache: DiskCache) -> FolderFile
 
 
 def starts_as_gguf(path: Path) -> bool:
-    """Some programs keep their files under a hash."""
+    """Returns whether a file has GGUF's magic, since some programs name their files by a hash."""
     with path.open("rb") as file:
         return file.read(len(GGUF_MAGIC)) == GGUF_MAGIC

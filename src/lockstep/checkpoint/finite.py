@@ -32,7 +32,7 @@ def is_finite(tensor: Tensor) -> bool:
 
 
 def _float_bits(tensor: Tensor) -> NDArray[Any]:
-    """Of its weights, or of its blocks' scales."""
+    """Returns the bits of a tensor's weights, or of its blocks' scales if it is quantised."""
     if tensor.dtype in _INFINITY:
         return tensor.array.reshape(-1).view(f"<u{tensor.array.itemsize}")
     if tensor.exponents is not None:

@@ -126,7 +126,7 @@ class _Reader:
         return entries
 
     def _strings(self, key: str, count: int) -> list[str]:
-        """The one hot loop, so it makes no calls of ours."""
+        """Reads an array of strings. This is the hot loop, so its reads are inlined."""
         mapping, position, end = self._mapping, self._position, self._end
         read_length = struct.Struct("<Q").unpack_from
         strings = []

@@ -16,7 +16,7 @@ _UNREADABLE_TYPE = re.compile(r"[it]q|q[123]|nv|q4_0_\d", re.IGNORECASE)
 
 
 def choose_gguf(files: ModelFiles) -> str | None:
-    """The file that was asked for, or the only one. None if the model is in safetensors."""
+    """Returns the GGUF file that was asked for, or the only one, or None for safetensors."""
     if files.filename is not None:
         return files.filename
     if files.tag is None and has_safetensors(files):
@@ -40,7 +40,7 @@ def choose_gguf(files: ModelFiles) -> str | None:
 
 
 def shards_of(filename: str) -> list[str]:
-    """All files of a split model, from any one of them."""
+    """Returns all the files of a split model, given any one of them."""
     if not (shard := _SHARD.search(filename)):
         return [filename]
     numbers = range(1, int(shard[1]) + 1)
@@ -61,14 +61,14 @@ def _type_in(name: str) -> str | None:
 
 
 def _is_model(name: str) -> bool:
-    """Vision projectors and importance matrices come as GGUF too, and macOS adds ._ files."""
+    """Returns False for vision projectors, importance matrices and macOS's ._ files."""
     base = PurePosixPath(name).name.lower()
     is_matrix = "imatrix" in base and _type_in(base) is None
     return not (base.startswith(".") or "mmproj" in base or is_matrix)
 
 
 def _matching(names: Sequence[str], tag: str) -> list[str]:
-    """By the whole name, or else by the name's ending, or else by a word in it."""
+    """Returns the names that match the tag: as a whole, or else by ending, or else by a word."""
     word = rf"(?<![a-z0-9]){re.escape(tag)}"
     whole = [name for name in names if name.lower() == tag.lower()]
     ending = [name for name in names if re.search(f"{word}$", _stem(name), re.IGNORECASE)]
@@ -77,6 +77,6 @@ def _matching(names: Sequence[str], tag: str) -> list[str]:
 
 
 def _tags_for(choices: Sequence[str], names: Sequence[str]) -> list[str]:
-    """For each choice its type, or its name where the type would not single it out."""
+    """Returns each choice's type, or its name where the type would not single it out."""
     labels = {name: _type_in(name) or name for name in choices}
     return [label if _matching(names, label) == [name] else name for name, label in labels.items()]

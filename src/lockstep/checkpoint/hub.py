@@ -1,4 +1,4 @@
-"""A model on the Hugging Face hub. Each file is downloaded when it is first asked for.
+"""Opens a model on the Hugging Face hub. Each file is downloaded when it is first asked for.
 
 The repository's listing is remembered, so a later start needs no network and gets the same commit.
 Naming a revision asks the hub again.

@@ -1,4 +1,4 @@
-"""A repository's folder in the hub's cache, which is shared with other programs.
+"""Reads and marks a repository's folder in the hub's cache, which other programs share.
 
 A file that is missing there may be absent from the model, or only not downloaded. Taking one for
 the other would change the answers, so a snapshot is checked against a listing of its files. Where
@@ -36,7 +36,7 @@ class Listing:
 
     @property
     def is_usable(self) -> bool:
-        """A script needs only a tokenizer."""
+        """Returns whether it has a model's config, a GGUF file, or the tokenizer for a script."""
         first_files = ("config.json", *TOKENIZER_FILES)
         return any(name in first_files or name.endswith(".gguf") for name in self.filenames)
 
@@ -53,13 +53,13 @@ class HubCache:
         return Listing(str(self._folder / "snapshots" / commit), filenames)
 
     def point_ref(self, ref: str, commit: str, *, is_latest: bool) -> None:
-        """Without a ref, no program finds the snapshot offline, and `hf cache prune` deletes it."""
+        """Writes the ref. Without it, the snapshot is not found offline, and is pruned."""
         path = self._folder / "refs" / ref
         if ref != commit and (is_latest or not path.exists()):
             _write(path, commit)
 
     def keep_listing(self, ref: str, listing: Listing) -> None:
-        """By the ref too, since another program may move that, and the model must stay."""
+        """Saves the listing by commit and by ref, since another program may move the ref."""
         for name in (ref, listing.commit):
             _write(self._listing_path(name), json.dumps([listing.commit, listing.filenames]))
 
@@ -69,7 +69,7 @@ class HubCache:
         return None
 
     def others_listing(self, ref: str) -> Listing | None:
-        """Returns that of a snapshot which another program has downloaded."""
+        """Returns the listing of a snapshot that another program has downloaded."""
         from huggingface_hub import errors, get_cached_repo_tree
 
         if (commit := self._commit_of(ref)) is None:
@@ -82,7 +82,7 @@ class HubCache:
         return listing if listing.is_usable else None
 
     def _likely_filenames(self, commit: str) -> list[str]:
-        """Those that are there, and the usual ones that the hub has not said to be absent."""
+        """Returns the snapshot's files, and the usual ones that the hub has not said are absent."""
         snapshot = self._folder / "snapshots" / commit
         present = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")]
         if "config.json" not in present:
@@ -121,6 +121,6 @@ def _write(path: Path, text: str) -> None:
         if path.exists() and path.read_bytes() == text.encode():
             return
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}.tmp")
-        draft.write_text(text)
-        draft.replace(path)
+        temporary = path.with_name(f"{path.name}.{secrets.token_hex(4)}.tmp")
+        temporary.write_text(text)
+        temporary.replace(path)

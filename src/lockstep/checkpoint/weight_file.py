@@ -1,4 +1,4 @@
-"""An open file of weights. The bytes that are hashed are the bytes that are used."""
+"""Opens a file of weights, and ensures that the bytes that are hashed are those that are used."""
 
 import contextlib
 import functools
@@ -23,14 +23,14 @@ _FINE_TICK_SECONDS, _COARSE_TICK_SECONDS = 0.02, 2.0
 
 
 class WeightFile:
-    """It is mapped and hashed through one descriptor, so replacing its path changes neither."""
+    """A file that is mapped and hashed through one descriptor, so replacing it changes neither."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._file = path.open("rb", buffering=0)
         weakref.finalize(self, self._file.close)
         self._stamp = self._current_stamp()
-        # The checksum that the digest stands for, and the way to take both out of the cache.
+        # The checksum of the bytes that were hashed, and a function that drops their cache entry.
         self._hashed: tuple[bytes, Callable[[], None]] | None = None
         changed_at = self._stamp[-1]
         tick = _FINE_TICK_SECONDS if changed_at % 10**9 else _COARSE_TICK_SECONDS
@@ -41,7 +41,7 @@ class WeightFile:
         return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
 
     def digest(self, cache: DiskCache) -> str:
-        """Its SHA-256, which is remembered for as long as the file stays as it is."""
+        """Returns the file's SHA-256, which is cached for as long as the file stays as it is."""
         key = f"sha256 and xxh3 of {self.path.resolve()} {self._stamp}"
         if not (hashes := cache.read(key)):
             cache.write(key, hashes := self._hash())
@@ -49,7 +49,7 @@ class WeightFile:
         return hashes[:_SHA256_BYTES].hex()
 
     def check_unchanged(self) -> None:
-        """Comes between reading the file and trusting or keeping what was made of it."""
+        """Raises ModelError if the file has changed. Call it before keeping what was read."""
         if self._current_stamp() != self._stamp:
             raise self._changed()
         if self._hashed is not None and not self._times_show_every_write:
@@ -60,7 +60,7 @@ class WeightFile:
 
     @property
     def _times_show_every_write(self) -> bool:
-        """With no disk of its own, as on tmpfs, a write through a mapping may leave them alone."""
+        """Returns False on tmpfs and the like, where a write through a mapping may set no time."""
         return os.major(os.fstat(self._file.fileno()).st_dev) != 0
 
     def _hash(self) -> bytes:
@@ -83,12 +83,12 @@ class WeightFile:
         return checksum.digest()
 
     def _current_stamp(self) -> tuple[int, ...]:
-        """No program can set the last one back."""
+        """Returns the size, inode, mtime and ctime. No program can set the ctime back."""
         status = os.fstat(self._file.fileno())
         return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
 
     def _chunks(self) -> Iterator[memoryview]:
-        """Not from the mapping, where a file that has shrunk would end the process."""
+        """Yields the file's bytes by reading, since a mapping of a shrunken file gives SIGBUS."""
         buffer = memoryview(bytearray(_CHUNK_BYTES))
         self._file.seek(0)
         while count := self._file.readinto(buffer):

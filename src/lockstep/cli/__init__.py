@@ -1,4 +1,4 @@
-"""The `lockstep` command."""
+"""Defines the `lockstep` command."""
 
 import contextlib
 import io

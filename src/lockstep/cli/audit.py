@@ -1,4 +1,4 @@
-"""`lockstep audit`: checks logged answers against the model."""
+"""`lockstep audit` checks logged answers against the model."""
 
 import contextlib
 import json
@@ -85,6 +85,6 @@ def _sum_up(counts: "Counter[Verdict]", num_tokens: int) -> str:
 
 
 def _status(counts: "Counter[Verdict]") -> Status:
-    """An audit that confirms nothing does not pass."""
+    """Returns the exit status. An audit that confirms nothing does not pass."""
     passed = Status.OK if counts["confirmed"] or counts["partial"] else Status.INCOMPLETE
     return min(filter(None, (_VERDICTS[verdict][1] for verdict in counts)), default=passed)

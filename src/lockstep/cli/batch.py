@@ -1,4 +1,4 @@
-"""`lockstep batch`: answers a file of requests."""
+"""`lockstep batch` answers a file of requests."""
 
 import signal
 import sys

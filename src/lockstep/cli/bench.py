@@ -1,4 +1,4 @@
-"""`lockstep bench`: a model's speed on this machine, beside the machine's limits."""
+"""`lockstep bench` measures a model's speed on this machine, beside the machine's limits."""
 
 import json
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""`lockstep chat`: a conversation in the terminal."""
+"""`lockstep chat` holds a conversation in the terminal."""
 
 import contextlib
 import io
@@ -57,12 +57,12 @@ def chat(
                 advice = "" if history is opening else " (/clear starts again)"
                 typer.echo(f"error: {error}{advice}", err=True)
                 has_failed = True
-    # A script must be able to tell; a person has seen it.
+    # A script needs the status to see a failure; a person has seen the error.
     raise typer.Exit(Status.INCOMPLETE if has_failed and not is_terminal else Status.OK)
 
 
 def _piped_turns() -> Iterator[str]:
-    """Each line is one."""
+    """Yields each line of standard input as one turn."""
     pipe = cast(io.BufferedReader, sys.stdin.buffer)
     try:
         yield from (line.removesuffix("\n") for line in open_text(pipe))
@@ -79,7 +79,7 @@ def _typed_turns() -> Iterator[str]:
 
     @keys.add("enter")
     def send_unless_pasted(event: KeyPressEvent) -> None:
-        """Not every terminal marks a paste, but only in one has the next key already come."""
+        """Sends the line, unless more keys are queued: that is a paste, even if it is unmarked."""
         buffer = event.current_buffer
         if event.key_processor.input_queue and not _COMMAND.fullmatch(buffer.text):
             buffer.newline(copy_margin=False)

@@ -1,4 +1,4 @@
-"""`lockstep eval`: lm-evaluation-harness with the engine in the same process."""
+"""`lockstep eval` runs lm-evaluation-harness with the engine in the same process."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""`lockstep generate`: one prompt, answered as a stream, as JSON, or as a picture or speech."""
+"""`lockstep generate` answers one prompt as a stream, as JSON, or as a picture or speech."""
 
 import re
 from collections import Counter
@@ -113,7 +113,7 @@ def _counting(
 
 
 def _parse_ids(parts: list[str]) -> list[int]:
-    """Each part may be one list in brackets."""
+    """Returns the token ids in the parts, each of which may be a list in brackets."""
     text = " ".join(part.strip().removeprefix("[").removesuffix("]") for part in parts)
     words = text.replace(",", " ").split()
     for word in words:

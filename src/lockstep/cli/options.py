@@ -1,4 +1,4 @@
-"""The groups of flags that commands share. Each group reaches its command as one dict."""
+"""Defines the groups of flags that commands share. Each group reaches its command as one dict."""
 
 import functools
 import inspect
@@ -22,7 +22,7 @@ class Flag(NamedTuple):
     type: Any
     metavar: str | None
     help: str | None  # None hides the flag
-    spelling: str | None = None  # if it does not follow from the name; spaces part several
+    spelling: str | None = None  # if not derived from the name; several are parted by spaces
 
 
 ENGINE_FLAGS = {

@@ -18,7 +18,7 @@ def read_standard_input() -> str:
 
 
 def read_if_piped() -> str:
-    """Returns nothing for a terminal, or for a pipe that the calling program merely left open."""
+    """Returns piped text, or "" for a terminal or a pipe that the caller merely left open."""
     try:
         return "" if sys.stdin.isatty() or _is_left_open() else read_standard_input()
     except OSError as error:
@@ -28,7 +28,7 @@ def read_if_piped() -> str:
 
 
 def _is_left_open() -> bool:
-    """Whether it is silent, and is not the output of an earlier command in a pipeline."""
+    """Returns whether standard input is silent, and no earlier command of a pipeline feeds it."""
     with contextlib.suppress(ValueError):  # it has no descriptor
         if select.select([sys.stdin], [], [], _PATIENCE_SECONDS)[0]:
             return False

@@ -1,4 +1,4 @@
-"""`lockstep generate --output`: an answer that becomes a picture or speech in a file."""
+"""`lockstep generate --output` saves an answer as a picture or speech."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ from lockstep.media.picture import Painter
 from lockstep.media.speech import Speaker, require_snac, speech_prompt
 
 
-class Order(NamedTuple):
+class Job(NamedTuple):
     """What to ask the model for, and how the answer's ids become the file's bytes."""
 
     prompt: list[int]
@@ -46,17 +46,17 @@ def save_answer(
         require_snac()
     with LLM(name, **engine) as llm:
         if is_speech:
-            order = _order_speech(llm, name, codec, prompt, params)
+            job = _job_for_speech(llm, name, codec, prompt, params)
         else:
-            order = _order_picture(llm, name, engine.get("revision"), prompt, params)
-        answer = _answer_with_progress(llm, order)
-    # Both come first, so that an answer whose file fails can be had again.
+            job = _job_for_picture(llm, name, engine.get("revision"), prompt, params)
+        answer = _answer_with_progress(llm, job)
+    # The ids and the seed are printed first, so the answer can be had again if saving fails.
     if as_json:
         print_json(answer)
     is_cut = is_speech and answer.finish_reason == "length"
     ending = ", ended by the length limit" if is_cut else ""
     note(f"[{len(answer.token_ids)} tokens, seed {answer.seed}{ending}]")
-    data = order.encode(answer.token_ids)
+    data = job.encode(answer.token_ids)
     try:
         _write_whole(path, data)
     except OSError as error:
@@ -64,22 +64,22 @@ def save_answer(
 
 
 def _write_whole(path: Path, data: bytes) -> None:
-    """A failure or Ctrl-C leaves an earlier file as it was."""
+    """Writes a file atomically, so that a failure or Ctrl-C leaves an earlier one as it was."""
     if path.exists() and not path.is_file():  # such as a pipe, which must stay one
         path.write_bytes(data)
         return
-    target = Path(os.path.realpath(path))  # and so must a link
-    draft = target.with_name(f".lockstep-{secrets.token_hex(8)}")
+    target = Path(os.path.realpath(path))  # a link stays a link
+    temporary = target.with_name(f".lockstep-{secrets.token_hex(8)}")
     try:
-        with draft.open("xb") as file:
+        with temporary.open("xb") as file:
             with contextlib.suppress(FileNotFoundError):
-                shutil.copymode(target, draft)
+                shutil.copymode(target, temporary)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(target)
+        temporary.replace(target)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def _check_path(path: Path) -> None:
@@ -90,15 +90,15 @@ def _check_path(path: Path) -> None:
     if not path.parent.is_dir():
         raise OptionError(f"cannot write {path}: there is no folder {path.parent}")
     needed = [path] if path.exists() else []
-    if path.is_file() or not needed:  # for the draft
+    if path.is_file() or not needed:  # the temporary file goes into the same folder
         needed.append(Path(os.path.realpath(path)).parent)
     if not all(os.access(x, os.W_OK) for x in needed):
         raise OptionError(f"cannot write {path}: permission denied")
 
 
-def _order_picture(
+def _job_for_picture(
     llm: LLM, name: str, revision: str | None, prompt: str | list[int], params: SamplingParams
-) -> Order:
+) -> Job:
     model = llm._model
     if model.modalities.layout != "imagegpt":
         raise OptionError(f"a .png needs an ImageGPT model, and {name} is not one")
@@ -123,12 +123,12 @@ def _order_picture(
             f"do not fit the context of {model.max_context}"
         )
     params = replace(params, max_tokens=num_pixels - len(given))
-    return Order([first, *given], params, lambda ids: painter.png([*given, *ids]))
+    return Job([first, *given], params, lambda ids: painter.png([*given, *ids]))
 
 
-def _order_speech(
+def _job_for_speech(
     llm: LLM, name: str, codec: str, prompt: str | list[int], params: SamplingParams
-) -> Order:
+) -> Job:
     if llm._model.modalities.layout != "orpheus":
         raise OptionError(f"a .wav needs a model with Orpheus's layout, and {name} lacks it")
     if isinstance(prompt, str):
@@ -138,13 +138,13 @@ def _order_speech(
     with loading(codec):
         speaker = Speaker(files := open_model(codec, None, DiskCache()))
         files.remember()
-    return Order(prompt, params, speaker.wav)
+    return Job(prompt, params, speaker.wav)
 
 
-def _answer_with_progress(llm: LLM, order: Order) -> Completion:
+def _answer_with_progress(llm: LLM, job: Job) -> Completion:
     pieces = []
-    with progress_bar("Generating", order.params.max_tokens) as advance:
-        for piece in llm.stream(order.prompt, order.params):
+    with progress_bar("Generating", job.params.max_tokens) as advance:
+        for piece in llm.stream(job.prompt, job.params):
             pieces.append(piece)
             advance(len(piece.token_ids))
     return ChoiceReader.join(pieces)

@@ -1,4 +1,4 @@
-"""`lockstep serve`: the HTTP server."""
+"""`lockstep serve` runs the HTTP server."""
 
 import functools
 import gc

@@ -1,4 +1,4 @@
-"""The flags of the server's settings, which `serve`, `batch` and `audit` share."""
+"""Defines the flags of the server's settings, which `serve`, `batch` and `audit` share."""
 
 from lockstep.cli.options import Flag
 

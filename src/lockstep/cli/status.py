@@ -1,4 +1,4 @@
-"""The exit statuses, each of which means the same in every command."""
+"""Defines the exit statuses, each of which means the same in every command."""
 
 import enum
 

@@ -1,4 +1,4 @@
-"""The flags and environment variables of TGI's launcher, as spellings of Lockstep's options."""
+"""Accepts the flags and environment variables of TGI's launcher in place of Lockstep's options."""
 
 import contextlib
 import logging
@@ -38,8 +38,8 @@ _VARIABLES: dict[str, tuple[str, type]] = {
     "cors_allow_origin": ("cors_allow_origin", list),
     "prefix_caching": ("prefix_cache", bool),
 }
-# What each would need.
-_UNBUILT = {
+# TGI's flags for features that Lockstep lacks, each with that feature.
+_UNSUPPORTED = {
     "lora_adapters": "adapters",
     "kv_cache_dtype": "8-bit KV cache",
     "rope_scaling": "RoPE scaling but that in config.json",
@@ -49,7 +49,7 @@ _UNBUILT = {
     "watermark_delta": "watermark",
 }
 # These tune what Lockstep does not have, or turn on what is always on.
-_IDLE_OPTIONS = (
+_IGNORED_OPTIONS = (
     "sharded",
     "dtype",
     "cuda_memory_fraction",
@@ -68,7 +68,7 @@ _IDLE_OPTIONS = (
     "huggingface_hub_cache",
     "shard_uds_path",
 )
-_IDLE_SWITCHES = (
+_IGNORED_SWITCHES = (
     "trust_remote_code",
     "json_output",
     "enable_prefill_logprobs",
@@ -88,21 +88,21 @@ TGI_FLAGS = {
         name: Flag(kind, "N" if kind is int else "TEXT", f"The same as {_spelt(ours)}.")
         for name, (ours, kind) in _ALIASES.items()
     },
-    **{name: Flag(str, None, None) for name in [*_UNBUILT, *_IDLE_OPTIONS]},
-    **{name: Flag(bool, None, None) for name in _IDLE_SWITCHES},
+    **{name: Flag(str, None, None) for name in [*_UNSUPPORTED, *_IGNORED_OPTIONS]},
+    **{name: Flag(bool, None, None) for name in _IGNORED_SWITCHES},
 }
 
 
 def apply_tgi_flags(own: dict[str, Any], tgi: dict[str, Any]) -> dict[str, Any]:
-    """Lockstep's options from its own flags, TGI's flags, and last TGI's variables."""
+    """Returns Lockstep's options from its own flags, then TGI's flags, then TGI's variables."""
     options = dict(own)
-    for name, feature in _UNBUILT.items():
+    for name, feature in _UNSUPPORTED.items():
         source = _spelt(name) if name in tgi else name.upper()
         value = tgi.get(name) or os.environ.get(name.upper())
         if value and value != "auto":  # which vLLM's users give to --kv-cache-dtype
             raise OptionError(f"{source} is {shown(value)}, but Lockstep has no {feature}")
-    if idle := [_spelt(name) for name in (*_IDLE_OPTIONS, *_IDLE_SWITCHES) if name in tgi]:
-        _log.warning("these flags have no effect: %s", ", ".join(idle))
+    if ignored := [_spelt(name) for name in (*_IGNORED_OPTIONS, *_IGNORED_SWITCHES) if name in tgi]:
+        _log.warning("these flags have no effect: %s", ", ".join(ignored))
 
     for name, (ours, _) in _ALIASES.items():
         if name in tgi:
@@ -128,7 +128,7 @@ def apply_tgi_flags(own: dict[str, Any], tgi: dict[str, Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def naming_tgi_spellings(tgi: dict[str, Any]) -> Iterator[None]:
-    """Errors name Lockstep's option, so this adds what the user may know it by."""
+    """Adds TGI's name for an option to an error that gives only Lockstep's."""
     try:
         yield
     except OptionError as error:

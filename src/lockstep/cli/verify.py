@@ -1,4 +1,4 @@
-"""`lockstep verify`: tests the promise, on a model or on any OpenAI-style server."""
+"""`lockstep verify` tests the promise, on a model or on any OpenAI-style server."""
 
 import contextlib
 import os

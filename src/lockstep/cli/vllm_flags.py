@@ -1,4 +1,4 @@
-"""What to do about each of vLLM's usual flags. None is accepted: one error explains them all."""
+"""Gives advice on vLLM's usual flags. None is accepted, and one error explains them all."""
 
 import os
 from collections.abc import Sequence
@@ -71,7 +71,7 @@ def _advice_on(arguments: Sequence[str]) -> list[str]:
 
 
 def check_vllm_key(api_key: str | None) -> None:
-    """Whoever relies on vLLM's variable would otherwise get a server that needs no key."""
+    """Refuses VLLM_API_KEY alone, which would otherwise leave the server without a key."""
     if api_key is None and os.environ.get("VLLM_API_KEY"):
         raise OptionError(
             "Lockstep does not read VLLM_API_KEY; name it LOCKSTEP_API_KEY, or unset it"

@@ -1,1 +1,1 @@
-"""Tokens that are not text: which ids they are, and the pictures and speech that they make."""
+"""Knows which token ids are not text, and makes pictures and speech of them."""

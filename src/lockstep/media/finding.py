@@ -5,7 +5,7 @@ from lockstep.media.modalities import Layout, Modalities
 from lockstep.media.modalities_file import read_modalities
 from lockstep.text.tokenizers.base import Tokenizer
 
-# The path of a file, or what was found before. Either takes the place of what the model says.
+# A file's path, or modalities that were found earlier. Either overrides the model's own.
 GivenModalities = str | Modalities | None
 
 
@@ -20,7 +20,7 @@ def find_modalities(
 
 
 def identity_of_modalities(modalities: Modalities) -> dict[str, object]:
-    """For the fingerprint: an id's kind decides the text, and so where a stop string matches."""
+    """Returns their part of the fingerprint, since an id's kind decides the answer's text."""
     if modalities.is_text_only:
         return {}
     return {"modalities": [modalities.ranges, modalities.frame_tokens]}

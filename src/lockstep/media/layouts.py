@@ -1,4 +1,4 @@
-"""The layouts of ids that Lockstep knows, and how it tells that a model has one."""
+"""Lists the layouts of ids that Lockstep knows, and recognises a model that has one."""
 
 from lockstep.media.modalities import IdRange, Layout, Modalities
 from lockstep.text.tokenizers.base import Tokenizer
@@ -12,8 +12,8 @@ CODEBOOK_SIZE = 4096
 CODES_PER_FRAME = 7  # each place in a frame has ids of its own
 _LAST_CODE = FIRST_CODE + CODES_PER_FRAME * CODEBOOK_SIZE - 1
 
-# commaVQ starts a frame with a marker, which 8 rows of 16 codes follow.
-_FRAME_MARKER = 1024
+# commaVQ starts a frame with this id, which 8 rows of 16 codes follow.
+_FRAME_START = 1024
 _FRAME_TOKENS = 1 + 8 * 16
 
 
@@ -24,7 +24,7 @@ def modalities_of(layout: Layout | None, vocab_size: int) -> Modalities:
         case "orpheus":
             return Modalities((IdRange(FIRST_CODE, _LAST_CODE, "audio"),), layout=layout)
         case "commavq":
-            return Modalities((IdRange(0, _FRAME_MARKER, "video"),), _FRAME_TOKENS, layout)
+            return Modalities((IdRange(0, _FRAME_START, "video"),), _FRAME_TOKENS, layout)
     return Modalities()
 
 
@@ -36,15 +36,15 @@ def is_orpheus(tokenizer: Tokenizer, vocab_size: int) -> bool:
 
 
 def is_commavq(vocab_size: int, context: int) -> bool:
-    """For a model that has no tokenizer."""
-    return vocab_size == _FRAME_MARKER + 1 and context % _FRAME_TOKENS == 0
+    """Returns whether a model that has no tokenizer has commaVQ's sizes."""
+    return vocab_size == _FRAME_START + 1 and context % _FRAME_TOKENS == 0
 
 
 def end_ids(modalities: Modalities, listed: tuple[int, ...]) -> tuple[int, ...]:
-    """What ends an answer, given what the model's files list."""
+    """Returns the ids that end an answer, given those that the model's files list."""
     match modalities.layout:
         case "orpheus":
             return tuple(sorted({*listed, END_OF_SPEECH}))
-        case "imagegpt" | "commavq":  # no pixel or code does, whatever a config has inherited
+        case "imagegpt" | "commavq":  # a config may have inherited an id that is a pixel or code
             return tuple(id for id in listed if modalities.kind_of(id) == "text")
     return listed

@@ -25,7 +25,7 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True)
 class Modalities:
-    ranges: tuple[IdRange, ...] = ()  # in order, and none of them text: that is all other ids
+    ranges: tuple[IdRange, ...] = ()  # sorted; every id outside them is text
     frame_tokens: int | None = None  # in one frame of video
     layout: Layout | None = None  # what the ids mean, if Lockstep knows
 
@@ -35,7 +35,7 @@ class Modalities:
 
     @property
     def num_ids(self) -> int:
-        """Of those that are not text."""
+        """Returns the number of ids that are not text."""
         return sum(last + 1 - first for first, last, _ in self.ranges)
 
     def kind_of(self, token_id: int) -> Kind:
@@ -45,13 +45,13 @@ class Modalities:
         return "text"
 
     def runs(self, token_ids: Sequence[int], after: Sequence[int] = ()) -> list[Run]:
-        """A run of video also ends where a frame does, which `after` may have begun."""
+        """Cuts ids into runs of one kind, and video into frames, which `after` may have begun."""
         if self.is_text_only:
             return [Run("text", 0, len(token_ids))] if token_ids else []
         return self.cut(token_ids, self.count_open(after))[0]
 
     def count_open(self, token_ids: Sequence[int]) -> int:
-        """How much of a frame they end with. Frames count from where the video last began."""
+        """Returns how many tokens of an unfinished frame of video the ids end with."""
         if self.frame_tokens is None:
             return 0
         start = len(token_ids)
@@ -60,7 +60,7 @@ class Modalities:
         return (len(token_ids) - start) % self.frame_tokens
 
     def cut(self, token_ids: Sequence[int], num_open: int) -> tuple[list[Run], int]:
-        """Takes and returns the number of tokens that the unfinished frame has."""
+        """Returns the runs, and the size of the unfinished frame, which was `num_open` before."""
         runs: list[Run] = []
         for index, kind in enumerate(map(self.kind_of, token_ids)):
             is_framed = kind == "video" and self.frame_tokens is not None

@@ -1,4 +1,4 @@
-"""ImageGPT's ids as a PNG file. Each id is one pixel's colour in the image processor's table."""
+"""Writes ImageGPT's ids as a PNG file. Each id is a pixel's colour in the processor's table."""
 
 import struct
 import zlib

@@ -1,4 +1,4 @@
-"""Orpheus's ids as a WAV file, through the SNAC codec."""
+"""Writes Orpheus's ids as a WAV file, through the SNAC codec."""
 
 import io
 import logging
@@ -33,7 +33,7 @@ def speech_prompt(text_ids: Sequence[int]) -> list[int]:
 
 
 def frames_of(token_ids: Iterable[int]) -> NDArray[np.int64]:
-    """A row of codes for each whole frame. A code for any place but the next is left out."""
+    """Returns a row of codes for each whole frame. A code that is out of place is left out."""
     codes: list[int] = []
     num_misplaced = 0
     for token_id in token_ids:

@@ -1,4 +1,4 @@
-"""Tokenizers for models whose ids are not all text."""
+"""Provides tokenizers for models whose ids are not all text."""
 
 from collections.abc import Iterable
 from typing import NoReturn
@@ -48,7 +48,7 @@ class TextOnlyTokenizer(Tokenizer):
 
 
 class NoTokenizer(Tokenizer):
-    """Stands in where a checkpoint has none."""
+    """The tokenizer of a checkpoint that has none. It refuses all text."""
 
     digest = ""
     adds_leading_space = False

@@ -1,1 +1,1 @@
-"""Between text and token ids: tokenizers, chat templates, detokenising and stop strings."""
+"""Converts between text and token ids: tokenizers, chat templates, parsers and grammars."""

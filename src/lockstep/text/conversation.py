@@ -1,4 +1,4 @@
-"""What a chat model is asked and what it says, in the same form for every dialect and model."""
+"""Defines a chat's request and answer, in the same form for every dialect and model."""
 
 import datetime
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from lockstep.text.grammars.grammar import Grammar
 Message = Mapping[str, Any]
 # Where a prompt ends: in the assistant's next turn, after the last message, or still inside it.
 Ending = Literal["new turn", "closed", "open"]
-# Whether the assistant's text is said along the way, or is its answer.
+# Whether the assistant's text is a remark between calls, or its final answer.
 Phase = Literal["commentary", "final_answer"]
 
 
@@ -24,7 +24,7 @@ class Tool:
     parameters: Mapping[str, Any] | None = None  # a JSON schema
     is_strict: bool = False  # its arguments follow the schema even if the call is not forced
     is_custom: bool = False  # it takes free text, and not JSON
-    grammar: Grammar | None = None  # of that text
+    grammar: Grammar | None = None  # that a custom tool's text must match
 
 
 @dataclass(frozen=True)
@@ -35,17 +35,17 @@ class Conversation:
     allowed_tools: Sequence[str] | None = None  # names; None allows all
     parallel_calls: bool = True
     reasoning_effort: str | None = None
-    grammar: Grammar | None = None  # of the answer's text, after any reasoning
+    grammar: Grammar | None = None  # for the answer's text, after any reasoning
     ending: Ending = "new turn"
     template_values: Mapping[str, Any] = field(default_factory=dict)
-    date: datetime.date | None = None  # that the template sees, in place of the default
-    # Of a grammar that is a JSON schema, which harmony shows to the model.
+    date: datetime.date | None = None  # what the template sees in place of today
+    # The name and description of a JSON schema for the answer, which harmony shows to the model.
     format_name: str | None = None
     format_description: str | None = None
 
     @property
     def uses_tools(self) -> bool:
-        """Whether it offers tools, or holds calls or results."""
+        """Returns whether it offers tools, or holds calls or results."""
         has_calls = any("tool_calls" in m or m["role"] == "tool" for m in self.messages)
         return bool(self.tools) or has_calls
 
@@ -62,7 +62,7 @@ class Conversation:
 
 
 class Delta(NamedTuple):
-    """The next piece of an answer, which is a series of items."""
+    """The next piece of an answer, whose items are reasoning, text and tool calls."""
 
     item: int  # counts from 0; an item is over once a later one has begun
     kind: Literal["reasoning", "text", "call"]

@@ -43,7 +43,7 @@ class Detokenizer:
 
 
 class StopFinder:
-    """The part of `Detokenizer` that works on text."""
+    """Finds stop strings in streamed text, and holds back what may be the start of one."""
 
     def __init__(self, stop_strings: Sequence[str], keep_stop_string: bool) -> None:
         self.has_stopped = False
@@ -73,7 +73,7 @@ class StopFinder:
         return held
 
     def _find_stop(self, text: str) -> tuple[int, int] | None:
-        """The end and the start of the stop string that is complete first."""
+        """Returns the end and the start of the stop string that is complete first."""
         matches = []
         for stop, earliest in zip(self._stop_strings, self._starts, strict=True):
             if (start := text.find(stop, earliest)) >= 0:
@@ -82,7 +82,7 @@ class StopFinder:
 
 
 def start_of_prefix(text: str, stop: str, earliest: int = 0) -> int:
-    """Where the longest ending of `text` starts that is an unfinished `stop`."""
+    """Returns where the longest suffix of `text` starts that is an unfinished `stop`."""
     start = text.find(stop[0], max(earliest, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

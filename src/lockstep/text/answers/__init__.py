@@ -1,1 +1,1 @@
-"""From token ids to reasoning, text and calls, and the grammar of each format."""
+"""Parses answers into reasoning, text and tool calls, and builds each format's grammar."""

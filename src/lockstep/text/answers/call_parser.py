@@ -22,7 +22,7 @@ _IN_NAME = re.compile(r"[\w.:/-]").fullmatch
 
 
 class EndOfAnswerError(Exception):
-    """The model goes on, but what it says is no part of its answer."""
+    """Raised where the answer ends although the model goes on, as when it repeats a call."""
 
 
 @dataclass
@@ -34,13 +34,13 @@ class Call:
 
     @property
     def key(self) -> tuple[str, str]:
-        """Equal for calls that differ only in how their JSON is written."""
+        """Returns a key that is equal for calls that differ only in how their JSON is written."""
         text = "".join(self.pieces)
         value = None if self.tool.is_custom else _as_object(text)
         return self.tool.name, text if value is None else json.dumps(value, sort_keys=True)
 
     @property
-    def is_sound(self) -> bool:
+    def is_valid(self) -> bool:
         text = "".join(self.pieces)
         return self.is_whole and (self.tool.is_custom or _as_object(text) is not None)
 
@@ -50,8 +50,8 @@ class CallParser(SymbolParser):
         self._expected = expected
         self._tools = expected.tools
         self._is_constrained = needs_grammar(expected)
-        self._is_called = False  # the call that is being read has come to its arguments
-        self._is_announced = False  # it has a tag before it, or has named a tool
+        self._is_called = False  # the current call has reached its arguments
+        self._is_announced = False  # the current call has an opener, or has named a tool
         self._made: dict[tuple[str, str], Call] = {}  # by key
         self._called_names: set[str] = set()
         if self._tools:
@@ -59,7 +59,7 @@ class CallParser(SymbolParser):
         super().__init__(tokenizer, tags)
 
     def _calls(self) -> Step[bool]:
-        """Reads from an opener on. Says whether all that it read was calls."""
+        """Reads from an opener on, and returns whether all that it read was calls."""
         calls = self._expected.calls
         self._is_called = False
         self._is_announced = has_tag = yield from self._openers()
@@ -129,7 +129,7 @@ class CallParser(SymbolParser):
             elif tool is None and self._is_constrained:
                 is_typed = (place, key) == (0, "type") and self._expected.calls.shape is Shape.BARE
                 if not (is_typed and (yield from self._word()) == "function"):
-                    raise MismatchError  # the grammar saw no call in this
+                    raise MismatchError  # the grammar took this for text, and did not check it
             elif tool is not None and tool.grammar is not None and key == INPUT:
                 if (yield from self._peek()) == "\n":
                     self._next()
@@ -159,7 +159,7 @@ class CallParser(SymbolParser):
         return tool
 
     def _word(self) -> Step[str]:
-        """A string with no escapes, which is how a grammar would know it."""
+        """Reads a JSON string with no escapes, which is the only spelling that a grammar allows."""
         yield from self._expect('"')
         word = yield from self._span(_IN_NAME)
         if (yield from self._peek()) != '"':
@@ -172,7 +172,7 @@ class CallParser(SymbolParser):
             raise MismatchError
         self._begin_call(tool)
         try:
-            # A string has been encoded once too often.
+            # Arguments that come as a string were JSON-encoded twice.
             yield from self._string(self._add_to_call) if first == '"' else self._inside_call(tool)
         except MismatchError:
             self._end_call(is_whole=False)
@@ -213,7 +213,7 @@ class CallParser(SymbolParser):
         self._end_call()
 
     def _begin_call(self, tool: Tool) -> None:
-        """A tool's second call may be a repetition, so it is held back until it is whole."""
+        """Starts a call. A tool's second call may be a repeat, so it waits until it is whole."""
         self._call, self._is_called = Call(tool), True
         if not self.is_reasoning and tool.name not in self._called_names:
             self._show(self._call)

@@ -1,4 +1,4 @@
-"""An answer in harmony: its grammar, and a parser that forgives what models get wrong."""
+"""Builds the grammar of an answer in harmony, and parses one, forgiving a model's mistakes."""
 
 import json
 import re
@@ -20,10 +20,10 @@ from lockstep.text.prompts.harmony import (
     CHANNEL,
     CONSTRAIN,
     END,
-    MARKERS,
     MESSAGE,
     NAMESPACE,
     RETURN,
+    SPECIAL_TOKENS,
     START,
 )
 from lockstep.text.prompts.messages import TOOL_NAME
@@ -33,13 +33,13 @@ _KINDS: dict[str, Kind] = {"analysis": "reasoning", "commentary": "text", "final
 _PHASES: dict[str, Phase] = {"commentary": "commentary", "final": "final_answer"}
 _CHANNEL = re.compile(rf"{re.escape(CHANNEL)}\s*({'|'.join(_KINDS)})")
 _RECIPIENT = re.compile(rf"(?<![\w=])to=(?!(?:assistant|user|all)\b)({TOOL_NAME.pattern})")
-# How the header of a message begins that is not the assistant's.
+# The start of a header whose author is not the assistant.
 _OTHER_AUTHOR = re.compile(
     r"\s*(?:(?:user|system|developer|tool|python|browser|functions)\b"
     r"|(?!assistant)[\w.:/-]+ to=assistant\b)"
 )
 _HEADER_WORDS = ("assistant", "to=", CONSTRAIN, "json", *_KINDS)
-# As much of a text as is a header. In one, a marker that is spelt out counts too.
+# The longest prefix that can be a header. A special token that is spelt out counts too.
 _HEADER = re.compile(
     rf"(?:assistant)?(?:\s*(?:{_CHANNEL.pattern}|{re.escape(CHANNEL)}|to=[\w.:/-]*"
     rf"|{re.escape(CONSTRAIN)}\s*(?:json)?|json(?=\s*(?:[{{<]|$))))*\s*"
@@ -53,12 +53,12 @@ class HarmonyFormat:
         self._tokenizer = tokenizer
         self._conversation = conversation
         # Where the prompt leaves off: between messages, in a header, or in a message of this kind.
-        markers = {tokenizer.added_ids[m]: m for m in (START, MESSAGE, END, CALL, RETURN)}
-        places = (i for i in reversed(range(len(prompt))) if prompt[i] in markers)
+        boundaries = {tokenizer.added_ids[m]: m for m in (START, MESSAGE, END, CALL, RETURN)}
+        places = (i for i in reversed(range(len(prompt))) if prompt[i] in boundaries)
         last, before = next(places, 0), next(places, 0)
-        self._is_between = markers.get(prompt[last]) not in (START, MESSAGE)
+        self._is_between = boundaries.get(prompt[last]) not in (START, MESSAGE)
         self._open_kind: Kind | None = None
-        if markers.get(prompt[last]) == MESSAGE:
+        if boundaries.get(prompt[last]) == MESSAGE:
             channel = _CHANNEL.search(tokenizer.decode(prompt[before:last]))
             self._open_kind = _KINDS[channel[1]] if channel else "text"
 
@@ -75,7 +75,7 @@ class HarmonyFormat:
             return None
         rules = Rules(self._tokenizer)
         start, channel, message, end = map(rules.tag, (START, CHANNEL, MESSAGE, END))
-        text = rules.text_without(*(holding(m) for m in MARKERS if self._is_text(m)))
+        text = rules.text_without(*(holding(m) for m in SPECIAL_TOKENS if self._is_text(m)))
         author = f'{start} "assistant"'
         rest = rules.rule(f"{text} {end} {author}")
         json_type = rules.rule(f'" "? {rules.tag(CONSTRAIN)} "json" | " json" | " {CONSTRAIN}json"')
@@ -102,23 +102,23 @@ class HarmonyFormat:
             content = text if tool.grammar is None else rules.part(tool.grammar)
         return f"({channel} {to} | {to} {channel}) {json_type}? {rules.tag(MESSAGE)} {content}"
 
-    def _is_text(self, marker: str) -> bool:
-        """Whether a grammar would take its token for text."""
-        return marker not in self._tokenizer.special_ids
+    def _is_text(self, token: str) -> bool:
+        """Returns whether the token is not special, so that a grammar would take it for text."""
+        return token not in self._tokenizer.special_ids
 
 
 class _HarmonyParser(Parser):
-    tags = MARKERS
+    tags = SPECIAL_TOKENS
     end_tags = (END, CALL, RETURN)
 
     def __init__(self, open_kind: Kind | None, custom_tools: Collection[str]) -> None:
         super().__init__()
         self._custom_tools = custom_tools
-        self._header: list[str] | None = None if open_kind else []  # None: it is behind us
+        self._header: list[str] | None = None if open_kind else []  # None: in the message's content
         self._kind = open_kind  # None: this message's channel is unknown
         self._phase: Phase | None = None
-        self._has_author = False  # this header follows a start marker
-        self._arguments: list[str] | None = None  # so far, in a function's call
+        self._has_author = False  # this header follows <|start|>
+        self._arguments: list[str] | None = None  # of the function call that is being read
         # Text of no known channel. It is reasoning if a proper message follows, or else the answer.
         self._strays: list[str] = []
         self._has_answered = False
@@ -178,7 +178,8 @@ class _HarmonyParser(Parser):
         if recipient:
             self._begin("call", name := recipient[1].removeprefix(NAMESPACE))
             self._arguments = None if name in self._custom_tools else []
-        self._has_answered |= self._kind in ("text", "call")
+        if self._kind in ("text", "call"):
+            self._has_answered = True
         self.is_reasoning = self._kind == "reasoning"
 
     def _end_message(self, *, is_closed: bool = True, is_cut: bool = False) -> None:
@@ -192,7 +193,7 @@ class _HarmonyParser(Parser):
         self._has_author = False
 
     def _end_call(self, is_closed: bool) -> None:
-        """Whatever follows a call would rest on a result that the model has not seen."""
+        """Ends the call and the answer, since more would rest on a result that has not come."""
         if self._arguments is not None:
             arguments = "".join(self._arguments)
             self.is_cut_off = not (is_closed or _is_json(arguments))
@@ -201,7 +202,7 @@ class _HarmonyParser(Parser):
         self._end_answer()
 
     def _recover(self, text: str, is_cut: bool) -> None:
-        """What a message says that never had its message marker."""
+        """Splits a message that lacks <|message|> into its header and its content."""
         if self._has_author and _OTHER_AUTHOR.match(text):
             self._end_answer()
             return

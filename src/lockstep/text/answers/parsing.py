@@ -1,4 +1,4 @@
-"""What every format has: a grammar for an answer, and a parser that takes it apart as it comes."""
+"""Defines what every answer format has: a grammar, and a streaming parser."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -11,7 +11,7 @@ Kind = Literal["reasoning", "text", "call"]
 
 
 class Parser(ABC):
-    """It takes any text at all, and never raises."""
+    """A streaming parser of an answer, which accepts any text and never raises."""
 
     tags: Collection[str]  # the tokens that `add_tag` is to get, by their text
     end_tags: Collection[str] = ()  # those of them that it gets even as stop ids
@@ -32,10 +32,10 @@ class Parser(ABC):
 
     @abstractmethod
     def finish(self, is_cut: bool) -> None:
-        """Gives up whatever was held back. `is_cut` says that the model had more to say."""
+        """Emits whatever was held back. `is_cut` says that the length limit ended the answer."""
 
     def take(self) -> list[Delta]:
-        """What has become certain since the last time."""
+        """Returns the deltas that have become certain since the last call."""
         deltas, self._deltas = self._deltas, []
         return merge(deltas)
 
@@ -54,16 +54,16 @@ class Parser(ABC):
 
 
 class AnswerFormat(Protocol):
-    """Of the answers to one prompt."""
+    """The format of the answers to one prompt."""
 
     def grammar(self) -> Grammar | None:
-        """Returns None if the answer is free."""
+        """Returns the grammar of the whole answer, or None if it is unconstrained."""
 
     def parser(self) -> Parser: ...
 
 
 def merge(deltas: list[Delta]) -> list[Delta]:
-    """One for each item."""
+    """Joins the deltas of each item into one."""
     if len(deltas) < 2:
         return deltas
     items: dict[int, list[Delta]] = {}

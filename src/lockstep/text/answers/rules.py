@@ -1,4 +1,4 @@
-"""Pieces of the Lark grammars that hold an answer to its format."""
+"""Builds the rules of the Lark grammars that hold an answer to its format."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -27,7 +27,7 @@ class Rules:
         return self.tag(tags[0]) if len(tags) == 1 else either(map(self.tag, tags))
 
     def part(self, grammar: Grammar) -> str:
-        """Equal ones are compiled once."""
+        """Returns a reference to a nested grammar. Equal ones are compiled once."""
         name = self._part_names.setdefault(grammar.key, f"part_{len(self._parts)}")
         self._parts[name] = grammar
         return f"@{name}"
@@ -37,7 +37,7 @@ class Rules:
         return name
 
     def any_of(self, bodies: Iterable[str]) -> str:
-        """Each is a rule of its own, since the size of one rule is limited."""
+        """Returns a choice with a rule for each body, since the size of one rule is limited."""
         return self.rule(either([self.rule(body) for body in bodies]))
 
     def terminal(self, body: str) -> str:
@@ -48,7 +48,7 @@ class Rules:
         return self.terminal(" & ".join([ANY, *(f"~({pattern})" for pattern in patterns)]))
 
     def text_until(self, tag: str, *barred: str) -> str:
-        """Any text that matches none of `barred`, and the first `tag` after it."""
+        """Returns a rule for text that matches none of `barred`, and the first `tag` after it."""
         if self.is_token(tag):
             return f"{self.text_without(holding(tag), *barred)} {self.tag(tag)}"
         # A lexer that is not lazy would take the start of the tag for more of the text.
@@ -82,7 +82,7 @@ def either(choices: Iterable[str]) -> str:
 
 
 def restricts_calls(conversation: Conversation) -> bool:
-    """Whether it takes a grammar to get the calls that are asked for, whatever their number."""
+    """Returns whether only a grammar can ensure which tools are called, and with what."""
     return (
         conversation.tool_choice == "required"
         or len(conversation.callable_tools) < len(conversation.tools)

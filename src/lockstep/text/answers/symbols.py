@@ -1,4 +1,4 @@
-"""A parser that is written as a generator, which pauses when it has read all that has come.
+"""Provides the base of parsers that are generators, and pause when their input runs out.
 
 It reads symbols: one character, a whole tag, or "" at the end.
 """
@@ -23,7 +23,7 @@ _IN_SCALAR = re.compile(r"[\w.+-]").fullmatch
 
 
 class MismatchError(Exception):
-    """The next symbol has no place here."""
+    """Raised when the next symbol does not fit what is being parsed."""
 
 
 class SymbolParser(Parser):
@@ -35,15 +35,15 @@ class SymbolParser(Parser):
         self.tags = [tag for tag in tags if tag in tokenizer.added_ids]
         self._spelt = [tag for tag in tags if tag not in self.tags]
         self._spelt_pattern = any_of(self._spelt)
-        self._unsure = ""  # it may become a tag
+        self._unsure = ""  # text that may be the start of a spelt-out tag
         self._symbols: deque[str] = deque()
-        self._held: list[str] = []  # all that was read and is not yet accounted for
+        self._held: list[str] = []  # consumed, but not yet emitted or dropped
         self._is_cut = False
         self._steps = self._answer()
 
     @abstractmethod
     def _answer(self) -> Step[None]:
-        """Reads all of it."""
+        """Parses the whole answer."""
 
     def add_text(self, text: str) -> None:
         *parts, last = self._spelt_pattern.split(self._unsure + text)
@@ -69,7 +69,7 @@ class SymbolParser(Parser):
         return self._symbols[0]
 
     def _next(self) -> str:
-        """After a peek."""
+        """Consumes the symbol that `_peek` has returned."""
         self._held.append(symbol := self._symbols.popleft())
         return symbol
 
@@ -84,7 +84,7 @@ class SymbolParser(Parser):
         return "".join(symbols)
 
     def _ahead(self) -> Step[str]:
-        """The next symbol after any white space."""
+        """Consumes any white space, and peeks at the symbol after it."""
         yield from self._span(str.isspace)
         return self._symbols[0]
 
@@ -99,13 +99,13 @@ class SymbolParser(Parser):
             raise MismatchError
 
     def _inside(self) -> Step[str]:
-        """The next symbol of something that is not over."""
+        """Consumes the next symbol, or raises MismatchError at the end of the answer."""
         if not (yield from self._peek()):
             raise MismatchError
         return self._next()
 
     def _string(self, sink: Sink) -> Step[None]:
-        """Passes on a JSON string's characters. A bad escape stays as it is."""
+        """Decodes a JSON string into `sink`. A bad escape stays as it is."""
         yield from self._expect('"')
         high = ""  # the first half of a surrogate pair
         while True:
@@ -133,7 +133,7 @@ class SymbolParser(Parser):
         return "".join(characters)
 
     def _value(self, sink: Sink, depth: int = 0) -> Step[None]:
-        """Passes on a JSON value as it is written, or the rest of one. It only counts brackets."""
+        """Copies a JSON value, or the rest of one, to `sink`. It only counts the brackets."""
         if depth == 0 and (yield from self._ahead()) not in ("{", "[", '"'):
             sink((yield from self._span(_IN_SCALAR)))
             return
@@ -144,9 +144,12 @@ class SymbolParser(Parser):
             sink(symbol := (yield from self._inside()))
             if symbol == '"':
                 in_string = not in_string
-            elif not in_string:
-                depth += (symbol in "{[") - (symbol in "}]")
-            elif symbol == "\\":
-                sink((yield from self._inside()))
+            elif in_string:
+                if symbol == "\\":
+                    sink((yield from self._inside()))
+            elif symbol in "{[":
+                depth += 1
+            elif symbol in "}]":
+                depth -= 1
             if depth == 0 and not in_string:
                 return

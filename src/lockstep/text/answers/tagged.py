@@ -1,4 +1,4 @@
-"""The formats that set reasoning and calls apart by tags in one stream of text."""
+"""Describes the formats that set reasoning and calls apart by tags in one stream of text."""
 
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -20,7 +20,7 @@ INPUT_SCHEMA = {
 
 
 class Shape(Enum):
-    """What follows the tag that opens a call."""
+    """The syntax of a call, after the tag that opens it."""
 
     ENCLOSED = '{"name": NAME, "arguments": {}}</tool_call>'
     BARE = '{"name": NAME, "parameters": {}}, as the whole answer, and perhaps with no tag'
@@ -30,7 +30,7 @@ class Shape(Enum):
 
 @dataclass(frozen=True)
 class CallFormat:
-    """How a family of models writes tool calls."""
+    """The way that a family of models writes tool calls."""
 
     shape: Shape
     openers: tuple[str, ...]  # any of these opens a call; the first is the usual one
@@ -59,7 +59,7 @@ CALL_FORMATS = HERMES, LLAMA, MISTRAL, MISTRAL_LIST, GRANITE, GRANITE_3_1
 class Thinking(NamedTuple):
     opener: str
     closer: str
-    gap: str  # between it and the text
+    gap: str  # between the closer and the text
 
 
 THINKINGS = Thinking("<think>", "</think>", "\n\n"), Thinking("[THINK]", "[/THINK]", "")
@@ -68,12 +68,12 @@ SMOLLM3_THINKING = Thinking("<think>", "</think>", "\n")
 
 @dataclass(frozen=True)
 class Expected:
-    """What may come after one prompt."""
+    """The tools, call format and reasoning that an answer to one prompt may have."""
 
     conversation: Conversation
     calls: CallFormat
     thinking: Thinking | None  # None: no reasoning, or none any more
-    is_thinking: bool  # the prompt has opened it
+    is_thinking: bool  # the prompt has already opened the reasoning
 
     @property
     def tools(self) -> dict[str, Tool]:

@@ -1,4 +1,4 @@
-"""The grammar of an answer that sets reasoning and calls apart by tags."""
+"""Builds the grammar of an answer that sets reasoning and calls apart by tags."""
 
 from typing import NamedTuple
 
@@ -28,15 +28,15 @@ from lockstep.text.tokenizers.base import Tokenizer
 
 # Bounded, or a model that has lost its way would write nothing else.
 _GAP = r"/[ \n]{1,2}/?"
-_SPACE = r"/[\s\x1c-\x1f]*/"  # as the parser knows it
+_SPACE = r"/[\s\x1c-\x1f]*/"  # what str.isspace accepts, as in the parser
 _ID = "/[a-zA-Z0-9]{9}/"
 
 
 class _CallRules(NamedTuple):
-    """Of calls, from just after the first opener. Each is empty if no tool is called so."""
+    """The rules for the calls after the first opener. Each is empty if no tool needs it."""
 
     usual: str
-    bare: str  # the last takes the rest of the answer as its input
+    bare: str  # for a custom tool with a grammar, whose input is the rest of the answer
 
 
 def needs_grammar(expected: Expected) -> bool:
@@ -71,7 +71,7 @@ def tagged_grammar(tokenizer: Tokenizer, expected: Expected) -> Grammar | None:
 def _reasoning_with_calls(
     rules: Rules, expected: Expected, calls: _CallRules, thinking: Thinking, rest: str
 ) -> str:
-    """A call in the reasoning may turn out to be the answer, so it is held to the same rules."""
+    """Returns a rule for reasoning whose calls are constrained, since they may be the answer."""
     openers, closer = expected.calls.openers, thinking.closer
     with_opener = [holding(opener) for opener in openers]
     to_opener = rules.text_until_any(openers, holding(closer))
@@ -94,7 +94,7 @@ def _reasoning_with_calls(
 
 
 def _answer(rules: Rules, expected: Expected, calls: _CallRules, barred: list[str]) -> str:
-    """What may follow the reasoning. Free text matches none of `barred`."""
+    """Returns a rule for what follows the reasoning. Free text matches none of `barred`."""
     conversation, openers = expected.conversation, expected.calls.openers
     lead, endings = rules.any_tag(openers), []
     if expected.calls.shape is Shape.BARE:
@@ -142,7 +142,10 @@ def _calls(rules: Rules, expected: Expected) -> _CallRules:
 
 
 def _call(rules: Rules, expected: Expected, tool: Tool) -> str:
-    """A tool's own grammar knows nothing of JSON's escapes, so its input is bare, and last."""
+    """Returns a rule for one call.
+
+    A tool's own grammar knows nothing of JSON's escapes, so its input is unquoted, and comes last.
+    """
     if tool.is_custom:
         content = rules.part(tool.grammar or Grammar("json_schema", INPUT_SCHEMA))
     else:
@@ -167,7 +170,10 @@ def _call(rules: Rules, expected: Expected, tool: Tool) -> str:
 
 
 def _llama_head(rules: Rules, expected: Expected, tool: Tool) -> str:
-    """The lexer never goes back, so a call that starts as the text may is cut where that is."""
+    """Returns a rule for a Llama call's start, up to the tool's name.
+
+    The lexer never backtracks, so beside a JSON answer the call is cut into the same lexemes.
+    """
     gap, text = '" "?', expected.conversation.grammar
     if text is not None and text.kind == "json_schema":
         return f'"{{" ({_typed(gap)} {gap})? {_key("name")} {gap} {_quoted(tool.name)}'
@@ -177,7 +183,7 @@ def _llama_head(rules: Rules, expected: Expected, tool: Tool) -> str:
 
 
 def _typed(gap: str) -> str:
-    """Llama often begins a call as its tool was declared."""
+    """Returns a rule for `"type": "function",`, with which Llama often begins a call."""
     return f" {gap} ".join([_quoted("type"), '":"', _quoted("function"), '","'])
 
 

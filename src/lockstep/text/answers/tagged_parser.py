@@ -1,4 +1,4 @@
-"""Takes apart an answer that sets reasoning and calls apart by tags.
+"""Parses an answer that sets reasoning and calls apart by tags.
 
 What may be a call is held back until it names a tool and its arguments begin. If it never gets so
 far, it is text, unless the answer was cut short there.
@@ -34,8 +34,8 @@ class _TaggedParser(CallParser):
         self._result_tags = expected.calls.result_tags if has_results else ()
         self._thought: list[str] = []  # reasoning that was read and is not yet shown
         self._drafts: dict[tuple[str, str], Call] = {}  # the calls in the reasoning, by key
-        self._ends_in_draft = False  # they are the last thing in it
-        self._is_in_result_tags = False  # the answer began with one
+        self._ends_in_draft = False  # such a call is the last thing in the reasoning
+        self._is_in_result_tags = False  # the answer began with <tool_response>
         self._line = ""  # the end of the text's last line
         thinking_tags = expected.thinking[:2] if expected.thinking else ()
         super().__init__(tokenizer, expected, [*thinking_tags, *self._result_tags])
@@ -57,7 +57,7 @@ class _TaggedParser(CallParser):
         return symbol
 
     def _inside(self) -> Step[str]:
-        """Unless a grammar has seen to it, a call in the reasoning may leave a string open."""
+        """Lets the reasoning's closer end a string that an unconstrained call left open."""
         thinking, symbol = self._expected.thinking, (yield from self._peek())
         is_closer = self.is_reasoning and thinking is not None and symbol == thinking.closer
         if is_closer and not self._is_constrained:
@@ -96,7 +96,7 @@ class _TaggedParser(CallParser):
         self._thought.clear()
 
     def _draft(self) -> Step[bool]:
-        """Reads calls in the reasoning. If there are no sound ones, it leaves all unread."""
+        """Reads calls in the reasoning. If none is valid, it consumes nothing and returns False."""
         # A grammar cannot tell Llama's calls from other JSON, so it would not have checked them.
         is_unchecked = self._is_constrained and self._expected.calls.shape is Shape.BARE
         if is_unchecked or not self._is_at_opener():
@@ -105,16 +105,17 @@ class _TaggedParser(CallParser):
         try:
             yield from self._calls()
         finally:  # a repetition ends the answer with the calls before it
-            calls = [call for call in list(self._made.values())[num_earlier:] if call.is_sound]
+            calls = [call for call in list(self._made.values())[num_earlier:] if call.is_valid]
             self._drafts |= {call.key: call for call in calls}
-            self._ends_in_draft |= bool(calls)
+            if calls:
+                self._ends_in_draft = True
         if not calls:
             self._symbols.extendleft(reversed(self._thought[start:]))
             del self._thought[start:]
         return bool(calls)
 
     def _make_drafted_calls(self) -> None:
-        """A call in the reasoning is only a draft if the model goes on to another answer."""
+        """Emits the calls in the reasoning, unless the model went on to another answer."""
         conversation = self._expected.conversation
         if self._item is not None and self._item.kind == "text":
             is_meant = self._ends_in_draft and not self._is_cut and conversation.grammar is None
@@ -152,7 +153,7 @@ class _TaggedParser(CallParser):
             self._show_text()
 
     def _misplaced_result_tag(self) -> Step[None]:
-        """Small models that were only told of the tag often open a call or their answer with it."""
+        """Skips a <tool_response> with which a small model has wrongly opened its answer."""
         if RESULT not in self._result_tags or RESULT in self.tags:
             return
         self._is_in_result_tags = yield from self._accept(RESULT)
@@ -166,7 +167,7 @@ class _TaggedParser(CallParser):
             raise EndOfAnswerError
 
     def _text_symbol(self) -> Step[None]:
-        """Reads one, unless the model is making up a tool's result."""
+        """Consumes a symbol of text, or ends the answer if the model is making up a result."""
         if (symbol := self._next()) not in self._result_tags:
             return
         if symbol in self.tags or self._is_in_result_tags or self._follows_call():

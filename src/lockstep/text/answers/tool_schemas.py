@@ -13,9 +13,9 @@ from lockstep.text.grammars.compiler import GrammarCompiler
 from lockstep.text.grammars.grammar import Grammar, GrammarLimitError, Schema
 from lockstep.text.grammars.loosening import loosen
 
-# For trying the tools one by one, each of which has a limit of its own too.
+# The limit on compiling the tools one by one, each of which has a limit of its own too.
 MAX_SEARCH_CPU_SECONDS = 5.0
-# For singling out keywords, in characters compiled. Unlike time, that is the same on any machine.
+# The limit on finding the faulty keywords, in characters compiled: the same on any machine.
 _MAX_TRIED_CHARS = 2_000_000
 _CHARS_PER_TRY = 2000  # what it costs to compile the least schema
 
@@ -25,7 +25,7 @@ _log = logging.getLogger("lockstep")
 def enforceable_grammar(
     answers: AnswerFormat, conversation: Conversation, compiler: GrammarCompiler
 ) -> Grammar | None:
-    """A tool that is not strict never asked for its schema to be enforced, so it fails nothing."""
+    """Returns the answer's grammar, less the non-strict tools' keywords that do not compile."""
     grammar = answers.grammar()
     if grammar is None or not conversation.callable_tools:
         return grammar
@@ -57,7 +57,7 @@ class _Search:
         self._deadline = time.thread_time() + MAX_SEARCH_CPU_SECONDS
 
     def faults(self, conversation: Conversation) -> Iterator[tuple[str, Grammar, RequestError]]:
-        """Yields the name, schema and cause for each tool that is not strict. Refuses any other."""
+        """Yields the name, schema and error of each faulty tool. Raises if that tool is strict."""
         for tool in conversation.callable_tools:
             own = _own_grammar(tool, conversation)
             if own is not None and (error := self._fault(own)):

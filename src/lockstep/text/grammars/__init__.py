@@ -1,1 +1,1 @@
-"""Schemas, regexes, Lark and GBNF, compiled and followed by llguidance."""
+"""Compiles schemas, regexes, Lark and GBNF with llguidance, and masks tokens by them."""

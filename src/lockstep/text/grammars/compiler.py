@@ -16,7 +16,7 @@ MAX_CACHED_GRAMMARS = 32
 
 
 class GrammarCompiler:
-    """Threads may share one. llguidance is imported with the first grammar."""
+    """A thread-safe cache of compiled grammars. It imports llguidance with the first one."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer = tokenizer
@@ -27,7 +27,7 @@ class GrammarCompiler:
         self._caching = threading.Lock()
 
     def vocabulary(self) -> "Vocabulary":
-        """Made once. llguidance holds the GIL for that, so a server asks before it listens."""
+        """Returns the token index, built once. That holds the GIL, so a server asks early."""
         from lockstep.text.grammars.vocabulary import Vocabulary
 
         with self._building:
@@ -36,17 +36,17 @@ class GrammarCompiler:
             return self._vocabulary
 
     def compile(self, grammar: Grammar) -> "CompiledGrammar":
-        """Raises RequestError unless the grammar can be enforced."""
+        """Returns the compiled grammar, or raises RequestError if it cannot be enforced."""
         return self._cached(grammar.key, lambda: self._tried_source(grammar))
 
     def check(self, grammar: Grammar) -> None:
-        """As `compile`, but it takes no place from the grammars that are in use."""
+        """Raises as `compile` does, but evicts no grammar from the cache."""
         from lockstep.text.grammars.matcher import CompiledGrammar
 
         CompiledGrammar(self.vocabulary(), self._tried_source(grammar))
 
     def restore(self, source: str) -> "CompiledGrammar":
-        """From the `source` of one that another process has compiled."""
+        """Compiles the `source` of a grammar that another process has already checked."""
         return self._cached(source, lambda: source)
 
     def _tried_source(self, grammar: Grammar) -> str:
@@ -56,7 +56,7 @@ class GrammarCompiler:
         check_size("the schema or grammar", grammar.key, MAX_GIVEN_CHARS)
         vocabulary = self.vocabulary()
         source = serialize(grammar, vocabulary)
-        try_compiling(source, vocabulary.size, vocabulary.markers)
+        try_compiling(source, vocabulary.size, vocabulary.special_tokens)
         return source
 
     def _cached(self, key: str, source: Callable[[], str]) -> "CompiledGrammar":
@@ -64,7 +64,7 @@ class GrammarCompiler:
 
         compiled = self._cache.get(key)
         if compiled is None or compiled.is_spent:
-            compiled = CompiledGrammar(self.vocabulary(), source())  # under no lock, nor the GIL
+            compiled = CompiledGrammar(self.vocabulary(), source())  # without a lock or the GIL
         with self._caching:
             self._cache[key] = compiled
             self._cache.move_to_end(key)

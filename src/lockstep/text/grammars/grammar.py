@@ -1,4 +1,4 @@
-"""What an answer must look like."""
+"""Defines a grammar for structured output, and the limits on its size."""
 
 import json
 from collections.abc import Mapping
@@ -12,9 +12,9 @@ from lockstep.base.errors import RequestError, one_line
 Kind = Literal["json_schema", "regex", "lark"]
 Schema = bool | dict[str, Any]
 
-# With all its parts, and with each schema as compact JSON without its annotations.
+# The size of a grammar and its parts, with each schema as compact JSON without annotations.
 MAX_GRAMMAR_CHARS = 256 << 10
-# As it is given, which is known before any work is done.
+# Its size as given, which is known before any work is done.
 MAX_GIVEN_CHARS = 8 * MAX_GRAMMAR_CHARS
 
 _check = Checker(RequestError)
@@ -30,11 +30,11 @@ class Grammar:
     source: str | bool | Mapping[str, Any]
     # A Lark grammar refers to each of these as @name. Parts of parts share the one set of names.
     parts: Mapping[str, "Grammar"] = field(default_factory=dict)
-    is_strict: bool = False  # a schema's `format` is enforced or refused, and is never a note
+    is_strict: bool = False  # a schema's `format` is enforced or refused, and never ignored
 
     @cached_property
     def key(self) -> str:
-        """Equal for equal grammars. The order of a schema's properties counts."""
+        """Returns a key that is equal for equal grammars. The order of properties counts."""
         source = self.source if isinstance(self.source, str) else _dump("the schema", self.source)
         parts = "".join(f"{name} {part.key}" for name, part in self.parts.items())
         return f"{self.kind} {self.is_strict} {len(source)} {len(self.parts)} {source}{parts}"
@@ -46,7 +46,7 @@ def check_size(name: str, text: str, limit: int = MAX_GRAMMAR_CHARS) -> None:
 
 
 def check_enforced_size(num_chars: int) -> None:
-    """Of as much as has been counted."""
+    """Raises GrammarLimitError if the characters counted so far pass the limit."""
     if num_chars > MAX_GRAMMAR_CHARS:
         raise GrammarLimitError(
             f"without annotations, the schema or grammar has at least {num_chars} characters, "
@@ -59,7 +59,7 @@ def count_chars(schema: object) -> int:
 
 
 def read_schema(name: str, value: object) -> Schema:
-    """A copy of a JSON schema that is given as itself or as JSON text."""
+    """Returns a copy of a JSON schema that is given as itself or as JSON text."""
     text = value if isinstance(value, str) else _dump(name, value)
     check_size(name, text, MAX_GIVEN_CHARS)
     try:

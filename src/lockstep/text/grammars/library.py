@@ -1,8 +1,8 @@
-"""How llguidance is set up. Trial processes import this, so it imports little."""
+"""Sets up llguidance. The helper processes import this module, so it imports little."""
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-# No text has this byte, so llguidance takes a token that starts with it for a marker.
+# No text has this byte, so llguidance takes a token that starts with it for a special one.
 NOT_TEXT = b"\xff"
 
 # They count work and not time, so they are the same on any machine. Those on a step are above
@@ -26,15 +26,15 @@ class _Tokens:
         self.eos_token_id = len(tokens)
 
     def __call__(self, text: bytes) -> list[int]:
-        """Only forcing would tokenise a text."""
+        """Returns no tokens. llguidance would need them only to force text, which is off."""
         return []
 
 
 def index_tokens(tokens: list[bytes]) -> LLTokenizer:
-    """Which ids end an answer differs by request, so the end is one more id, which no model has."""
+    """Indexes the tokens, with one extra id as EOS, since the real stop ids differ by request."""
     return LLTokenizer(TokenizerWrapper(_Tokens(tokens)))
 
 
 def compile_source(tokenizer: LLTokenizer, source: str) -> LLMatcher:
-    """Without the GIL. A failure is kept in the matcher."""
+    """Compiles a grammar without the GIL. A failure is kept in the matcher, and not raised."""
     return LLMatcher(tokenizer, source, log_level=0, limits=_LIMITS)

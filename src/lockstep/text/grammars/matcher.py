@@ -49,8 +49,8 @@ class GrammarMatcher:
         vocabulary = grammar.vocabulary
         self._stops = vocabulary.mask_of(stop_token_ids)
         self._others = vocabulary.real_tokens & ~self._stops
-        self._stop_tokens = [id for id in stop_token_ids if id in vocabulary.markers]
-        # Markers and padding match no text, so a grammar gets them only by naming them.
+        self._stop_tokens = [id for id in stop_token_ids if id in vocabulary.special_tokens]
+        # Special tokens and padding match no text, so a grammar gets them only by naming them.
         stops_at_text = len(self._stop_tokens) < len(stop_token_ids)
         self._needs_no_filter = not (grammar.may_name_tokens or stops_at_text)
 
@@ -86,7 +86,7 @@ class GrammarMatcher:
 
     def _recover(self) -> Mask:
         grammar = self._grammar
-        if self._original is not grammar.original:  # another answer has got it a new lexer
+        if self._original is not grammar.original:  # another answer has replaced the shared lexer
             mask = self._replay(grammar.original)
             if not self._matcher.is_error():
                 return mask

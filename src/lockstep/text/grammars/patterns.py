@@ -31,7 +31,7 @@ def check_regex(regex: str) -> None:
 
 
 def check_lark(text: str, rewrite_schema: Callable[[object], object]) -> str:
-    """Gives the grammar with each inline schema rewritten."""
+    """Checks a Lark grammar, and returns it with each inline schema rewritten."""
     pieces, copied, position = [], 0, 0
     counts: Counter[str] = Counter()
     uses: defaultdict[str, list[str]] = defaultdict(list)

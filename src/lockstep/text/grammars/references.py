@@ -41,7 +41,7 @@ class References:
         return values
 
     def _starts_resource(self, value: object) -> bool:
-        """Whether "#" means this schema to the pointers in it. An id like "#a" is only a label."""
+        """Returns whether this schema's $id makes it the root for the pointers in it."""
         key = "id" if self.draft <= 4 else "$id"
         name = value.get(key) if isinstance(value, dict) else None
         return isinstance(name, str) and name[:1] not in ("", "#")

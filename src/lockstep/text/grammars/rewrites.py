@@ -1,18 +1,18 @@
-"""Says in keywords that llguidance has what some others say, where that can be done exactly."""
+"""Rewrites keywords that llguidance lacks into ones that it has, where that is exact."""
 
 import itertools
 from collections.abc import Callable
 from typing import Any
 
 Object = dict[str, Any]
-# A schema without its notes, or the one that a lone $ref stands for.
+# Returns a schema without its annotations, or the one that a lone $ref stands for.
 Follow = Callable[[object], object]
 
 MAX_UNIQUE_VALUES = 5  # they make 326 arrays
 
 
 def equivalent(key: str, schema: Object, follow: Follow) -> list[object] | None:
-    """Schemas that together allow just what this keyword does. None if none are known."""
+    """Returns schemas that together allow just what this keyword does, or None if unknown."""
     value = follow(schema[key])
     if key == "not" and (isinstance(value, bool) or value == {}):
         return [] if value is False else [False]

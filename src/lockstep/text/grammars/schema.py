@@ -35,7 +35,7 @@ _ENFORCED |= {"required", "patternProperties", "allOf", "oneOf", "$ref"}
 _REFUSED = {"if", "contains", "dependencies", "dependentRequired", "dependentSchemas"}
 _REFUSED |= {"unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"}
 _REFUSED |= {"x-guidance"}  # llguidance's own options
-# Any other keyword is a note. `then`, `else`, `minContains` and `maxContains` do nothing alone.
+# Any other keyword is an annotation. `then`, `else` and `min`/`maxContains` do nothing alone.
 KEYWORDS = _ENFORCED | _REFUSED
 _DRAFT_3_KEYWORDS = {"disallow", "divisibleBy", "extends"}
 _INTEGER_FORMAT = re.compile(r"(u?)int(8|16|32|64)")  # OpenAPI's
@@ -53,11 +53,11 @@ class Fault(NamedTuple):
 
 
 class _UnenforceableError(Exception):
-    """Says why the keyword at hand cannot be enforced."""
+    """Raised with the reason why the current keyword cannot be enforced."""
 
 
 def narrow_schema(root: Schema, is_strict: bool) -> Object:
-    """Raises RequestError, with the keyword and where it is."""
+    """Returns the schema for llguidance, or raises RequestError with the keyword and its place."""
     narrowing = Narrowing(root, is_strict)
     for path, _, _, cause in narrowing.faults[:1]:
         where = json.dumps("/".join(["#", *path])[-200:], ensure_ascii=False)
@@ -74,8 +74,10 @@ def narrow_schema(root: Schema, is_strict: bool) -> Object:
 
 
 class Narrowing:
-    """Copies what an answer can reach, without notes. It keeps the order of keys, which is that of
-    an answer's properties."""
+    """A copy of the subschemas that an answer can reach, without annotations.
+
+    It keeps the order of keys, which is that of an answer's properties.
+    """
 
     def __init__(self, root: Schema, is_strict: bool) -> None:
         self.faults: list[Fault] = []
@@ -106,7 +108,7 @@ class Narrowing:
         return self._names[path]
 
     def _copy(self, path: Path, schema: object) -> Any:
-        """An object is filled in later, so that depth takes no stack."""
+        """Returns a copy that is filled in later, so that a deep schema needs no recursion."""
         self._count(3)  # each is at least "{},"
         if isinstance(schema, dict):
             self._pending.append((path, schema, {}))
@@ -202,14 +204,14 @@ class Narrowing:
         return []
 
     def _follow(self, path: Path, schema: object) -> object:
-        """Returns a schema without its notes, or the one that a lone $ref stands for."""
-        schema = self._without_notes(schema)
+        """Returns a schema without annotations, or the one that a lone $ref stands for."""
+        schema = self._without_annotations(schema)
         if isinstance(schema, dict) and schema.keys() == {"$ref"}:
             target = self._references.resolve(path, schema["$ref"])
-            return schema if isinstance(target, str) else self._without_notes(target[1])
+            return schema if isinstance(target, str) else self._without_annotations(target[1])
         return schema
 
-    def _without_notes(self, schema: object) -> object:
+    def _without_annotations(self, schema: object) -> object:
         if not isinstance(schema, dict):
             return schema
         kept = {key: schema[key] for key in sorted(self._keywords) if key in schema}
@@ -229,7 +231,7 @@ def _checked(pattern: str) -> str:
 
 
 def _narrowed_value(schema: Object, key: str, value: object) -> Object:
-    """For a keyword that holds no schema. llguidance checks the type of its value."""
+    """Checks and returns a keyword that holds no schema. llguidance checks its value's type."""
     if key in _EXCLUSIVE and isinstance(value, bool):  # as in draft 4
         if not value or _EXCLUSIVE[key] not in schema:
             return {}
@@ -262,7 +264,7 @@ def _narrowed_value(schema: Object, key: str, value: object) -> Object:
 
 
 def _is_misread(number: float) -> bool:
-    """llguidance's JSON parser rounds the digits and the power of ten apart."""
+    """Returns whether llguidance, which rounds digits and exponent apart, would misread it."""
     _, digits, exponent = Decimal(repr(number)).as_tuple()
     whole, power = float("".join(map(str, digits))), float(f"1e{abs(int(exponent))}")
     return abs(number) != (whole / power if int(exponent) < 0 else whole * power)
@@ -281,7 +283,7 @@ def _scalars(value: object) -> Iterator[object]:
 
 
 def _tighten_exclusive_bounds(schemas: Collection[Object]) -> None:
-    """llguidance lets a whole exclusive bound through if the other one is less than 1 away."""
+    """Moves whole exclusive bounds inwards: llguidance allows one if the other is within 1."""
     bounds = (schema.get(key) for schema in schemas for key in _LOWER_BOUNDS | _UPPER_BOUNDS)
     if not any(isinstance(bound, float) and not bound.is_integer() for bound in bounds):
         return

@@ -46,7 +46,7 @@ def serialize(grammar: Grammar, vocabulary: Vocabulary) -> str:
 
 
 class _Describer:
-    """Counts as it goes, so that it stops soon after the limit on size."""
+    """A converter of grammars to llguidance's JSON, which stops soon after the limit on size."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary

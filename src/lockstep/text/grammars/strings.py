@@ -1,4 +1,4 @@
-"""Says a schema's patterns and formats in terms that llguidance follows exactly."""
+"""Rewrites a schema's patterns and formats into terms that llguidance follows exactly."""
 
 import re
 from typing import Any
@@ -64,7 +64,7 @@ FORMATS: dict[str, dict[str, Any]] = {
     "relative-json-pointer": {"pattern": rf"^(0|[1-9]\d?)(#|{_POINTER})$"},
     "uri-reference": _URI_REFERENCE,
     "uri-template": {"pattern": _URI_TEMPLATE},
-    # Of these, only the part that is ASCII.
+    # These allow only the format's ASCII subset.
     "idn-email": {"format": "email"},
     "idn-hostname": _HOSTNAME | {"pattern": "^(-?[^-])*$"},  # two hyphens are for Punycode
     "iri": {"format": "uri"},
@@ -75,7 +75,7 @@ FORMATS: dict[str, dict[str, Any]] = {
 
 
 def without_look_ahead(pattern: str) -> list[str]:
-    """Patterns that a text matches all of if it matches this one. `^(?=a)b` is `^a` and `^b`."""
+    """Returns patterns that together match what this one does: `^(?=a)b` is `^a` and `^b`."""
     if not pattern.startswith("^(?="):
         return [SAME_PATTERNS.get(pattern, pattern)]
     parts, depth, start = [], 0, 1
@@ -91,7 +91,7 @@ def without_look_ahead(pattern: str) -> list[str]:
 
 
 def has_posix_class(pattern: str) -> bool:
-    """`[[:alpha:]]` means letters to its author, and something else to a validator."""
+    """Returns whether it has a class like `[[:alpha:]]`, which validators do not read as meant."""
     return any(_POSIX_CLASS.search(token["members"] or "") for token in _TOKEN.finditer(pattern))
 
 
@@ -110,6 +110,6 @@ def _rust_token(token: re.Match[str]) -> str:
 
 
 def _rust_member(member: re.Match[str]) -> str:
-    """Rust's classes nest, and have the operators &&, -- and ~~."""
+    """Escapes a member of a class, since Rust's classes nest and have &&, -- and ~~."""
     ends = (end for end in member.groups() if end)
     return "-".join("\\" + end if end in "[]&~-" else end for end in ends)

@@ -41,11 +41,11 @@ class _Helper:
             self.child = Child(__name__, [str(file)], note_exit, descriptors=[file], is_quiet=True)
 
     def has_died(self) -> bool:
-        """An idle one has nothing to say, so all that can be read is the end."""
+        """Returns whether an idle helper has died, which is all that makes its pipe readable."""
         return self._connection.poll()
 
     def finishes(self, job: object) -> bool:
-        """If it does not, it is gone."""
+        """Runs a job, and returns whether the helper finished it. If not, the helper has exited."""
         try:
             self._connection.send_bytes(json.dumps(job).encode())
             while not self._connection.poll(TICK_SECONDS):
@@ -69,13 +69,13 @@ class _Helper:
 _idle: list[_Helper] = []  # each thread takes its own, so none waits for another
 
 
-def try_compiling(source: str, vocab_size: int, markers: Mapping[int, str]) -> None:
-    """Raises GrammarLimitError unless compiling comes to an end, be it with an error.
+def try_compiling(source: str, vocab_size: int, special_tokens: Mapping[int, str]) -> None:
+    """Raises GrammarLimitError unless compiling terminates, with or without an error.
 
     A helper may also be killed from outside. So the grammar is blamed only if it uses up its time,
     or if two helpers crash on it.
     """
-    job = [MAX_CPU_SECONDS, source, vocab_size, list(markers.items())]
+    job = [MAX_CPU_SECONDS, source, vocab_size, list(special_tokens.items())]
     num_crashes = 0
     for _ in range(_MAX_TRIES):
         helper, is_new = _take_helper()
@@ -98,7 +98,7 @@ def try_compiling(source: str, vocab_size: int, markers: Mapping[int, str]) -> N
 
 
 def _take_helper() -> tuple[_Helper, bool]:
-    """Also returns whether it is new."""
+    """Returns an idle helper or a new one, and whether it is new."""
     with contextlib.suppress(IndexError):
         while (helper := _idle.pop()).has_died():
             helper.end()
@@ -110,19 +110,19 @@ os.register_at_fork(after_in_child=_idle.clear)
 
 
 @functools.lru_cache(maxsize=4)
-def _stand_in(vocab_size: int, markers: tuple[tuple[int, str], ...]) -> LLTokenizer:
-    """It has every id and marker that a grammar may name, and spells text byte by byte."""
+def _stand_in(vocab_size: int, special_tokens: tuple[tuple[int, str], ...]) -> LLTokenizer:
+    """Returns a vocabulary of single bytes, with every id and special token of the real one."""
     tokens = [b""] * vocab_size + [bytes([byte]) for byte in range(256)]
-    for id, text in markers:
+    for id, text in special_tokens:
         tokens[id] = NOT_TEXT + text.encode()
     return index_tokens(tokens)
 
 
 def _work(connection: Connection) -> None:
     while True:
-        seconds, source, vocab_size, markers = json.loads(connection.recv_bytes())
-        tokenizer = _stand_in(vocab_size, tuple(map(tuple, markers)))
-        signal.setitimer(signal.ITIMER_PROF, seconds)  # CPU time, which a busy machine spares
+        seconds, source, vocab_size, special_tokens = json.loads(connection.recv_bytes())
+        tokenizer = _stand_in(vocab_size, tuple(map(tuple, special_tokens)))
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # CPU time, so that load does not count
         compile_source(tokenizer, source).compute_bitmask()
         signal.setitimer(signal.ITIMER_PROF, 0)
         connection.send_bytes(b"done")

@@ -1,4 +1,4 @@
-"""Looks across the branches of a narrowed schema, and behind its $refs."""
+"""Checks and rewrites the unions of a narrowed schema, following its $refs."""
 
 import math
 from collections import defaultdict
@@ -14,7 +14,7 @@ _TYPES = ["null", "boolean", "number", "string", "array", "object"]
 
 
 def expose_branches(schemas: Collection[Object], targets: Mapping[str, Object]) -> None:
-    """llguidance takes a oneOf if its branches exclude each other, but looks behind no $ref."""
+    """Rewrites each oneOf of $refs, so that llguidance sees that its branches are exclusive."""
     for schema in schemas:
         branches = schema.get("oneOf", [])
         if "anyOf" not in schema and _is_tagged_union(branches, targets):
@@ -42,7 +42,7 @@ def check_branching(schemas: Collection[Object], targets: Mapping[str, Object]) 
     seen: set[frozenset[int]] = set()
 
     def check_together(alive: list[object]) -> None:
-        """Branches that begin alike stay alive together, and the ways of their parts add up."""
+        """Checks the sum over branches that begin alike, which the parser follows together."""
         branches = _branches(alive, targets)
         if len(branches) < 2 or len(seen) >= _MAX_PLACES or (key := frozenset(branches)) in seen:
             return
@@ -68,7 +68,7 @@ def check_branching(schemas: Collection[Object], targets: Mapping[str, Object]) 
 
 
 def _branches(schemas: list[object], targets: Mapping[str, Object]) -> dict[int, Object]:
-    """Returns them with all that their unions and $refs lead to, by id."""
+    """Returns the schemas and all that their unions and $refs lead to, by id."""
     found: dict[int, Object] = {}
     pending = list(schemas)
     while pending:
@@ -91,7 +91,7 @@ def _own_ways(schema: Object) -> int:
         return runs[0] ** 2 // 2
     _checked(2 * max(runs))
     if isinstance(values := schema.get("enum"), list):
-        return sum(isinstance(value, list | dict) for value in values)
+        return sum(1 for value in values if isinstance(value, list | dict))
     if runs[0] or not required:
         return 2 * runs[0]
     first = next(iter(schema.get("properties", {})), "")
@@ -108,7 +108,7 @@ def _checked(num_ways: int) -> int:
 
 
 def _is_tagged_union(branches: list[object], targets: Mapping[str, Object]) -> bool:
-    """Whether they are objects that all require one property, each with other strings in it."""
+    """Returns whether they are objects that one required string property tells apart."""
     names = {branch.get("$ref") if isinstance(branch, dict) else None for branch in branches}
     objects = [targets[name] for name in names if name is not None]
     if not branches or len(objects) < len(branches):

@@ -1,4 +1,4 @@
-"""A model's tokens as llguidance sees them."""
+"""Indexes a model's tokens for llguidance."""
 
 from collections.abc import Iterable
 
@@ -14,8 +14,10 @@ class Vocabulary:
         self.size = size
         self._encode = tokenizer.encode_continuation
         self.num_words = -(-size // 32)
-        self.markers = {id: text for text, id in tokenizer.special_ids.items() if id < size}
-        tokens = [NOT_TEXT * (id in self.markers) + tokenizer.token_bytes(id) for id in range(size)]
+        self.special_tokens = {id: text for text, id in tokenizer.special_ids.items() if id < size}
+        tokens = [tokenizer.token_bytes(id) for id in range(size)]
+        for id in self.special_tokens:
+            tokens[id] = NOT_TEXT + tokens[id]
         self.real_tokens = self.mask_of(id for id, data in enumerate(tokens) if data)
         self.tokenizer = index_tokens(tokens)
 

@@ -1,1 +1,1 @@
-"""From a conversation to token ids."""
+"""Turns a conversation into token ids."""

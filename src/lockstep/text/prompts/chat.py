@@ -1,6 +1,6 @@
 """Turns a conversation into token ids: in harmony, or with a chat template as transformers does.
 
-One thing differs: a marker's text inside a message stays text.
+One thing differs: a special token's text inside a message stays text.
 """
 
 import datetime
@@ -45,7 +45,7 @@ _UNKNOWN_CALLS = (
 
 class Prompt(NamedTuple):
     ids: list[int]
-    text: str  # in which a message's markers can no longer be told from the real ones
+    text: str  # here, a special token and a message's look-alike read the same
     answers: AnswerFormat
 
 
@@ -56,7 +56,7 @@ class _Input(NamedTuple):
 
 
 class _RefusalError(RequestError):
-    """A template cannot write these messages."""
+    """Raised when a template cannot render these messages."""
 
 
 class ChatTemplate:
@@ -69,9 +69,9 @@ class ChatTemplate:
         is_given: bool = False,
         tool_source: str | None = None,
     ) -> None:
-        """A harmony model's own template only imitates the format, so it is used if `is_given`.
+        """Takes the template, and for some models a second one for requests with tools.
 
-        Some models have a second template, `tool_source`, for requests with tools.
+        A harmony model's own template only imitates the format, so it is used only if `is_given`.
         """
         self._for_tools = ChatTemplate(tool_source, tokenizer, date) if tool_source else None
         self.source = source
@@ -85,13 +85,13 @@ class ChatTemplate:
 
     @cached_property
     def reads_date(self) -> bool:
-        """Whether its prompts may hold the date."""
+        """Returns whether its prompts may hold the date."""
         if self._writes_harmony or "strftime_now" in (self.source or ""):
             return True
         return self._for_tools is not None and self._for_tools.reads_date
 
     def compile(self) -> None:
-        """Now, and not on first use, so that a broken template stops a server's start."""
+        """Compiles the templates now, so that a broken one stops a server's start."""
         for each in (self, self._for_tools):
             if each is not None and each.source is not None:
                 each._compiled  # noqa: B018 - it is cached
@@ -106,7 +106,7 @@ class ChatTemplate:
                 raise ModelError(str(error)) from None
 
     def render(self, messages: Sequence[Message], ending: Ending = "new turn") -> str:
-        """Only the text, of messages that go to the template as they are."""
+        """Returns the text for messages that go to the template unchanged."""
         conversation = checked(Conversation(messages, ending=ending))
         if self._writes_harmony:
             return "".join(harmony.write(conversation, self.default_date))
@@ -121,7 +121,7 @@ class ChatTemplate:
         return self.prompt(Conversation(messages, ending=ending), check_length).ids
 
     def prompt(self, conversation: Conversation, check_length: Callable[[str], None]) -> Prompt:
-        """`check_length` sees the prompt's text before it is tokenised."""
+        """Returns the prompt. `check_length` sees its text before it is tokenised."""
         conversation = checked(conversation)
         if self._writes_harmony:
             pieces = harmony.write(conversation, conversation.date or self.default_date)
@@ -149,7 +149,7 @@ class ChatTemplate:
         support: ToolSupport | None,
         check_length: Callable[[str], None],
     ) -> Prompt:
-        """With no `support`, any tools and calls are described in the messages' text."""
+        """Renders and encodes a prompt. With no `support`, tools are described in the messages."""
         uses_tools = conversation.uses_tools
         given = self._input(conversation, support)
         check_length(texts := all_text(given))
@@ -157,12 +157,12 @@ class ChatTemplate:
         guarded = self._fit(self._protect(given, guard), conversation.ending, uses_tools, support)
         check_length(text := guard.restore(guarded))
 
-        markers = self._special_pattern.findall(guarded)
-        is_ordinary = self._special_pattern.findall(text) == markers
+        special_tokens = self._special_pattern.findall(guarded)
+        is_ordinary = self._special_pattern.findall(text) == special_tokens
         is_ordinary = is_ordinary and not self._tokenizer.holds_special_token(texts)
-        if is_ordinary and text != guarded:  # then the template gets to see it as it is
+        if is_ordinary and text != guarded:  # no special token is spelt, so render unguarded
             plain = self._fit(given, conversation.ending, uses_tools, support)
-            is_ordinary = self._special_pattern.findall(plain) == markers
+            is_ordinary = self._special_pattern.findall(plain) == special_tokens
             text = plain if is_ordinary else text
         if is_ordinary:
             ids = self._tokenizer.encode(text, add_special_tokens=False)
@@ -272,7 +272,7 @@ class ChatTemplate:
                 tools=given.tools or self._no_tools,
                 add_generation_prompt=add_generation_prompt,
             )
-        except RequestError:  # it was stopped, and would take as long over another form
+        except RequestError:  # an overrun, which another form of the messages would have too
             raise
         except Exception as error:  # a template is a program, and may raise anything
             raise _RefusalError(
@@ -294,7 +294,7 @@ class ChatTemplate:
 
     @cached_property
     def _compiled(self) -> "Template":
-        """On first use, since Jinja is slow to import."""
+        """Compiles the template on first use, since Jinja is slow to import."""
         if self.source is None:
             raise RequestError(
                 "this model has no chat template; give one with the chat_template option"
@@ -305,7 +305,7 @@ class ChatTemplate:
 
     @cached_property
     def _no_tools(self) -> list[Json] | None:
-        """None as in transformers, unless the template is one that always loops over them."""
+        """Returns what stands for no tools: None, or [] if the template always loops over them."""
         values = {**self._tokenizer.named_tokens, "messages": [{"role": "user", "content": "Hi"}]}
         for tools in (None, list[Json]()):
             try:
@@ -319,7 +319,7 @@ class ChatTemplate:
 
     @cached_property
     def _prints_question(self) -> bool | None:
-        """None if it refuses a lone message, but may take other conversations."""
+        """Returns whether a lone user's message reaches the prompt, or None if it is refused."""
         if (text := self._probe([{"role": "user", "content": _SAMPLE}], [])) is not None:
             return _SAMPLE in text
         return None if re.search("messages|raise_exception", self.source or "") else False

@@ -1,4 +1,4 @@
-"""The date that chat templates see. Neither the time zone nor the locale changes it."""
+"""Gives chat templates their date, which neither the time zone nor the locale changes."""
 
 import calendar
 import datetime

@@ -46,13 +46,13 @@ def template_tool(tool: Tool, support: ToolSupport | None) -> Json:
 
 
 def template_messages(messages: Sequence[Message], support: ToolSupport | None) -> list[Json]:
-    """With calls and results in the form that the template expects."""
+    """Returns the messages with calls and results in the form that the template expects."""
     fitted = [dict(message) for message in messages]
     has_ids = support is not None and support.calls is not None and support.calls.has_ids
     renamed: dict[str, str] = {}
 
     def call_id(given: str) -> str:
-        """By order, so that a client's random ids do not change the prompt."""
+        """Numbers ids in order, so that a client's random ids do not change the prompt."""
         if not has_ids or _MISTRAL_ID.fullmatch(given):
             return given
         return renamed.setdefault(given, f"call{len(renamed):05}")
@@ -66,7 +66,7 @@ def template_messages(messages: Sequence[Message], support: ToolSupport | None) 
 
 
 def write_out_tools(messages: list[Json], tools: list[Json], *, knows_results: bool) -> list[Json]:
-    """As Hermes would, in the text of the roles that every template has.
+    """Writes tools, calls and results in Hermes' format into the text of ordinary messages.
 
     A model that has not learnt Hermes' results is told what to do with them.
     """
@@ -95,7 +95,7 @@ def write_out_calls(messages: list[Json], calls: CallFormat, result_role: str) -
 
 
 def simplifications(messages: list[Json]) -> Iterator[list[Json]]:
-    """The messages as they are, and then in forms that more and more templates take."""
+    """Yields the messages as they are, and then in forms that more and more templates take."""
     yield messages
     yield from _alternating(messages)
     if (answered := _all_answered(messages)) != messages:
@@ -103,7 +103,7 @@ def simplifications(messages: list[Json]) -> Iterator[list[Json]]:
 
 
 def _all_answered(messages: list[Json]) -> list[Json]:
-    """To Mistral's templates a call is no answer, and a user speaks only after one."""
+    """Inserts the assistant's text that Mistral's templates need between a call and a user."""
     answered: list[Json] = []
     is_in_calls = False
     for index, message in enumerate(messages):
@@ -119,7 +119,7 @@ def _all_answered(messages: list[Json]) -> list[Json]:
 
 
 def _alternating(messages: list[Json]) -> Iterator[list[Json]]:
-    """With roles that alternate, and then with no system role at all."""
+    """Yields the messages with alternating roles, and then with no system role at all."""
     merged: list[Json] = []
     for message in messages:
         role = message["role"]
@@ -169,7 +169,7 @@ def _call(call: Json, support: ToolSupport | None) -> Json:
 
 
 def _parsed(arguments: str) -> Any:
-    """What a model got wrong goes back to it as a string."""
+    """Returns the arguments as an object, or as their text if they are not a JSON object."""
     try:
         value = json.loads(arguments.strip() or "{}")
         _json(value).encode()  # an escape may have spelt half a character
@@ -179,7 +179,7 @@ def _parsed(arguments: str) -> Any:
 
 
 def _one_call_each(messages: list[Json]) -> Iterator[Json]:
-    """Each call in a message of its own, with its result after it."""
+    """Yields each call in a message of its own, with its result after it."""
     index = 0
     while index < len(messages):
         message = messages[index]

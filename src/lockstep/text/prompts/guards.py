@@ -1,6 +1,6 @@
-"""Keeps what only looks like a marker from becoming one, on its way through a template.
+"""Keeps text that spells a special token from becoming that token on its way through a template.
 
-A character that no text holds breaks up each look-alike until the real markers are found.
+A character that no text holds breaks up each look-alike until the real tokens are found.
 """
 
 import json
@@ -25,7 +25,10 @@ _ESCAPED = re.compile(r"\\ud8\w\w\\ud\w{3}")  # as JSON may write one
 
 
 def find_tags(tokenizer: Tokenizer, template: str) -> Tags:
-    """Other added tokens, such as runs of spaces and HTML's tags, are words like any other."""
+    """Returns the added tokens that structure a chat, although they are not special.
+
+    Other added tokens, such as runs of spaces and HTML's tags, are words like any other.
+    """
     return frozenset(
         text
         for text in tokenizer.added_ids.keys() - tokenizer.special_ids.keys()
@@ -36,7 +39,7 @@ def find_tags(tokenizer: Tokenizer, template: str) -> Tags:
 
 
 class Guard:
-    def __init__(self, markers: Collection[str], all_text: str) -> None:
+    def __init__(self, special_tokens: Collection[str], all_text: str) -> None:
         used = {*all_text, *_ESCAPED.findall(all_text)}
         for code in _GUARDS:
             self._guard, self._escaped = chr(code), json.dumps(chr(code)).strip('"')
@@ -44,11 +47,11 @@ class Guard:
                 break
         else:
             raise RequestError("the messages use every rare ideograph")
-        odd = [marker for marker in markers if marker[0] not in "<["]
+        odd = [token for token in special_tokens if token[0] not in "<["]
         self._odd_start = re.compile(f"(?={any_of(odd).pattern}).", re.DOTALL) if odd else None
 
     def protect(self, text: str) -> str:
-        """At every bracket, since a template may join the halves of a marker, or cut between."""
+        """Inserts the guard at every bracket, since a template may join a token from halves."""
         guard = self._guard
         if self._odd_start is not None:
             text = self._odd_start.sub(rf"\g<0>{guard}", text)

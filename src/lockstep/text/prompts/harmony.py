@@ -13,12 +13,12 @@ from lockstep.text.prompts.messages import EFFORTS
 from lockstep.text.tokenizers.base import Tokenizer
 
 
-class Marker(str):
-    """Tells a marker from text that is spelt the same."""
+class SpecialToken(str):
+    """The text of a special token, as a type apart from a user's text that is spelt the same."""
 
 
-MARKERS = START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN = tuple(
-    Marker(f"<|{name}|>")
+SPECIAL_TOKENS = START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN = tuple(
+    SpecialToken(f"<|{name}|>")
     for name in ("start", "channel", "constrain", "message", "end", "call", "return")
 )
 NAMESPACE = "functions."
@@ -31,11 +31,11 @@ _check = Checker(RequestError)
 
 
 def is_harmony(tokenizer: Tokenizer) -> bool:
-    return all(marker in tokenizer.added_ids for marker in MARKERS)
+    return all(token in tokenizer.added_ids for token in SPECIAL_TOKENS)
 
 
 def write(conversation: Conversation, date: datetime.date) -> list[str]:
-    """Markers, and texts that are each encoded alone. The conversation is a checked one."""
+    """Returns a checked conversation as special tokens, and texts that are each encoded alone."""
     messages = conversation.messages
     opening = list(takewhile(lambda message: message["role"] in _INSTRUCTING, messages))
     pieces = [START, "system", MESSAGE, _system_text(conversation, date), END]
@@ -48,14 +48,14 @@ def write(conversation: Conversation, date: datetime.date) -> list[str]:
 
 
 def encode(pieces: Sequence[str], tokenizer: Tokenizer) -> list[int]:
-    tags = frozenset(map(str, MARKERS)).difference(tokenizer.special_ids)
+    tags = frozenset(map(str, SPECIAL_TOKENS)).difference(tokenizer.special_ids)
     ids: list[int] = []
     for piece in pieces:
-        if isinstance(piece, Marker):
+        if isinstance(piece, SpecialToken):
             ids.append(tokenizer.added_ids[piece])
         elif tokenizer.holds_special_token(piece) or any(tag in piece for tag in tags):
             ids += tokenizer.encode_plain(piece, at_start=False, tags=tags)
-        else:  # which spares the tokenizer a second copy of its vocabulary
+        else:  # encode_plain would need a second copy of the vocabulary
             ids += tokenizer.encode_continuation(piece)
     return ids
 

@@ -18,7 +18,9 @@ def write_tools(tools: Sequence[Tool]) -> str:
     lines = ["# Tools\n\n## functions\n\nnamespace functions {\n"]
     for tool in tools:
         *whole, last = (describe(tool) or "").split("\n")
-        comments = [line.removesuffix("\r") for line in whole] + [last] * bool(last)
+        comments = [line.removesuffix("\r") for line in whole]
+        if last:
+            comments.append(last)
         lines += [f"// {comment}" for comment in comments]
         schema = {"type": "string"} if tool.is_custom else tool.parameters
         parameter = "" if schema is None else f"_: {_type(schema, '')}"
@@ -99,7 +101,7 @@ def _default(schema: object, quotes_enums: bool = False) -> str | None:
 
 
 def _json(value: object) -> str:
-    """Compact, and with small and large numbers as Rust writes them."""
+    """Returns compact JSON, with small and large numbers as Rust writes them."""
     if isinstance(value, Mapping):
         return "{" + ",".join(f"{_json(key)}:{_json(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
@@ -125,6 +127,6 @@ def _strings(schema: object, key: str) -> list[str]:
 
 
 def _get(schema: object, key: str, kind: type) -> Any:
-    """Whatever has another shape than the usual one counts as absent."""
+    """Returns the schema's value for a key, or None if it is absent or of another type."""
     value = schema.get(key) if isinstance(schema, Mapping) else None
     return value if isinstance(value, kind) else None

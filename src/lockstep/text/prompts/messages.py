@@ -20,7 +20,7 @@ _check = Checker(RequestError)
 
 
 def checked(conversation: Conversation) -> Conversation:
-    """Each content is then a string, and each call has a type, an id and a function."""
+    """Returns it with each content as a string, and each call with a type, id and function."""
     _check_tools(conversation)
     if conversation.reasoning_effort is not None:
         _check.choice("the reasoning effort", conversation.reasoning_effort, EFFORTS)
@@ -50,7 +50,7 @@ def map_strings(value: object, change: Callable[[str], str]) -> Any:
 
 
 def all_text(value: object) -> str:
-    """The strings in it, joined and checked."""
+    """Returns all the strings in a nested value, joined and checked to be valid Unicode."""
     strings: list[str] = []
 
     def collect(string: str) -> str:
@@ -65,7 +65,7 @@ def all_text(value: object) -> str:
 
 
 def describe(tool: Tool) -> str | None:
-    """With its grammar, which a model follows better if it knows it."""
+    """Returns the tool's description and its grammar, which a model follows better if shown."""
     if tool.grammar is None:
         return tool.description
     kind = "regular expression" if tool.grammar.kind == "regex" else "grammar"
@@ -90,7 +90,7 @@ def _check_tools(conversation: Conversation) -> None:
 
 
 def _order_results(messages: list[dict[str, Any]]) -> None:
-    """As their calls are, since many prompts show no ids and match them by position."""
+    """Sorts results into the order of their calls, since many prompts match them by position."""
     ranks: dict[str, tuple[int, int]] = {}
     steps: list[dict[int, tuple[int, int] | None]] = [{}]  # the results after each answer
     for index, message in enumerate(messages):

@@ -33,7 +33,7 @@ def find_chat_template(files: ModelFiles, settings: Config, override: str | None
 
 
 def find_tool_template(files: ModelFiles, settings: Config, override: str | None) -> str | None:
-    """The one named tool_use. A given file stands in for both."""
+    """Returns the template named tool_use, if any. A given file replaces the model's own."""
     if override is not None:
         return read_given_tool_template(override)
     if (path := files.find("additional_chat_templates/tool_use.jinja")) is not None:
@@ -43,7 +43,7 @@ def find_tool_template(files: ModelFiles, settings: Config, override: str | None
 
 
 def _given_template(path: str, name: str) -> str | None:
-    """The file holds Jinja, or JSON: a config with a chat_template, or that key's value alone."""
+    """Reads a file of Jinja, or of JSON: a config with a chat_template, or that value alone."""
     text = read_text(Path(path))
     value = read_json(Path(path)) if _is_meant_as_json(text) else text
     if isinstance(value, dict):
@@ -64,7 +64,7 @@ def _configured_template(files: ModelFiles, settings: Config, name: str) -> str 
 
 
 def _named_template(value: object, name: str, place: str) -> str | None:
-    """`value` is the default template alone, or several by name."""
+    """Returns the template of this name from `value`, which is the default alone or several."""
     if isinstance(value, list):
         named = (entry for entry in value if isinstance(entry, dict))
         value = next((e.get("template") for e in named if e.get("name") == name), None)

@@ -101,7 +101,7 @@ def find_tool_support(render: Render) -> ToolSupport | None:
 
 
 def has_own_format(render: Render) -> bool:
-    """Whether a template shows that its model has learnt other calls than Hermes'."""
+    """Returns whether the template shows that its model knows a call format other than Hermes'."""
     tried = partial(_tried, render)
     # DeepSeek's write a call only if its message has no content.
     for arguments, content, tools in product(_BOTH_WAYS, ("", None), (_TOOLS, [])):
@@ -122,7 +122,7 @@ def _tried(render: Render, messages: list[Json], tools: list[Json] = _TOOLS) -> 
 
 
 def _lead(text: str) -> str:
-    """What follows the question, without what may or may not stand before an answer."""
+    """Returns the text after the question, less the spaces and tags that may open an answer."""
     return _OPTIONAL.sub("", text.rpartition(_QUESTION["content"])[2])
 
 

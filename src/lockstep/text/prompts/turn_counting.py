@@ -1,7 +1,7 @@
 """Counts the assistant's finished turns in a prompt.
 
-Every sign of a turn starts with a marker. Look-alikes in a message are encoded as text, so they
-never count.
+Every sign of a turn starts with a special token. Look-alikes in a message are encoded as text, so
+they never count.
 """
 
 import functools
@@ -17,15 +17,15 @@ from lockstep.text.tokenizers.base import Tokenizer
 
 CountTurns = Callable[[Sequence[int]], int]
 
-# A prompt is searched as its bytes, with each marker between these two, which no UTF-8 holds.
+# A prompt is searched as bytes. These two, which no UTF-8 holds, enclose each special token.
 _OPEN, _CLOSE = b"\xfe", b"\xff"
-_MARKER = re.compile(b"\xfe[^\xfe\xff]*\xff")
+_SPECIAL = re.compile(b"\xfe[^\xfe\xff]*\xff")
 _PROBES = ("qzxjone", "qzxjtwo", "qzxjthree")  # words that no template holds
 
 
 class _Speller:
     def __init__(self, tokenizer: Tokenizer, tags: Collection[str]) -> None:
-        """`tags` are the added tokens that a format uses as markers, although they are none."""
+        """Takes as `tags` the added tokens that count as special, although not marked so."""
         special_token_ids = tokenizer.special_token_ids | {tokenizer.added_ids[tag] for tag in tags}
 
         @functools.cache
@@ -48,15 +48,16 @@ class _Message(NamedTuple):
 
 
 def count_in_harmony(tokenizer: Tokenizer) -> CountTurns:
-    """A turn is a run of the assistant's messages, up to its final one or the last of its calls."""
-    spell = _Speller(tokenizer, harmony.MARKERS)
+    """Returns a counter of runs of the assistant's messages that end in an answer or in calls."""
+    spell = _Speller(tokenizer, harmony.SPECIAL_TOKENS)
 
     def count(prompt: Sequence[int]) -> int:
         messages = map(_read_message, spell(prompt).split(b"\xfe<|start|>\xff")[1:])
         return sum(
-            this.is_assistants
-            and (not next.is_assistants or ((this.is_final or this.is_call) and not next.is_call))
+            1
             for this, next in itertools.pairwise(messages)
+            if this.is_assistants
+            and (not next.is_assistants or ((this.is_final or this.is_call) and not next.is_call))
         )
 
     return count
@@ -74,7 +75,7 @@ def _read_message(message: bytes) -> _Message:
 def count_in_template(
     template: ChatTemplate, tokenizer: Tokenizer, end_ids: Collection[int]
 ) -> CountTurns | None:
-    """Learns the sign from a short conversation. None if no marker tells the assistant's turns."""
+    """Returns a counter learnt from a sample chat, or None if no special token marks a turn."""
     spell = _Speller(tokenizer, find_tags(tokenizer, template.source or ""))
     roles = ["user", "assistant", "user"]
     messages = [{"role": r, "content": text} for r, text in zip(roles, _PROBES, strict=True)]
@@ -83,25 +84,27 @@ def count_in_template(
     if len(parts) != len(_PROBES) + 1:
         return None
     start, before, after, tail = parts
-    closing = found[0] if (found := _MARKER.search(after)) else None
+    closing = found[0] if (found := _SPECIAL.search(after)) else None
 
     # An end token that closes no one else's turn is the surest sign: such templates often leave
     # out the header after a tool's result, or have none.
     if closing in [spell([id]) for id in end_ids] and closing not in start + before + tail:
         return lambda prompt: spell(prompt).count(closing)
 
-    # What comes before an earlier answer and before the next, from the last marker that will do.
+    # The assistant's header is the shortest suffix of its opening that starts with a special
+    # token and stands nowhere else.
     shared = next(tail[:n] for n in range(len(tail), -1, -1) if before.startswith(tail[:n]))
     for tag in THINKING_TAGS:  # not every turn has them
         shared = shared.partition(tag.encode())[0].removesuffix(_OPEN)
-    headers = [shared[marker.start() :].rstrip() for marker in _MARKER.finditer(shared)]
+    headers = [shared[token.start() :].rstrip() for token in _SPECIAL.finditer(shared)]
     header = next((x for x in reversed(headers) if x not in start and x not in after), None)
     if header is None:
         return None
 
     def count(prompt: Sequence[int]) -> int:
         _, *turns = spell(prompt).split(header)
-        is_last_open = bool(turns) and (closing is None or closing not in turns[-1])
-        return len(turns) - is_last_open
+        if turns and (closing is None or closing not in turns[-1]):
+            turns.pop()  # it is still open
+        return len(turns)
 
     return count

@@ -1,1 +1,1 @@
-"""Tokenizers, from each kind of file that holds one."""
+"""Loads a tokenizer from each kind of file that holds one."""

@@ -1,4 +1,4 @@
-"""What Lockstep needs from a tokenizer, whichever file it comes from."""
+"""Defines what Lockstep needs from a tokenizer, whichever file it comes from."""
 
 import codecs
 import itertools
@@ -11,7 +11,7 @@ from lockstep.base.errors import ModelError
 from lockstep.checkpoint.files import TOKENIZER_FILES, ModelFiles
 from lockstep.text.tokenizers.settings import AddedToken, TokenizerSettings
 
-# Added tokens that are not special, but give a conversation its structure as markers do.
+# Added tokens that are not special, but give a conversation its structure, such as <think>.
 Tags = frozenset[str]
 NO_TAGS: Tags = frozenset()
 
@@ -23,7 +23,7 @@ _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 class Tokenizer(ABC):
     digest: str  # of the vocabulary's file
-    added_tokens: dict[int, AddedToken]  # those that are matched whole; all markers are among them
+    added_tokens: dict[int, AddedToken]  # matched whole; they include the special tokens
     adds_leading_space: bool  # to the start of a text, which decoding takes off again
     is_byte_level = False  # its pieces spell bytes, not characters
 
@@ -33,27 +33,27 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """A marker's text becomes its id. `add_special_tokens` adds BOS if the model wants it."""
+        """Encodes a text with any special tokens in it. `add_special_tokens` adds BOS if wanted."""
 
     @abstractmethod
     def encode_plain(self, text: str, *, at_start: bool, tags: Tags = NO_TAGS) -> list[int]:
-        """Markers and `tags` stay text. `at_start` says that no marker comes before it."""
+        """Encodes special tokens and `tags` as text. `at_start` says that no token comes first."""
 
     @abstractmethod
     def encode_continuation(self, text: str) -> list[int]:
-        """For text that follows other text: like `encode`, but with no BOS and no added space."""
+        """Encodes text that follows other text: like `encode`, but with no BOS or added space."""
 
     @abstractmethod
     def piece(self, token_id: int) -> str:
-        """The token as the vocabulary spells it."""
+        """Returns the token as the vocabulary spells it."""
 
     @abstractmethod
     def token_bytes(self, token_id: int) -> bytes:
-        """What the token adds to a text. Empty for an id that only pads the model's table."""
+        """Returns the bytes that the token adds to a text: none for an id that is only padding."""
 
     @abstractmethod
     def pieces(self) -> Iterable[str]:
-        """Every token, as the vocabulary spells it."""
+        """Returns every token, as the vocabulary spells it."""
 
     @abstractmethod
     def piece_id(self, piece: str) -> int | None: ...
@@ -64,7 +64,7 @@ class Tokenizer(ABC):
 
     @cached_property
     def special_ids(self) -> dict[str, int]:
-        """The markers, by their text."""
+        """Returns the ids of the special tokens, by their text."""
         return {token.text: id for id, token in self.added_tokens.items() if token.is_special}
 
     @cached_property
@@ -80,19 +80,19 @@ class Tokenizer(ABC):
         return frozenset(self.special_ids.values())
 
     def holds_special_token(self, text: str) -> bool:
-        """Whether `encode` would find one."""
+        """Returns whether `encode` would find a special token in the text."""
         return self.special_pattern.search(text) is not None
 
     def encode_around_special_tokens(
         self, text: str, restore: Callable[[str], str] = str, tags: Tags = NO_TAGS
     ) -> list[int]:
-        """Encodes the markers and tags, and as plain text what `restore` makes of the rest."""
+        """Encodes special tokens and tags as ids, and the rest, after `restore`, as plain text."""
         parts = (any_of([*self.special_ids, *tags]) if tags else self.special_pattern).split(text)
         for index in range(1, len(parts), 2):
-            marker = self.added_tokens[self.added_ids[parts[index]]]
-            if marker.lstrip:
+            token = self.added_tokens[self.added_ids[parts[index]]]
+            if token.lstrip:
                 parts[index - 1] = parts[index - 1].rstrip()
-            if marker.rstrip:
+            if token.rstrip:
                 parts[index + 1] = parts[index + 1].lstrip()
         ids: list[int] = []
         for index, part in enumerate(parts):
@@ -106,7 +106,7 @@ class Tokenizer(ABC):
         return "".join(self.decode_in_pieces(token_ids))
 
     def decode_in_pieces(self, token_ids: Iterable[int]) -> Iterator[str]:
-        """Joining all the tokens at once would take over 100 bytes for each."""
+        """Yields the text in pieces, since one join would take over 100 bytes for each token."""
         decoder, ids = codecs.getincrementaldecoder("utf-8")(errors="replace"), iter(token_ids)
         prefix = " " if self.adds_leading_space else ""
         while some := list(itertools.islice(ids, _TOKENS_PER_PIECE)):
@@ -117,7 +117,7 @@ class Tokenizer(ABC):
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """Finds the longest of the texts at each place, as its one group."""
+    """Returns a pattern whose one group matches the longest of the texts at each place."""
     longest_first = sorted(texts, key=len, reverse=True)
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 

@@ -37,7 +37,7 @@ def build_byte_level(
 def add_ends(
     tokenizer: tokenizers.Tokenizer, named_ids: Mapping[str, int], settings: TokenizerSettings
 ) -> None:
-    """Has it put BOS before a text and EOS after it, if the settings say so."""
+    """Makes the tokenizer put BOS before a text and EOS after it, if the settings say so."""
     wanted = {name: id for name, id in named_ids.items() if settings.flag(f"add_{name}", False)}
     tokenizer.post_processor = processors.TemplateProcessing(
         single=[name for name in ("bos_token", "$A", "eos_token") if name in {*wanted, "$A"}],

@@ -83,13 +83,13 @@ def _sentencepiece(vocabulary: Vocabulary, digest: str) -> Tokenizer:
 
 
 def _serialize(vocabulary: Vocabulary) -> bytes:
-    """As SentencePiece's ModelProto, which is the library's only way in."""
+    """Returns the vocabulary as a ModelProto, which is the only form that SentencePiece loads."""
     kinds = list(vocabulary.kinds)
     unknown = kinds.index(Kind.UNKNOWN) if Kind.UNKNOWN in kinds else None
     for token_id, token in vocabulary.added_tokens.items():
         # No text can spell a control token.
         kinds[token_id] = Kind.CONTROL if token.is_special else Kind.USER_DEFINED
-    # The library wants exactly one. With a token for each byte it is never given.
+    # SentencePiece needs exactly one unknown token. With byte fallback it is never produced.
     kinds[vocabulary.named_ids.get("unk_token", 0) if unknown is None else unknown] = Kind.UNKNOWN
     pieces = (
         _field(1, _field(1, text.encode()) + struct.pack("<BfBB", 2 << 3 | 5, score, 3 << 3, kind))
@@ -104,19 +104,19 @@ def _serialize(vocabulary: Vocabulary) -> bytes:
 
 
 def _scores(vocabulary: Vocabulary) -> list[float]:
-    """The pair that makes the token with the highest score is merged first."""
+    """Returns each token's score. The pair that makes the highest one is merged first."""
     scores = vocabulary.column("scores", float, 0.0)[: len(vocabulary.texts)]
     if not all(abs(score) < 1e38 for score in scores):
         raise ModelError(f"a token's score in {vocabulary.metadata.filename} is not finite")
     pairs = zip(scores, vocabulary.kinds, strict=True)
     if len({score for score, kind in pairs if kind == Kind.NORMAL}) > 1:
         return scores
-    # The converter lost them. The trainer lists tokens best first; Llama merges spaces last.
+    # The converter lost the scores. Tokens are listed best first, and Llama merges spaces last.
     return [-float(id) if text.strip("▁") else -1e9 for id, text in enumerate(vocabulary.texts)]
 
 
 def _field(number: int, value: int | bytes) -> bytes:
-    """In protobuf's wire format."""
+    """Returns one field in protobuf's wire format."""
     if isinstance(value, int):
         return _varint(number << 3) + _varint(value)
     return _varint(number << 3 | 2) + _varint(len(value)) + value

@@ -1,4 +1,4 @@
-"""A tokenizer of the tokenizers library, whose file is `tokenizer.json`."""
+"""Wraps a tokenizer of the tokenizers library, whose file is `tokenizer.json`."""
 
 import hashlib
 import json
@@ -24,7 +24,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 _SENTENCEPIECE_STEPS = {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
 # Some faults of a file show only in use, or only for a character that it lacks.
-_TRIAL = "a 1\U0010fffd"
+_SAMPLE = "a 1\U0010fffd"
 # Random, so that no text holds it.
 _BOUNDARY = f"<{secrets.token_hex(16)}>"
 
@@ -72,7 +72,7 @@ class JsonTokenizer(Tokenizer):
         try:
             tokenizer = tokenizers.Tokenizer.from_str(source)
             _leave_training(tokenizer)
-            _encode(tokenizer, _TRIAL, add_special_tokens=True)
+            _encode(tokenizer, _SAMPLE, add_special_tokens=True)
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # the library's panics are no Exception
@@ -104,7 +104,7 @@ class JsonTokenizer(Tokenizer):
     def holds_special_token(self, text: str) -> bool:
         if super().holds_special_token(text):
             return True
-        # Normalising can make a marker of other text, such as its full-width spelling.
+        # Normalising can make a special token of other text, such as its full-width spelling.
         ids = self.encode(text, add_special_tokens=False) if self._normalizes_special_tokens else []
         return not self.special_token_ids.isdisjoint(ids)
 
@@ -127,7 +127,7 @@ class JsonTokenizer(Tokenizer):
         return token_id
 
     def _plain(self, tags: Tags) -> tokenizers.Tokenizer:
-        """A copy, since the switch is not safe to flip while another thread encodes."""
+        """Returns a copy that encodes special tokens as text, as switching is not thread-safe."""
         if tags not in self._plain_copies:
             plain = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
             plain.add_special_tokens(sorted(tags))
@@ -143,7 +143,7 @@ def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool
 
 
 def _leave_training(tokenizer: tokenizers.Tokenizer) -> None:
-    """A file saved during training may still cut or pad a text, or skip merges at random."""
+    """Turns off the truncation, padding and dropout that a file may keep from training."""
     tokenizer.no_truncation()
     tokenizer.no_padding()
     if isinstance(model := tokenizer.model, tokenizers.models.BPE):
@@ -151,7 +151,7 @@ def _leave_training(tokenizer: tokenizers.Tokenizer) -> None:
 
 
 def _steps(stage: Any, list_key: str) -> list[dict[str, Any]]:
-    """The settings of a stage of the pipeline, or of each step if it is a sequence."""
+    """Returns the settings of a stage of the pipeline, or of each step if it is a sequence."""
     if stage is None:
         return []
     state = json.loads(stage.__getstate__())
@@ -159,10 +159,10 @@ def _steps(stage: Any, list_key: str) -> list[dict[str, Any]]:
 
 
 def _follow_space_settings(tokenizer: tokenizers.Tokenizer, settings: TokenizerSettings) -> None:
-    """transformers lets tokenizer_config.json decide where a space is put before a text."""
+    """Lets tokenizer_config.json decide where a leading space goes, as transformers does."""
     normalizers = [step["type"] for step in _steps(tokenizer.normalizer, "normalizers")]
     if normalizers == ["Prepend", "Replace"] and tokenizer.pre_tokenizer is None:
-        # As Llama 2 was converted. Left so, it would put a space after every marker.
+        # As Llama 2 was converted. Left so, it would put a space after every special token.
         scheme = "always" if settings.flag("legacy", False) else "first"
         tokenizer.normalizer = None
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(
@@ -175,7 +175,7 @@ def _follow_space_settings(tokenizer: tokenizers.Tokenizer, settings: TokenizerS
 
 
 def _add_described_tokens(tokenizer: tokenizers.Tokenizer, settings: TokenizerSettings) -> None:
-    """Adds the tokens, and marks the markers, that only the settings know of."""
+    """Adds the tokens, and sets the special flags, that only the settings know of."""
     for token_id, (text, is_special, lstrip, rstrip) in settings.added_tokens.items():
         if tokenizer.token_to_id(text) is None:
             token = tokenizers.AddedToken(text, lstrip=lstrip, rstrip=rstrip, normalized=False)

@@ -1,4 +1,4 @@
-"""A byte-level tokenizer from `vocab.json` and `merges.txt`, as GPT-2 first saved one."""
+"""Reads a byte-level tokenizer from `vocab.json` and `merges.txt`, as GPT-2 first saved one."""
 
 import hashlib
 import json
@@ -35,9 +35,9 @@ def read_vocab_and_merges(files: ModelFiles, given: TokenizerSettings) -> Tokeni
     if len(set(ids.values())) < len(ids):
         raise ModelError(f"vocab.json of {files.name} gives one id to two tokens")
     merges = _read_merges(files)
-    # A file that was cut at a line's end is still valid. A few tokens are markers or padding.
+    # A file cut at a line's end still parses. Only special tokens and padding may lack a merge.
     unmade = ids.keys() - map("".join, merges) - {t.text for t in given.added_tokens.values()}
-    if (count := sum(len(text) > 1 for text in unmade)) > 16 + len(ids) // 100:
+    if (count := sum(1 for text in unmade if len(text) > 1)) > 16 + len(ids) // 100:
         raise ModelError(f"merges.txt of {files.name} is truncated: it lacks {count} tokens")
 
     kind = _class_of(files, given)

@@ -1,4 +1,4 @@
-"""A tokenizer from a SentencePiece `tokenizer.model`, with Llama's conventions for markers."""
+"""Wraps a SentencePiece `tokenizer.model`, with Llama's conventions for special tokens."""
 
 import hashlib
 from collections.abc import Iterable
@@ -27,7 +27,10 @@ class SentencePieceTokenizer(Tokenizer):
         *,
         spaces_before_spaces: bool = False,
     ) -> None:
-        """SentencePiece adds its space even before another space, and transformers does not."""
+        """Loads a model. `spaces_before_spaces` adds the leading space even before another one.
+
+        SentencePiece itself does that, and transformers does not.
+        """
         super().__init__(settings)
         self.digest = digest
         self._spaces_before_spaces = spaces_before_spaces
@@ -40,7 +43,7 @@ class SentencePieceTokenizer(Tokenizer):
         if not settings.flag("add_prefix_space", True):
             self._spaced = self._unspaced
         self.adds_leading_space = self._spaced.Normalize("a").startswith("▁")
-        # The legacy rule puts a space after every marker as well.
+        # The legacy rule puts a space after every special token as well.
         self._spaces_after_special_tokens = settings.flag("legacy", False)
 
         model = self._spaced
@@ -52,8 +55,8 @@ class SentencePieceTokenizer(Tokenizer):
                 self.named_tokens.setdefault(f"{name}_token", self._pieces[id])
 
         self.added_tokens = dict(settings.added_tokens)
-        markers = [self._pieces[id] for id in range(len(model)) if model.IsControl(id)]
-        for text in [*markers, *settings.special_texts, *self.named_tokens.values()]:
+        controls = [self._pieces[id] for id in range(len(model)) if model.IsControl(id)]
+        for text in [*controls, *settings.special_texts, *self.named_tokens.values()]:
             if (token_id := self.piece_id(text)) is not None:
                 token = self.added_tokens.get(token_id, AddedToken(text, is_special=True))
                 self.added_tokens[token_id] = token._replace(is_special=True)

@@ -1,4 +1,4 @@
-"""The tokens that a GGUF file lists, and the part that each of them plays."""
+"""Reads the tokens that a GGUF file lists, and the part that each of them plays."""
 
 import re
 from collections import Counter
@@ -9,10 +9,10 @@ from lockstep.base.errors import ModelError
 from lockstep.checkpoint.config import Config, Item
 from lockstep.text.tokenizers.settings import AddedToken
 
-# With transformers' names for them.
+# GGUF's names for the named tokens, and transformers'.
 _NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _PADDING = re.compile(r"\[PAD\d+\]")  # older converters called these user-defined
-# A file keeps one id of a model's several for the end of text, so the others are known by sight,
+# A file keeps just one of a model's end-of-text ids, so the others are known by their text,
 # whatever their type, as in llama.cpp.
 _END_TEXTS = {
     "</s>",
@@ -41,11 +41,11 @@ _END_TEXTS = {
     "_<EOT>",
 }
 _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
-_HARMONY_TEXTS = {"<|channel|>", "<|constrain|>", "<|message|>", "<|start|>"}  # markers of any type
+_HARMONY_TEXTS = {"<|channel|>", "<|constrain|>", "<|message|>", "<|start|>"}  # always special
 
 
 class Kind(IntEnum):
-    """GGUF numbers them as SentencePiece does."""
+    """A token's type, which GGUF numbers as SentencePiece does."""
 
     NORMAL = 1
     UNKNOWN = 2
@@ -87,16 +87,16 @@ class Vocabulary:
             for id in self._ids(key, len(kinds))
             if id in added or key in ("bos", "eos")
         }
-        markers = {*self.end_ids, *self.named_ids.values()}
+        special = {*self.end_ids, *self.named_ids.values()}
         self.added_tokens = {
             id: AddedToken(
-                self.texts[id], id in markers or self._is_special(id), rstrip=self._strips(id)
+                self.texts[id], id in special or self._is_special(id), rstrip=self._strips(id)
             )
-            for id in sorted(added | markers)
+            for id in sorted(added | special)
         }
 
     def column(self, key: str, item_type: type[Item], default: Item) -> list[Item]:
-        """A value for each token."""
+        """Returns an array of the metadata that has a value for each token."""
         key = f"tokenizer.ggml.{key}"
         values = self.metadata.array(key, item_type, [default] * self.num_listed)
         if len(values) != self.num_listed:
@@ -121,12 +121,12 @@ class Vocabulary:
         return {*ends.values(), *(id for role in _END_ROLES for id in self._ids(role, len(texts)))}
 
     def _is_special(self, token_id: int) -> bool:
-        """Older converters called a chat format's markers user-defined."""
+        """Returns whether a token is special. Older converters called `<|...|>` user-defined."""
         text = self.texts[token_id]
         return self.kinds[token_id] != Kind.USER_DEFINED or (text[:2], text[-2:]) == ("<|", "|>")
 
     def _strips(self, token_id: int) -> bool:
-        """Whether it swallows the white space after it. No key says so, but Phi-3's do."""
+        """Returns whether a token swallows the white space after it, as most of Phi-3's do."""
         values = self.metadata.values
         kind = values.get("general.architecture"), values.get("tokenizer.ggml.model")
         keeps = self.texts[token_id] in ("<unk>", "<s>", "<|endoftext|>")

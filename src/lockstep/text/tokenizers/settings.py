@@ -1,4 +1,4 @@
-"""What the files beside a vocabulary say about it, with transformers' precedence among them."""
+"""Reads the settings in the files beside a vocabulary, with transformers' precedence."""
 
 import re
 from collections.abc import Mapping
@@ -66,6 +66,6 @@ class TokenizerSettings(Config):
 
 
 def _text_of(value: object) -> str | None:
-    """A token as a config gives it: a string, or an object with `content`."""
+    """Returns the text of a token that a config gives as a string or as an object."""
     text = value.get("content") if isinstance(value, dict) else value
     return text if isinstance(text, str) else None

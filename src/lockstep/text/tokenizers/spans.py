@@ -7,7 +7,7 @@ _REACH_BYTES = 256
 
 
 def byte_spans(data: bytes, pieces: Iterable[bytes]) -> Iterator[tuple[int, int]]:
-    """The start and stop of each token, given its bytes, widened to whole characters.
+    """Yields the start and stop of each token, given its bytes, widened to whole characters.
 
     Tokens that do not spell the text, such as an added BOS or a normalised letter, share the gap
     up to the next one that does.
@@ -36,7 +36,7 @@ def _exact_spans(data: bytes, pieces: Iterable[bytes]) -> Iterator[tuple[int, in
 
 
 def character_offsets(text: str, pieces: Iterable[bytes]) -> list[int]:
-    """The index of the character in which each token starts."""
+    """Returns the index of the character in which each token starts."""
     data = text.encode()
     offsets = []
     position = offset = 0

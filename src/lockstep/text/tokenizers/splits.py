@@ -1,4 +1,4 @@
-"""How each byte-level vocabulary cuts text into words, where its files give at most a name."""
+"""Lists how byte-level vocabularies pre-tokenise, for files that give at most a name for it."""
 
 from typing import NamedTuple
 

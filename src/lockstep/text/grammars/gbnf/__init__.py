@@ -1,1 +1,1 @@
-"""llama.cpp's grammars, written as Lark that has the same language under llguidance's lexer."""
+"""Translates llama.cpp's grammars into Lark that has the same language under llguidance's lexer."""

@@ -1,4 +1,4 @@
-"""A grammar as a graph of nodes. A rule's name is an edge, so recursion is a cycle."""
+"""Represents a grammar as a graph of nodes. A rule's name is an edge, so recursion is a cycle."""
 
 import bisect
 import contextlib
@@ -28,7 +28,7 @@ class Node:
 
     @property
     def is_literal(self) -> bool:
-        """Whether it is a fixed number of characters, with no group among them."""
+        """Returns whether it is a fixed number of characters, with no group among them."""
         parts = self.children if self.kind == "sequence" else [self]
         return all(part.kind == "chars" for part in parts)
 
@@ -109,7 +109,7 @@ class Graph:
         return len(node.children)
 
     def _weigh(self) -> dict[Node, int]:
-        """Only the nodes that can be one lexeme get a weight: the small ones that are regular."""
+        """Returns the weight of each node that can be one lexeme: the small, regular ones."""
         weights: dict[Node, int] = {}
         for node in before_cycles({node: dict.fromkeys(node.children) for node in self.nodes}):
             if node.is_literal:

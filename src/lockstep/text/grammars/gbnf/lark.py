@@ -13,7 +13,7 @@ _MAX_INLINED = 25  # nodes in one rule; each adds to the items with which the ru
 
 
 def gbnf_as_lark(text: str, vocabulary: Vocabulary) -> str:
-    """Raises RequestError unless the grammar can be enforced."""
+    """Returns the grammar as Lark, or raises RequestError if it cannot be enforced."""
     budget = Budget()
     return _Writer(simplify(parse(text, vocabulary), budget), budget).write()
 
@@ -102,7 +102,7 @@ class _Writer:
         return self._rule(before, node, around | {node})
 
     def _tokens(self, node: Node) -> str:
-        """llguidance gives a token to only one of the ranges that hold it, so none may overlap."""
+        """Returns disjoint ranges of ids, since llguidance gives a token to only one range."""
         bounds, options = self._graph.id_bounds, []
         for spans in self._graph.spans(node):
             self._budget.spend(10 * len(spans))

@@ -28,7 +28,7 @@ def simplify(root: Node, budget: Budget) -> Graph:
 
 
 def _unwrap(root: Node) -> Node:
-    """Leads each edge past the groups that hold just one thing."""
+    """Replaces each group that has just one child by that child."""
     inner: dict[Node, Node] = {}
     wrappers = {
         node: node.children

@@ -47,7 +47,7 @@ _MAX_COUNT_DIGITS = 9  # llguidance counts in 32 bits
 
 
 def is_gbnf(text: str) -> bool:
-    """Lark has no line that starts so."""
+    """Returns whether a line starts with `name ::=`, as none does in Lark."""
     return re.search(r"(?:^|[\r\n])[ \t\ufeff]*+[\w<>-]++[ \t]*+::=", text) is not None
 
 
