@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from lockstep import LockstepError
 from lockstep.cli import app
-from lockstep.tools.audit.findings import Departure, Token
+from lockstep.tools.audit.findings import Divergence, Token
 from lockstep.tools.audit.running import run_audit
 from support.auditing import audit, batch, on_a_thread, verdicts
 from support.batches import CHAT, RESPONSES, line, read, write
@@ -163,9 +163,9 @@ def test_text_is_confirmed_however_it_was_spelt_or_else_a_token_is_named(model, 
     findings = audit(model, save(tmp_path, logged, lines), script)
     assert [finding.token for finding in findings] == [
         None,
-        Departure(0, 3, Token(None, texts[1][3:27]), Token(words[0], llm.detokenize(words[:1]))),
-        Departure(0, 2, None, Token(script[2], "e")),
-        Departure(0, len(script), Token(None, " too"), None),
+        Divergence(0, 3, Token(None, texts[1][3:27]), Token(words[0], llm.detokenize(words[:1]))),
+        Divergence(0, 2, None, Token(script[2], "e")),
+        Divergence(0, len(script), Token(None, " too"), None),
     ]
 
 

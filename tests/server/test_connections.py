@@ -35,7 +35,7 @@ def all_of(sock):
 
 @pytest.fixture
 def impatient(server, monkeypatch):
-    monkeypatch.setattr(memory, "PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(memory, "CLIENT_TIMEOUT_SECONDS", 0.3)
     return server
 
 

@@ -273,7 +273,7 @@ def test_unread_streams_are_cut_short_with_an_error_and_shut_out_no_small_reques
 
 @pytest.fixture
 def lose_patience(monkeypatch):
-    return lambda: monkeypatch.setattr("lockstep.server.memory.PATIENCE_SECONDS", 0.05)
+    return lambda: monkeypatch.setattr("lockstep.server.memory.CLIENT_TIMEOUT_SECONDS", 0.05)
 
 
 def test_a_client_that_never_reads_does_not_keep_its_memory(tight, lose_patience):

@@ -27,19 +27,19 @@ class Reader(Protocol[Piece]):
 
 
 class Part(NamedTuple):
-    """An update with its text, cut off at a stop string."""
+    """An engine's update with its detokenised text, cut off at any stop string."""
 
     request: Request
     text: str
     tokens: Sequence[TokenScore]
     finish_reason: FinishReason | None
     is_first: bool
-    prompt_scores: Sequence[TokenScore]  # as in Update
-    num_cached_tokens: int  # in every part
+    prompt_scores: Sequence[TokenScore]  # empty except in the first part
+    num_cached_tokens: int  # repeated in every part
 
 
 class _OrNotText:
-    """The given ids, and all that are not text."""
+    """The given token ids, together with every id that is not text."""
 
     def __init__(self, ids: Container[int], modalities: Modalities) -> None:
         self._ids = ids
@@ -50,6 +50,8 @@ class _OrNotText:
 
 
 class PartReader:
+    """Detokenises one request's updates, and ends the answer at a stop string."""
+
     def __init__(self, model: Model, request: Request, params: SamplingParams) -> None:
         self.request = request
         self.params = params
@@ -107,6 +109,8 @@ class PartReader:
 
 
 class ChoiceReader:
+    """Turns one request's updates into `Completion`s."""
+
     def __init__(
         self, model: Model, request: Request, prompt_index: int, params: SamplingParams
     ) -> None:
@@ -153,7 +157,7 @@ class ChoiceReader:
 
 
 class _OneUpdate:
-    """For requests whose only update is the whole answer."""
+    """The base of readers whose request has one update, which is the whole answer."""
 
     def __init__(self, request: Request) -> None:
         self.request = request

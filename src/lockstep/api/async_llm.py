@@ -15,7 +15,7 @@ from lockstep.text.conversation import Message
 
 
 class AsyncLLM(BaseLLM):
-    """`LLM` for coroutines. Loading blocks, so create it at start-up or in a thread."""
+    """The asyncio form of `LLM`. Loading blocks, so create it at start-up or in a thread."""
 
     async def __aenter__(self) -> Self:
         return self

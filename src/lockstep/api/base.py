@@ -38,22 +38,22 @@ class BaseLLM:
 
     @property
     def fingerprint(self) -> str:
-        """Equal fingerprints, requests and seeds give equal bits."""
+        """Identifies the model and arithmetic. With equal requests and seeds, it fixes the bits."""
         return self._model.fingerprint
 
     @property
     def max_context(self) -> int:
-        """How many tokens a prompt and its answer may have together."""
+        """Returns how many tokens a prompt and its answer may have together."""
         return self._model.max_context
 
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """The ids that this text has as a prompt."""
+        """Returns the token ids that this text has as a prompt."""
         text = _check.text("the text", text)
         add_special_tokens = _check.flag("add_special_tokens", add_special_tokens)
         return self._model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def tokenize_chat(self, messages: Sequence[Message]) -> list[int]:
-        """The prompt for the assistant's next turn."""
+        """Returns the token ids of the prompt for the assistant's next turn."""
         return Turn(self._builder, self._model, Conversation(messages)).prompt
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
@@ -61,13 +61,13 @@ class BaseLLM:
         return self._model.tokenizer.decode(ids)
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What one token adds to a text, with its leading space. It may be part of a character."""
+        """Returns the bytes that a token adds to a text, which may be part of a character."""
         return self._model.tokenizer.token_bytes(*self._builder.token_ids("token_id", [token_id]))
 
     def runs(
         self, token_ids: Sequence[int], *, after: Sequence[int] = ()
     ) -> list[tuple[Kind, list[int]]]:
-        """Cuts ids into runs of one kind, and video into frames, which `after` may have begun."""
+        """Splits ids into runs of one kind, and video into frames. `after` is what came before."""
         ids = self._builder.token_ids("a token id", _check.items("token_ids", token_ids))
         before = self._builder.token_ids("a token id", _check.items("after", after))
         runs = self._model.modalities.runs(ids, before)
@@ -160,11 +160,11 @@ class BaseLLM:
 
 
 def _as_batch(prompts: object) -> list[object]:
-    """Tells one prompt, as text or ids, from a list of them."""
+    """Returns a list of prompts, given either one prompt (text or ids) or a list."""
     if isinstance(prompts, str):
         return [prompts]
     items = _check.items("prompts", prompts)
-    # An empty list is taken for an empty prompt, which is refused, and not for nothing to do.
+    # An empty list counts as one empty prompt, which is refused.
     return [items] if isinstance(next(iter(items), 0), numbers.Number) else list(items)
 
 

@@ -10,22 +10,22 @@ from lockstep.base.errors import CacheTooSmallError, GenerationError
 from lockstep.engine.handle import EngineHandle, Sink
 from lockstep.engine.request import Update
 
-# So many pieces are joined into one, which takes a quarter of their memory.
+# Pieces are joined in groups of this size, which cuts their memory to a quarter.
 _PIECES_PER_JOIN = 32
 
 
 class Call(Generic[Piece]):
-    """It never waits, so blocking and asynchronous callers share it."""
+    """The requests of one API call. It never blocks, so `LLM` and `AsyncLLM` both use it."""
 
     def __init__(
         self, engine: EngineHandle, readers: Sequence[Reader[Piece]], *, keeps_pieces: bool = True
     ) -> None:
-        """Without `keeps_pieces`, only `read` gives them."""
+        """Prepares the call. Unless it `keeps_pieces`, they are only returned by `read`."""
         self._keeps_pieces = keeps_pieces
         self._engine = engine
         self._readers = {reader.request.id: reader for reader in readers}
         self._pieces: dict[int, list[Piece]] = {id: [] for id in self._readers}
-        self._num_joined = dict.fromkeys(self._readers, 0)  # of those, at the start
+        self._num_joined = dict.fromkeys(self._readers, 0)  # leading pieces that are joined groups
         self._unfinished = set(self._readers)
         self._errors: dict[int, GenerationError] = {}
 
@@ -39,7 +39,7 @@ class Call(Generic[Piece]):
 
     @property
     def pieces(self) -> list[list[Piece]]:
-        """Each reader's so far."""
+        """Returns each reader's pieces so far."""
         return list(self._pieces.values())
 
     def awaits(self, request_id: int) -> bool:
@@ -87,11 +87,11 @@ class Call(Generic[Piece]):
             self._num_joined[id] += 1
 
     def results(self) -> list[Piece]:
-        """The whole answers, in order."""
+        """Returns the whole answers, in order."""
         return [reader.join(self._pieces[id]) for id, reader in self._readers.items()]
 
     def raise_errors(self) -> None:
-        """Once the call is done. The error holds the answers that did not fail."""
+        """Raises the first failure of a finished call, with the answers that did not fail."""
         if not self._errors:
             return
         first = min(self._errors)

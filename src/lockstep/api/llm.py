@@ -23,7 +23,7 @@ class LLM(BaseLLM):
         self.close()
 
     def generate(self, prompts: Prompts, params: Params = None) -> list[Completion]:
-        """Continues each prompt, given as text or ids. A prompt's `n` answers stand together."""
+        """Continues each prompt, given as text or ids. A prompt's `n` answers are adjacent."""
         return self._finish(self._generation(prompts, params))
 
     def chat(self, messages: Conversations, params: Params = None) -> list[Completion]:
@@ -40,7 +40,7 @@ class LLM(BaseLLM):
         return self._run(self._streaming(prompt, params))
 
     def score(self, prompts: Prompts, *, logprobs: int = 0) -> list[PromptScores]:
-        """The logprob of each token of each prompt, with `logprobs` alternatives."""
+        """Returns the logprob of each token of each prompt, with `logprobs` alternatives."""
         return self._finish(self._scoring(prompts, logprobs))
 
     def beam_search(
@@ -53,13 +53,13 @@ class LLM(BaseLLM):
         stop_token_ids: Sequence[int] = (),
         ignore_eos: bool = False,
     ) -> list[Beam]:
-        """The `width` best answers to each prompt, best first. A prompt's beams stand together."""
+        """Returns the `width` best answers to each prompt, prompt by prompt and best first."""
         call = self._searching(
             prompts, width, max_tokens, length_penalty, stop_token_ids, ignore_eos
         )
         return [beam for beams in self._finish(call) for beam in beams]
 
-    # Methods, so that a running stream keeps its LLM alive.
+    # These are methods so that a running stream keeps its LLM alive.
     def _run(self, call: Call[Piece]) -> Generator[Piece, None, None]:
         inbox: queue.SimpleQueue[list[Update]] = queue.SimpleQueue()
         try:

@@ -16,7 +16,7 @@ MAX_SEED = 2**64 - 1
 MAX_TEMPERATURE = 1000
 MAX_BIAS = 100
 
-# None may stand for these.
+# The values that None stands for in these options.
 _EMPTY: dict[str, object] = {"logit_bias": {}, "stop": (), "stop_token_ids": ()}
 _GRAMMARS: tuple[Kind, ...] = get_args(Kind)
 
@@ -25,19 +25,19 @@ _check = Checker(RequestError)
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """How to generate. docs/sampling.md gives the order and the formulas.
+    """The options of one request. docs/sampling.md gives their order and formulas.
 
     Options that default to None take the value in the model's `generation_config.json`, and are
     otherwise neutral. A value out of range raises RequestError.
     """
 
     max_tokens: int | None = None
-    """None: until the model stops or the context is full."""
+    """With None, the answer runs until the model stops or the context is full."""
     min_tokens: int = 0
     temperature: float | None = None
-    """0 is greedy."""
+    """A temperature of 0 is greedy decoding."""
     top_k: int | None = None
-    """0 is off, and so is -1."""
+    """Both 0 and -1 turn it off."""
     top_p: float | None = None
     min_p: float | None = None
     typical_p: float | None = None
@@ -46,9 +46,9 @@ class SamplingParams:
     presence_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
     seed: int | None = None
-    """None draws one, which the answer reports."""
+    """With None, a seed is drawn at random, and the answer reports it."""
     date: str | datetime.date | None = None
-    """The day that a chat template sees, as YYYY-MM-DD. None takes the engine's."""
+    """A chat template sees this day, given as YYYY-MM-DD. With None, it sees the engine's."""
     n: int = 1
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
@@ -56,15 +56,15 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     logprobs: int | None = None
-    """How many alternatives to report for each generated token."""
+    """This many alternatives are reported for each generated token."""
     prompt_logprobs: int | None = None
-    """Scores the prompt too, with this many alternatives for each token."""
+    """If it is set, the prompt is scored too, with this many alternatives for each token."""
     json_schema: Mapping[str, Any] | bool | str | None = field(default=None, hash=False)
-    """The answer is JSON that follows this schema. docs/structured.md has this and the next two."""
+    """The answer is JSON that follows this schema; see docs/structured.md."""
     regex: str | None = None
-    """The whole answer matches this."""
+    """The whole answer matches this regular expression."""
     lark: str | None = None
-    """The answer follows this grammar."""
+    """The answer follows this Lark grammar."""
 
     def __post_init__(self) -> None:
         for option in fields(self):

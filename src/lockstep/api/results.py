@@ -7,12 +7,12 @@ from lockstep.engine.request import FinishReason
 
 @dataclass(frozen=True, kw_only=True)
 class PromptScores:
-    """Entry i of each list is about token i. The first token has nothing before it, so None."""
+    """A prompt's logprobs, with an entry for each token. The first token's are None."""
 
     token_ids: list[int]
     logprobs: list[float | None]
     top_logprobs: list[dict[int, float] | None]
-    """The likeliest ids at each place, best first."""
+    """Each entry has the likeliest ids at that position, best first."""
     num_cached_tokens: int = field(default=0, compare=False)
 
 
@@ -22,27 +22,27 @@ class Completion:
 
     text: str
     reasoning: str = ""
-    """In the answer to a conversation, what the model thought first. It is no part of `text`."""
+    """In a chat, this is what the model thought first. It is not part of `text`."""
     token_ids: list[int]
-    """With the token that ended the answer, even if its text is left out."""
+    """They include the token that ended the answer, even if its text is left out."""
     logprobs: list[float]
     top_logprobs: list[dict[int, float]]
-    """For each token, the `logprobs` likeliest ids, best first."""
+    """Each token has the `logprobs` likeliest ids, best first."""
     finish_reason: FinishReason | None
-    """None in a stream's pieces before the last."""
+    """In a stream, it is None in every piece but the last."""
     prompt_index: int = field(compare=False)
-    """Which of the call's prompts this answers."""
+    """This is the index of the prompt among those of the call."""
     index: int
-    """Which of the prompt's `n` choices this is."""
+    """This is the index among the prompt's `n` choices."""
     seed: int
     fingerprint: str
     date: str | None = None
-    """The day that the chat template saw, as YYYY-MM-DD, if it reads the date."""
+    """If the chat template reads the date, this is the day that it saw, as YYYY-MM-DD."""
     prompt_token_ids: list[int]
     prompt_scores: PromptScores | None
-    """With `prompt_logprobs`; in a stream, in the first piece."""
+    """It is set with `prompt_logprobs`; in a stream, only in the first piece."""
     num_cached_tokens: int = field(compare=False)
-    """How much of the prompt the prefix cache spared."""
+    """This many prompt tokens came from the prefix cache."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,9 +51,9 @@ class Beam:
     token_ids: list[int]
     logprobs: list[float]
     score: float
-    """sum(logprobs) / len(logprobs) ** length_penalty"""
+    """It equals sum(logprobs) / len(logprobs) ** length_penalty."""
     finish_reason: FinishReason
     prompt_index: int = field(compare=False)
-    """Which of the call's prompts this answers."""
+    """This is the index of the prompt among those of the call."""
     index: int
-    """The rank among the prompt's beams; 0 is the best."""
+    """This is the rank among the prompt's beams, where 0 is the best."""

@@ -20,15 +20,17 @@ from lockstep.text.grammars.grammar import Grammar
 
 
 class TurnPart(NamedTuple):
-    part: Part  # with every token, but only the message's text
+    """A piece of an assistant's turn, parsed into text, reasoning and tool calls."""
+
+    part: Part  # it has every token, but only the message's text
     deltas: list[Delta]
-    num_reasoning_tokens: int  # among this part's
-    reasoning: str  # here and in the part's text, a line break stands between two items
-    is_cut_off: bool  # the answer has ended, for whatever reason, inside a call
+    num_reasoning_tokens: int  # among this part's tokens
+    reasoning: str  # as in the part's text, a line break separates two items
+    is_cut_off: bool  # the answer has ended inside a tool call
 
 
 def parts_in(piece: object) -> Iterator[Part]:
-    """Of any reader's piece, or a list of them. Beams and scores have none."""
+    """Yields the `Part`s in any reader's piece or list of pieces. Beams and scores have none."""
     match piece:
         case Part():
             yield piece
@@ -40,12 +42,14 @@ def parts_in(piece: object) -> Iterator[Part]:
 
 
 class Turn:
+    """The assistant's next turn in a conversation: its prompt, grammar and parser."""
+
     def __init__(self, builder: RequestBuilder, model: Model, conversation: Conversation) -> None:
         template = model.chat_template
         date = conversation.date or template.default_date
         conversation = replace(conversation, date=date)
         ids, _, self._answers = template.prompt(conversation, builder.check_text_length)
-        # For the answer to report, since the prompt depends on it.
+        # The answer reports the date if the prompt depends on it.
         self.date = date.isoformat()[:10] if template.reads_date else None
         self._model = model
         self._compiler, self._conversation = builder.grammars, conversation
@@ -56,16 +60,16 @@ class Turn:
         return enforceable_grammar(self._answers, self._conversation, self._compiler)
 
     def reader(self, parts: PartReader) -> "TurnReader":
-        """To use in place of `parts`."""
+        """Returns a reader to use in place of `parts`, which also parses the answer."""
         is_free = self._conversation.grammar is None and grammar_of(parts.params) is None
         return TurnReader(self._model, parts, self._answers.parser(), is_free)
 
 
 class TurnReader:
-    """Stop strings are sought in the message alone, and not in reasoning or in a call."""
+    """Parses an answer. Stop strings end only the message, and not reasoning or a tool call."""
 
     def __init__(self, model: Model, parts: PartReader, parser: Parser, is_free: bool) -> None:
-        """The message `is_free` if it follows no grammar, which a stop string would break."""
+        """Applies stop strings only if the message `is_free` of a grammar, which they break."""
         self.request = parts.request
         tokenizer, params = model.tokenizer, parts.params
         self._silent_ids = parts.silent_ids
@@ -76,9 +80,9 @@ class TurnReader:
             tokenizer, keep_special_tokens=not params.skip_special_tokens
         )
         self._stops = StopFinder(params.stop if is_free else (), params.include_stop_str_in_output)
-        self._last_text: Delta | None = None  # the finder may hold back more of its item
+        self._last_text: Delta | None = None  # the stop finder may hold back more of its item
         self._last_kind = ""
-        self._last_items: dict[str, int] = {}  # of each kind
+        self._last_items: dict[str, int] = {}  # the latest item of each kind
         self._num_tokens = self._num_cached_tokens = 0
 
     def read(self, update: Update) -> TurnPart:
@@ -92,7 +96,8 @@ class TurnReader:
             self._num_tokens += 1
             was_reasoning = self._parser.is_reasoning
             self._parse(token.token_id)
-            num_reasoning_tokens += was_reasoning or self._parser.is_reasoning
+            if was_reasoning or self._parser.is_reasoning:
+                num_reasoning_tokens += 1
             deltas += self._until_stop()
             if self._has_stopped():
                 break
@@ -131,7 +136,7 @@ class TurnReader:
         )
 
     def _has_stopped(self) -> bool:
-        """Although the engine may go on."""
+        """Returns whether the answer has ended, though the engine may still be generating."""
         may_end = not self._ignores_ends and self._num_tokens > self.request.sampling.min_tokens
         return self._stops.has_stopped or (may_end and self._parser.has_ended)
 
@@ -167,7 +172,9 @@ class TurnReader:
         text = ""
         for delta in deltas:
             if delta.kind == kind:
-                text += "\n" * (self._last_items.get(kind, delta.item) != delta.item) + delta.text
+                if self._last_items.get(kind, delta.item) != delta.item:
+                    text += "\n"
+                text += delta.text
                 self._last_items[kind] = delta.item
         return text
 
@@ -186,6 +193,6 @@ class ChatChoiceReader(ChoiceReader):
 
 
 def call_id(request: Request, item: int) -> str:
-    """Not random, so that a run repeats to the letter."""
+    """Returns a tool call's id, which is a hash so that a repeated run gives the same one."""
     key = request.sampling.seed, request.sampling.choice_index, item, list(request.prompt)
     return f"call_{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}"

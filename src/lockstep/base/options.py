@@ -42,7 +42,7 @@ class EngineArguments(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class EngineOptions:
-    """The options once checked. None leaves the choice to the model or the machine."""
+    """The validated engine options. None leaves the choice to the model or the machine."""
 
     revision: str | None = None
     expect_fingerprint: str | None = None  # it fills in the arithmetic options that are None

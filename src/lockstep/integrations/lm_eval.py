@@ -28,7 +28,7 @@ from lockstep.text.prompts.clock import today
 
 # Enough to keep the engine full, and few enough that their logprobs take little memory.
 _REQUESTS_PER_CALL = 128
-_DEFAULT_SEED = 1234  # as the harness has
+_DEFAULT_SEED = 1234  # the harness's own default
 _SAMPLING_KEYS = {"temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty"}
 _SAMPLING_KEYS |= {"frequency_penalty", "presence_penalty"}
 
@@ -89,7 +89,7 @@ class LockstepLM(TemplateLM):  # type: ignore[misc]
 
     @property
     def max_length(self) -> int:
-        """The harness gives a model this many tokens, and has it predict one more."""
+        """Returns the longest input. The harness has the model predict one more token."""
         return self._context - 1
 
     @property
@@ -97,7 +97,7 @@ class LockstepLM(TemplateLM):  # type: ignore[misc]
         return self._name.replace("/", "__")
 
     def get_model_info(self) -> dict[str, Any]:
-        """With the task, this is all that a score depends on."""
+        """Returns everything that a score depends on, apart from the task."""
         own = {
             "version": version("lockstep-llm"),
             "device": self._options.get("device") or "cpu",
@@ -178,7 +178,7 @@ class LockstepLM(TemplateLM):  # type: ignore[misc]
     ) -> list[tuple[float, bool]]:
         for _, ending in pairs:
             _check.integer("a continuation's length", len(ending), 0, self.max_length)
-        # A context of white space alone has moved into its continuation.
+        # A context that is only white space has been moved into its continuation.
         wholes = [(context or [self.prefix_token_id]) + ending for context, ending in pairs]
         prompts = self._cut_to_fit(wholes, [0] * len(pairs))
         results = [(0.0, True)] * len(pairs)
@@ -193,11 +193,11 @@ class LockstepLM(TemplateLM):  # type: ignore[misc]
         return results
 
     def _cut_to_fit(self, prompts: list[list[int]], reserves: list[int]) -> list[list[int]]:
-        """On the left, as the harness's models do."""
+        """Truncates the prompts on the left, as the harness's own models do."""
         context = self._context
         _check.integer("max_gen_toks", max(reserves, default=0), 0, context - 1)
         cut = [ids[reserve - context :] for ids, reserve in zip(prompts, reserves, strict=True)]
-        if num_cut := sum(len(a) < len(b) for a, b in zip(cut, prompts, strict=True)):
+        if num_cut := sum(1 for a, b in zip(cut, prompts, strict=True) if len(a) < len(b)):
             _log.warning("%d prompts lose their start to fit the context of %d", num_cut, context)
         return cut
 
@@ -218,7 +218,7 @@ class LockstepLM(TemplateLM):  # type: ignore[misc]
 
 
 def _harness_seed() -> int:
-    """The harness does not pass its seed to a model, but gives it to NumPy just before."""
+    """Recovers the harness's seed from NumPy, since the harness does not pass it to a model."""
     state: Any = np.random.get_state()
     seed = int(state[1][0])
     fresh: Any = np.random.RandomState(seed).get_state()
@@ -226,7 +226,7 @@ def _harness_seed() -> int:
 
 
 def _calls(label: str, prompts: Sequence[list[int]]) -> Iterator[list[int]]:
-    """Indices in the order of their prompts, so that a shared prefix is still cached."""
+    """Yields batches of indices, sorted by prompt so that shared prefixes stay cached."""
     order = sorted(range(len(prompts)), key=prompts.__getitem__)
     with progress_bar(label, len(order)) as advance:
         for start in range(0, len(order), _REQUESTS_PER_CALL):

@@ -10,13 +10,13 @@ import torch
 
 from lockstep.base.errors import RequestError
 
-# What transformers has called it, as an argument and as an output.
+# The names that transformers has used for the KV cache, as an argument and as an output.
 _CACHE_NAMES = ("cache", "past_key_values")
 _CONTEXT_KEYS = ("max_seq_len", "max_position_embeddings", "n_positions", "n_ctx")
 
 
 def _unwrapped(model: Any) -> Any:
-    """The model behind torch.compile, data parallelism or PEFT, which pass their arguments on."""
+    """Returns the model inside the wrappers of torch.compile, data parallelism and PEFT."""
     if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         return _unwrapped(model.module)
     if hasattr(model, "_orig_mod"):
@@ -25,7 +25,7 @@ def _unwrapped(model: Any) -> Any:
 
 
 class TorchModel:
-    """For one answer: it holds that answer's KV cache."""
+    """A torch model with the KV cache of one answer."""
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self._model = model
@@ -47,7 +47,7 @@ class TorchModel:
             self.eos_ids.update(ids if isinstance(ids, list | tuple) else [ids])
 
     def encode(self, text: str, max_tokens: int) -> list[int]:
-        """An empty text starts from the tokenizer's BOS."""
+        """Returns a prompt's ids, if the answer fits the context. An empty text becomes BOS."""
         encoded = self._tokenizer.encode(text)
         ids = list(getattr(encoded, "ids", encoded))
         if not ids:
@@ -66,7 +66,7 @@ class TorchModel:
 
     @contextmanager
     def inference(self) -> Iterator[None]:
-        """No gradients and no dropout. Each module gets its mode back."""
+        """Turns gradients and dropout off, and afterwards restores each module's mode."""
         training = [module for module in self._modules if module.training]
         try:
             for module in training:
@@ -78,7 +78,7 @@ class TorchModel:
                 module.training = True
 
     def next_logits(self, ids: list[int]) -> Any:
-        """`ids` must extend those of the call before."""
+        """Returns the logits after `ids`, which must extend those of the previous call."""
         new_ids = torch.tensor([ids[self._num_cached :]], device=self._device)
         output = self._model(new_ids, **self._arguments)
         if self._cache_name and (cache := getattr(output, self._cache_name, None)) is not None:
@@ -87,6 +87,6 @@ class TorchModel:
         return logits[0, -1]
 
     def text_after(self, prompt: list[int], ids: list[int]) -> str:
-        """Decoded in context, since a tokenizer may drop the space that starts a text."""
+        """Returns the answer's text, decoded with its prompt so that a leading space is kept."""
         before, whole = self._tokenizer.decode(prompt), self._tokenizer.decode(ids)
         return str(whole[len(commonprefix([before, whole])) :])  # noqa: RUF071

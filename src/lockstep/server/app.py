@@ -102,7 +102,7 @@ async def _refuse_unknown_route(request: Request, error: Exception) -> NoReturn:
 
 
 def _describe(outline: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """Adds the bodies, which FastAPI does not see since the handlers read them."""
+    """Returns the OpenAPI document, with the bodies that FastAPI cannot see in the handlers."""
     document = outline()
     schemas = document.setdefault("components", {}).setdefault("schemas", {})
 

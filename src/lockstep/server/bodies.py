@@ -15,17 +15,17 @@ from lockstep.server import memory
 from lockstep.server.errors import ApiError, invalid
 
 Json = dict[str, Any]
-Unbuilt = dict[str, tuple[object, ...]]  # fields, each with the values that ask for nothing
+Unsupported = dict[str, tuple[object, ...]]  # each field with its values that ask for nothing
 Shape = TypeVar("Shape")
 
-# Of those that are slow to build: parsing holds the GIL, and the engine's thread waits for it.
+# This counts values that are slow to build. Parsing holds the GIL, which the engine needs too.
 MAX_VALUES = 1_000_000
-# A body has its memory from the start, so it must not trickle in for ever.
+# A body's memory is reserved from the start, so it must not trickle in for ever.
 _MIN_BYTES_PER_SECOND = 16 << 10
 
 
 class Body(BaseModel):
-    """fields.py sees to unknown keys. Long lists skip validation here, which would hold the GIL."""
+    """The base of request bodies. Long lists skip validation, which would hold the GIL."""
 
     model_config = ConfigDict(strict=True, extra="ignore")
 
@@ -44,9 +44,9 @@ class Body(BaseModel):
             raise invalid(f"{name} {wanted}, not {shown(first['input'])}", name) from None
 
 
-def refuse_unbuilt(values: Json, unbuilt: Unbuilt) -> None:
-    """Refuses each known feature that is asked for."""
-    for name, harmless in unbuilt.items():
+def refuse_unsupported(values: Json, unsupported: Unsupported) -> None:
+    """Refuses a request that asks for one of the unsupported features."""
+    for name, harmless in unsupported.items():
         if values.get(name) is not None and values[name] not in harmless:
             raise invalid(f"`{name}` is not supported by Lockstep; leave it out", name)
 
@@ -74,8 +74,8 @@ async def read_body(request: Request, share: memory.Share, limit: int, flag: str
         return await gather(request.stream(), make_room)
     except TimeoutError:
         message = (
-            f"the body stopped for {memory.PATIENCE_SECONDS} s, or fell that far behind a pace of "
-            f"{_MIN_BYTES_PER_SECOND} bytes a second"
+            f"the body stopped for {memory.CLIENT_TIMEOUT_SECONDS} s, or fell that far behind a "
+            f"pace of {_MIN_BYTES_PER_SECOND} bytes a second"
         )
         raise ApiError(408, "timeout", message, headers={"connection": "close"}) from None
 
@@ -83,15 +83,15 @@ async def read_body(request: Request, share: memory.Share, limit: int, flag: str
 async def gather(
     chunks: AsyncIterator[bytes], make_room: Callable[[int], None] = lambda size: None
 ) -> bytearray:
-    """Raises TimeoutError if they come too slowly."""
+    """Joins the chunks, and raises TimeoutError if they come too slowly."""
     data, clock = bytearray(), asyncio.get_running_loop().time
     started_at = clock()
-    async with asyncio.timeout(memory.PATIENCE_SECONDS) as timeout:
+    async with asyncio.timeout(memory.CLIENT_TIMEOUT_SECONDS) as timeout:
         async for chunk in chunks:
             make_room(len(data) + len(chunk))
             data += chunk
             due_at = min(clock(), started_at + len(data) / _MIN_BYTES_PER_SECOND)
-            timeout.reschedule(due_at + memory.PATIENCE_SECONDS)
+            timeout.reschedule(due_at + memory.CLIENT_TIMEOUT_SECONDS)
     return data
 
 

@@ -7,7 +7,7 @@ from starlette.datastructures import Headers
 
 from lockstep.server.settings import ServerSettings
 
-# Whoever sends none of these headers, such as a client of the ZeroMQ stream.
+# The caller that sends none of these headers, such as a client of the ZeroMQ stream.
 ANONYMOUS = ""
 # A proxy's credentials, and the header in which a gateway names a tenant. Stores hold their hash.
 _HEADERS = ("authorization", "api-key", "x-api-key", "x-cache-salt")

@@ -15,12 +15,12 @@ from lockstep.server.errors import check_limit, invalid
 from lockstep.server.settings import ServerSettings
 from lockstep.server.ticket import Ticket
 
-# Each token of a prompt takes memory in every choice of it that waits.
+# Each waiting choice holds a copy of its prompt, so their tokens are limited in all.
 MAX_PROMPT_TOKENS = 50_000_000
 
 
 def check_counts(settings: ServerSettings, num_prompts: int, n: int) -> None:
-    """Before any prompt is tokenised."""
+    """Checks the numbers of prompts and choices, which needs no tokenising."""
     check_limit("the number of prompts", num_prompts, settings.max_prompts, "--max-prompts")
     check_limit("n", n, settings.max_n, "--max-n", "n")
     most = max(settings.max_prompts, settings.max_n)
@@ -39,13 +39,13 @@ def choice_readers(
     conventions: Conventions,
     default_max_tokens: int | None = None,
 ) -> list[PartReader]:
-    """One for each choice of each prompt. `default_max_tokens` yields to the context."""
+    """Returns a reader for each choice of each prompt, with the request for the engine."""
     service = ticket.service
     if params.prompt_logprobs is not None:
         require_logits(service.model, "scoring a prompt")
     seed = ticket.pick_seed(params.seed)
     ticket.report_seed(seed)
-    params_with = functools.cache(functools.partial(replace, params))  # each is checked again
+    params_with = functools.cache(functools.partial(replace, params))  # validating is slow
     num_repeats: Counter[tuple[int, ...]] = Counter()
     num_logprobs = num_prompt_tokens = 0
     readers: list[PartReader] = []
@@ -55,7 +55,7 @@ def choice_readers(
     for index, prompt in enumerate(prompts):
         own_seed = seed
         if params.seed is None:
-            # Whoever repeats a prompt and names no seed wants another sample.
+            # A repeated prompt with no seed is meant to get another sample.
             key = tuple(prompt)
             own_seed = (seed + num_repeats[key]) & MAX_SEED
             num_repeats[key] += 1

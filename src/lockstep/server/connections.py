@@ -92,7 +92,7 @@ class Connection(asyncio.Protocol):
         if len(self._pool.open) > (limit := self._pool.limit) and not self._pool.make_room():
             why = f"the server is at its limit of {limit} connections (--max-connections)"
             self._refuse(HTTPStatus.SERVICE_UNAVAILABLE, why)
-        self._set_idle_timeout(memory.PATIENCE_SECONDS)
+        self._set_idle_timeout(memory.CLIENT_TIMEOUT_SECONDS)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._pool.open.discard(self)
@@ -123,7 +123,7 @@ class Connection(asyncio.Protocol):
 
     def on_message_begin(self) -> None:
         self._is_in_head = True
-        self._set_idle_timeout(memory.PATIENCE_SECONDS)
+        self._set_idle_timeout(memory.CLIENT_TIMEOUT_SECONDS)
 
     def on_headers_complete(self) -> None:
         self._is_in_head, self._num_held_bytes = False, 0
@@ -138,7 +138,9 @@ class Connection(asyncio.Protocol):
 
     def end_request(self) -> None:
         self._num_requests -= 1
-        self._set_idle_timeout(memory.PATIENCE_SECONDS if self._is_in_head else KEEP_ALIVE_SECONDS)
+        self._set_idle_timeout(
+            memory.CLIENT_TIMEOUT_SECONDS if self._is_in_head else KEEP_ALIVE_SECONDS
+        )
 
     def _forward(self, data: bytes) -> None:
         """Passes the bytes to uvicorn, but never more of one head than the limit."""
@@ -164,7 +166,7 @@ class Connection(asyncio.Protocol):
 
     def _time_out(self) -> None:
         if self._is_in_head:
-            why = f"the request's line and headers took more than {memory.PATIENCE_SECONDS} s"
+            why = f"the request's line and headers took more than {memory.CLIENT_TIMEOUT_SECONDS} s"
             self._refuse(HTTPStatus.REQUEST_TIMEOUT, why)
         self.transport.close()  # silently, or a client might take it for its next request's answer
 

@@ -5,31 +5,31 @@ from collections.abc import Iterable
 from lockstep.api.answers import Part
 from lockstep.engine.request import Request
 
-TOKEN_ID = 48  # in a list, and in one copy of it
+TOKEN_ID = 48  # in a list and in one copy of that list
 CHOICE = 4096  # its request, its reader and their records
 LISTED_ID = 200  # of logit_bias or stop_token_ids, in each choice
-# A generated token: with its logprob, with nothing but its id and text, and what it takes beyond
-# the first while it is a piece of its own.
+# A generated token takes TOKEN bytes with its logprob, SENT_TOKEN with only its id and text,
+# and PIECE more while it is a streamed piece of its own.
 TOKEN, SENT_TOKEN, PIECE = 200, 100, 550
 ALTERNATIVE = 130
-# A logprob or an alternative as the objects that its JSON is made from.
+# A logprob or an alternative, as the Python objects that its JSON is made from.
 DESCRIBED = 500
 
 _TOKENISING = 320  # for each byte of text; 100 for prose, and this for a run of digits
 _PACKED_SCORE = 16
 _SCORE_JSON, _ALTERNATIVE_JSON = 70, 32
-# Most answers end long before their limit, so room is set aside only for so many tokens.
+# Most answers end long before their limit, so memory is reserved for only this many tokens.
 _EXPECTED_TOKENS = 64
 
 
 def of_strings(data: bytes | bytearray) -> int:
-    """Of those in that JSON. One character outside Latin-1 widens all of its string."""
+    """Returns the size of the strings in JSON. One wide character widens its whole string."""
     return len(data) if data.isascii() and b"\\u" not in data else 4 * len(data)
 
 
 def of_parsing(data: bytes | bytearray) -> int:
     num_commas = data.count(b",")
-    num_numbers = max(0, min(num_commas, len(data) - 2 * num_commas))  # a digit takes no object
+    num_numbers = max(0, min(num_commas, len(data) - 2 * num_commas))  # 0 to 9 are shared objects
     num_quotes, num_others = data.count(b'"'), sum(map(data.count, b"[{:"))
     return of_strings(data) + 16 * num_commas + 32 * (num_numbers + num_quotes) + 100 * num_others
 
@@ -39,7 +39,7 @@ def of_tokenising(text: str) -> int:
 
 
 def of_prompt(request: Request) -> int:
-    """With its scores, and the copy that each waiting choice has in the engine."""
+    """Returns the size of a prompt's scores, and of its copy in the engine."""
     count = request.num_prompt_alternatives
     return len(request.prompt) * (8 if count is None else 8 + _PACKED_SCORE * (1 + count))
 
@@ -49,7 +49,7 @@ def of_token(request: Request) -> int:
 
 
 def of_answer(request: Request, *, is_streamed: bool) -> int:
-    """What is set aside before it runs."""
+    """Returns the memory to reserve for an answer before it runs."""
     sampling, num_tokens = request.sampling, min(request.max_tokens, _EXPECTED_TOKENS)
     if is_streamed:
         return num_tokens * (of_token(request) + PIECE)
@@ -63,7 +63,7 @@ def of_answer(request: Request, *, is_streamed: bool) -> int:
 
 
 def of_describing(parts: Iterable[Part]) -> int:
-    """For the one with the most logprobs, since they are written one at a time."""
+    """Returns the memory for writing logprobs: that of the largest part, as they go in turn."""
     return DESCRIBED * max(
         len(part.tokens) * (1 + part.request.sampling.num_alternatives)
         + len(part.prompt_scores) * (1 + (part.request.num_prompt_alternatives or 0))

@@ -1,4 +1,4 @@
-"""A refusal or a failure, before a dialect gives it a shape."""
+"""The error of a request, which each dialect then writes in its own format."""
 
 import logging
 from collections.abc import Mapping

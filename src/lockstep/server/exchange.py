@@ -27,6 +27,8 @@ _log = logging.getLogger("lockstep.server")
 
 
 class Exchange(Ticket):
+    """An HTTP request's state: its body, its response's headers, and its error format."""
+
     def __init__(self, service: Service, request: Request, write_error: ErrorWriter) -> None:
         super().__init__(service, caller_of(request.headers, service.settings))
         self.request = request
@@ -36,8 +38,8 @@ class Exchange(Ticket):
             "x-lockstep-fingerprint": service.model.fingerprint,
         }
         self.data = bytearray()  # the body
-        self.num_stored_bytes = 0  # of what the request reads from the store
-        self._num_copied_bytes = 0  # a chat template, for one, copies the texts of a body
+        self.num_stored_bytes = 0  # read from the store for this request
+        self._num_copied_bytes = 0  # of the body's texts, as a chat template copies them
         self.status: int | None = None
         self._transcript: Transcript | None = None
 
@@ -55,7 +57,7 @@ class Exchange(Ticket):
         return parse_object(self.data, self.service.settings.max_json_depth)
 
     def respond(self, value: object, headers: Mapping[str, str] | None = None) -> Response:
-        """On a helper thread, for JSON that may be large. Iterators in it are never held whole."""
+        """Returns a JSON response that may be large and hold iterators. Use a helper thread."""
         data, num_taken = bytearray(), 0
         for piece in json_pieces(value):
             if (num_more := len(data) + len(piece) - num_taken) > SLICE_BYTES:
@@ -81,7 +83,7 @@ class Exchange(Ticket):
             self.service.recorder.admit()
 
     def record(self, transcript: Transcript) -> None:
-        """With --record, once the request ends, however it does."""
+        """Has the request recorded when it ends, however it does, if --record is on."""
         if self.service.recorder is not None:
             self._transcript = transcript
 
@@ -91,7 +93,7 @@ class Exchange(Ticket):
         return super().start(readers, stream=stream)
 
     def close(self) -> None:
-        transcript, self._transcript = self._transcript, None  # which refers to this exchange
+        transcript, self._transcript = self._transcript, None  # breaks a reference cycle
         if transcript and self.run and self.service.recorder:
             asked = self.id, self.date, self.data, transcript
             self.service.recorder.add(Entry(*asked, self.run.pieces, self.failure), self.memory)

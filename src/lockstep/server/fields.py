@@ -1,4 +1,4 @@
-"""Finds the fields of a request that nothing reads, and refuses those that were meant to count."""
+"""Finds a request's unknown fields, and refuses those that are typos or other engines' names."""
 
 import functools
 import logging
@@ -8,12 +8,12 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from lockstep.server.bodies import refuse_unbuilt
+from lockstep.server.bodies import refuse_unsupported
 from lockstep.server.errors import invalid
 from lockstep.server.synonyms import OPTIONS, TOOL_TYPES, UNRELATED, WRAPPERS, Synonyms
 
 MAX_LOGGED_NAMES = 1000
-# Of one request, that are logged and searched for typos, which is slow.
+# Searching for typos is slow, so only this many names of a request are searched and logged.
 _MAX_UNKNOWN_NAMES = 64
 _MAX_NAME_CHARS = 64
 
@@ -22,19 +22,19 @@ _log = logging.getLogger("lockstep.server")
 
 @dataclass(frozen=True, eq=False)
 class Fields:
-    """What an object of a request may have."""
+    """The fields that one object of a request may have."""
 
     names: Collection[str] = ()
-    # Never suggested, since they have no effect, or since the dialect refuses them itself.
+    # These are accepted but never suggested: they have no effect, or the dialect refuses them.
     passed: Collection[str] = ()
     objects: Mapping[str, "Fields"] = field(default_factory=dict)
     lists: Mapping[str, "Fields"] = field(default_factory=dict)  # the fields of each item
     synonyms: Synonyms = OPTIONS
-    types: Collection[str] = ()  # if any, an item of another type has fields of its own
+    types: Collection[str] = ()  # if given, items of other types are not checked
 
     @functools.cached_property
     def paths(self) -> dict[str, str]:
-        """From each spelling, in this object or one inside it, to the field that is meant."""
+        """Maps each spelling, in this object or one inside it, to the field that is meant."""
         paths = {_fold(name): name for name in self.names}
         for outer, inner in self.objects.items():
             for name in inner.names:
@@ -48,7 +48,7 @@ class Fields:
 
     @functools.cached_property
     def typo_targets(self) -> dict[str, str]:
-        """Without short synonyms, which are one letter from too many words."""
+        """Returns `paths` without short synonyms, which are one letter from too many words."""
         return {
             spelling: path
             for spelling, path in self.paths.items()
@@ -56,19 +56,19 @@ class Fields:
         }
 
 
-_Root = tuple[Fields, str, Mapping[str, Any]]  # the last three fields of a stray
+_Root = tuple[Fields, str, Mapping[str, Any]]  # as the last three fields of _UnknownField
 
 
-class _Stray(NamedTuple):
+class _UnknownField(NamedTuple):
     place: str  # of its object, such as "tools[2]."
     name: str
     value: object
-    root: Fields  # of the body, or of the list's item that it is in
+    root: Fields  # the fields of the body, or of the list item that it is in
     root_place: str
     root_values: Mapping[str, Any]
 
     def repeats(self, path: str) -> bool:
-        """Whether the field that it stands for is there too, with the same value."""
+        """Returns whether the field at `path` is there too, with the same value."""
         found: Any = self.root_values
         for name in path.split("."):
             found = found.get(name) if isinstance(found, dict) else None
@@ -76,7 +76,7 @@ class _Stray(NamedTuple):
 
 
 class FieldChecker:
-    """Any thread may use it."""
+    """Checks requests for unknown fields, and logs each name once. It is thread-safe."""
 
     def __init__(self) -> None:
         self._logged: set[str] = set()
@@ -84,17 +84,17 @@ class FieldChecker:
 
     def check(self, fields: Fields, values: Mapping[str, Any]) -> None:
         unknown: dict[str, None] = {}
-        for stray in _strays(fields, values, "", (fields, "", values)):
-            place, name, value, root, root_place, _ = stray
+        for unknown_field in _unknown_fields(fields, values, "", (fields, "", values)):
+            place, name, value, root, root_place, _ = unknown_field
             if value in root.synonyms.features.get(name, ()):
                 continue
             path, spelling = place + name[:_MAX_NAME_CHARS], _fold(name)
             if right := root.paths.get(spelling):
-                if stray.repeats(right):
+                if unknown_field.repeats(right):
                     continue
                 raise invalid(f"`{path}` is not supported; here it is `{root_place}{right}`", path)
             if name in root.synonyms.features:
-                refuse_unbuilt({path: value}, {path: ()})
+                refuse_unsupported({path: value}, {path: ()})
             if len(unknown) < _MAX_UNKNOWN_NAMES:
                 label = re.sub(r"\[\d+\]", "[]", place) + name[:_MAX_NAME_CHARS]
                 if label not in unknown and (right := _nearest(spelling, root.typo_targets)):
@@ -114,23 +114,25 @@ class FieldChecker:
                 _log.warning("no more unknown fields will be logged")
 
 
-def _strays(fields: Fields, values: Mapping[str, Any], place: str, root: _Root) -> Iterator[_Stray]:
-    """Values of a wrong type are left to whatever reads them."""
+def _unknown_fields(
+    fields: Fields, values: Mapping[str, Any], place: str, root: _Root
+) -> Iterator[_UnknownField]:
+    """Yields the unknown fields. It skips values of a wrong type, which their readers refuse."""
     for name, value in values.items():
         if name in fields.objects and isinstance(value, dict):
-            yield from _strays(fields.objects[name], value, f"{place}{name}.", root)
+            yield from _unknown_fields(fields.objects[name], value, f"{place}{name}.", root)
         elif name in fields.lists and isinstance(value, list):
             inner = fields.lists[name]
             for index, item in enumerate(value):
                 own = f"{place}{name}[{index}]."
                 if isinstance(item, dict) and _has_own_type(inner, item, own):
-                    yield from _strays(inner, item, own, (inner, own, item))
+                    yield from _unknown_fields(inner, item, own, (inner, own, item))
         elif name in fields.names or name in fields.passed or not isinstance(name, str):
             continue
         elif not place and isinstance(value, dict) and _fold(name) in WRAPPERS:
-            yield from _strays(Fields(), value, f"{name}.", root)
+            yield from _unknown_fields(Fields(), value, f"{name}.", root)
         elif value not in (None, "", [], {}):
-            yield _Stray(place, name, value, *root)
+            yield _UnknownField(place, name, value, *root)
 
 
 def _has_own_type(fields: Fields, item: Mapping[str, Any], place: str) -> bool:
@@ -149,7 +151,7 @@ def _fold(name: str) -> str:
 
 
 def _nearest(spelling: str, meanings: Mapping[str, str]) -> str | None:
-    """Allows a name of four letters one typo, and a name of nine letters two."""
+    """Returns the meaning of a near name: one typo away from 4 letters, or two from 9."""
     if spelling in UNRELATED:
         return None
     for num_typos, min_length in [(1, 4), (2, 9)]:
@@ -160,7 +162,7 @@ def _nearest(spelling: str, meanings: Mapping[str, str]) -> str | None:
 
 
 def _is_near(one: str, other: str, num_typos: int) -> bool:
-    """A typo adds, drops or changes a letter, or swaps two."""
+    """Returns whether so many insertions, deletions, changes or swaps turn one into the other."""
     if one == other or num_typos == 0 or abs(len(one) - len(other)) > num_typos:
         return one == other
     while one[:1] == other[:1]:

@@ -23,7 +23,7 @@ class FunctionServer:
         tokenizer: str | os.PathLike[str],
         **options: Any,
     ) -> None:
-        """`infer_next_token(tokens, temperature)` gives the id that follows `tokens`.
+        """Starts serving. `infer_next_token(tokens, temperature)` returns the next token's id.
 
         `tokenizer` is a hub id or a folder, and the options are those of `lockstep serve`.
         """
@@ -45,7 +45,7 @@ class FunctionServer:
 
     @property
     def url(self) -> str:
-        """Such as http://127.0.0.1:8000."""
+        """Returns the server's address, such as http://127.0.0.1:8000."""
         return self._url
 
     def wait(self) -> None:

@@ -1,4 +1,4 @@
-"""What every request passes through: access, errors, the common headers, the log."""
+"""The middleware of every request: access, errors, the common headers and the log."""
 
 import hmac
 import logging

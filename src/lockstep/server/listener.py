@@ -1,4 +1,4 @@
-"""The socket, and uvicorn on it until a signal drains it."""
+"""Opens the server's socket, and runs uvicorn on it until a signal drains it."""
 
 import asyncio
 import functools
@@ -22,12 +22,12 @@ from lockstep.server.settings import KEY_VARIABLE, ServerSettings
 if TYPE_CHECKING:
     from lockstep.server.stream.server import StreamServer
 
-# After the drain's timeout, for the errors of the requests that it ends to reach their clients.
-_LAST_WORDS_SECONDS = 2
+# After the drain's timeout, cancelled requests get this long to send their errors.
+_GRACE_SECONDS = 2
 
 
 def bind(host: str, port: int, settings: ServerSettings) -> socket.socket:
-    """Fails early if a server is on the port. Connections are refused until `listen`."""
+    """Binds the port, so that a clash shows early. Connections are refused until `listen`."""
     sock = None
     try:
         # IPv4 first, which is what most clients try first for "localhost".
@@ -92,11 +92,11 @@ class Listener(uvicorn.Server):
         await super().startup(sockets)
 
     async def on_tick(self, counter: int) -> bool:
-        """A server whose engine has stopped for good exits, so that it can be started anew."""
+        """Also exits once the engine has failed for good, so that the server can be restarted."""
         return await super().on_tick(counter) or self._service.engine.has_failed
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Accepts no more, and lets the requests finish until the timeout."""
+        """Stops accepting connections, and lets the requests finish until the timeout."""
         deadline = asyncio.create_task(self._end_stragglers())
         draining = [] if self.stream is None else [self.stream.drain(lambda: self.force_exit)]
         await asyncio.gather(*draining, super().shutdown(sockets))
@@ -105,12 +105,12 @@ class Listener(uvicorn.Server):
         if self.stream is not None:
             await self.stream.wait_closed()
         if self.server_state.tasks:
-            await asyncio.wait(self.server_state.tasks, timeout=_LAST_WORDS_SECONDS)
+            await asyncio.wait(self.server_state.tasks, timeout=_GRACE_SECONDS)
 
     async def _end_stragglers(self) -> None:
         await asyncio.sleep(self._service.settings.drain_timeout)
         await asyncio.to_thread(self._service.engine.close)
-        await asyncio.sleep(_LAST_WORDS_SECONDS)
+        await asyncio.sleep(_GRACE_SECONDS)
         self._drop_connections()
 
     def _drop_connections(self) -> None:

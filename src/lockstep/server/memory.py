@@ -9,18 +9,18 @@ from lockstep.base import machine
 from lockstep.base.sizes import format_size
 from lockstep.server.errors import ApiError, overloaded
 
-# For a request's head, for each next piece of its body, and for its client to read on.
-PATIENCE_SECONDS = 60
+# The longest wait for a request's head, for each piece of its body, and for a client to read on.
+CLIENT_TIMEOUT_SECONDS = 60
 
 _USUAL_LIMIT, _LEAST_LIMIT = 512 << 20, 64 << 20
 _BYTES_PER_CONTEXT_TOKEN = 2 << 10  # enough to tokenise a prompt that fills the context
-_NEGLIGIBLE_SCRATCH = 256 << 10  # there are few helper threads
+_NEGLIGIBLE_SCRATCH = 256 << 10  # not counted, since there are few helper threads
 
-# glibc keeps what each thread has freed for that thread, so the process would hold it many times.
+# glibc keeps freed memory in each thread's arena, so it is trimmed after a job of this size.
 _TRIM_BYTES = 16 << 20
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
 
-# Of the request that a helper thread works for.
+# The share of the request that this helper thread is working for.
 current_share: ContextVar["Share | None"] = ContextVar("share", default=None)
 
 
@@ -30,7 +30,7 @@ def default_limit(max_context: int) -> int:
 
 
 class Budget:
-    """Its last eighth is kept for small requests, so that large ones cannot shut them out."""
+    """The memory of all requests. An eighth is kept for small ones, so they are never shut out."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
@@ -51,20 +51,20 @@ class Share:
 
     def __init__(self, budget: Budget) -> None:
         self.size = 0
-        # Its answer is made, and only writing it frees the memory. So it no longer gets 429.
+        # A finished answer frees its memory only by being written, so it no longer gets 429.
         self.is_answered = False
         self._budget = budget
         self._reserved = self._scratch = 0  # both are part of the size
         self._num_holders = 1
 
     def reserve(self, num_bytes: int) -> None:
-        """For later takes to draw on."""
+        """Takes memory now, which later calls of `take` use first."""
         with self._budget.lock:
             self._grow(num_bytes)
             self._reserved += num_bytes
 
     def take(self, num_bytes: int, *, force: bool = False, is_under_way: bool = False) -> None:
-        """An answer that `is_under_way` is not ended for scratch, which is soon free again."""
+        """Counts more memory. An answer that `is_under_way` may overlap others' scratch memory."""
         with self._budget.lock:
             drawn = min(num_bytes, self._reserved)
             if force:
@@ -78,7 +78,7 @@ class Share:
             self._change(-num_bytes)
 
     def need_scratch(self, num_bytes: int) -> None:
-        """On a helper thread, for the rest of its job. It waits for other jobs' if that helps."""
+        """Takes scratch memory for the rest of a helper thread's job, and may wait for it."""
         if num_bytes <= max(self._scratch, _NEGLIGIBLE_SCRATCH):
             return
         budget = self._budget
@@ -100,7 +100,7 @@ class Share:
             self._forget_scratch()
 
     def hold(self) -> None:
-        """For work that may outlast the request. It must call `release` too."""
+        """Keeps the share for work that may outlast the request, and then calls `release`."""
         with self._budget.lock:
             self._num_holders += 1
 
@@ -142,7 +142,7 @@ class Share:
 class Watchdog:
     """Ends a connection whose client has stopped reading.
 
-    It waits for PATIENCE_SECONDS, and for ten times that while no request lacks memory.
+    It waits for CLIENT_TIMEOUT_SECONDS, or ten times that while no request lacks memory.
     """
 
     def __init__(self, budget: Budget, transport: asyncio.WriteTransport) -> None:
@@ -158,9 +158,9 @@ class Watchdog:
             self._task = None
 
     async def _watch(self, num_refusals: int) -> None:
-        await asyncio.sleep(PATIENCE_SECONDS)
+        await asyncio.sleep(CLIENT_TIMEOUT_SECONDS)
         for _ in range(9 * 60):
             if self._budget.num_refusals > num_refusals:
                 break
-            await asyncio.sleep(PATIENCE_SECONDS / 60)
+            await asyncio.sleep(CLIENT_TIMEOUT_SECONDS / 60)
         self._transport.abort()

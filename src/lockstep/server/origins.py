@@ -21,10 +21,10 @@ _PORT = re.compile(r":\d*$")
 def check_origin(request: Request, allowed: Collection[str]) -> None:
     headers = request.headers
     origin, host = headers.get("origin", ""), headers.get("host", "")
-    # With TLS, a name that was pointed here would find no certificate. So CORS is enough for those.
+    # With TLS, DNS rebinding would find no certificate, so CORS is enough for https origins.
     if not origin.startswith(("http://", "null")) or origin in allowed or "*" in allowed:
         return
-    # Browsers say this only to localhost and over TLS, so never to a name that was pointed here.
+    # Browsers send this only to localhost and over TLS, so never to a rebound name.
     if headers.get("sec-fetch-site") == "same-origin":
         return
     if origin == f"http://{host}" and _is_trusted_name(_PORT.sub("", host).strip("[]")):
@@ -42,4 +42,4 @@ def _is_trusted_name(name: str) -> bool:
         ipaddress.ip_address(name)
     except ValueError:
         return name.lower() in ("localhost", socket.gethostname().lower())
-    return True  # an address cannot be pointed elsewhere
+    return True  # an IP address cannot be rebound

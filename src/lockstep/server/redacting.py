@@ -1,4 +1,4 @@
-"""Keeps what would give access to something out of the log and of recordings."""
+"""Keeps credentials and the ids of stored responses out of the log and of recordings."""
 
 import re
 from typing import Any

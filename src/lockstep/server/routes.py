@@ -1,4 +1,4 @@
-"""A route as a dialect declares it, and how it runs: only for as long as its client stays."""
+"""Declares a route, and runs its handler for only as long as the client stays connected."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -17,7 +17,7 @@ Handler = Callable[[Exchange], Awaitable[Response]]
 
 @dataclass(frozen=True)
 class Route:
-    """`takes`, `gives` and `query` are the types that the OpenAPI document shows."""
+    """An HTTP route. `takes`, `gives` and `query` are types for the OpenAPI document."""
 
     method: str
     path: str
@@ -62,4 +62,4 @@ class RouteResponse(Response):
         finally:
             work.cancel()
             watch.cancel()
-            del work  # its error's traceback has this frame, and a cycle would keep the body
+            del work  # breaks a cycle through its traceback, which would keep the body

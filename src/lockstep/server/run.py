@@ -13,14 +13,14 @@ from lockstep.api.turns import parts_in
 from lockstep.base.errors import GenerationError, LockstepError
 from lockstep.engine.request import Update
 from lockstep.server import costs
-from lockstep.server.courier import Timed
+from lockstep.server.batcher import Timed
 from lockstep.server.errors import ApiError, as_api_error
 from lockstep.server.memory import Share
 from lockstep.server.service import Service
 
 # Half of the text-generation client's read timeout.
 KEEP_ALIVE_SECONDS = 5.0
-# Of the pieces in one batch, since writing them takes several times as much.
+# The most that the pieces of one batch may take, since writing them takes several times as much.
 _BATCH_BYTES = 128 << 10
 
 
@@ -51,7 +51,7 @@ class Run(Generic[Piece]):
         self._requests = {request.id: request for request in requests}
         self._loop = asyncio.get_running_loop()
         self._unsent: deque[Piece] = deque()
-        self._news = asyncio.Event()
+        self._has_output = asyncio.Event()
         self._failure: ApiError | None = None  # a bug, or a lack of memory
         self._is_closed = False
         self._last_token_at: dict[int, float] = {}
@@ -67,7 +67,7 @@ class Run(Generic[Piece]):
         self._arrived_at = arrived_at
         self.submitted_at = time.monotonic()
         try:
-            self._call.start(functools.partial(self._service.courier.post, self._read))
+            self._call.start(functools.partial(self._service.batcher.post, self._read))
         except LockstepError as error:
             raise ApiError(503, "unavailable", str(error)) from None
         self._set_num_queued(len(self._requests))
@@ -75,11 +75,11 @@ class Run(Generic[Piece]):
             self._ticker = self._loop.call_later(KEEP_ALIVE_SECONDS, self._tick)
 
     async def batches(self) -> AsyncIterator[list[Piece]]:
-        """What came since the last batch. An empty one says that nothing has for a while."""
+        """Yields the pieces that came since the last batch, or an empty list as a keep-alive."""
         while self._unsent or not self._is_over:
             if not self._unsent:
-                self._news.clear()
-                await self._news.wait()
+                self._has_output.clear()
+                await self._has_output.wait()
             batch, num_tokens = self._next_batch()
             yield batch
             self._memory.give_back(num_tokens * self._freed_bytes)
@@ -88,8 +88,8 @@ class Run(Generic[Piece]):
         self._raise_errors()
 
     async def results(self) -> list[Piece]:
-        """The whole answers, in the order of the readers."""
-        await self._news.wait()
+        """Waits for the whole answers, and returns them in the order of the readers."""
+        await self._has_output.wait()
         self._raise_errors()
         self._memory.is_answered = True
         return self._call.results()
@@ -111,7 +111,7 @@ class Run(Generic[Piece]):
         return self._call.is_done or self._failure is not None
 
     def _next_batch(self) -> tuple[list[Piece], int]:
-        """Also its number of tokens."""
+        """Returns the next batch of unsent pieces, and its number of tokens."""
         batch: list[Piece] = []
         num_tokens = num_scores = 0
         while self._unsent and (num_tokens + num_scores) * self._token_bytes < _BATCH_BYTES:
@@ -132,7 +132,7 @@ class Run(Generic[Piece]):
             raise
 
     def _tick(self) -> None:
-        self._news.set()
+        self._has_output.set()
         self._ticker = self._loop.call_later(KEEP_ALIVE_SECONDS, self._tick)
 
     def _read(self, timed: Timed) -> None:
@@ -146,21 +146,21 @@ class Run(Generic[Piece]):
                     if self._call.awaits(update.request_id):
                         self._measure(update, when)
                 pieces += self._call.read(updates)
-            # Not from the updates, which may run on past a stop string.
+            # Tokens are counted from the pieces, since updates may run past a stop string.
             self._count_tokens(sum(len(part.tokens) for part in parts_in(pieces)))
             num_bytes = (self.num_tokens - num_before) * self._token_bytes
             self._memory.take(num_bytes, is_under_way=True)
         except Exception as error:  # or the client would wait for ever
             self._failure = as_api_error(error).with_traceback(None)
             self.close()
-            if not self._is_streamed:  # now, or every other run in this round would fail too
+            if not self._is_streamed:  # freed now, or the round's other runs would fail too
                 self._memory.give_back(num_before * self._token_bytes)
         else:
             self._set_num_queued(self._call.num_unfinished)
             if self._is_streamed:
                 self._unsent += pieces
         if self._is_over or self._unsent:
-            self._news.set()
+            self._has_output.set()
 
     def _measure(self, update: Update, now: float) -> None:
         metrics = self._service.metrics

@@ -13,7 +13,7 @@ from lockstep.base.errors import ContextError, OptionError
 from lockstep.engine.handle import EngineHandle
 from lockstep.loading.model import Model
 from lockstep.server import costs
-from lockstep.server.courier import Courier
+from lockstep.server.batcher import UpdateBatcher
 from lockstep.server.fields import FieldChecker
 from lockstep.server.memory import Budget, Share, current_share, default_limit
 from lockstep.server.metrics import Metrics
@@ -23,9 +23,9 @@ from lockstep.server.settings import ServerSettings
 
 Result = TypeVar("Result")
 
-# Helper threads by the most bytes of a job, so that small ones never wait behind large ones.
-_LANES = {64 << 10: 4, 4 << 20: 2, math.inf: 1}
-NUM_HELPER_THREADS = sum(_LANES.values())
+# The number of helper threads for jobs of up to each size. Small ones never wait behind large.
+_POOL_SIZES = {64 << 10: 4, 4 << 20: 2, math.inf: 1}
+NUM_HELPER_THREADS = sum(_POOL_SIZES.values())
 
 
 class Service:
@@ -50,17 +50,17 @@ class Service:
         self.store = Store(settings.store, settings.store_size)
         self.recorder: Recorder | None = None
         self.token_bytes = functools.cache(model.tokenizer.token_bytes)
-        self._lanes = {
-            size: ThreadPoolExecutor(count, "lockstep-http") for size, count in _LANES.items()
+        self._pools = {
+            size: ThreadPoolExecutor(count, "lockstep-http") for size, count in _POOL_SIZES.items()
         }
 
     @functools.cached_property
-    def courier(self) -> Courier:
-        """On first use, when there is an event loop."""
-        return Courier()
+    def batcher(self) -> UpdateBatcher:
+        """Creates the batcher on first use, when there is an event loop."""
+        return UpdateBatcher()
 
     async def offload(self, share: Share, num_bytes: int, work: Callable[[], Result]) -> Result:
-        """Runs `work`, whose size is about that of so much JSON, off the event loop."""
+        """Runs `work` on a helper thread. `num_bytes` is its size, as if it were JSON."""
         jobs = [work]
 
         def run() -> Result:
@@ -71,17 +71,17 @@ class Service:
                 current_share.reset(token)
                 share.drop_scratch()
 
-        future = next(lane for size, lane in self._lanes.items() if num_bytes <= size).submit(run)
+        future = next(pool for size, pool in self._pools.items() if num_bytes <= size).submit(run)
         share.hold()  # a job that has begun cannot be cancelled
         future.add_done_callback(lambda _: share.release())
         try:
             return await asyncio.wrap_future(future)
         finally:
-            jobs.clear()  # a cancelled job stays in its lane's queue
-            del future  # its error's traceback has this frame, and a cycle would keep the body
+            jobs.clear()  # a cancelled job stays in its pool's queue
+            del future  # breaks a cycle through its traceback, which would keep the body
 
     def check_text_length(self, text: str) -> None:
-        """Before tokenising, which takes much memory and cannot be interrupted."""
+        """Refuses a text that is too long to tokenise, or else takes the memory for that."""
         if len(text) > (limit := self._max_text_length):
             raise ContextError(
                 f"a text has {len(text)} characters, and this server's limit is {limit} "
@@ -91,7 +91,7 @@ class Service:
             share.need_scratch(costs.of_tokenising(text))
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """For a text that need not fit the context."""
+        """Tokenises a text, which need not fit the context."""
         self.check_text_length(text)
         return self.model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
@@ -105,5 +105,5 @@ class Service:
     def close(self) -> None:
         self.engine.close()
         self.store.close()
-        for lane in self._lanes.values():
-            lane.shutdown(wait=False, cancel_futures=True)
+        for pool in self._pools.values():
+            pool.shutdown(wait=False, cancel_futures=True)

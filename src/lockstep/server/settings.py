@@ -71,7 +71,7 @@ class ServerSettings:
 
     @classmethod
     def parse(cls, arguments: Mapping[str, Any]) -> Self:
-        """None stands for the default."""
+        """Validates the options, among which None stands for the default."""
         known = [field.name for field in fields(cls)]
         for name in arguments:
             _check.choice("a server option", name, known)
@@ -90,7 +90,7 @@ class ServerSettings:
         return cls(**values)
 
     def pick_seed(self, given: int | None) -> int:
-        """The request's own, or else the server's default, or else a random one."""
+        """Returns the request's own seed, or else the server's default, or else a random one."""
         if given is not None:
             return given
         return draw_seed() if self.default_seed is None else self.default_seed

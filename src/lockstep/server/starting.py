@@ -32,7 +32,7 @@ class Ready(NamedTuple):
         return url_of(self.sock)
 
     def run(self) -> None:
-        """Until `listener.should_exit`, which on the main thread a signal sets."""
+        """Serves until `listener.should_exit` is set, as a signal does on the main thread."""
         self.listener.run([self.sock])
         if self.service.engine.has_failed:
             raise LockstepError(self.service.engine.why_stopped)
@@ -41,7 +41,7 @@ class Ready(NamedTuple):
 def parse_options(
     arguments: Mapping[str, Any], default_name: str
 ) -> tuple[EngineOptions, ServerSettings]:
-    """Tells the engine's options from the server's."""
+    """Splits the arguments into the engine's options and the server's, and validates both."""
     names = {field.name for field in fields(EngineOptions)}
     engine: Any = {name: value for name, value in arguments.items() if name in names}
     own = {name: value for name, value in arguments.items() if name not in names}

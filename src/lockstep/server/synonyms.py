@@ -7,14 +7,14 @@ Gemini. Case and punctuation do not count.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lockstep.server.bodies import Unbuilt
+from lockstep.server.bodies import Unsupported
 
 
 class Synonyms(NamedTuple):
-    # Each of the second names is meant as the earliest of the first names that a dialect has.
+    # In each pair, any of the second names means the first of the first names that a dialect has.
     groups: Sequence[tuple[str, str]]
     # Features that some dialects lack, each with the values that ask for nothing.
-    features: Unbuilt
+    features: Unsupported
 
 
 def _same(names: str) -> tuple[str, str]:
@@ -98,5 +98,5 @@ WRAPPERS = (
     "modelkwargs",
     "inferenceconfig",
 )
-# Words in their own right, though they are one letter from a field.
+# Real words, which are not typos although they are one letter from a field.
 UNRELATED = ("context", "data", "mode", "models", "rate", "score", "speed", "step", "test")

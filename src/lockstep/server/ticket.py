@@ -1,4 +1,4 @@
-"""One request's way through the server, whatever brought it: its place, its seed, its run."""
+"""The state of one request, over HTTP or the stream: its place in the queue, its seed, its run."""
 
 import datetime
 import json
@@ -23,26 +23,28 @@ _check = Checker(RequestError)
 
 
 class Ticket:
+    """A request's context, which holds its share of the queue and of memory until `close`."""
+
     def __init__(self, service: Service, caller: str = ANONYMOUS) -> None:
         self.service = service
         self.caller = caller
         self.memory = Share(service.budget)
-        self.id = uuid.uuid4().hex  # for the log, so it must give access to nothing
+        self.id = uuid.uuid4().hex  # it is logged, so it must give access to nothing
         self.arrived_at = time.monotonic()
         self.seed: int | None = None
-        self.date = service.model.chat_template.default_date  # so that it never meets midnight
-        self.reported_date: str | None = None  # if the prompt may hold it
+        self.date = service.model.chat_template.default_date  # fixed, in case midnight passes
+        self.reported_date: str | None = None  # set if the prompt depends on the date
         self.failure: str | None = None  # an error's code
         self.run: Run[Any] | None = None
         self.is_generation = False
         self._holds_place = False
 
     def check_fields(self, fields: Fields, values: Mapping[str, Any]) -> None:
-        """On a helper thread, since it walks the body."""
+        """Refuses misnamed fields. It walks the whole body, so call it on a helper thread."""
         self.service.field_checker.check(fields, values)
 
     def cache_salt(self, in_body: object) -> bytes:
-        """The prefix cache is the caller's own, and the body's field divides it further."""
+        """Returns the prefix cache's salt, made from the caller and the body's `cache_salt`."""
         if in_body is not None and not (
             isinstance(in_body, str) and 0 < len(in_body) <= MAX_SALT_CHARS
         ):
@@ -54,7 +56,7 @@ class Ticket:
         return json.dumps([self.caller, in_body]).encode()
 
     def take_place(self) -> None:
-        """Refuses now, before the work of tokenising, if the queue is full."""
+        """Takes a place in the queue, or raises 429 before any time is spent on tokenising."""
         self.is_generation = True
         self._check_room()
         self.service.num_queued += 1
@@ -90,7 +92,7 @@ class Ticket:
         return failure
 
     def summary(self, *what: str) -> str:
-        """For the log. An error's message may quote the prompt, so only its code is there."""
+        """Returns the log line. It has only an error's code, as the message may quote a prompt."""
         facts = [self.id, *what, f"{time.monotonic() - self.arrived_at:.3f}s"]
         if self.run is not None:
             facts.append(f"tokens={self.run.num_prompt_tokens}+{self.run.num_tokens}")

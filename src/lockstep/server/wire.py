@@ -30,12 +30,14 @@ def json_response(
 
 
 class LongText:
+    """A string that is written to JSON piece by piece, and never held whole."""
+
     def __init__(self, pieces: Iterable[str]) -> None:
         self.pieces = pieces
 
 
 def json_pieces(value: object) -> Iterator[bytes]:
-    """Anywhere in it, an iterator may stand for a list, and a `LongText` for a string."""
+    """Yields JSON in pieces. An iterator may stand for a list, and a `LongText` for a string."""
     try:
         data = encode(value)
     except TypeError:
@@ -64,7 +66,7 @@ def _pieces_of(value: Any) -> Iterator[bytes]:
 
 
 def slices(data: bytes | memoryview) -> Iterator[bytes]:
-    """Copies, so that the last one does not keep all of the data."""
+    """Yields the data in slices. They are copies, so the last does not keep all of it alive."""
     return (bytes(data[start : start + SLICE_BYTES]) for start in range(0, len(data), SLICE_BYTES))
 
 
@@ -77,7 +79,7 @@ def named_events(values: Iterable[Mapping[str, Any]]) -> bytes:
 
 
 def on_one_line(data: bytes) -> bytes:
-    """Clients that use Python's `splitlines` also break a line at these three characters."""
+    """Escapes the three characters at which Python's `splitlines` would also break a line."""
     if not data.isascii():
         for character in "\x85\u2028\u2029":
             data = data.replace(character.encode(), b"\\u%04x" % ord(character))
@@ -89,7 +91,7 @@ STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
 class Chunked(Response):
-    """Unlike Starlette's own stream, it leaves watching for a disconnect to `RouteResponse`."""
+    """A streamed response. Unlike Starlette's, it leaves disconnects to `RouteResponse`."""
 
     media_type = "application/json"
     own_headers: ClassVar[Mapping[str, str]] = {}

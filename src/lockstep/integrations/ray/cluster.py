@@ -25,7 +25,7 @@ _CONNECT_SECONDS = 5
 
 @contextlib.contextmanager
 def connect(address: str) -> Iterator[None]:
-    """`address` is `local`, `auto` or the head's HOST:PORT. Import Ray only inside this block.
+    """Connects to `local`, `auto` or the head's HOST:PORT. Import Ray only inside this block.
 
     Linux ends a local instance with the thread that entered it.
     """
@@ -36,7 +36,7 @@ def connect(address: str) -> Iterator[None]:
     # Ray reads these as it is imported.
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if address == LOCAL:
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # its address is loopback
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # binds to loopback
     try:
         import ray
     except ImportError:
@@ -74,7 +74,7 @@ def _sweeper_of(processes: set[psutil.Process]) -> "subprocess.Popen[bytes]":
 
 
 def _check_reachable(address: str) -> None:
-    """Ray itself would go on trying for minutes."""
+    """Refuses an address where nothing answers, which Ray would retry for minutes."""
     host, _, port = address.rpartition(":")
     if not (host and "/" not in host and port.isdecimal() and len(port) < 6 and int(port) < 65536):
         raise OptionError(
@@ -88,7 +88,7 @@ def _check_reachable(address: str) -> None:
 
 @contextlib.contextmanager
 def _keeping_sigterm() -> Iterator[None]:
-    """Ray puts a handler of its own in place."""
+    """Restores the SIGTERM handler, which Ray replaces with its own."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield

@@ -21,16 +21,16 @@ from lockstep.tools.batch.job import Answers, Job
 from lockstep.tools.batch.lines import Line, Problem
 from lockstep.tools.batch.records import read_record
 
-# A block is over only when its longest answer is, so a replica has many small ones at a time.
+# A block ends only with its longest answer, so a replica works on many small ones at a time.
 _BLOCK_LINES = 16
 _BLOCKS_PER_REPLICA = 2 * MAX_QUEUED // _BLOCK_LINES
 _START_SECONDS = 3600  # for all replicas, which may have to download the model
-# It goes first, and its record tells the replicas' origin.
+# A dummy first line, whose record gives the replicas' fingerprint and other settings.
 _PROBE = Line(0, "", problem=Problem("", "", None, 0))
 
 
 class BatchReplica:
-    """It returns its errors, since Ray would bury them in tracebacks."""
+    """A Ray Data actor that answers blocks of lines. It returns errors, which Ray would wrap."""
 
     def __init__(self, job: Job) -> None:
         self._stack = contextlib.ExitStack()  # the engine's process ends with the actor's
@@ -108,7 +108,7 @@ def _records(job: Job, lines: Iterator[Line], num_cpus: int) -> Generator[bytes,
 
 def _configure(context: Any) -> None:
     context.execution_options.preserve_order = True
-    context.wait_for_min_actors_s = _START_SECONDS  # or the first takes all of a small batch
+    context.wait_for_min_actors_s = _START_SECONDS  # or one actor takes all of a small batch
     context.execution_no_progress_timeout_s = -1  # a block may take hours; steps have a timeout
     context.enable_progress_bars = context.print_on_execution_start = False
     for handler in logging.getLogger("ray.data").handlers:

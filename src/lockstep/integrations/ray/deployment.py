@@ -16,7 +16,7 @@ from ray.serve.schema import ApplicationStatus
 from lockstep.base.errors import BackendLostError, LockstepError, one_line
 from lockstep.integrations.ray.replica import Replica
 
-# A sound replica answers within a second, and a living server asks again at once.
+# A healthy replica answers within a second, and a live server calls again at once.
 _SILENCE_SECONDS = 10
 _LEASE_SECONDS = 15
 _POLL_SECONDS = 2  # between two checks of a deployment that has no replica
@@ -27,7 +27,7 @@ _log = logging.getLogger("lockstep.server")
 
 
 class LockstepReplica:
-    """Serve's applications outlive whoever made them, so this deletes its own if none calls."""
+    """The Serve deployment. It deletes its own application once the server stops calling."""
 
     async def __init__(self) -> None:  # type: ignore[misc]  # Serve awaits it
         self._replica = Replica()
@@ -112,7 +112,7 @@ class Application:
         deployment = serve.deployment(
             LockstepReplica,
             ray_actor_options={"num_cpus": self._num_cpus},
-            # These are the server's calls, three at a time, and one carries any number of requests.
+            # This counts the server's calls, three at a time. Each carries any number of requests.
             max_ongoing_requests=16,
             health_check_period_s=2,
             health_check_timeout_s=_SILENCE_SECONDS,
@@ -150,7 +150,7 @@ def _delete(names: list[str]) -> None:
 
 
 def _as_task(response: Any) -> asyncio.Task[Any]:
-    """Cancelling it cancels the call. No one need look at its error."""
+    """Wraps a Serve response in a task that cancels it, and whose error may go unread."""
 
     async def result() -> Any:
         try:
@@ -177,5 +177,5 @@ def _as_loss() -> Iterator[None]:
 
 
 def _last_line(text: str) -> str:
-    """Ray's messages hold tracebacks."""
+    """Returns the cause at the end of a message of Ray's, without the traceback."""
     return text.strip().rpartition("\n")[2]

@@ -1,4 +1,4 @@
-"""What an engine needs in order to run on another node: its CPUs, and names that hold there."""
+"""Prepares an engine to run on another node: its CPUs, its memory and absolute paths."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,16 +12,16 @@ from lockstep.loading.blueprint import Blueprint, read_blueprint
 
 
 def read_for_ray(model: str, options: EngineOptions) -> Blueprint:
-    """Before connecting, so that a refusal does not wait for Ray."""
+    """Reads and checks the model before connecting, so that a refusal need not wait for Ray."""
     if options.device == "cuda":
         raise OptionError("--ray gives its replicas no GPU, so leave out --device cuda")
     return read_blueprint(model, options)
 
 
 def place(blueprint: Blueprint, address: str, num_engines: int) -> tuple[Blueprint, int]:
-    """Once connected. Gives each engine's blueprint, and the CPUs to reserve for it.
+    """Returns each engine's blueprint and the CPUs to reserve for it. Ray must be connected.
 
-    A local instance has no other tenants, so nothing is reserved there.
+    Nothing else runs on a local instance, so nothing is reserved there.
     """
     import ray
 
@@ -43,18 +43,18 @@ def place(blueprint: Blueprint, address: str, num_engines: int) -> tuple[Bluepri
 
 
 def largest_share(cpus_of_nodes: Sequence[int], num_engines: int) -> int:
-    """The most CPUs that every engine can have, each within one node. At least 1."""
+    """Returns the most CPUs that every engine can have within one node, and at least 1."""
     sizes = range(min(max(cpus_of_nodes, default=1), MAX_THREADS), 1, -1)
     return next((x for x in sizes if sum(n // x for n in cpus_of_nodes) >= num_engines), 1)
 
 
 def most_on_a_node(cpus_of_nodes: Sequence[int], num_engines: int, threads: int) -> int:
-    """Ray may put that many together, now or after a loss."""
+    """Returns how many engines Ray may put on one node, now or after a loss."""
     return max(1, min(num_engines, max(cpus_of_nodes, default=0) // threads))
 
 
 def _absolute(model: str) -> str:
-    """A hub id stays as it is."""
+    """Makes a local path absolute, and leaves a hub id as it is."""
     path = Path(model).expanduser()
     is_here = path.exists() or Path(str(path).rpartition(":")[0] or path).exists()  # FOLDER:TAG
     return str(path.absolute()) if is_here else model

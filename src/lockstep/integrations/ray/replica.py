@@ -7,7 +7,7 @@ from lockstep.runtime.workers.process import WorkerProcess
 
 
 class Replica:
-    """Each worker has a session id, so a late call that is meant for it cannot reach the next."""
+    """Runs one worker at a time. Each has a session id, so a late call cannot reach the next."""
 
     def __init__(self) -> None:
         self._workers: dict[str, WorkerProcess] = {}  # at most one, by its session id

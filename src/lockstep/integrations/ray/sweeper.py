@@ -10,7 +10,7 @@ import psutil
 
 if __name__ == "__main__":
     ids = set(map(int, sys.argv[1:]))
-    processes = [x for x in psutil.process_iter() if x.pid in ids]  # these notice a reused id
+    processes = [x for x in psutil.process_iter() if x.pid in ids]  # safe against reused ids
     sys.stdin.read()
     for process in processes:
         with contextlib.suppress(psutil.Error):

@@ -21,12 +21,12 @@ _decoder = msgspec.msgpack.Decoder(PublicFrame)
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Scores:
-    """Row i of each array is about token i."""
+    """Tokens with their logprobs, as arrays with a row for each token."""
 
     tokens: NDArray[np.int32]
     logprobs: NDArray[np.float32]
     top_tokens: NDArray[np.int32]
-    """A column for each alternative that was asked for, best first."""
+    """It has a column for each alternative that was asked for, best first."""
     top_logprobs: NDArray[np.float32]
 
 
@@ -58,7 +58,7 @@ _AS_THEY_ARE = [name for name in Chunk.__annotations__ if name != "prompt_scores
 
 
 def read_frame(data: bytes) -> tuple[ServerInfo | None, list[Chunk]]:
-    """Raises the frame's own error too."""
+    """Decodes a frame. Raises StreamError if it is malformed, or itself reports an error."""
     try:
         frame = _decoder.decode(data)
         with np.errstate(all="raise", under="ignore"):

@@ -26,7 +26,7 @@ class Client:
     """One connection, for one thread at a time. Closing it cancels what is not done."""
 
     def __init__(self, endpoint: str, *, api_key: str | None = None, timeout: float = 60) -> None:
-        """`timeout` is how long the server may be silent. While it works, it speaks each second."""
+        """Connects. The server may be silent for `timeout` s; at work, it sends every second."""
         parse_endpoint("endpoint", endpoint)
         key = None if api_key is None else check_key(api_key)
         timeout = Checker(OptionError).number(
@@ -79,7 +79,7 @@ class Client:
         return id
 
     def cancel(self, id: int) -> None:
-        """The chunks that are on their way still come, and then one that is done."""
+        """Cancels a submission. Chunks on their way still arrive, and then one that is done."""
         if id in self._next_seqs:
             self._connection.send(_encode("cancel", id=id))
 

@@ -1,4 +1,4 @@
-"""A client's connection. It is never made again, since its requests would be lost unnoticed."""
+"""A client's connection. It never reconnects, since its requests would be lost unnoticed."""
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
@@ -49,7 +49,7 @@ class Connection:
         self._context.destroy(0)
 
     def _connect(self, key: bytes | None) -> None:
-        """A handshake of the wrong kind fails with no reason given, so the other is tried too."""
+        """Tries both kinds of handshake, since the wrong kind fails without giving a reason."""
         for password in (key, b"" if key is None else None):
             match self._shake_hands(password):
                 case zmq.EVENT_HANDSHAKE_SUCCEEDED:
@@ -66,7 +66,7 @@ class Connection:
 
     def _shake_hands(self, password: bytes | None) -> int:
         socket = self._socket = self._context.socket(zmq.DEALER)
-        socket.setsockopt(zmq.LINGER, 0)  # also if it is collected, and not closed
+        socket.setsockopt(zmq.LINGER, 0)  # in case it is collected without being closed
         socket.setsockopt(zmq.RECONNECT_IVL, _NEVER_MILLISECONDS)
         socket.setsockopt(zmq.HANDSHAKE_IVL, 0)  # the server may still be loading its model
         socket.setsockopt(zmq.IPV6, self._endpoint.startswith("tcp://["))
@@ -76,7 +76,7 @@ class Connection:
             socket.setsockopt(option, value)
         if password is not None:
             socket.setsockopt(zmq.PLAIN_USERNAME, b"lockstep")
-            socket.setsockopt(zmq.PLAIN_PASSWORD, password or b" ")  # which is no one's key
+            socket.setsockopt(zmq.PLAIN_PASSWORD, password or b" ")  # a space is never a valid key
         name = "inproc://null" if password is None else "inproc://plain"
         self._monitor = socket.get_monitor_socket(_EVENTS, name)
         try:
@@ -96,7 +96,7 @@ class Connection:
         poller.register(self._socket, event)
         poller.register(self._monitor, zmq.POLLIN)
         ready = poller.poll(round(self._timeout * 1000))
-        if not self._socket.poll(0, event):  # what came before the end still counts
+        if not self._socket.poll(0, event):  # frames from before a disconnect are still read
             raise self._lost() if ready else self._silent()
 
     def _lost(self) -> StreamError:

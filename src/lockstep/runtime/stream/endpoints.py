@@ -22,7 +22,7 @@ class Tcp(NamedTuple):
 
 
 def parse_endpoint(name: str, endpoint: object) -> Tcp | str:
-    """A host and a port, or the path of a Unix socket."""
+    """Returns a host and a port, or the path of a Unix socket."""
     text = _check.text(name, endpoint)
     if found := re.fullmatch(r"tcp://([\w.*-]+|\[[\w:.%]+\]):([0-9]{1,5})", text):
         return Tcp(found[1], _check.integer(f"the port in {name}", int(found[2]), 0, 65535))

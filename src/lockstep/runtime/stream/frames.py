@@ -1,4 +1,4 @@
-"""A step's news as MessagePack. Workers send it to the server, and the server to its clients."""
+"""A step's output as MessagePack. Workers send it to the server, and the server to its clients."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,10 +15,10 @@ _SCORES = msgspec.msgpack.Decoder(list[TokenScore])
 
 
 class PackedScores(Sequence[TokenScore]):
-    """A prompt's scores as MessagePack, which is an eighth of their size. Each use unpacks them."""
+    """A prompt's scores, kept as MessagePack in an eighth of the memory and unpacked on use."""
 
     def __init__(self, data: msgspec.Raw) -> None:
-        self.data = data.copy()  # or it would keep its whole frame
+        self.data = data.copy()  # a view would keep the whole frame alive
 
     def __len__(self) -> int:
         head = memoryview(self.data)[:5]
@@ -33,7 +33,7 @@ class PackedScores(Sequence[TokenScore]):
 
 
 class Entry(msgspec.Struct, omit_defaults=True):
-    """Tokens of one kind for one request. Its entries count from 0, and the last is final."""
+    """Tokens of one kind for one request. `seq` numbers a request's entries from 0."""
 
     id: int
     seq: int
@@ -71,7 +71,7 @@ class Frame(msgspec.Struct, omit_defaults=True):
 
 
 class ServerInfo(msgspec.Struct, frozen=True):
-    """What a server answers to a hello."""
+    """The server's reply to a `hello` message."""
 
     model: str
     fingerprint: str
@@ -80,7 +80,7 @@ class ServerInfo(msgspec.Struct, frozen=True):
 
 
 class PublicFrame(Frame):
-    """docs/stream.md defines it. Its own error is about no submission."""
+    """A frame of the public stream (docs/stream.md). Its `error` concerns no one submission."""
 
     server: ServerInfo | None = None
     error: str | None = None

@@ -12,7 +12,7 @@ from lockstep.runtime.stream.grouping import Grouper
 
 
 class Framer:
-    """For one request. While video waits for its frame to be whole, so do its counts."""
+    """Turns one request's updates into entries, holding video back until its frame is whole."""
 
     def __init__(self, id: int, request: Request, modalities: Modalities) -> None:
         self._id = id

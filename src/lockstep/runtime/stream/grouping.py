@@ -17,7 +17,7 @@ class Grouper:
     def add(
         self, tokens: Sequence[TokenScore], *, is_last: bool = False
     ) -> list[tuple[Kind, Sequence[TokenScore]]]:
-        """A frame is short if the prompt began it, or if another kind or the end cuts it off."""
+        """Returns the runs that are complete. A video frame that is cut off comes out short."""
         if self._modalities.is_text_only:
             return [("text", tokens)] if tokens else []
         runs, num_open = self._modalities.cut([token.token_id for token in tokens], self._num_open)

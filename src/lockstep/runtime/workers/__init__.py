@@ -1,1 +1,1 @@
-"""Engines in other processes, and answers that outlast them."""
+"""Runs engines in worker processes, and resumes their answers when one dies."""

@@ -14,7 +14,7 @@ from lockstep.text.grammars.compiler import GrammarCompiler
 
 
 class EngineCore:
-    """Grammars are compiled on `helpers`, while the other requests go on."""
+    """Drives an engine. It compiles grammars on `helpers`, while other requests go on."""
 
     def __init__(
         self, engine: Engine, modalities: Modalities, grammars: GrammarCompiler, helpers: Executor
@@ -24,8 +24,8 @@ class EngineCore:
         self._grammars = grammars
         self._helpers = helpers
         self._framers: dict[int, Framer] = {}
-        self._started_at: dict[int, float] = {}  # of those that have no entry yet
-        self._compiling: dict[Future[list[Request]], set[int]] = {}  # with the ids still wanted
+        self._started_at: dict[int, float] = {}  # of requests that have no entry yet
+        self._compiling: dict[Future[list[Request]], set[int]] = {}  # with the ids not cancelled
 
     @property
     def has_work(self) -> bool:
@@ -36,7 +36,7 @@ class EngineCore:
         return bool(self._compiling)
 
     def prepare_for_grammars(self) -> None:
-        """Otherwise the first of them holds up the steps while the vocabulary is indexed."""
+        """Indexes the vocabulary now, so that the first grammar does not hold up the steps."""
         self._grammars.vocabulary()
 
     def apply(self, command: Command) -> None:
@@ -55,7 +55,7 @@ class EngineCore:
                     self._started_at.pop(id, None)
 
     def step(self) -> Report:
-        """Without work, it only reports the load."""
+        """Runs a step if there is work, and returns its output with the load."""
         entries = self._add_compiled() if self._compiling else []
         seconds_running = {}
         for update in self._engine.step() if self._engine.has_work else ():

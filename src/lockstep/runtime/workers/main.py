@@ -22,7 +22,7 @@ from lockstep.runtime.workers.sockets import is_ready_for, listen_at
 from lockstep.text.grammars.compiler import GrammarCompiler
 
 _NUM_COMPILERS = 4
-_IDLE_MILLISECONDS = 500  # between two looks at the other ranks
+_IDLE_MILLISECONDS = 500  # between two checks that the other ranks are alive
 _COMPILING_MILLISECONDS = 1
 _RESUMING_MILLISECONDS = 50
 # Python's default of 5 ms would be added to a step while a grammar is compiled.
@@ -41,7 +41,7 @@ def main(listener: int) -> NoReturn:
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.freeze()
     socket.send(msgspec.msgpack.encode(ready))
-    if not socket.poll(_RESUMING_MILLISECONDS):  # or else answers are waiting to go on
+    if not socket.poll(_RESUMING_MILLISECONDS):  # resumed answers come first
         core.prepare_for_grammars()
     _serve(socket, core, why_lost)
 
@@ -65,8 +65,8 @@ def _serve(
     decoder = msgspec.msgpack.Decoder(list[Command])
     encoder = msgspec.msgpack.Encoder()
     while True:
-        patience = _COMPILING_MILLISECONDS if core.is_compiling else _IDLE_MILLISECONDS
-        if core.has_work or socket.poll(patience):
+        timeout = _COMPILING_MILLISECONDS if core.is_compiling else _IDLE_MILLISECONDS
+        if core.has_work or socket.poll(timeout):
             while is_ready_for(socket, zmq.POLLIN):
                 for command in decoder.decode(socket.recv()):
                     core.apply(command)

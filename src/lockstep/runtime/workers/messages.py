@@ -78,7 +78,7 @@ class Ready(msgspec.Struct, tag=True):
 
 
 class LoadFailure(msgspec.Struct, tag=True):
-    """A worker's first message, if it has not."""
+    """A worker's first message, if it could not load the model."""
 
     message: bytes  # it may name a file, in any encoding
     is_about_options: bool
@@ -93,7 +93,7 @@ class LoadFailure(msgspec.Struct, tag=True):
 
 
 class Report(Frame):
-    """A worker sends one after every step, with or without entries."""
+    """A worker's output and load, which it sends after every step."""
 
     load: Load = Load()
     # For each request that has its first entry here: how long ago it left the queue.

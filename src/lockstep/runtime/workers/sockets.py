@@ -21,12 +21,12 @@ def open_socket() -> "zmq.Socket[bytes]":
     pair.linger = 0
     pair.hwm = _HIGH_WATER_MARK
     pair.handshake_ivl = 0  # the worker answers only after its imports
-    pair.immediate = True  # it can send only once they have met
+    pair.immediate = True  # sending succeeds only once both ends are connected
     return pair
 
 
 def is_ready_for(pair: "zmq.Socket[bytes]", event: int) -> bool:
-    """Several times as quick as a poll."""
+    """Returns whether the socket can be read or written now, several times faster than a poll."""
     return bool(cast(int, pair.get(zmq.EVENTS)) & event)
 
 
@@ -51,7 +51,7 @@ class PrivateAddress:
 
 
 def listen_at(descriptor: int) -> "zmq.Socket[bytes]":
-    """The worker's end, from the `listener` that it inherited."""
+    """Returns the worker's socket, given the descriptor of the listener that it inherited."""
     pair = open_socket()
     pair.setsockopt(zmq.USE_FD, descriptor)
     pair.bind("ipc://inherited")

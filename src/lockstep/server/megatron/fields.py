@@ -38,7 +38,7 @@ FIELDS = Fields([*ApiBody.__annotations__, "cache_salt"], _RETIRED)
 
 
 def refusal_with_200(message: str) -> ApiError:
-    """Megatron sends a few of its refusals so, and its clients tell them by their type."""
+    """Returns an error with status 200, as Megatron sends a few of its refusals."""
     return ApiError(200, "validation", message)
 
 

@@ -125,7 +125,7 @@ class _Job:
         return readers
 
     def sampled(self, parts: list[Part]) -> Json:
-        """A `Sampled` whose rows are made as they are written."""
+        """Returns a `Sampled` whose rows are made lazily, as they are written."""
 
         def rows() -> Iterator[list[int]]:
             return ([*x.request.prompt, *(token.token_id for token in x.tokens)] for x in parts)
@@ -146,7 +146,7 @@ class _Job:
         return answer | {"seeds": seeds}
 
     def searched(self, results: list[list[Beam]]) -> Json:
-        """Likewise a `Searched`."""
+        """Returns a `Searched` whose rows are made lazily, as they are written."""
         beams = [beam for of_one_prompt in results for beam in of_one_prompt]
         eod = [] if self._model.end_of_text_id is None else [self._model.end_of_text_id]
 
@@ -160,7 +160,7 @@ class _Job:
         return texts | {"scores": [finite(beam.score) for beam in beams]}
 
     def _prompt_ids(self, index: int) -> list[int]:
-        """Megatron adds no BOS of its own accord."""
+        """Tokenises and checks one prompt. As in Megatron, it adds no BOS unless asked to."""
         body, builder = self.body, self._service.builder
         prompt: object = body.prompts[index]
         is_search = body.beam_width is not None
@@ -198,6 +198,6 @@ class _Job:
 
 @functools.lru_cache(maxsize=8)
 def _ids_with_text(tokenizer: Tokenizer, vocab_size: int, text: str) -> tuple[int, ...]:
-    """There may be none, or a piece and its spelling as a byte."""
+    """Returns the ids that spell exactly this text: maybe none, or a piece and a byte token."""
     data = text.encode()
     return tuple(id for id in range(vocab_size) if tokenizer.token_bytes(id) == data)

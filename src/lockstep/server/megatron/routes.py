@@ -21,10 +21,10 @@ from lockstep.server.routes import Route
 from lockstep.server.wire import Chunked, LongText, encode, json_response
 from lockstep.text.tokenizers.base import Tokenizer
 
-# A whole task's texts are tokenised in turns of about this size, between other requests' work.
-_TURN_CHARS = 256 << 10
-_CHARS_PER_CALL = 64  # what one more text costs, however short
-# An item of a list that is known to be JSON, if it is a string.
+# A whole task's texts are tokenised in batches of about this size, between other requests' work.
+_BATCH_CHARS = 256 << 10
+_CHARS_PER_CALL = 64  # the overhead of one more text, however short
+# Matches the next item of a valid JSON list, if that item is a string.
 _LISTED_TEXT = re.compile(rb'\s*("(?:[^"\\]++|\\.)*+")\s*[,\]]')
 _KEY_BYTES = 200
 _NULL = msgspec.Raw(b"null")
@@ -64,9 +64,9 @@ def write_error(error: ApiError) -> Response:
 
 
 async def tokenize_texts(exchange: Exchange) -> Response:
-    """The body may be huge, so only a turn's texts and ids are ever held beside it."""
-    prompts, is_continuation, turn_bytes = await exchange.offload(lambda: _read_texts(exchange))
-    exchange.memory.take(turn_bytes)  # now, since nothing can be refused once the answer has begun
+    """Tokenises a body that may be huge, holding only one batch of texts and ids at a time."""
+    prompts, is_continuation, batch_bytes = await exchange.offload(lambda: _read_texts(exchange))
+    exchange.memory.take(batch_bytes)  # now, since nothing can be refused once the answer has begun
     tokenizer, texts = exchange.service.model.tokenizer, map(_decode_text, _raw_texts(prompts))
 
     async def chunks() -> AsyncIterator[bytes]:
@@ -104,7 +104,7 @@ async def metadata(exchange: Exchange) -> Response:
 
 
 def _read_texts(exchange: Exchange) -> tuple[memoryview, bool, int]:
-    """Checks them all. Gives their JSON, `is_continuation`, and the memory for one turn."""
+    """Checks all texts. Returns their JSON, `is_continuation`, and the memory for one batch."""
     data, service = exchange.data, exchange.service
     if (num_strings := (data.count(b'"') - data.count(b'\\"')) // 2) > MAX_VALUES:
         raise ApiError(413, "too_large", f"the body has more than {MAX_VALUES} texts")
@@ -120,7 +120,7 @@ def _read_texts(exchange: Exchange) -> tuple[memoryview, bool, int]:
     exchange.check_fields(_TOKENIZE_FIELDS, {name: x for name, x in body.items() if x != _NULL})
     if (flag := bytes(body.get("is_continuation", b"false"))) not in (b"true", b"false"):
         raise invalid("is_continuation must be a boolean value")
-    return prompts, flag == b"true", most + costs.TOKEN_ID * min(len(prompts), _TURN_CHARS)
+    return prompts, flag == b"true", most + costs.TOKEN_ID * min(len(prompts), _BATCH_CHARS)
 
 
 def _raw_texts(prompts: memoryview) -> Iterator[memoryview]:
@@ -142,10 +142,10 @@ def _decode_text(raw: memoryview) -> str:
 
 
 def _tokenize(tokenizer: Tokenizer, texts: Iterator[str], is_continuation: bool) -> bytes:
-    """The ids of one turn's texts, as JSON without the brackets."""
+    """Returns the ids of the next batch of texts, as a JSON list without its brackets."""
     rows: list[bytes] = []
     num_chars = 0
-    while num_chars < _TURN_CHARS and (text := next(texts, None)) is not None:
+    while num_chars < _BATCH_CHARS and (text := next(texts, None)) is not None:
         num_chars += len(text) + _CHARS_PER_CALL
         if is_continuation:
             rows.append(encode(tokenizer.encode_continuation(text)))

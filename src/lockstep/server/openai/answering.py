@@ -58,7 +58,7 @@ class Answer(ABC, Generic[Piece]):
             self._envelope["date"] = exchange.reported_date
 
     def _begin(self) -> None:
-        """Sets up all that writing changes."""
+        """Resets the state that writing the answer changes."""
         self._num_prompt_tokens = self._num_cached_tokens = self._num_tokens = 0
 
     def part_of(self, piece: Piece) -> Part:
@@ -66,10 +66,10 @@ class Answer(ABC, Generic[Piece]):
 
     @abstractmethod
     def choice(self, index: int, piece: Piece, /) -> Any:
-        """A whole choice, or the next piece of one."""
+        """Returns the JSON of a whole choice, or of the next piece of one."""
 
     def extras(self, part: Part) -> Json:
-        """What the part adds at the top level."""
+        """Returns the fields that the part adds at the top level."""
         return {}
 
     def whole(self, pieces: list[Piece]) -> Response:
@@ -78,7 +78,7 @@ class Answer(ABC, Generic[Piece]):
         return self._whole
 
     def transcribe(self, pieces: list[Piece]) -> bytes:
-        """The whole answer, also if it was streamed."""
+        """Returns the whole answer's JSON for the recording, even if it was streamed."""
         if self._whole is not None:
             return bytes(self._whole.body)
         fresh = copy.copy(self)

@@ -1,4 +1,4 @@
-"""`/v1/chat/completions`."""
+"""Answers `/v1/chat/completions`."""
 
 from collections import defaultdict
 
@@ -50,13 +50,13 @@ class ChatCompletionAnswer(Answer[TurnPart]):
         super().__init__(exchange, body, [turn.reader(reader) for reader in readers])
         self._body = body
         self._custom_tools = {tool.name for tool in conversation.tools if tool.is_custom}
-        # That client needs a role in every delta, which OpenAI's would join, and fails on [DONE].
+        # The text-generation client needs a role in every delta, and fails on [DONE].
         self._is_text_generation = is_from_text_generation(values)
         self.ends_with_done = not self._is_text_generation
 
     def _begin(self) -> None:
         super()._begin()
-        # For each choice, the index of each item that is a call.
+        # For each choice, this maps an item's number to its index among the tool calls.
         self._calls: defaultdict[int, dict[int, int]] = defaultdict(dict)
         self._num_reasoning_tokens = 0
 
@@ -111,7 +111,7 @@ class ChatCompletionAnswer(Answer[TurnPart]):
         return message
 
     def _call(self, index: int, part: Part, delta: Delta) -> Json:
-        """Clients join the strings of a call's deltas, so only the first one names it."""
+        """Returns a tool call's delta. Clients join the strings, so only the first has the name."""
         indices = self._calls[index]
         is_new = delta.item not in indices
         place = indices.setdefault(delta.item, len(indices))

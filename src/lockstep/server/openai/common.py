@@ -7,7 +7,7 @@ from starlette.responses import Response
 from lockstep.api.params import MAX_SEED, SamplingParams
 from lockstep.base.checks import Checker, shown
 from lockstep.base.errors import RequestError
-from lockstep.server.bodies import Json, Unbuilt
+from lockstep.server.bodies import Json, Unsupported
 from lockstep.server.errors import ApiError, check_limit, invalid
 from lockstep.server.fields import Fields
 from lockstep.server.openai.schemas import Alternative, SamplingBody, StreamOptions
@@ -22,7 +22,7 @@ MAX_LISTED_IDS = 1024  # each choice keeps its own copy
 _PLACEHOLDER_NAMES = (None, "", "tgi", "dummy")
 
 # OpenAI's, vLLM's, llama.cpp's and TGI's fields for what Lockstep lacks.
-UNBUILT: Unbuilt = {
+UNSUPPORTED: Unsupported = {
     "use_beam_search": (False,),
     "num_beams": (1,),
     "return_tokens_as_token_ids": (False,),
@@ -37,7 +37,7 @@ UNBUILT: Unbuilt = {
     **dict.fromkeys(["prompt_logprobs", "logprob_token_ids", "truncate_prompt_tokens"], ()),
 }
 # Fields that are checked apart from a body's schema.
-PASSED = (*UNBUILT, "best_of", "store", "guided_whitespace_pattern", "structural_tag")
+PASSED = (*UNSUPPORTED, "best_of", "store", "guided_whitespace_pattern", "structural_tag")
 STREAM_OPTIONS = Fields(StreamOptions.model_fields)
 # lm-eval sends these with every generation.
 _LM_EVAL_KEYS = ("temperature", "stop", "seed")
@@ -83,7 +83,7 @@ def check_model(service: Service, name: str | None) -> None:
 
 
 def check_fields(ticket: Ticket, fields: Fields, values: Json) -> None:
-    """Some of lm-eval's own tasks have `max_new_tokens`, which it sends beside its real limit."""
+    """Checks for unknown fields, but lets pass the `max_new_tokens` that lm-eval's tasks add."""
     has_limit = "max_tokens" in values or "max_completion_tokens" in values
     is_from_lm_eval = all(values.get(key) is not None for key in _LM_EVAL_KEYS)
     if has_limit and "model" in values and is_from_lm_eval and "max_new_tokens" in values:
@@ -99,12 +99,12 @@ def check_alternatives(service: Service, name: str, count: int | None) -> None:
 
 
 def optional_text(name: str, fields: Json, key: str) -> str | None:
-    """`name` is that of the object with those fields."""
+    """Returns the string `fields[key]`, or None. Errors call the object `name`."""
     return None if fields.get(key) is None else _check.text(f"{name}.{key}", fields[key])
 
 
 def names_a_tool(tool_choice: object) -> bool:
-    """That asks for exactly one call."""
+    """Returns whether `tool_choice` names one tool, which asks for exactly one call."""
     if isinstance(tool_choice, dict):
         return tool_choice.get("type") != "allowed_tools"
     return tool_choice not in (None, "none", "auto", "required")
@@ -124,7 +124,7 @@ def sampling_params(service: Service, body: SamplingBody, **more: int | None) ->
 
 
 def token_text(data: bytes) -> str:
-    """Part of a character is spelt out as OpenAI does, so that no two of them read alike."""
+    """Decodes a token. Part of a character is escaped as OpenAI does, to keep tokens distinct."""
     try:
         return data.decode()
     except UnicodeDecodeError:

@@ -1,4 +1,4 @@
-"""`/v1/completions`."""
+"""Answers `/v1/completions`."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from lockstep.base.checks import shown
 from lockstep.base.errors import naming_prompt
 from lockstep.engine.request import TokenScore
 from lockstep.server import costs
-from lockstep.server.bodies import Json, refuse_unbuilt
+from lockstep.server.bodies import Json, refuse_unsupported
 from lockstep.server.choices import check_counts, choice_readers
 from lockstep.server.errors import invalid
 from lockstep.server.exchange import Exchange
@@ -18,7 +18,7 @@ from lockstep.server.openai.answering import Answer
 from lockstep.server.openai.common import (
     PASSED,
     STREAM_OPTIONS,
-    UNBUILT,
+    UNSUPPORTED,
     check_alternatives,
     check_fields,
     check_model,
@@ -59,7 +59,7 @@ class CompletionsAnswer(Answer):
         check_fields(exchange, _FIELDS, values)
         body = self._body = CompletionBody.read(values)
         check_model(service, body.model)
-        refuse_unbuilt(values, UNBUILT | {"suffix": ("",), "best_of": (1, body.n)})
+        refuse_unsupported(values, UNSUPPORTED | {"suffix": ("",), "best_of": (1, body.n)})
         check_alternatives(service, "logprobs", body.logprobs)
         params = self._params = sampling_params(
             service,

@@ -4,13 +4,13 @@ from typing import Any, get_args
 
 from lockstep.base.checks import Checker
 from lockstep.base.errors import RequestError
-from lockstep.server.bodies import Json, Unbuilt, refuse_unbuilt
+from lockstep.server.bodies import Json, Unsupported, refuse_unsupported
 from lockstep.server.errors import invalid
 from lockstep.server.fields import Fields
 from lockstep.server.openai.common import (
     PASSED,
     STREAM_OPTIONS,
-    UNBUILT,
+    UNSUPPORTED,
     ToolMode,
     check_fields,
     check_model,
@@ -30,7 +30,7 @@ from lockstep.server.synonyms import MESSAGES, TOOLS
 from lockstep.server.ticket import Ticket
 from lockstep.text.conversation import Conversation, Ending, Message, Tool
 
-_UNBUILT: Unbuilt = UNBUILT | {
+_UNSUPPORTED: Unsupported = UNSUPPORTED | {
     "functions": ([],),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
@@ -41,13 +41,13 @@ _UNBUILT: Unbuilt = UNBUILT | {
     "tool_prompt": ("",),
     **dict.fromkeys(["audio", "web_search_options", "moderation", "chat_template"], ()),
 }
-# OpenRouter's, whose way to give the effort some clients use.
-_UNBUILT_IN_REASONING: Unbuilt = {
+# Some clients give the effort in OpenRouter's `reasoning` object, which also has these fields.
+_UNSUPPORTED_IN_REASONING: Unsupported = {
     "reasoning.enabled": (True,),
     "reasoning.exclude": (False,),
     "reasoning.max_tokens": (),
 }
-_UNBUILT_IN_MESSAGES: Unbuilt = {"function_call": (), "audio": ()}
+_UNSUPPORTED_IN_MESSAGES: Unsupported = {"function_call": (), "audio": ()}
 _TOOL_TYPES = ("function", "custom")
 # The text-generation package sends these in every chat request, as nulls if they are not set.
 _TEXT_GENERATION_KEYS = {"repetition_penalty", "logit_bias", "top_logprobs", "tools", "tool_choice"}
@@ -61,11 +61,11 @@ _TOOL = Fields(
     types=_TOOL_TYPES,
 )
 _MESSAGE = Fields(
-    ChatMessage.__annotations__, [*_UNBUILT_IN_MESSAGES, "name", "reasoning"], synonyms=MESSAGES
+    ChatMessage.__annotations__, [*_UNSUPPORTED_IN_MESSAGES, "name", "reasoning"], synonyms=MESSAGES
 )
 _FIELDS = Fields(
     ChatBody.model_fields,
-    {*PASSED, *_UNBUILT, "text"},
+    {*PASSED, *_UNSUPPORTED, "text"},
     {
         "stream_options": STREAM_OPTIONS,
         "reasoning": Fields(ReasoningOptions.model_fields, ["enabled", "exclude", "max_tokens"]),
@@ -84,7 +84,7 @@ def read_conversation(ticket: Ticket, values: Json) -> tuple[ChatBody, Conversat
     check_fields(ticket, _FIELDS, values)
     body = ChatBody.read(values)
     check_model(ticket.service, body.model)
-    refuse_unbuilt(values, _UNBUILT | {"best_of": (1, body.n)})
+    refuse_unsupported(values, _UNSUPPORTED | {"best_of": (1, body.n)})
     if isinstance(values.get("text"), dict) and values["text"].get("format") is not None:
         raise invalid("`text.format` is for Responses; here it is `response_format`", "text")
     if body.continue_final_message and body.add_generation_prompt:
@@ -93,7 +93,7 @@ def read_conversation(ticket: Ticket, values: Json) -> tuple[ChatBody, Conversat
     messages = _check.items("messages", body.messages)
     tools = _check.items("tools", [] if body.tools is None else body.tools)
     tool_choice, allowed_tools = _tool_choice(body.tool_choice)
-    # A chunk has room for one call in that client.
+    # The text-generation client takes only one call in a chunk.
     has_one_call = names_a_tool(body.tool_choice) or is_from_text_generation(values)
     labels = _object("response_format", body.response_format).get("json_schema")
     labels = _object("response_format.json_schema", labels)
@@ -115,7 +115,7 @@ def read_conversation(ticket: Ticket, values: Json) -> tuple[ChatBody, Conversat
 
 def _effort(body: ChatBody, values: Json) -> str | None:
     given = _object("reasoning", values.get("reasoning"))
-    refuse_unbuilt({f"reasoning.{key}": given[key] for key in given}, _UNBUILT_IN_REASONING)
+    refuse_unsupported({f"reasoning.{key}": given[key] for key in given}, _UNSUPPORTED_IN_REASONING)
     efforts = {body.reasoning_effort, given.get("effort")} - {None}
     if len(efforts) > 1:
         raise invalid("reasoning_effort and reasoning.effort differ", "reasoning_effort")
@@ -125,7 +125,7 @@ def _effort(body: ChatBody, values: Json) -> str | None:
 def _message(name: str, message: object) -> Message:
     if not isinstance(message, dict):
         raise _check.refuse(name, "an object with role and content", message)
-    refuse_unbuilt(message, _UNBUILT_IN_MESSAGES)
+    refuse_unsupported(message, _UNSUPPORTED_IN_MESSAGES)
     _check.choice(f"{name}.role", message.get("role"), get_args(Role))
     if message.get("reasoning_content") is None and isinstance(message.get("reasoning"), str):
         return message | {"reasoning_content": message["reasoning"]}  # its other usual name

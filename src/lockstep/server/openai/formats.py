@@ -1,19 +1,19 @@
-"""The ways in which clients ask for a schema or a grammar. No field of them is passed over."""
+"""Reads each form in which clients ask for a schema or a grammar, and ignores no field of them."""
 
 import json
 from collections.abc import Callable, Collection
 
 from lockstep.base.checks import Checker, shown
 from lockstep.base.errors import RequestError
-from lockstep.server.bodies import Json, Unbuilt, refuse_unbuilt
+from lockstep.server.bodies import Json, Unsupported, refuse_unsupported
 from lockstep.server.errors import invalid
 from lockstep.text.grammars.gbnf.parsing import is_gbnf
 from lockstep.text.grammars.grammar import Grammar, check_size, read_schema
 
 _ANY_OBJECT = Grammar("json_schema", {"type": "object"})
 _LABELS = ("name", "description", "strict")
-_UNBUILT: Unbuilt = {"guided_whitespace_pattern": (), "structural_tag": ()}
-_UNBUILT_OPTIONS: Unbuilt = {
+_UNSUPPORTED: Unsupported = {"guided_whitespace_pattern": (), "structural_tag": ()}
+_UNSUPPORTED_OPTIONS: Unsupported = {
     "disable_fallback": (False, True),  # there is one back end
     "disable_any_whitespace": (False,),
     "disable_additional_properties": (False,),
@@ -25,12 +25,14 @@ _check = Checker(RequestError)
 
 
 def read_grammar(values: Json) -> Grammar | None:
-    """From the body of a completion or a chat completion."""
-    refuse_unbuilt(values, _UNBUILT)
+    """Returns the grammar that the body of a completion or a chat completion asks for."""
+    refuse_unsupported(values, _UNSUPPORTED)
     options = _fields(
-        "structured_outputs", values.get("structured_outputs"), [*_VLLM_READERS, *_UNBUILT_OPTIONS]
+        "structured_outputs",
+        values.get("structured_outputs"),
+        [*_VLLM_READERS, *_UNSUPPORTED_OPTIONS],
     )
-    refuse_unbuilt(options, _UNBUILT_OPTIONS)
+    refuse_unsupported(options, _UNSUPPORTED_OPTIONS)
     asked = {"response_format": _response_format("response_format", values.get("response_format"))}
     for key, read in _VLLM_READERS.items():
         old, new = f"guided_{key}", f"structured_outputs.{key}"
@@ -43,12 +45,12 @@ def read_grammar(values: Json) -> Grammar | None:
 
 
 def format_in(text: object) -> Json | None:
-    """From `text` of the Responses API, once its types are checked."""
+    """Returns `text.format` of the Responses API, and refuses unknown keys beside it."""
     return _fields("text", text, ["format", "verbosity"]).get("format")
 
 
 def read_text_format(format: object) -> Grammar | None:
-    """From `text.format` of the Responses API."""
+    """Returns the grammar that `text.format` of the Responses API asks for."""
     name = "text.format"
     kind = _type_of(name, format, ["text", "json_object", "json_schema"])
     if kind == "json_schema":
@@ -58,7 +60,7 @@ def read_text_format(format: object) -> Grammar | None:
 
 
 def read_tool_grammar(format: object) -> Grammar | None:
-    """From a custom tool's `format`. Chat completions nest what the Responses API does not."""
+    """Returns the grammar in a custom tool's `format`, in chat's form or that of Responses."""
     name = "a custom tool's format"
     if _type_of(name, format, ["text", "grammar"]) != "grammar":
         _fields(name, format, ["type"])
@@ -114,7 +116,7 @@ def _fields(name: str, value: object, known: Collection[str]) -> Json:
 
 def _labelled_schema(name: str, value: object, *other_keys: str) -> Grammar:
     fields = _fields(name, value, [*other_keys, "schema", *_LABELS])
-    if value is not None and fields.get("schema") is None:  # OpenAI's may be left out
+    if value is not None and fields.get("schema") is None:  # OpenAI lets it be left out
         return _ANY_OBJECT
     schema = read_schema(f"{name}.schema", fields.get("schema"))
     return Grammar("json_schema", schema, is_strict=fields.get("strict") is True)
@@ -147,7 +149,7 @@ def _lark_or_gbnf(name: str, value: object) -> Grammar:
     return Grammar("gbnf" if is_gbnf(text) else "lark", text)
 
 
-# By their keys in `structured_outputs`. Older clients put "guided_" before them, in the body.
+# The readers by their keys in `structured_outputs`. Older clients send "guided_KEY" in the body.
 _VLLM_READERS: dict[str, Callable[[str, object], Grammar | None]] = {
     "json": _schema,
     "json_object": _json_object,

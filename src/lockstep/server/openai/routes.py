@@ -30,7 +30,7 @@ async def completions(exchange: Exchange) -> Response:
 async def chat_completions(exchange: Exchange) -> Response:
     values = await exchange.json()
     if is_from_text_generation(values) and values.get("stream") is True:
-        exchange.write_error = write_stream_error  # it reads only frames, whatever the status
+        exchange.write_error = write_stream_error  # that client reads only events
     return await respond(exchange, lambda: ChatCompletionAnswer(exchange, values))
 
 

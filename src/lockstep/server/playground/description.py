@@ -1,4 +1,4 @@
-"""What the playground asks before each request: the model, and the limits that it must keep to."""
+"""Describes the model and its limits to the playground, which asks before each request."""
 
 from starlette.requests import Request
 from starlette.responses import Response

@@ -1,4 +1,4 @@
-"""A request that has ended, and its two lines.
+"""Writes a finished request as its two lines of a recording.
 
 This is a stored format: tests/data/record-v1 must always be audited, and appended to.
 """
@@ -66,21 +66,21 @@ class Entry:
         else:
             reply = {"status_code": 200, "request_id": self.request_id, "body": msgspec.Raw(answer)}
             record = _record(id, reply, None, origin)
-        # The client's own JSON is passed on unparsed, and may have line breaks.
+        # The client's own JSON is passed on unparsed, so its line breaks must be removed.
         return on_one_line(msgspec.json.format(encode(request), indent=-1)) + b"\n", record
 
     def _body(self, max_depth: int) -> Json:
         sent = parse_as(dict[str, msgspec.Raw], self.data, max_depth)
         opened = {key: msgspec.json.decode(sent[key]) for key in sent.keys() - CONTENT}
         body: Json = without_secrets(self.transcript.body(sent | opened))
-        # A prompt that an unseeded request repeats gets several, which no one seed would give.
+        # Repeats of an unseeded prompt get different seeds, which one `seed` cannot express.
         seeds = {reader.request.sampling.seed for reader in self.transcript.readers}
         if len(seeds) == 1 and encode(body.get("seed")) in _NO_SEED:
             body["seed"] = seeds.pop()
         return body
 
     def _answer(self) -> bytes | None:
-        """A client that left after the last token had the whole answer made for it."""
+        """Returns the answer's JSON if it was completed, even if the client then left."""
         choices = list(zip(self.transcript.readers, self.pieces, strict=True))
         is_whole = all(own and reader.is_last(own[-1]) for reader, own in choices)
         if not is_whole or self.failure not in (None, "cancelled"):

@@ -1,4 +1,4 @@
-"""The two files of a recording. They only ever hold whole pairs of lines, but for the last."""
+"""The two files of a recording. They hold whole pairs of lines, except perhaps at the end."""
 
 import contextlib
 import errno
@@ -21,14 +21,14 @@ _ID = re.compile(rf'{{"\w+":"({ID_PREFIX}\w+)"'.encode())
 
 
 class Files:
-    """Creates them if need be, holds them against other writers, and mends what a kill left."""
+    """A recording's open, locked files. Opening creates them, or repairs what a kill left."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._sizes: list[int] | None = None  # before a pair that is not wholly written
+        self._sizes: list[int] | None = None  # from before a pair that is only partly written
         self._files: list[FileIO] = []
         self._identities: list[os.stat_result] = []  # as of the last whole pair
-        self.were_deleted = False  # with records in them
+        self.were_deleted = False  # while they held records
         try:
             folder.mkdir(0o700, parents=True, exist_ok=True)
             self._open()
@@ -37,14 +37,14 @@ class Files:
 
     @property
     def are_in_place(self) -> bool:
-        """Any thread may ask. What is written to a deleted file is lost without an error."""
+        """Returns whether the files are still there, as writing to a deleted one gives no error."""
         found, own = ((self._folder / name).stat() for name in _STARTS), self._identities
         with contextlib.suppress(OSError):
             return bool(own) and all(map(_continues, found, own))
         return False
 
     def reopen(self) -> None:
-        """Begins anew if the files are not in place, once their folder is there."""
+        """Opens new files if the old ones were moved or deleted. Their folder must exist."""
         if self.are_in_place:
             return
         self.close()
@@ -53,15 +53,15 @@ class Files:
         self._open()
 
     def append(self, request: bytes, answer: bytes) -> None:
-        """Both lines, or else neither and an error."""
+        """Appends both lines, or appends neither and raises OSError."""
         self.reopen()
-        self._take_back()
+        self._roll_back()
         self._sizes = [file.seek(0, os.SEEK_END) for file in self._files]
         try:
             for file, text in zip(self._files, (request, answer), strict=True):
                 _write(file, text)
         except OSError:
-            self._take_back()
+            self._roll_back()
             raise
         self._sizes = None
         self._note_identities()
@@ -89,7 +89,7 @@ class Files:
     def _note_identities(self) -> None:
         self._identities = [os.fstat(file.fileno()) for file in self._files]
 
-    def _take_back(self) -> None:
+    def _roll_back(self) -> None:
         if self._sizes is not None:
             for file, size in zip(self._files, self._sizes, strict=True):
                 if file.seek(0, os.SEEK_END) > size:  # they may have been emptied meanwhile
@@ -117,7 +117,7 @@ def _open(path: Path) -> FileIO:
 
 
 def _drop_torn_line(file: FileIO) -> str | None:
-    """Gives the id of the last whole line."""
+    """Truncates an unfinished last line, and returns the id of the last whole one."""
     if file.seek(0, os.SEEK_END) == 0:
         return None
     with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:

@@ -20,7 +20,7 @@ _log = logging.getLogger("lockstep.server")
 
 
 class Recorder:
-    """While it cannot write, it keeps what it has and lets no new request in."""
+    """Records requests. While it cannot write, it keeps its backlog and refuses new requests."""
 
     def __init__(
         self, files: Files, model: Model, settings: ServerSettings, budget: Budget
@@ -28,17 +28,17 @@ class Recorder:
         self._max_backlog_bytes = budget.limit // 2
         self._files, self._model, self._settings = files, model, settings
         self._backlog: queue.SimpleQueue[tuple[Entry, Share, int] | None] = queue.SimpleQueue()
-        self._num_bytes_added = self._num_bytes_done = 0  # each has one thread that changes it
+        self._num_bytes_added = self._num_bytes_done = 0  # each is changed by one thread only
         self._num_lost = 0
-        self._trouble: str | None = None
+        self._write_error: str | None = None
         self._is_closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="lockstep-record", daemon=True)
         self._thread.start()
 
     @property
     def why_refusing(self) -> str | None:
-        if self._trouble is not None:
-            why = self._trouble
+        if self._write_error is not None:
+            why = self._write_error
         elif not self._files.are_in_place:
             why = "its files were moved, deleted or emptied"
         elif self._num_bytes_added - self._num_bytes_done > self._max_backlog_bytes:
@@ -52,7 +52,7 @@ class Recorder:
             raise ApiError(503, "unavailable", why, headers={"retry-after": str(RETRY_SECONDS)})
 
     def add(self, entry: Entry, memory: Share) -> None:
-        """The request's memory counts until it is written."""
+        """Queues an entry. Its request's memory stays counted until it is written."""
         memory.hold()
         self._num_bytes_added += (num_bytes := memory.size)
         self._backlog.put((entry, memory, num_bytes))
@@ -72,10 +72,10 @@ class Recorder:
             raise IncompleteError(f"files of the recording in {folder} were deleted or emptied")
 
     def _run(self) -> None:
-        while self._take_turn():  # an entry is freed before the next is awaited
+        while self._write_next():  # an entry is freed before the next is awaited
             pass
 
-    def _take_turn(self) -> bool:
+    def _write_next(self) -> bool:
         try:
             item = self._backlog.get(timeout=RETRY_SECONDS)
         except queue.Empty:
@@ -98,21 +98,21 @@ class Recorder:
         return True
 
     def _keep_trying(self, work: Callable[[], None]) -> bool:
-        """Returns false if the server stops before it succeeds."""
+        """Retries `work` until it succeeds. Returns False if the server stops first."""
         while True:
             try:
                 work()
                 break
             except (OSError, OptionError) as error:
                 cause = getattr(error, "strerror", None) or str(error)
-            if self._trouble is None:
+            if self._write_error is None:
                 message = "cannot record in %s: %s; new requests get 503 until that is mended"
                 _log.error(message, self._settings.record, cause)
-            self._trouble = cause
+            self._write_error = cause
             if self._is_closing.is_set():
                 return False
             self._is_closing.wait(RETRY_SECONDS)
-        if self._trouble is not None:
-            self._trouble = None
+        if self._write_error is not None:
+            self._write_error = None
             _log.warning("recording in %s again", self._settings.record)
         return True

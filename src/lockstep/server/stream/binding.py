@@ -18,7 +18,7 @@ from lockstep.server.settings import ServerSettings
 def listening(endpoint: str, settings: ServerSettings) -> Iterator[tuple[socket.socket, str]]:
     """Yields the socket and its endpoint, in which port 0 has become a real one."""
     address = parse_endpoint("stream_bind", endpoint)
-    allow_descriptors(2 * settings.max_connections + SPARE_DESCRIPTORS)  # with those of HTTP
+    allow_descriptors(2 * settings.max_connections + SPARE_DESCRIPTORS)  # HTTP takes as many again
     with contextlib.ExitStack() as stack:
         try:
             if isinstance(address, Tcp):
@@ -36,7 +36,7 @@ def listening(endpoint: str, settings: ServerSettings) -> Iterator[tuple[socket.
 
 
 def _watch_for_lost_hosts(sock: socket.socket) -> None:
-    """Its connections inherit these."""
+    """Turns on TCP keep-alive, which the socket's connections inherit."""
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     options = socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT
     for option, value in zip(options, KEEPALIVE, strict=True):
@@ -60,7 +60,7 @@ def _private_socket(path: Path) -> Iterator[socket.socket]:
 
 
 def _remove_if_stale(path: Path) -> None:
-    """A server that was killed leaves its socket behind."""
+    """Removes the socket file that a killed server left behind, and refuses any other file."""
     try:
         found = path.lstat()
     except FileNotFoundError:

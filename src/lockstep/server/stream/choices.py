@@ -15,7 +15,7 @@ from lockstep.runtime.stream.framing import Framer
 
 
 class ChoiceWriter:
-    """Adds to `entries`, whose ids and numbers are left to the submission."""
+    """Reads one choice, and appends its entries to a list. The submission numbers them."""
 
     def __init__(self, reader: Reader[Any], modalities: Modalities, entries: list[Entry]) -> None:
         self.request = reader.request
@@ -70,7 +70,7 @@ class ChoiceWriter:
         self._entries += entries
 
     def _write_beams(self, update: Update, beams: list[Beam]) -> None:
-        """Each is a choice of its own."""
+        """Writes each beam as a choice of its own."""
         for beam, hypothesis in zip(beams, update.hypotheses, strict=True):
             whole = replace(
                 update, tokens=hypothesis.tokens, finish_reason=beam.finish_reason, hypotheses=()

@@ -25,7 +25,7 @@ _FORMS = {
 
 
 class Heading(msgspec.Struct):
-    """Reading it builds none of a message's other values."""
+    """The first fields of a message, which can be decoded without building the others."""
 
     version: int
     type: str
@@ -47,7 +47,7 @@ def read_heading(data: bytes | bytearray) -> Heading:
 def read_values(
     data: bytes | bytearray, max_depth: int, max_values: int, take: Callable[[int], None]
 ) -> dict[str, Any]:
-    """Of a message whose heading was read, so that it is known to be whole."""
+    """Decodes a whole message, which `read_heading` must already have accepted."""
     take(4 * len(data) + _VALUE_BYTES * _measure(data, max_depth, max_values))
     values: dict[str, Any] = _decode(data, dict[str, Any])
     return values
@@ -63,8 +63,8 @@ def _decode(data: bytes | bytearray, shape: Any) -> Any:
 
 
 def _measure(data: bytes | bytearray, max_depth: int, max_values: int) -> int:
-    """Counts the values before any is built: a byte may become a list, which holds the GIL."""
-    position, num_values, unread = 0, 1, [1]  # of each open container
+    """Counts the values without building them, which would be slow and hold the GIL."""
+    position, num_values, unread = 0, 1, [1]  # values left in each open container
     while unread:
         if unread[-1] == 0:
             unread.pop()

@@ -21,32 +21,32 @@ class Outbox:
     def __init__(
         self, writer: asyncio.StreamWriter, budget: Budget, on_full: Callable[[], None]
     ) -> None:
-        """`on_full` is called when a client that is behind has no room to fall further behind."""
-        self.is_full = False  # from then until all is sent
+        """Takes `on_full`, to call when the unsent frames no longer fit the memory budget."""
+        self.is_full = False  # true from then until all is sent
         self._writer, self._on_full = writer, on_full
         self._memory, self._watchdog = Share(budget), Watchdog(budget, writer.transport)
         self._entries: list[Entry] = []  # of the next frame
         self._slices: deque[bytes] = deque()
-        self._news = asyncio.Event()
+        self._has_output = asyncio.Event()
 
     @property
     def is_empty(self) -> bool:
         return not (self._slices or self._entries)
 
     def add(self, entries: list[Entry]) -> None:
-        """All that one turn of the event loop adds go in one frame."""
+        """Adds entries to the next frame, which is sent at the end of this turn of the loop."""
         if entries and not self._entries:
-            asyncio.get_running_loop().call_soon(self._seal)
+            asyncio.get_running_loop().call_soon(self._finish_frame)
         self._entries += entries
 
     def put(self, frame: PublicFrame) -> None:
-        self._seal()
+        self._finish_frame()
         self.put_bytes(framed(msgspec.msgpack.encode(frame)))
 
     def put_bytes(self, data: bytes) -> None:
         own = list(slices(data))
         self._slices += own
-        self._news.set()
+        self._has_output.set()
         size = len(data) + len(own) * _OVERHEAD_BYTES
         try:
             self._memory.take(size, force=self.is_full or self._memory.size < SLICE_BYTES)
@@ -56,7 +56,7 @@ class Outbox:
             asyncio.get_running_loop().call_soon(self._on_full)
 
     async def send(self, has_work: Callable[[], bool]) -> None:
-        """Until the connection ends."""
+        """Sends frames and keep-alives until the connection ends."""
         transport = self._writer.transport
         while not transport.is_closing():
             if self._slices:
@@ -68,18 +68,18 @@ class Outbox:
                     self._watchdog.stop()
                 continue
             self.is_full = False
-            self._news.clear()
+            self._has_output.clear()
             try:
                 async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
-                    await self._news.wait()
+                    await self._has_output.wait()
             except TimeoutError:
                 if has_work():
                     self.put(PublicFrame(VERSION))
 
     async def close(self, linger_seconds: float) -> None:
-        """Gives the client so long to take what is left."""
+        """Closes the connection, after up to `linger_seconds` for the client to read the rest."""
         self._watchdog.stop()
-        self._seal()
+        self._finish_frame()
         try:
             if not self._writer.is_closing():
                 self._writer.writelines(self._slices)
@@ -93,7 +93,7 @@ class Outbox:
             self._slices.clear()
             self._memory.release()
 
-    def _seal(self) -> None:
+    def _finish_frame(self) -> None:
         if self._entries:
             entries, self._entries = self._entries, []
             self.put(PublicFrame(VERSION, entries))

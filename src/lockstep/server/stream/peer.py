@@ -19,14 +19,14 @@ from lockstep.server.stream.submission import Submission
 from lockstep.server.stream.zmtp import Link
 from lockstep.server.wire import SLICE_BYTES
 
-# A message that is too large by more than this ends the connection. A near miss gets an error.
+# A message that is too large by more than this ends the connection. Others get an error.
 _SPARE_BYTES = 1 << 20
 _LINGER_SECONDS = 2
 _POLL_SECONDS = 0.05
 
 
 class Peer:
-    """It checks each submission before it reads on, so they reach the engine in order."""
+    """Serves one client. It checks each submission before reading the next, to keep their order."""
 
     def __init__(self, service: Service, link: Link, is_draining: Callable[[], bool]) -> None:
         self._service, self._link, self._is_draining = service, link, is_draining
@@ -58,16 +58,16 @@ class Peer:
             self._why_stopped.set_result(why)
 
     async def _receive(self, key: bytes | None) -> None:
-        async with asyncio.timeout(memory.PATIENCE_SECONDS):
+        async with asyncio.timeout(memory.CLIENT_TIMEOUT_SECONDS):
             await self._link.shake_hands(key)
         while True:
             share = Share(self._service.budget)
             try:
-                await self._obey(await self._read(share))
+                await self._handle(await self._read(share))
             except (OSError, EOFError):
                 raise
             except Exception as error:
-                self._complain(as_api_error(error))
+                self._send_error(as_api_error(error))
             finally:
                 share.release()
 
@@ -85,8 +85,8 @@ class Peer:
         return await gather(self._link.chunks(size))
 
     async def _await_room(self, share: Share, size: int) -> None:
-        """A message that is refused unread has no id for its error, so it had better wait."""
-        deadline = time.monotonic() + memory.PATIENCE_SECONDS
+        """Waits for the memory to read a message, since a refusal could not name its id."""
+        deadline = time.monotonic() + memory.CLIENT_TIMEOUT_SECONDS
         while True:
             try:
                 self._is_waiting = False
@@ -97,7 +97,7 @@ class Peer:
             self._is_waiting = True
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def _obey(self, data: bytes | bytearray) -> None:
+    async def _handle(self, data: bytes | bytearray) -> None:
         if self._outbox.is_full:  # the frame that says so is on its way
             return
         heading = read_heading(data)
@@ -139,7 +139,7 @@ class Peer:
             self._end(id, None)
 
     def _end(self, id: int, error: Exception | None) -> None:
-        """Does nothing if its end is already on its way."""
+        """Ends a submission, unless it has already ended."""
         if task := self._tasks.pop(id, None):
             task.cancel()
         if submission := self._running.pop(id, None):
@@ -154,7 +154,7 @@ class Peer:
         self._end_all(error := ApiError(429, "too_slow", message))
         self._outbox.put(PublicFrame(VERSION, error=error.message, code=error.code))
 
-    def _complain(self, error: ApiError) -> None:
+    def _send_error(self, error: ApiError) -> None:
         if not self._outbox.is_full:
             self._outbox.put(PublicFrame(VERSION, error=error.message, code=error.code))
 

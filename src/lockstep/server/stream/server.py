@@ -63,7 +63,7 @@ async def _until(condition: Callable[[], bool]) -> None:
 
 @contextlib.contextmanager
 def open_stream(settings: ServerSettings) -> Iterator[StreamServer | None]:
-    """Takes the address, if the settings have one. Clients are answered after `start`."""
+    """Binds the stream's address, if the settings have one. Clients are served after `start`."""
     if (endpoint := settings.stream_bind) is None:
         yield None
         return

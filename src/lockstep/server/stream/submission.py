@@ -8,7 +8,7 @@ from lockstep.runtime.stream.frames import Entry
 from lockstep.server.errors import ApiError
 from lockstep.server.service import Service
 from lockstep.server.stream.choices import ChoiceWriter
-from lockstep.server.stream.question import read_question
+from lockstep.server.stream.request import read_request
 from lockstep.server.ticket import Ticket
 
 _log = logging.getLogger("lockstep.server")
@@ -16,7 +16,7 @@ _log = logging.getLogger("lockstep.server")
 
 class Submission(Ticket):
     def __init__(self, service: Service, id: int, send: Callable[[list[Entry]], None]) -> None:
-        """`id` is the client's name for it."""
+        """Takes the `id` that the client gave the submission."""
         super().__init__(service)
         self._client_id = id
         self._send = send
@@ -29,13 +29,13 @@ class Submission(Ticket):
         self._writers = await self.service.offload(self.memory, len(data), work)
 
     async def answer(self) -> None:
-        """Sends all but the last entries, which `end` does."""
+        """Runs the submission, and sends all but its last entries, which `end` sends."""
         async for _ in self.start(self._writers, stream=True).batches():
             if not all(writer.is_finished for writer in self._writers):
                 self._flush()
 
     def end(self, error: Exception | None) -> None:
-        """Exactly once."""
+        """Sends the last entries, and frees the submission. It must be called exactly once."""
         if error is not None:
             self._add_error(self.fail(error))
         self._unsent[-1].done = True
@@ -46,7 +46,7 @@ class Submission(Ticket):
 
     def _writers_for(self, data: bytes | bytearray) -> list[ChoiceWriter]:
         modalities = self.service.model.modalities
-        return [ChoiceWriter(x, modalities, self._unsent) for x in read_question(self, data)]
+        return [ChoiceWriter(x, modalities, self._unsent) for x in read_request(self, data)]
 
     def _add_error(self, error: ApiError) -> None:
         for writer in self._writers:

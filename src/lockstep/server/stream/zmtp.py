@@ -27,17 +27,17 @@ def framed(data: bytes, flags: int = 0) -> bytes:
 
 
 class Link:
-    """Whatever ends the connection or breaks the protocol raises OSError or EOFError."""
+    """A ZMTP connection. A disconnect or a protocol error raises OSError or EOFError."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.reader, self.writer = reader, writer
 
     async def shake_hands(self, key: bytes | None) -> None:
-        """No message is read from whoever lacks the key."""
+        """Does the handshake, in which the client must give the key if there is one."""
         mechanism = (b"NULL" if key is None else b"PLAIN").ljust(20, b"\0")
         role = b"\0" if key is None else b"\1"
         self.writer.write(b"\xff" + bytes(8) + b"\x7f\3\1" + mechanism + role + bytes(31))
-        # Older versions, for which a web page's HTTP request could pass, send no more than this.
+        # Older versions, which a web page's HTTP request could pass for, send only this much.
         opening = await self.reader.readexactly(11)
         _require(opening[0] == 0xFF and opening[9] & 1 and opening[10] >= 3)
         _require((await self.reader.readexactly(53))[1:21] == mechanism)
@@ -53,7 +53,7 @@ class Link:
         self.writer.write(framed(_READY, _COMMAND))
 
     async def next_size(self, reply: Callable[[bytes], None]) -> int:
-        """Of the next message, which the caller must read or skip. `reply` answers a heartbeat."""
+        """Returns the size of the next message, to be read or skipped. `reply` answers pings."""
         num_parts = 0
         while True:
             flags, size = await self._header()

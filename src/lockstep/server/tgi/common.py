@@ -23,7 +23,7 @@ def write_error(error: ApiError) -> Response:
 
 
 def write_stream_error(error: ApiError) -> Response:
-    """A stream's status is 200 whatever happens, and its clients look for this frame."""
+    """Returns the error as an event with status 200, which is where TGI's clients look for it."""
     return Response(error_frame(error), 200, STREAM_HEADERS | error.headers, "text/event-stream")
 
 

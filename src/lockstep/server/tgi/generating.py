@@ -21,7 +21,7 @@ from lockstep.server.wire import KEEP_ALIVE, EventStream, events
 
 class Generation:
     def __init__(self, exchange: Exchange, values: Json, body: GenerateBody, at_root: bool) -> None:
-        """At the root, the answer is in a list and by default starts with the prompt."""
+        """Prepares a generation. `POST /` gives a list, and by default echoes the prompt."""
         self._exchange = exchange
         self._values = values
         self._body = body

@@ -40,7 +40,7 @@ class SequenceWriter:
         return details
 
     def frames(self, part: Part, prefix: str, with_details: bool) -> list[Frame]:
-        """`prefix` goes before the whole text, which the last frame has."""
+        """Returns a frame for each token. The last one has `prefix` and the whole text."""
         frames = []
         first = self._num_tokens + 1
         for offset, token in enumerate(self._tokens(part)):
@@ -60,7 +60,7 @@ class SequenceWriter:
         return frames
 
     def _tokens(self, part: Part) -> list[Token]:
-        """The texts of those that are not special join up to the answer's text."""
+        """Describes a part's tokens. The texts of those that are not special join to the answer."""
         self._text += part.text
         tokens = []
         for index, (token_id, logprob, _) in enumerate(part.tokens, 1):
@@ -96,7 +96,7 @@ class SequenceWriter:
         return self._service.token_bytes(token_id).decode(errors="replace")
 
     def _finish_reason(self, last: Part) -> FinishReason:
-        if self._num_tokens == self._request.max_tokens:  # TGI asks this first
+        if self._num_tokens == self._request.max_tokens:  # TGI checks the length first
             return "length"
         is_eos = last.tokens[-1].token_id in self._service.model.eos_token_ids
         return "eos_token" if is_eos else "stop_sequence"

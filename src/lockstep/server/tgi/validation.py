@@ -5,7 +5,7 @@ from lockstep.api.params import SamplingParams
 from lockstep.api.requests import Conventions
 from lockstep.base.checks import Checker
 from lockstep.base.errors import RequestError
-from lockstep.server.bodies import Json, Unbuilt, refuse_unbuilt
+from lockstep.server.bodies import Json, Unsupported, refuse_unsupported
 from lockstep.server.choices import choice_readers
 from lockstep.server.errors import invalid
 from lockstep.server.exchange import Exchange
@@ -16,10 +16,10 @@ from lockstep.server.settings import ServerSettings
 from lockstep.server.tgi.common import max_input_tokens
 from lockstep.server.tgi.schemas import GenerateBody, Parameters, RootBody
 
-_UNBUILT: Unbuilt = {"watermark": (False,), "adapter_id": ()}
+_UNSUPPORTED: Unsupported = {"watermark": (False,), "adapter_id": ()}
 # Clients send `stream` to whichever route their user names.
 FIELDS = Fields(
-    RootBody.model_fields, (), {"parameters": Fields(Parameters.model_fields, _UNBUILT)}
+    RootBody.model_fields, (), {"parameters": Fields(Parameters.model_fields, _UNSUPPORTED)}
 )
 
 _check = Checker(RequestError)
@@ -37,10 +37,10 @@ def is_sampled(given: Parameters) -> bool:
 def make_readers(
     exchange: Exchange, values: Json, body: GenerateBody, *, stream: bool
 ) -> list[PartReader]:
-    """One for each of the `best_of` sequences."""
+    """Returns a reader for each of the `best_of` sequences."""
     service, given = exchange.service, parameters_of(body)
     exchange.check_fields(FIELDS, values)
-    refuse_unbuilt(values.get("parameters") or {}, _UNBUILT)
+    refuse_unsupported(values.get("parameters") or {}, _UNSUPPORTED)
     stop = _check.items("`stop`", [] if given.stop is None else given.stop)
     _check_parameters(given, len(stop), service.settings, stream)
     params = SamplingParams(
@@ -65,7 +65,7 @@ def make_readers(
         grammar=read_tgi_grammar("grammar", given.grammar),
     )
     prompt = _prompt(service, body.inputs, given)
-    # Unseeded repeats each get a seed of their own, which gives that sequence again alone.
+    # Each unseeded repeat gets a seed of its own, with which it can be reproduced alone.
     return choice_readers(exchange, [prompt] * (given.best_of or 1), params, conventions)
 
 
@@ -79,7 +79,7 @@ def _prompt(service: Service, inputs: str, given: Parameters) -> list[int]:
         raise invalid(f"`truncate` must be strictly positive and less than {limit}. Given: {count}")
     elif len(ids := service.encode(inputs)) > count:
         keeps_bos = count > 1 and service.encode("")[:1] == ids[:1]
-        ids = ids[:keeps_bos] + ids[keeps_bos - count :]
+        ids = ids[:1] + ids[1 - count :] if keeps_bos else ids[-count:]
     if len(ids) > limit:
         raise invalid(f"`inputs` must have less than {limit} tokens. Given: {len(ids)}")
     if len(ids) + (given.max_new_tokens or 0) > context:
@@ -100,7 +100,7 @@ def _check_parameters(
         raise invalid("`decoder_input_details` == true is not supported when streaming tokens")
     if not 0 < best_of <= settings.max_n:
         raise invalid(f"`best_of` must be > 0 and <= {settings.max_n}. Given: {best_of}")
-    # Here TGI takes any temperature for sampling, though at 1 its answers are greedy.
+    # In this check TGI counts any temperature as sampling, though at 1 it decodes greedily.
     if best_of > 1 and not is_sampled(given) and given.temperature is None:
         raise invalid("you must use sampling when `best_of` is > 1")
     if best_of > 1 and given.seed is not None:

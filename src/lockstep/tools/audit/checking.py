@@ -20,7 +20,7 @@ from lockstep.server.run import Run
 from lockstep.server.service import Service
 from lockstep.tools.audit.claims import Claim, read_claims
 from lockstep.tools.audit.comparing import first_difference
-from lockstep.tools.audit.findings import Departure, Finding, Token
+from lockstep.tools.audit.findings import Divergence, Finding, Token
 from lockstep.tools.audit.log import Logged, read_logged
 from lockstep.tools.audit.pairing import Pair
 from lockstep.tools.audit.watcher import Watcher
@@ -60,7 +60,7 @@ def finding_for(pair: Pair) -> "functools.partial[Finding]":
 async def check(
     answerer: Answerer, pair: Pair, logged: Logged, date: datetime.date | None
 ) -> Finding:
-    """`date` is the one that the auditor gave, which holds against the log's."""
+    """Answers the request again, and judges the record. A given `date` overrides the log's."""
     line, found = pair.line, finding_for(pair)
     assert line is not None
     if not (type(seed := logged.seed) is int and 0 <= seed <= MAX_SEED):
@@ -88,8 +88,8 @@ async def _answer_again(
     except ApiError as error:
         return found("unchecked", f"this run cannot answer the request: {error.message}")
     for watcher in exchange.watchers:
-        if watcher.departure is not None:
-            return found("differs", _describe(watcher.departure), token=watcher.departure)
+        if watcher.divergence is not None:
+            return found("differs", _describe(watcher.divergence), token=watcher.divergence)
     num_tokens = sum(len(watcher.token_ids) for watcher in exchange.watchers)
     if (count := len(logged.origin.token_ids or ())) > (num_choices := len(exchange.watchers)):
         return found("differs", f"the log has ids of {count} choices, and not of {num_choices}")
@@ -105,15 +105,15 @@ async def _answer_again(
     return found("confirmed", num_tokens=num_tokens)
 
 
-def _describe(departure: Departure) -> str:
+def _describe(divergence: Divergence) -> str:
     def words(token: Token | None, verb: str) -> str:
         if token is None:
             return "has ended"
         return f"{verb} {token.text!r}" + ("" if token.id is None else f" (id {token.id})")
 
     return (
-        f"token {departure.index} of choice {departure.choice}: the log "
-        f"{words(departure.logged, 'has')}, and the model {words(departure.actual, 'gives')}"
+        f"token {divergence.index} of choice {divergence.choice}: the log "
+        f"{words(divergence.logged, 'has')}, and the model {words(divergence.actual, 'gives')}"
     )
 
 
@@ -125,12 +125,12 @@ class _AuditExchange(LineExchange):
         self._values: Json = {}
 
     async def json(self) -> Json:
-        """The fingerprint says which model it is, whatever name it was served under."""
+        """Returns the body without the model's name, since the fingerprint identifies it."""
         values = self._values = await super().json()
         return values if is_from_text_generation(values) else values | {"model": None}
 
     def check_fields(self, fields: Fields, values: Mapping[str, Any]) -> None:
-        """A server that answered in spite of a misnamed field gave that field no effect."""
+        """Accepts any field, since a server that answered despite a misnamed one ignored it."""
 
     def start(self, readers: Sequence[Reader[Piece]], *, stream: bool = False) -> Run[Piece]:
         claims = read_claims(self._logged)[: len(readers)]

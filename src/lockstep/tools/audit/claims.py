@@ -17,12 +17,12 @@ from lockstep.tools.audit.log import Logged
 @dataclass(frozen=True)
 class Claim:
     token_ids: list[int] | None
-    # By the kinds of `Delta`, in the order in which a model writes them. Calls have arguments only.
+    # By the kind of `Delta`, in the order in which a model writes them. Calls give only arguments.
     texts: dict[str, str]
     is_partial: bool = False  # the answer would have gone on
 
     def guess(self, model: Model) -> list[int]:
-        """A model may spell a text with other tokens than its tokenizer does."""
+        """Returns draft tokens: the logged ids, or else the text's, which are only a guess."""
         ids = self.token_ids
         if ids is None:
             limit = model.full_context * model.tokenizer.max_token_chars
@@ -56,7 +56,7 @@ def _texts(choice: Json) -> dict[str, str]:
 
 
 def _pieces(choice: Json) -> Iterator[tuple[str, Any]]:
-    """Of a completion's choice, a chat completion's, or a response."""
+    """Yields each kind and text in a completion's choice, a chat's choice, or a response."""
     yield "text", choice.get("text")
     for message in _objects(choice, "message"):
         yield "reasoning", message.get("reasoning_content")

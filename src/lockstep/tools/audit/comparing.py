@@ -4,7 +4,7 @@ import re
 
 from lockstep.tools.audit.findings import Difference
 
-# What comes from the clock, chance, the cache or the server's settings. Indices are left out.
+# Fields that depend on the clock, chance, the cache or the server's settings, without indices.
 _UNCHECKED = {
     "id",
     "model",
@@ -21,10 +21,10 @@ _INDEX = re.compile(r"\[\d+\]")
 
 
 def first_difference(logged: object, actual: object, path: str = "") -> Difference | None:
-    """A null counts as a missing field, since clients add and drop them."""
+    """Returns the first field that differs. A null equals a missing field, as clients mix them."""
     children: list[tuple[object, object, str]]
     if isinstance(logged, dict) and isinstance(actual, dict):
-        prefix = path and path + "."
+        prefix = f"{path}." if path else ""
         children = [(logged.get(key), actual.get(key), prefix + key) for key in actual | logged]
     elif isinstance(logged, list) and isinstance(actual, list):
         pairs = zip(logged, actual, strict=False)

@@ -8,7 +8,7 @@ Verdict = Literal[
     "confirmed",
     "partial",  # the answer was broken off, and its tokens so far are confirmed
     "failed",  # the log has an error, and so nothing to confirm
-    "torn",  # by a kill, at the end of a file
+    "torn",  # the last line of a file was cut off by a kill
     "differs",
     "other_fingerprint",
     "unchecked",
@@ -18,11 +18,11 @@ Verdict = Literal[
 
 
 class Token(msgspec.Struct):
-    id: int | None  # None if the log has only text, which then goes on past the token
+    id: int | None  # None if the log has only text; `text` then runs on past the token
     text: str
 
 
-class Departure(msgspec.Struct):
+class Divergence(msgspec.Struct):
     """The first token of a choice that the model would not have given. None stands for the end."""
 
     choice: int
@@ -45,6 +45,6 @@ class Finding(msgspec.Struct):
     out_line: int | None
     verdict: Verdict
     message: str = ""
-    token: Departure | None = None
+    token: Divergence | None = None
     field: Difference | None = None
     num_tokens: int = 0  # that were confirmed

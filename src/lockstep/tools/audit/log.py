@@ -35,7 +35,7 @@ class Logged(msgspec.Struct):
 
     @property
     def answer(self) -> Json | None:
-        """Whatever its status says, since a reader of the log may not look at that."""
+        """Returns the answer's body, even under an error's status, which a reader may ignore."""
         if self.response is None or (body := self.response.body) is None:
             return None
         is_answer = self.response.status_code == 200 or "choices" in body or "output" in body
@@ -69,7 +69,7 @@ class Logged(msgspec.Struct):
 
 
 def read_logged(text: bytes) -> Logged:
-    """Raises ValueError, which says what the text is instead."""
+    """Decodes a record, or raises a ValueError that says what the text is instead."""
     try:
         logged = msgspec.json.decode(text, type=Logged)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

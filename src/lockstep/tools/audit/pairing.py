@@ -48,7 +48,7 @@ class _Head(msgspec.Struct):
 
 
 class Pairs:
-    """They may be gone through several times."""
+    """The requests, each paired with its record. They can be iterated several times."""
 
     def __init__(self, requests: Input, log: Input, max_line_bytes: int) -> None:
         self._requests, self._max_line_bytes = requests, max_line_bytes
@@ -68,7 +68,7 @@ class Pairs:
             yield from map(Entry._make, self._index.execute(f"{_ENTRIES} {where}"))
 
     def __iter__(self) -> Iterator[Pair]:
-        """In the order of the requests, and then the records that are left."""
+        """Yields the pairs in the order of the requests, and then the records that are left."""
         with _using_index():
             self._index.execute(
                 "REPLACE INTO unpaired SELECT id, is_duplicate, number FROM records"
@@ -117,7 +117,7 @@ class Pairs:
 
 
 def _breaks_off(text: bytes) -> bool:
-    """Not if a laxer reader than ours finds a whole record there, which must then be checked."""
+    """Returns whether the JSON is cut short, even for a lenient parser."""
     try:
         json.JSONDecoder(strict=False).raw_decode(text.decode(errors="replace"))
     except (ValueError, RecursionError) as error:

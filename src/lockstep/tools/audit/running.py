@@ -28,7 +28,7 @@ _FINDING_BYTES = 1024
 def run_audit(
     model: str, source: Path, log: Path, flags: Mapping[str, Any]
 ) -> Generator[Finding, None, None]:
-    """`flags` are engine options and limits. All that needs no model is checked first."""
+    """Yields the findings. `flags` are engine options and limits. The model is loaded last."""
     job = Job.parse(model, flags, None)
     max_bytes = job.settings.max_body_size
     with contextlib.ExitStack() as stack:
@@ -53,7 +53,7 @@ class _Audit:
         self._why_not: dict[str | None, str] = {None: "the answer names no fingerprint"}
 
     def findings(self, contexts: Mapping[str, int | None]) -> Generator[Finding, None, None]:
-        """What needs no model comes with the last fingerprint, in the order of the requests."""
+        """Yields findings by fingerprint. Those that need no model come with the last one."""
         job, expected = self._job, self._job.options.expect_fingerprint
         wanted = list(contexts) if expected is None else [expected]
         for fingerprint in wanted:

@@ -1,4 +1,4 @@
-"""Reads a choice as its dialect does, and ends it at the first token that leaves the log."""
+"""Reads a choice as its dialect does, and ends it at the first token that differs from the log."""
 
 import bisect
 import itertools
@@ -15,7 +15,7 @@ from lockstep.engine.request import Update
 from lockstep.loading.model import Model
 from lockstep.server.openai.common import token_text
 from lockstep.tools.audit.claims import Claim
-from lockstep.tools.audit.findings import Departure, Token
+from lockstep.tools.audit.findings import Divergence, Token
 
 _SHOWN_CHARS = 24
 
@@ -24,9 +24,9 @@ class Watcher(Generic[Piece]):
     def __init__(self, model: Model, reader: Reader[Piece], claim: Claim, choice: int) -> None:
         self.request = replace(reader.request, expected=claim.guess(model))
         self.token_ids: list[int] = []
-        self.departure: Departure | None = None
+        self.divergence: Divergence | None = None
         self._model, self._reader, self._claim, self._choice = model, reader, claim, choice
-        self._num_chars: Counter[str] = Counter()  # of each of the claim's texts, that were right
+        self._num_chars: Counter[str] = Counter()  # that matched, in each of the claim's texts
         self._is_over = False
 
     def read(self, update: Update) -> Piece:
@@ -60,13 +60,13 @@ class Watcher(Generic[Piece]):
                     self._check_text(kind, text)
         elif index < len(logged):
             if logged[index] != self.token_ids[index]:
-                self._depart(index, self._token(logged[index]))
+                self._diverge(index, self._token(logged[index]))
             self._is_over |= self._claim.is_partial and index == len(logged) - 1
-        elif self._claim.is_partial:  # and this choice had not begun
+        elif self._claim.is_partial:  # the log ends before this choice began
             self.token_ids.pop()
             self._is_over = True
         else:
-            self._depart(index, None)
+            self._diverge(index, None)
 
     def _check_text(self, kind: str, text: str) -> None:
         logged, start = self._claim.texts[kind], self._num_chars[kind]
@@ -75,10 +75,10 @@ class Watcher(Generic[Piece]):
             return
         count = next(i for i, char in enumerate(text) if not logged.startswith(char, start + i))
         index, num_right = self._find_token(text, count)
-        self._depart(index, self._rest_of(logged, max(0, start + count - num_right)))
+        self._diverge(index, self._rest_of(logged, max(0, start + count - num_right)))
 
     def _find_token(self, text: str, offset: int) -> tuple[int, int]:
-        """The one that wrote that character, and how many characters it wrote before it.
+        """Returns the index of the token that wrote `text[offset]`, and the offset within it.
 
         It need not be the last token, since a reader may hold text back.
         """
@@ -92,19 +92,19 @@ class Watcher(Generic[Piece]):
         return index, len(spelt[starts[index] : place].decode(errors="ignore"))
 
     def _check_end(self) -> None:
-        """The answer has ended, so the log must too."""
+        """Checks that the log ends where the answer has."""
         logged, index = self._claim.token_ids, len(self.token_ids)
         if logged is not None:
             if index < len(logged):
-                self._depart(index, self._token(logged[index]))
+                self._diverge(index, self._token(logged[index]))
             return
         for kind, text in self._claim.texts.items():
             if not self._is_over and (rest := self._rest_of(text, self._num_chars[kind])):
-                self._depart(index, rest)
+                self._diverge(index, rest)
 
-    def _depart(self, index: int, logged: Token | None) -> None:
+    def _diverge(self, index: int, logged: Token | None) -> None:
         actual = self._token(self.token_ids[index]) if index < len(self.token_ids) else None
-        self.departure, self._is_over = Departure(self._choice, index, logged, actual), True
+        self.divergence, self._is_over = Divergence(self._choice, index, logged, actual), True
 
     def _token(self, id: int) -> Token:
         is_known = 0 <= id < self._model.vocab_size
@@ -116,7 +116,7 @@ class Watcher(Generic[Piece]):
 
 
 def _texts_in(piece: object) -> Iterator[tuple[str, str]]:
-    """As each dialect writes them: chat joins its items by line breaks, and Responses does not."""
+    """Yields each kind and text in a piece. Chat joins items by line breaks; Responses does not."""
     match piece:
         case Part():
             yield "text", piece.text

@@ -1,4 +1,4 @@
-"""Puts a line to the server's own handler, with no socket, and makes its answer repeatable."""
+"""Passes a line to the server's own handler, with no socket, and makes its answer repeatable."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,7 @@ from lockstep.tools.batch.job import Job
 from lockstep.tools.batch.lines import URLS, Line, Problem
 from lockstep.tools.batch.records import Origin, Record, Reply
 
-# The engine is given as many answers again as it can run, so a place that falls free is filled.
+# The engine is given twice the answers that it can run, so a place that falls free is filled.
 MAX_QUEUED = 2 * MAX_RUNNING
 _POLL_SECONDS = 0.05
 _HANDLERS = {x.path: x.handler for x in [*openai.ROUTES, *responses.ROUTES] if x.path in URLS}
@@ -38,25 +38,25 @@ _log = logging.getLogger("lockstep")
 
 
 class Answerer:
-    """Any thread may submit."""
+    """Answers lines on an event loop of its own. Any thread may submit them."""
 
     def __init__(self, service: Service, origin: Origin, loop: asyncio.AbstractEventLoop) -> None:
         self.service, self.origin = service, origin
         self._loop = loop
-        self._door = asyncio.Lock()
+        self._admission = asyncio.Lock()
 
     def submit(self, line: Line) -> Future[bytes]:
-        """The text of its record. It fails only if the engine has stopped."""
+        """Returns a future of the line's record, which fails only if the engine has stopped."""
         return self.run(self._answer(line))
 
     def run(self, work: Coroutine[None, None, Result]) -> Future[Result]:
-        """On the event loop, where it may `ask`."""
+        """Runs a coroutine on the event loop, where it may call `ask`."""
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     async def ask(self, exchange: "LineExchange") -> dict[str, msgspec.Raw]:
-        """Raises ApiError if this line fails, and LockstepError if every line would."""
-        # A line may be thousands of answers. Its handler queues them all before the next one looks.
-        async with self._door:
+        """Returns the answer. Raises ApiError if this line fails, LockstepError if all would."""
+        # A line may be thousands of answers. All are queued before the next line checks for room.
+        async with self._admission:
             while self.service.num_queued >= MAX_QUEUED:  # noqa: ASYNC110 - it has no event
                 await asyncio.sleep(_POLL_SECONDS)
         try:
@@ -75,7 +75,7 @@ class Answerer:
         return Record(line.id, line.custom_id, reply, problem, self.origin).text()
 
     async def _reply(self, line: Line) -> tuple[Reply, Problem | None]:
-        seed = int(_digest(self.origin.seed, line.custom_id)[:13], 16)  # 52 bits, as if drawn
+        seed = int(_digest(self.origin.seed, line.custom_id)[:13], 16)  # 52 bits, as random seeds
         exchange = LineExchange(self.service, line, seed)
         exchange.id = _digest(self.origin.fingerprint, self.origin.seed, line.id)
         try:
@@ -87,7 +87,7 @@ class Answerer:
 
 class LineExchange(Exchange):
     def __init__(self, service: Service, line: Line, seed: int) -> None:
-        """`seed` is for a body that names none."""
+        """Takes the `seed` to use if the body names none."""
         super().__init__(service, Request({"type": "http", "headers": []}), write_error)
         self.url, self.data = line.url, bytearray(line.body)
         self._own_seed = seed
@@ -103,7 +103,7 @@ class LineExchange(Exchange):
         return self._own_seed if given is None else given
 
     async def offload(self, work: Callable[[], Result]) -> Result:
-        """No client waits on this event loop, so a helper thread would only add its cost."""
+        """Runs `work` in place, since no client waits on this event loop."""
         return work()
 
 
@@ -118,7 +118,8 @@ def _repeatable(answer: dict[str, msgspec.Raw], request_id: str) -> Json:
         return body
     body["id"] = f"resp_{request_id}"
     body["created_at"] = body["usage"]["input_tokens_details"]["cached_tokens"] = 0
-    body["completed_at"] = body["completed_at"] and 0
+    if body["completed_at"] is not None:
+        body["completed_at"] = 0
     for index, item in enumerate(body["output"]):
         item["id"] = f"{item['id'].rpartition('_')[0]}_{_digest(request_id, index)}"
     return body
@@ -150,9 +151,9 @@ def open_answerer(job: Job) -> Iterator[Answerer]:
 
 
 def _start(job: Job) -> Started:
-    """Takes the context of earlier answers, if they had one of their own.
+    """Starts the engine, and again with the context of the earlier answers if that differs.
 
-    It is not asked for at once, since that would need a KV cache that holds all of it.
+    Asking for that context from the start would need a KV cache that holds all of it.
     """
     started = start_in_worker(job.model, job.options, job.settings.step_timeout, job.num_engines)
     own, earlier = started.model.full_context, job.earlier_context
@@ -166,7 +167,7 @@ def _start(job: Job) -> Started:
 
 @contextlib.contextmanager
 def _event_loop() -> Iterator[asyncio.AbstractEventLoop]:
-    """On a thread of its own. Leaving cancels its tasks."""
+    """Runs an event loop on a thread of its own. Leaving the block cancels its tasks."""
     started: Future[asyncio.AbstractEventLoop] = Future()
     stop = asyncio.Event()
 

@@ -31,13 +31,13 @@ _CHUNK_BYTES = 1 << 20
 class Text(NamedTuple):
     """A line that is not blank."""
 
-    number: int  # as an editor counts
+    number: int  # from 1, as in an editor
     data: bytes | None  # in UTF-8, or None if it is too long
     is_ended: bool  # by a line break
 
 
 class Input:
-    """It has the length that it had when it was opened, so another program may append to it."""
+    """An input file, up to the length that it had on opening. Others may append to it."""
 
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self.path = path
@@ -46,7 +46,7 @@ class Input:
         self._checksums = array("Q")  # of each chunk, from its first reading
 
     def texts(self, max_bytes: int) -> Iterator[Text]:
-        """Raises LockstepError before it would give anything that has changed."""
+        """Yields the lines that are not blank, or raises LockstepError if the file has changed."""
         file = open_text(io.BufferedReader(_Chunks(self._chunks())), newline="\n")
         # Bad bytes stay bad, so that only their own line fails.
         errors = "surrogateescape" if file.encoding.startswith("utf-8") else "surrogatepass"
@@ -60,7 +60,7 @@ class Input:
                     while line and not line.endswith("\n"):
                         line = file.readline(_CHUNK_BYTES)
                     yield Text(number, None, bool(line))
-                elif data := data.removeprefix("\ufeff".encode()).strip():  # as in joined files
+                elif data := data.removeprefix("\ufeff".encode()).strip():  # joined files have BOMs
                     yield Text(number, data, line.endswith("\n"))
         except UnicodeDecodeError as error:
             raise LockstepError(not_text(self.path, error)) from None
@@ -96,7 +96,7 @@ class _Chunks(io.RawIOBase):
 
 @contextlib.contextmanager
 def open_input(path: Path) -> Iterator[Input]:
-    """A pipe is copied to a file, so that it can be counted and never holds up a run."""
+    """Opens the input. A pipe is first copied to a file, so that it can be read again."""
     with contextlib.ExitStack() as stack:
         file: BinaryIO = stack.enter_context(path.open("rb"))
         if not file.seekable():

@@ -19,12 +19,12 @@ class Job:
     model: str
     options: EngineOptions  # with a date, so that a run does not notice midnight
     settings: ServerSettings  # with a default seed
-    earlier_context: int | None  # of the output, if it has been begun
+    earlier_context: int | None  # the context of the output's records, if it has any
     num_engines: int = 1  # that share one machine's memory
 
     @classmethod
     def parse(cls, model: str, flags: Mapping[str, Any], earlier: Origin | None) -> Self:
-        """What the flags leave open is as it was in the run that began the output."""
+        """Validates the flags. Those not given are as in the run that began the output."""
         defaults = {"default_seed": 0, "date": today(), "max_queue": MAX_COUNT}
         name, context = model, None
         if earlier is not None:

@@ -16,7 +16,7 @@ URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 
 
 class Problem(msgspec.Struct):
-    """OpenAI's `BatchError`."""
+    """A line's error, in the form of OpenAI's `BatchError`."""
 
     code: str
     message: str
@@ -29,7 +29,7 @@ class Problem(msgspec.Struct):
 
 
 class Line(msgspec.Struct):
-    number: int  # as an editor counts
+    number: int  # from 1, as in an editor
     id: str  # of its record
     custom_id: str | None = None
     url: str = ""
@@ -97,7 +97,7 @@ def _string(fields: dict[str, msgspec.Raw], name: str) -> str:
 
 
 class _CustomIds:
-    """On disk, since there may be any number. SQLite unlinks its file as soon as it is open."""
+    """The custom ids seen so far, in a temporary database since there may be any number."""
 
     def __init__(self) -> None:
         self._database = sqlite3.connect("", check_same_thread=False)
@@ -107,7 +107,7 @@ class _CustomIds:
         )
 
     def claim(self, custom_id: str, number: int) -> int:
-        """The number of the first line that has it."""
+        """Notes the id, and returns the number of the first line that has it."""
         key = custom_id.encode()
         try:
             self._database.execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", (key, number))

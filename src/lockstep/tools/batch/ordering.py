@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from lockstep.tools.batch.lines import Line
 
-# Of the lines that are under way, and the records that wait behind one of them.
+# The limit for lines that are under way, and for records that wait behind one of them.
 MAX_HELD_BYTES = 64 << 20
 
 Asked = TypeVar("Asked")
@@ -24,7 +24,7 @@ def in_order(
     max_unfinished: int,
     size_of: Callable[[Any], int] = _size_of,
 ) -> Iterator[Answered]:
-    """A long answer holds up the writing of those after it, but not their making."""
+    """Yields results in order. A long answer delays the yielding of later ones, not their work."""
     finished: queue.SimpleQueue[Future[Answered]] = queue.SimpleQueue()
     unfinished: dict[Future[Answered], tuple[int, int]] = {}  # each with its index and size
     records: dict[int, Answered] = {}

@@ -25,7 +25,7 @@ _REMEDIES = {
 
 
 class Output:
-    """Nothing in the file changes before `begin`."""
+    """An output file that may already hold records. Nothing in it changes before `begin`."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._path = file, Path(file.name)
@@ -33,12 +33,12 @@ class Output:
         self.origin: Origin | None = None
         self.num_records = self.num_errors = self.num_cut_short = 0
         self.first_error: Problem | None = None
-        self._kept_bytes: int | None = None  # if not all are: a torn record is dropped
+        self._kept_bytes: int | None = None  # where to truncate, to drop a torn record
         self._lacks_newline = self._has_begun = False
 
     def skip_answered(self, lines: Iterator[Line], input_name: str) -> Iterator[Line]:
-        """Checks the file's records against their lines, and gives the lines that are left."""
-        if self._holds_only_errors():  # which must not stand in the way of a corrected run
+        """Checks the file's records against their lines, and returns the lines that are left."""
+        if self._holds_only_errors():  # they must not block a corrected run
             self._kept_bytes = 0
             return lines
         self._file.seek(0)
@@ -79,11 +79,11 @@ class Output:
 
     @property
     def is_worthless(self) -> bool:
-        """Whether it is known to hold no answer."""
+        """Returns whether the file is known to hold no answer."""
         return self._size == 0 or (self._has_begun and self.num_records == self.num_errors)
 
     def check_in_place(self) -> None:
-        """Writing to a file that was removed or emptied gives no error by itself."""
+        """Raises if the file was removed or changed, which writing to it would not report."""
         own = os.fstat(self._file.fileno())
         with contextlib.suppress(FileNotFoundError):
             if os.path.samestat(self._path.stat(), own) and own.st_size == self._size:
@@ -97,7 +97,7 @@ class Output:
         return False
 
     def _write(self, data: bytes) -> None:
-        """Past the file's buffer, so that a kill loses nothing and a failure is met once."""
+        """Writes unbuffered, so that a kill loses nothing and an error is raised only once."""
         self.check_in_place()
         self._size += len(data)
         try:
@@ -107,7 +107,7 @@ class Output:
             raise LockstepError(f"cannot write {self._file.name}: {error.strerror}") from None
 
     def _check(self, origin: Origin) -> None:
-        """The first one that it sees holds for the whole file."""
+        """Refuses an origin that differs from the first one in the file."""
         self.origin = self.origin or origin
         for name, remedy in _REMEDIES.items():
             if (old := getattr(self.origin, name)) != (new := getattr(origin, name)):
@@ -129,14 +129,14 @@ class Output:
 
 
 def _may_begin(line: Line, text: bytes) -> bool:
-    """Whether the text is the start of that line's record. A power cut may leave zeros."""
+    """Returns whether the text is the start of that line's record, maybe padded with zeros."""
     start = start_of(line.id)
     return start.startswith(text.rstrip(b"\0")[: len(start)])
 
 
 @contextlib.contextmanager
 def open_output(path: Path, source: Path) -> Iterator[Output]:
-    """Creates it if need be, and holds it against other runs. It is not kept without an answer."""
+    """Opens and locks the output, creating it if need be. It is deleted if it gets no answer."""
     if path.exists():
         if path.samefile(source):
             raise LockstepError(f"{path} is the input; name another file for the output")
@@ -161,7 +161,7 @@ def open_output(path: Path, source: Path) -> Iterator[Output]:
 
 
 def _mode_like(source: Path, folder: Path) -> int:
-    """Answers repeat their prompts, so no one may read them who may not read the input."""
+    """Returns a file mode no more open than the input's, since answers repeat their prompts."""
     status, place = source.stat(), folder.stat()
     group = place.st_gid if place.st_mode & stat.S_ISGID else os.getegid()
     return 0o600 | (status.st_mode & (0o066 if status.st_gid == group else 0o006))

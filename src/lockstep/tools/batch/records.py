@@ -15,7 +15,7 @@ _CUT_SHORT = re.compile(rb'"finish_reason":"length"|"reason":"max_output_tokens"
 
 
 class Origin(msgspec.Struct, kw_only=True):
-    """All that an answer depends on besides its line. Each record has it, so any cut is whole."""
+    """All that an answer depends on besides its line. Every record has it, to stand alone."""
 
     version: int = VERSION
     model: str
@@ -40,7 +40,7 @@ class Record(msgspec.Struct):
 
     @property
     def is_cut_short(self) -> bool:
-        """Whether an answer in it was ended by its length limit."""
+        """Returns whether an answer in the record was ended by its length limit."""
         return self.response is not None and _CUT_SHORT.search(self.response.body) is not None
 
     def text(self) -> bytes:
@@ -56,12 +56,12 @@ class _Versioned(msgspec.Struct):
 
 
 def start_of(id: str) -> bytes:
-    """How the text of that record begins."""
+    """Returns the first bytes of the record with this id."""
     return b'{"id":"%b",' % id.encode()
 
 
 def read_record(text: bytes) -> Record:
-    """Raises ValueError, which says what the text is instead."""
+    """Decodes a record, or raises a ValueError that says what the text is instead."""
     try:
         version = msgspec.json.decode(text, type=_Versioned).lockstep.version
         if version == VERSION:

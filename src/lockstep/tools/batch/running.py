@@ -1,4 +1,4 @@
-"""From an input file to its output, or to what that still lacks."""
+"""Answers an input file, or those of its lines that the output still lacks."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -32,7 +32,7 @@ def run_here(job: Job, lines: Iterator[Line]) -> Iterator[Answers]:
 def run_batch(
     model: str, source: Path, target: Path, flags: Mapping[str, Any], run: Runner = run_here
 ) -> Summary:
-    """`flags` are engine options and server settings. All that needs no model is checked first."""
+    """Runs a batch. `flags` are engine options and server settings. The model is loaded last."""
     max_bytes = Job.parse(model, flags, None).settings.max_body_size
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(open_input(source))
@@ -53,7 +53,7 @@ def run_batch(
             for record in records:
                 output.append(record)
                 advance(1)
-        file.check_unchanged()  # a short one has been read to its end long since
+        file.check_unchanged()  # a short file was read to its end long ago
     counts = output.num_records, num_earlier, output.num_errors, output.num_cut_short
     return Summary(*counts, output.first_error)
 

@@ -18,7 +18,7 @@ class Token:
 
     @property
     def bits(self) -> tuple[str | None, list[tuple[int | str, str]]]:
-        """Of the logprobs. `==` on floats would take 0.0 for -0.0, and no NaN for itself."""
+        """Returns the logprobs in hex, since `==` equates 0.0 with -0.0, and no NaN with itself."""
         own = None if self.logprob is None else self.logprob.hex()
         return own, [(key, logprob.hex()) for key, logprob in self.alternatives]
 
@@ -63,8 +63,8 @@ def compare(pairs: Sequence[Pair]) -> Comparison:
     return Comparison(
         num_answers=len(pairs),
         num_tokens=sum(len(expected.tokens) for expected, _ in pairs),
-        num_differing=sum(map(any, places)),
-        num_parted=sum(in_text is not None for _, in_text in places),
+        num_differing=sum(1 for both in places if any(both)),
+        num_parted=sum(1 for _, in_text in places if in_text is not None),
         largest_logprob_difference=max(filter(math.isfinite, gaps), default=None),
         first_in_logprobs=next(filter(None, (in_logprobs for in_logprobs, _ in places)), None),
         first_in_text=next(filter(None, (in_text for _, in_text in places)), None),
@@ -72,7 +72,7 @@ def compare(pairs: Sequence[Pair]) -> Comparison:
 
 
 def count_common(first: Sequence[object], second: Sequence[object]) -> int:
-    """The length of the start that both have."""
+    """Returns the length of the common prefix."""
     differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))
 
@@ -82,7 +82,7 @@ def count_common_tokens(first: Answer, second: Answer) -> int:
 
 
 def _in_same_context(expected: Answer, actual: Answer) -> list[tuple[Token, Token]]:
-    """After the first tokens that differ, logprobs are about different texts."""
+    """Pairs tokens up to the first that differ. Later logprobs are about different texts."""
     stop = count_common_tokens(expected, actual) + 1
     return list(zip(expected.tokens[:stop], actual.tokens[:stop], strict=False))
 

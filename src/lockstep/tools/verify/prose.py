@@ -1,4 +1,4 @@
-"""What prompts are cut from. A change to it changes every digest."""
+"""The text that prompts are cut from. A change to it changes every digest."""
 
 PROSE = (
     "The keeper of the lock at Marlow Bend wrote down the height of the river every morning for "

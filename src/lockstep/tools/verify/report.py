@@ -1,4 +1,4 @@
-"""The results as a table or as JSON. What a server or a model wrote stays text."""
+"""Writes the results as a table or as JSON, escaping whatever a server or a model wrote."""
 
 import json
 from collections import Counter
@@ -49,7 +49,7 @@ def summary(rows: Sequence[Row]) -> str:
 
 
 def as_json(facts: dict[str, str], rows: Sequence[Row]) -> str:
-    """In ASCII. A logprob that is not finite becomes null."""
+    """Returns the results as JSON in ASCII. A logprob that is not finite becomes null."""
     document = {"version": 1, **facts, "verdict": overall(rows), "axes": list(map(asdict, rows))}
     return json.dumps(json.loads(json.dumps(document), parse_constant=lambda _: None))
 

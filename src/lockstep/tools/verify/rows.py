@@ -1,4 +1,4 @@
-"""From what an axis did to its verdict. Only answers that were put to the test are "same"."""
+"""Gives each axis its verdict. It is "same" only if the axis was really exercised."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -31,11 +31,11 @@ class Row:
 class Verification(Protocol):
     @property
     def facts(self) -> dict[str, str]:
-        """What is being verified."""
+        """Returns the facts that say what is being verified."""
 
     @property
     def identity(self) -> dict[str, str]:
-        """Once the rows are done: what to compare between machines."""
+        """Returns what to compare between machines, once the rows are done."""
 
     def rows(self) -> Iterator[Row]: ...
 

@@ -1,4 +1,4 @@
-"""One response, from its first event to its last. A whole one is what the last event holds."""
+"""Writes one response as events. An unstreamed response is what the last event holds."""
 
 import contextlib
 import itertools
@@ -20,8 +20,8 @@ from lockstep.server.exchange import Exchange
 from lockstep.server.openai.common import sampling_params
 from lockstep.server.openai.responses.items import give_ids
 from lockstep.server.openai.responses.output import Output
-from lockstep.server.openai.responses.question import Question
 from lockstep.server.openai.responses.reading import TextLogprobs, TokenwiseReader
+from lockstep.server.openai.responses.request import ResponseRequest
 from lockstep.server.run import Run
 from lockstep.server.wire import KEEP_ALIVE, encode, named_events
 
@@ -41,8 +41,8 @@ _MAX_TOKENS = re.compile(r"(?<!\S)max_tokens(?![^\s,;])")
 
 
 @contextlib.contextmanager
-def _in_own_words() -> Iterator[None]:
-    """The checks that all dialects share have another name for the limit."""
+def _renaming_max_tokens() -> Iterator[None]:
+    """Renames `max_tokens` to `max_output_tokens` in the errors of the shared checks."""
     try:
         yield
     except RequestError as error:
@@ -50,31 +50,31 @@ def _in_own_words() -> Iterator[None]:
 
 
 class ResponseAnswer:
-    def __init__(self, exchange: Exchange, question: Question) -> None:
-        self._exchange, self._question = exchange, question
-        service, body = exchange.service, question.body
-        with _in_own_words():
+    def __init__(self, exchange: Exchange, request: ResponseRequest) -> None:
+        self._exchange, self._request = exchange, request
+        service, body = exchange.service, request.body
+        with _renaming_max_tokens():
             params = sampling_params(
                 service, body, max_tokens=body.max_output_tokens, logprobs=body.top_logprobs
             )
-        turn = Turn(service.builder, service.model, question.conversation())
+        turn = Turn(service.builder, service.model, request.conversation())
         salt = exchange.cache_salt(body.cache_salt)
         conventions = Conventions(cache_salt=salt, grammar=turn.grammar)
-        with _in_own_words():
+        with _renaming_max_tokens():
             (parts,) = choice_readers(exchange, [turn.prompt], params, conventions)
         self.reader = TokenwiseReader(turn.reader(parts))
-        self._own_ids = give_ids(question.items, question.earlier_items)
-        self._output = Output(parts.request, question.toolbox)
-        self._logprobs = TextLogprobs(service) if question.wants_logprobs else None
+        self._own_ids = give_ids(request.items, request.earlier_items)
+        self._output = Output(parts.request, request.toolbox)
+        self._logprobs = TextLogprobs(service) if request.wants_logprobs else None
         # Several events and the store repeat the request's tools and every logprob.
         exchange.memory.take(3 * len(exchange.data))
         self._token_bytes = 0 if service.recorder is None else costs.PIECE
-        if question.wants_logprobs:
+        if request.wants_logprobs:
             self._token_bytes += 2 * costs.DESCRIBED * (1 + (body.top_logprobs or 0))
         self._numbers = itertools.count()
         self._token_ids: list[int] = []
         self._num_cached_tokens = self._num_reasoning_tokens = 0
-        # It is replaced and never altered, like the items.
+        # Events refer to this dict, so it is replaced and never changed in place.
         self._response = self._new_response() | ({"date": turn.date} if turn.date else {})
 
     async def whole(self, run: Run[list[TurnPart]]) -> Response:
@@ -108,7 +108,7 @@ class ResponseAnswer:
         yield await offload(lambda: self._write(closing))
 
     def transcribe(self, pieces: object) -> bytes | None:
-        """None if the client left before the last event was made."""
+        """Returns the response's JSON for the recording, or None if it was never finished."""
         return None if self._response["usage"] is None else encode(self._with_token_ids())
 
     def _events(self, pieces: list[TurnPart]) -> list[Json]:
@@ -135,7 +135,7 @@ class ResponseAnswer:
             details = {"reason": "max_output_tokens" if is_too_long else None}
             self._end(status="incomplete", incomplete_details=details)
         else:
-            events = self._output.say_something() + self._output.close("completed")
+            events = self._output.ensure_message() + self._output.close("completed")
             self._end(status="completed", completed_at=int(time.time()))
         return events
 
@@ -160,21 +160,21 @@ class ResponseAnswer:
         self._response = self._response | {"output": self._output.items, "usage": usage, **fields}
 
     async def _store(self) -> None:
-        if self._question.is_stored:
+        if self._request.is_stored:
             store, caller = self._exchange.service.store, self._exchange.caller
-            await store.save(caller, self._response, self._question.items, self._own_ids)
+            await store.save(caller, self._response, self._request.items, self._own_ids)
 
     def _with_token_ids(self) -> Json:
-        """They are not stored, since a chain's prompts grow with the square of its length."""
+        """Adds the token ids if asked. They are not stored, as a chain's grow quadratically."""
         ids = {"prompt_token_ids": self.reader.request.prompt, "token_ids": self._token_ids}
-        return self._response | ids if self._question.body.return_token_ids else self._response
+        return self._response | ids if self._request.body.return_token_ids else self._response
 
     def _write(self, events: list[Json]) -> bytes:
         return named_events(event | {"sequence_number": next(self._numbers)} for event in events)
 
     def _new_response(self) -> Json:
-        service, question = self._exchange.service, self._question
-        body, sampling = question.body, self.reader.request.sampling
+        service, request = self._exchange.service, self._request
+        body, sampling = request.body, self.reader.request.sampling
         return {
             "id": f"resp_{secrets.token_hex(16)}",
             "object": "response",
@@ -193,11 +193,11 @@ class ResponseAnswer:
             "metadata": body.metadata or {},
             "parallel_tool_calls": body.parallel_tool_calls is not False,
             "reasoning": {"effort": body.reasoning and body.reasoning.effort, "summary": None},
-            "store": question.is_stored,
+            "store": request.is_stored,
             "temperature": sampling.temperature,
-            "text": {"format": question.format},
+            "text": {"format": request.format},
             "tool_choice": body.tool_choice or "auto",
-            "tools": question.toolbox.declared,
+            "tools": request.toolbox.declared,
             "top_logprobs": body.top_logprobs or 0,
             "top_p": sampling.top_p if body.top_p is None else body.top_p,
             "truncation": body.truncation or "disabled",

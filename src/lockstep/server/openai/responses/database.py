@@ -39,7 +39,7 @@ _MAGIC = b"SQLite format 3\0"
 _PRIVATE = 0o600
 # Deleting rewrites a response's pages, and those of some indexes. One more may wait in the log.
 _RESERVE_PER_BYTE, _RESERVE_FOR_INDEXES = 3, 96 << 10
-_LOG_INDEX_BYTES = 32 << 10  # which opening the file takes
+_LOG_INDEX_BYTES = 32 << 10  # opening the file needs this much
 
 
 class Reserve:
@@ -50,21 +50,21 @@ class Reserve:
         self._largest_bytes = 0
 
     def keep(self, response_bytes: int = 0) -> None:
-        """Takes enough to delete a response of that size. Raises OSError if the disk is full."""
+        """Reserves enough to delete a response of that size, or raises OSError on a full disk."""
         largest = max(self._largest_bytes, response_bytes)
         with os.fdopen(os.open(self._path, os.O_RDWR | os.O_CREAT, _PRIVATE), "rb") as file:
             os.posix_fallocate(file.fileno(), 0, _RESERVE_PER_BYTE * largest + _RESERVE_FOR_INDEXES)
         self._largest_bytes = largest
 
     def release(self, num_bytes: int | None = None) -> None:
-        """Gives up that much of it, or all."""
+        """Frees that many bytes of the reserve, or all of it."""
         with contextlib.suppress(FileNotFoundError):
             size = self._path.stat().st_size
             os.truncate(self._path, 0 if num_bytes is None else max(0, size - num_bytes))
 
 
 def open_database(path: str | None) -> sqlite3.Connection:
-    """In memory if there is no path. A file that is refused is left as it was."""
+    """Opens the file, or a database in memory if there is no path. A refused file is unchanged."""
     try:
         with contextlib.ExitStack() as on_failure:
             if path is not None:
@@ -96,7 +96,7 @@ def transaction(database: sqlite3.Connection, *, writes: bool) -> Iterator[None]
 
 
 def _check_file(path: Path) -> None:
-    """By its header, since SQLite may write to a database merely on opening it."""
+    """Checks the file's header directly, since SQLite may write to a database on opening it."""
     if path.exists() and not stat.S_ISREG(path.stat().st_mode):
         raise ValueError("it is not a regular file")
     with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, _PRIVATE), "rb") as file:

@@ -34,7 +34,7 @@ def new_id(kind: str) -> str:
 
 
 def read_items(given: object) -> list[Json]:
-    """References stay as they are, and an item has an id only if the client gave it one."""
+    """Checks and normalises input items. It resolves no references, and makes no ids."""
     if isinstance(given, str):
         given = [{"role": "user", "content": given}]
     if not isinstance(given, list):
@@ -44,7 +44,7 @@ def read_items(given: object) -> list[Json]:
 
 
 def give_ids(items: Iterable[Json], earlier: Iterable[Json]) -> set[str]:
-    """Paging needs each id of a conversation to be there once. Returns the new ones."""
+    """Gives new ids to items whose id is missing or taken, as paging needs, and returns them."""
     taken, made = {item["id"] for item in earlier}, set()
     for item in items:
         if not item["id"] or item["id"] in taken:
@@ -55,7 +55,7 @@ def give_ids(items: Iterable[Json], earlier: Iterable[Json]) -> set[str]:
 
 
 def check_outputs(items: Iterable[Json], earlier: Iterable[Json]) -> None:
-    """A conversation's own check would count messages, which the client never sent."""
+    """Refuses a tool's output that answers no call, naming the item as the client sent it."""
     ids = {item["call_id"] for item in earlier if item["type"] in CALL_TEXT}
     for index, item in enumerate(items):
         if item["type"] in CALL_TEXT:
@@ -68,11 +68,11 @@ def check_outputs(items: Iterable[Json], earlier: Iterable[Json]) -> None:
 
 
 def as_messages(items: Iterable[Json]) -> list[Json]:
-    """The items of one answer become one message, as they would be in a chat completion."""
+    """Returns chat messages for the items. Those of one answer become one message."""
     groups: list[list[Json]] = []
     has_call = False  # then the message lasts until the results, which must come next
     for item in items:
-        if groups and _is_said(item) and (has_call or _continues(groups[-1][-1], item)):
+        if groups and _is_from_assistant(item) and (has_call or _continues(groups[-1][-1], item)):
             groups[-1].append(item)
         else:
             groups.append([item])
@@ -150,13 +150,13 @@ def _read_parts(name: str, parts: object, kind: str) -> list[Json]:
     return checked
 
 
-def _is_said(item: Json) -> bool:
+def _is_from_assistant(item: Json) -> bool:
     return item["type"] in ("reasoning", *CALL_TEXT) or item.get("role") == "assistant"
 
 
 def _continues(before: Json, item: Json) -> bool:
     if before.get("role") != "assistant":
-        return _is_said(before)
+        return _is_from_assistant(before)
     if item["type"] in CALL_TEXT:
         return before.get("phase") != "final_answer"
     return before.get("phase") == item.get("phase") == "commentary"

@@ -18,13 +18,13 @@ _TEXT_EVENTS = {
 
 
 class Output:
-    """An event never changes once it is made, so items are replaced rather than altered."""
+    """A response's output items. Events refer to them, so they are replaced and never changed."""
 
     def __init__(self, request: Request, toolbox: Toolbox) -> None:
         self.items: list[Json] = []
         self._request = request
         self._toolbox = toolbox
-        self._open: int | None = None  # the deltas' number for the last item, until it is closed
+        self._open: int | None = None  # the last item's number in the deltas, while it is open
         self._texts: list[str] = []
         self._logprobs: list[Json] = []
 
@@ -39,8 +39,8 @@ class Output:
             events.append(self._text_event("delta", {"delta": delta.text}, logprobs))
         return events
 
-    def say_something(self) -> list[Json]:
-        """An empty answer is still the assistant's turn, and clients look for its message."""
+    def ensure_message(self) -> list[Json]:
+        """Adds an empty message if there is no item at all, since clients look for one."""
         return [] if self.items else self.add(Delta(0, "text", ""), [])
 
     def close(self, status: Status, *, before_call: bool = False) -> list[Json]:
@@ -54,7 +54,7 @@ class Output:
         else:
             item["content"] = [self._part(text, self._logprobs)]
             events.append(self._event("content_part.done", {"part": item["content"][0]}))
-        if item["type"] == "message" and "phase" not in item:  # its format has no channels
+        if item["type"] == "message" and "phase" not in item:  # the format has no channels
             if before_call or any(earlier["type"] in CALL_TEXT for earlier in self.items):
                 item["phase"] = "commentary"
             elif status == "completed":

@@ -43,13 +43,13 @@ class TextLogprobs:
         self._special_ids = frozenset(service.model.tokenizer.special_ids.values())
         self._unclaimed: list[TokenScore] = []
         self._item = -1
-        self._num_owed = 0  # bytes of that item's text beyond those of its tokens
+        self._num_owed = 0  # bytes of that item's text that no token covers yet
 
     def add(self, tokens: Sequence[TokenScore]) -> None:
         self._unclaimed += [token for token in tokens if token.token_id not in self._special_ids]
 
     def of(self, delta: Delta) -> list[Json]:
-        """Text may have been held back for some tokens, so it takes the last ones that cover it."""
+        """Returns the logprobs of the latest tokens that cover the delta's text."""
         if delta.item != self._item:
             self._item, self._num_owed = delta.item, 0
         self._num_owed += len(delta.text.encode())

@@ -5,11 +5,11 @@ from typing import NoReturn
 from starlette.responses import Response
 
 from lockstep.base.checks import shown
-from lockstep.server.bodies import refuse_unbuilt
+from lockstep.server.bodies import refuse_unsupported
 from lockstep.server.errors import invalid
 from lockstep.server.exchange import Exchange
 from lockstep.server.openai.responses.answering import ResponseAnswer
-from lockstep.server.openai.responses.question import read_question
+from lockstep.server.openai.responses.request import read_request
 from lockstep.server.openai.responses.schemas import (
     DeletedResponse,
     InputTokens,
@@ -26,25 +26,25 @@ from lockstep.server.wire import EventStream, json_response
 async def create_response(exchange: Exchange) -> Response:
     values = await exchange.json()
     exchange.take_place()
-    question = await read_question(exchange, values)
-    if question.is_stored:
+    request = await read_request(exchange, values)
+    if request.is_stored:
         await exchange.service.store.check_room()
-    answer = await exchange.offload(lambda: ResponseAnswer(exchange, question))
+    answer = await exchange.offload(lambda: ResponseAnswer(exchange, request))
     exchange.record(
-        Transcript("/v1/responses", [answer.reader], answer.transcribe, question.self_contained)
+        Transcript("/v1/responses", [answer.reader], answer.transcribe, request.self_contained)
     )
     run = exchange.start([answer.reader], stream=True)  # a whole one is made from the events too
-    return EventStream(answer.stream(run)) if question.body.stream else await answer.whole(run)
+    return EventStream(answer.stream(run)) if request.body.stream else await answer.whole(run)
 
 
 async def count_input_tokens(exchange: Exchange) -> Response:
-    question = await read_question(exchange, await exchange.json())
-    prompt = await exchange.offload(lambda: question.prompt_of(question.conversation()))
+    request = await read_request(exchange, await exchange.json())
+    prompt = await exchange.offload(lambda: request.prompt_of(request.conversation()))
     return json_response(InputTokens(object="response.input_tokens", input_tokens=len(prompt)))
 
 
 async def retrieve_response(exchange: Exchange) -> Response:
-    refuse_unbuilt(
+    refuse_unsupported(
         dict(exchange.request.query_params), {"stream": ("false",), "starting_after": ()}
     )
     id = exchange.request.path_params["id"]

@@ -149,7 +149,7 @@ class ResponseUsage(TypedDict):
 
 
 class ResponseObject(TypedDict):
-    """It also repeats the request's options."""
+    """A response, which also repeats the request's options."""
 
     id: str
     object: Literal["response"]

@@ -27,7 +27,7 @@ DEFAULT_MEMORY_SIZE = 256 << 20
 
 _BUSY_SECONDS = 0.02  # between two tries while another program writes to the file
 _ROW_BYTES = 200  # what a row takes beside its body, with its index entries
-# Those of release 0.1.0 have no caller, and are open to whoever has their id.
+# Responses stored by release 0.1.0 have no caller, and are open to whoever has their id.
 _IS_CALLERS = "coalesce(caller = :caller, TRUE)"
 
 _log = logging.getLogger("lockstep.server")
@@ -39,7 +39,7 @@ class History(NamedTuple):
 
 
 class Store:
-    """Its database is used on one thread of its own, so that a slow disk holds up nothing else."""
+    """The stored responses. SQLite runs on its own thread, so a slow disk holds up nothing else."""
 
     def __init__(self, path: str | None, size: int | None) -> None:
         self._database = open_database(path)
@@ -47,7 +47,7 @@ class Store:
         self._size = size if self._is_file else size or DEFAULT_MEMORY_SIZE
         self._thread = ThreadPoolExecutor(1, "lockstep-store")
         self._has_evicted = False
-        self._favoured: WeakKeyDictionary[object, str] = WeakKeyDictionary()
+        self._protected: WeakKeyDictionary[object, str] = WeakKeyDictionary()
         self._reserve = None if path is None else Reserve(path)
         with contextlib.suppress(OSError):  # each save tries again
             self._keep_reserve(self._size_of_largest())
@@ -56,20 +56,20 @@ class Store:
         self._thread.shutdown(cancel_futures=True)
         self._database.close()
 
-    def favour(self, id: str, request: object) -> None:
-        """For as long as a request that continues this response lives, any other goes first."""
-        self._favoured[request] = id
+    def protect(self, id: str, request: object) -> None:
+        """Has this response evicted last, for as long as `request`, which continues it, lives."""
+        self._protected[request] = id
 
     async def check_room(self) -> None:
-        """Before the work of answering. A file loses nothing, so when it is full it refuses."""
+        """Refuses a request before it is answered if the file is full. A file never evicts."""
         if self._is_file and self._size is not None and await self._run(self._is_over_size):
             raise self._full("delete some responses")
 
     async def save(
         self, caller: str, response: Json, inputs: Sequence[Json], own_ids: Collection[str]
     ) -> None:
-        """Of the inputs, a reference finds only `own_ids`: a client's ids may be anyone's."""
-        favoured = list(self._favoured.values())
+        """Stores a response. Only inputs in `own_ids` can be referred to, as others may clash."""
+        protected = list(self._protected.values())
 
         def work() -> None:
             rest = encode({key: value for key, value in response.items() if key != "output"})
@@ -88,7 +88,7 @@ class Store:
                     (number, position, is_output, id, body.decode()),
                 )
             while not self._is_file and self._is_over_size():
-                if not (self._evict([response["id"], *favoured]) or self._evict([response["id"]])):
+                if not (self._evict([response["id"], *protected]) or self._evict([response["id"]])):
                     raise self._full("start a new conversation, since this one fills it")
 
         await self._run(work, writes=True)
@@ -105,7 +105,7 @@ class Store:
         return await self._run(work)
 
     async def history(self, caller: str, id: str, memory: Share, *, with_output: bool) -> History:
-        """All that went into a response, from the start of its chain."""
+        """Returns all items that went into a response, from the start of its chain."""
 
         def work() -> History:
             items, size = [], 0
@@ -154,7 +154,7 @@ class Store:
             await asyncio.wrap_future(self._thread.submit(self._keep_reserve, 0))
 
     async def _run(self, work: Callable[[], Result], *, writes: bool = False) -> Result:
-        """Waits for as long as another program writes to the file."""
+        """Runs `work` in a transaction, and retries while another program writes to the file."""
 
         def transact() -> Result:
             with transaction(self._database, writes=writes):
@@ -182,7 +182,7 @@ class Store:
         return int(self._database.execute(query).fetchone()[0] or 0)
 
     def _chain(self, caller: str, id: str) -> list[int]:
-        """The latest first."""
+        """Returns the row numbers of a response and its ancestors, the latest first."""
         numbers: list[int] = []
         wanted: str | None = id
         query = f"SELECT number, previous_id FROM responses WHERE id = :id AND {_IS_CALLERS}"
@@ -205,7 +205,7 @@ class Store:
         return self._size is not None and used > self._size
 
     def _evict(self, spared: list[str]) -> bool:
-        """The oldest response that none continues, so that what stays has its whole chain."""
+        """Deletes the oldest response that no other continues, or returns False if none can go."""
         if not self._database.execute(
             """DELETE FROM responses WHERE number = (
                 SELECT number FROM responses AS old
@@ -232,7 +232,7 @@ class Store:
 
 
 def _quoted(id: str) -> str:
-    """Whole if it could be one of ours, since a client may have no other way to learn it."""
+    """Quotes an id in full if it could be ours, since a client may not know it otherwise."""
     return repr(id[:64])
 
 

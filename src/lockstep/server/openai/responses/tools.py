@@ -22,10 +22,12 @@ def full_name(namespace: str | None, name: str) -> str:
 
 
 class Toolbox:
+    """The tools of one request."""
+
     def __init__(self, given: object) -> None:
         self.tools: list[Tool] = []
         self.declared: list[Json] = []  # the same tools, as a response shows them
-        self.left_out: set[str] = set()  # the types of the others
+        self.left_out: set[str] = set()  # the types of built-in tools, which are never run
         self._calls: dict[str, Json] = {}
         for name, tool in _objects("tools", [] if given is None else given):
             kind = _check.text(f"{name}.type", tool.get("type"))
@@ -37,11 +39,11 @@ class Toolbox:
                 self.left_out.add(kind)
 
     def call_of(self, name: str) -> Json:
-        """The type, name and namespace of a call. A model may make a name up."""
+        """Returns the type, name and namespace of a call, even to a tool that the model made up."""
         return self._calls.get(name, {"type": "function_call", "name": name})
 
     def read_choice(self, choice: object) -> tuple[ToolMode, list[str] | None]:
-        """Also the names of the tools that may be called, unless all may."""
+        """Returns the mode, and the names of the tools that may be called, or None for all."""
         if not isinstance(choice, dict):
             modes = get_args(ToolMode)
             mode = _check.choice("tool_choice", "auto" if choice is None else choice, modes)

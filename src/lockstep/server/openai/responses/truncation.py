@@ -8,9 +8,9 @@ from lockstep.server.bodies import Json
 
 
 def truncated(messages: list[Json], fits: Callable[[list[Json]], bool]) -> list[Json]:
-    """If nothing fits, the least that makes sense.
+    """Drops messages until the rest fit, or until no more can be dropped.
 
-    Earlier exchanges go whole, and then the steps that followed the last user message, each a call
+    Earlier turns are dropped first, and then the steps after the last user message, each a call
     with its results. That message stays, as do the last step and all instructions.
     """
     if fits(messages):

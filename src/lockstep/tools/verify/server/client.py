@@ -38,18 +38,18 @@ class Client:
         self.route = connection.describe(self._path)
         self.has_logprobs = self._try("logprobs") and bool(self.ask(_PROBE).tokens)
         self.takes_seed = self._try("seed")
-        # vLLM's and Lockstep's way to keep an answer clear of the cache, and llama-server's.
+        # These keep a request out of the prefix cache: in vLLM and Lockstep, and in llama-server.
         self._try("cache_salt")
         self._try("cache_prompt")
 
     def ask(self, question: Question, *, salt: str | None = None, **more: Any) -> ServedAnswer:
-        """Questions share the server's cache only if they have one `salt`, where it allows that."""
+        """Returns one answer. Where the server allows, only equal salts share its cache."""
         return self.ask_all([question], salt, more)[0]
 
     def ask_all(
         self, questions: Sequence[Question], salt: str | None = None, more: Any = ()
     ) -> list[ServedAnswer]:
-        """In one request, with the options of the first."""
+        """Asks all questions in one request, with the options of the first."""
         body = self._body(questions[0], salt) | dict(more)
         if len(questions) > 1:
             body["prompt"] = [question.prompt for question in questions]
@@ -135,7 +135,7 @@ class Client:
 
 
 def is_refusal(error: ServerError) -> bool:
-    """Whether the server is there, and lets us in, but lacks what was asked for."""
+    """Returns whether the server was reached and took the key, but lacks what was asked for."""
     return error.status in _NO_SUCH_ROUTE + _REFUSALS
 
 

@@ -21,7 +21,7 @@ _MAX_EVENTS = 10_000
 
 
 class Connection:
-    """Threads may share it."""
+    """An HTTP client for one server, which threads may share."""
 
     def __init__(self, url: str, api_key: str | None) -> None:
         try:
@@ -41,12 +41,12 @@ class Connection:
 
     @property
     def bases(self) -> list[str]:
-        """The paths under which the routes may be."""
+        """Returns the base paths under which the routes may be."""
         path = re.sub(r"(/chat/completions|/completions|/models)$", "", self._url.path.rstrip("/"))
         return [path] if path.endswith("/v1") else [f"{path}/v1", path]
 
     def describe(self, path: str) -> str:
-        """Without a password or a query, which may hold a key."""
+        """Returns a route's URL without a password or a query, which may hold a key."""
         return f"{self._url.scheme}://{self._url.netloc.decode()}{path}"
 
     def fetch(self, path: str, body: dict[str, Any] | None = None) -> bytes:

@@ -82,7 +82,7 @@ class ServerVerification:
         return ""
 
     def _load(self) -> Trial:
-        """Streams show whether answers really ran together, and did not only wait together."""
+        """Asks many at once. Streams show whether they really ran together, or only queued."""
         ask = self._client.stream if self._streamed else self._client.ask
         alone = self._streamed or self._alone
         neighbours = [x for x in _NEIGHBOURS if x.seed is None or self._client.takes_seed]
@@ -126,7 +126,7 @@ class ServerVerification:
         return Trial(pairs, evidence, warm_count > cold_count)
 
     def _scoring(self) -> Trial:
-        """Text may be cut into other tokens when it comes back, and is compared up to there."""
+        """Scores answers as prompts, and compares logprobs as far as they tokenise alike."""
         client, pairs = self._client, []
         if client.is_chat or not client.has_logprobs:
             raise NotApplicableError("it needs completions with logprobs")
@@ -147,7 +147,7 @@ class ServerVerification:
 
 
 def count_overlapping(streams: Sequence[Sequence[float]]) -> int:
-    """Those whose chunks came by turns with another's, more than one handover would explain."""
+    """Counts the streams whose chunks interleave with another's, beyond a single handover."""
     overlapping: set[int] = set()
     for pair in itertools.combinations(range(len(streams)), 2):
         arrivals = sorted((time, index) for index in pair for time in streams[index])
@@ -157,7 +157,7 @@ def count_overlapping(streams: Sequence[Sequence[float]]) -> int:
 
 
 def _in_common(whole: Answer, streamed: Answer) -> Pair:
-    """Some servers' streams have no logprobs, or none for the token that ends the answer."""
+    """Drops tokens that only one answer has, as some servers stream none, or not the last."""
     counts = len(whole.tokens), len(streamed.tokens)
     if min(counts) == 0 or (whole.text == streamed.text and max(counts) == min(counts) + 1):
         first, second = (replace(x, tokens=x.tokens[: min(counts)]) for x in (whole, streamed))

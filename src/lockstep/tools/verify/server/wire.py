@@ -86,7 +86,7 @@ class Reply:
     is_finished: bool = False
 
     def add(self, data: str | bytes) -> bool:
-        """Takes a whole body or a chunk. Says whether that held any of an answer."""
+        """Adds a whole body or a chunk, and returns whether it held any of an answer."""
         body: _Body = _read(data, _Body)
         if body.error:
             raise ServerError(
@@ -142,11 +142,11 @@ def _tokens_of(logprobs: _Logprobs) -> list[Token]:
 
 
 def _by_key(entries: list[_Entry]) -> dict[Any, float | None]:
-    """Of two with one text, the better stays."""
+    """Maps each id or text to its logprob. Of two with one text, the better is kept."""
     return {x.token if x.id is None else x.id: x.logprob for x in reversed(entries)}
 
 
 def _ranked(logprobs: dict[Any, float | None]) -> tuple[tuple[int | str, float], ...]:
-    """The order of a JSON object's keys means nothing."""
+    """Sorts the alternatives best first, since the order of a JSON object's keys means nothing."""
     known = [(key, logprob) for key, logprob in logprobs.items() if logprob is not None]
     return tuple(sorted(known, key=lambda pair: (-pair[1], str(pair[0]))))

@@ -34,15 +34,15 @@ _check = Checker(RequestError)
 _log = logging.getLogger("lockstep.server")
 
 
-def read_question(ticket: Ticket, data: bytes | bytearray) -> list[AnyReader]:
-    """On a helper thread. Gives a reader for each choice, or one for a whole beam search."""
+def read_request(ticket: Ticket, data: bytes | bytearray) -> list[AnyReader]:
+    """Returns a reader for each choice, or one for a beam search. It runs on a helper thread."""
     service = ticket.service
     max_values = MAX_VALUES + service.model.full_context
     values = read_values(data, service.settings.max_json_depth, max_values, ticket.memory.take)
     if service.settings.log_prompts:
         _log.info("%s body %s", ticket.id, ascii(without_secrets(values)))
     ticket.check_fields(_FIELDS, values)
-    for key in values:  # only this stream's own clients speak it, so any other key is a mistake
+    for key in values:  # no other engine's clients speak this protocol, so unknown keys are errors
         _check.choice("a key of a submission", key, _KEYS)
     params = _params(service, values.get("params"))
     conventions = Conventions(ticket.cache_salt(values.get("cache_salt")))
@@ -95,7 +95,7 @@ def _check_search(service: Service, ids: list[int], width: object, params: Sampl
 
 
 def _as_json(messages: object) -> Any:
-    """Templates know only what JSON can hold, and MessagePack has keys of any type."""
+    """Refuses what JSON cannot hold, since templates expect JSON and MessagePack allows more."""
     try:
         return json.loads(json.dumps(messages, allow_nan=False))
     except (TypeError, ValueError):

@@ -6,14 +6,14 @@ from typing import get_args
 
 from lockstep.base.checks import Checker, shown
 from lockstep.base.errors import ContextError, RequestError
-from lockstep.server.bodies import Json, Unbuilt, refuse_unbuilt
+from lockstep.server.bodies import Json, Unsupported, refuse_unsupported
 from lockstep.server.errors import invalid
 from lockstep.server.exchange import Exchange
 from lockstep.server.fields import Fields
 from lockstep.server.openai.common import (
     PASSED,
     STREAM_OPTIONS,
-    UNBUILT,
+    UNSUPPORTED,
     check_alternatives,
     check_model,
     names_a_tool,
@@ -34,7 +34,7 @@ from lockstep.server.openai.schemas import ReasoningOptions
 from lockstep.server.synonyms import ITEMS, TOOLS
 from lockstep.text.conversation import Conversation
 
-_UNBUILT: Unbuilt = UNBUILT | {
+_UNSUPPORTED: Unsupported = UNSUPPORTED | {
     "n": (1,),
     "best_of": (1,),
     "background": (False,),
@@ -62,7 +62,7 @@ _ITEM = Fields(
 )
 _FIELDS = Fields(
     [name for name in ResponseBody.model_fields if name not in ("max_tokens", "response_format")],
-    {*PASSED, *_UNBUILT, *_NESTED},
+    {*PASSED, *_UNSUPPORTED, *_NESTED},
     {
         "stream_options": STREAM_OPTIONS,
         "reasoning": Fields(ReasoningOptions.model_fields, ["context", "mode", "experimental"]),
@@ -83,13 +83,15 @@ _check = Checker(RequestError)
 _log = logging.getLogger("lockstep.server")
 
 
-class Question:
+class ResponseRequest:
+    """A checked request to `/v1/responses`, with the items of its conversation."""
+
     def __init__(self, exchange: Exchange, values: Json) -> None:
         self._service = exchange.service
         exchange.check_fields(_FIELDS, values)
         body = self.body = ResponseBody.read(values)
         check_model(self._service, body.model)
-        _refuse_unbuilt(values)
+        _refuse_unsupported(values)
         _check_metadata(body.metadata)
         check_alternatives(self._service, "top_logprobs", body.top_logprobs)
         included = [
@@ -145,13 +147,13 @@ class Question:
         return replace(self._conversation, messages=messages)
 
     def self_contained(self, body: Json) -> Json:
-        """With the stored items that it refers to written out."""
+        """Returns the body with the stored items that it refers to written out."""
         if self.body.previous_response_id is None and not self._has_references:
             return body
         return body | {"input": [*self.earlier_items, *self.items], "previous_response_id": None}
 
     def prompt_of(self, conversation: Conversation) -> list[int]:
-        """It need not fit the context."""
+        """Returns the prompt's token ids, which need not fit the context."""
         template = self._service.model.chat_template
         return template.prompt(conversation, self._service.check_text_length)[0]
 
@@ -165,12 +167,12 @@ class Question:
         return len(prompt) + (self.body.max_output_tokens or context // 8) <= context
 
 
-async def read_question(exchange: Exchange, values: Json) -> Question:
-    question = await exchange.offload(lambda: Question(exchange, values))
-    store, items = exchange.service.store, question.items
-    if (previous_id := question.body.previous_response_id) is not None:
-        store.favour(previous_id, question)
-        question.earlier_items, size = await store.history(
+async def read_request(exchange: Exchange, values: Json) -> ResponseRequest:
+    request = await exchange.offload(lambda: ResponseRequest(exchange, values))
+    store, items = exchange.service.store, request.items
+    if (previous_id := request.body.previous_response_id) is not None:
+        store.protect(previous_id, request)
+        request.earlier_items, size = await store.history(
             exchange.caller, previous_id, exchange.memory, with_output=True
         )
         exchange.num_stored_bytes += size
@@ -182,21 +184,21 @@ async def read_question(exchange: Exchange, values: Json) -> Question:
         exchange.num_stored_bytes += size
         for index, item in zip(places, found, strict=True):
             items[index] = item
-    return question
+    return request
 
 
-def _refuse_unbuilt(values: Json) -> None:
+def _refuse_unsupported(values: Json) -> None:
     nested = {
         f"{name}.{key}": value
         for name in _NESTED
         if isinstance(values.get(name), dict)
         for key, value in values[name].items()
     }
-    refuse_unbuilt(values | nested, _UNBUILT)
+    refuse_unsupported(values | nested, _UNSUPPORTED)
 
 
 def _as_shown(format: Json) -> Json:
-    """A response repeats it, so it must be what the SDK's types allow."""
+    """Returns `text.format` as the response repeats it, in a form that the SDK's types allow."""
     if format["type"] != "json_schema":
         return format
     if format.get("schema") is None:

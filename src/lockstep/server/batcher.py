@@ -11,8 +11,8 @@ from collections.abc import Callable
 
 from lockstep.engine.request import Update
 
-# The pause between two rounds. Each stream takes some 0.1 ms of one, so this keeps rounds to a few
-# percent of the time. A lone stream has none, nor does a request's first or final update.
+# The pause between two rounds. A stream takes some 0.1 ms of a round, so rounds take a few percent
+# of the time. A lone stream never waits, nor does a request's first or final update.
 PAUSE_SECONDS_PER_STREAM = 0.004
 MAX_PAUSE_SECONDS = 0.1
 
@@ -20,31 +20,33 @@ Timed = list[tuple[float, list[Update]]]  # each step's updates, with its time.m
 Recipient = Callable[[Timed], None]
 
 
-class Courier:
+class UpdateBatcher:
+    """Collects updates on the engine's thread, and hands them to the event loop in rounds."""
+
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._mail: deque[tuple[Recipient, float, list[Update]]] = deque()
-        self._is_called = False  # a round is about to start
+        self._queue: deque[tuple[Recipient, float, list[Update]]] = deque()
+        self._is_scheduled = False  # a round is about to start
         self._next_round: asyncio.TimerHandle | None = None
 
     def post(self, recipient: Recipient, updates: list[Update]) -> None:
-        """On the engine's thread."""
-        self._mail.append((recipient, time.monotonic(), updates))
-        if self._is_called:
+        """Queues updates for the event loop. The engine's thread calls it."""
+        self._queue.append((recipient, time.monotonic(), updates))
+        if self._is_scheduled:
             return
         if self._next_round is None or any(u.started_at or u.is_final for u in updates):
-            self._is_called = True
+            self._is_scheduled = True
             with contextlib.suppress(RuntimeError):  # the loop has closed, so no one is listening
                 self._loop.call_soon_threadsafe(self._make_round)
 
     def _make_round(self) -> None:
-        # Both are reset before the mail is taken, so whatever comes later calls again.
+        # Both are reset before the queue is read, so any later update schedules a new round.
         if self._next_round is not None:
             self._next_round.cancel()
-        self._next_round, self._is_called = None, False
+        self._next_round, self._is_scheduled = None, False
         by_recipient: dict[Recipient, Timed] = {}
-        for _ in range(len(self._mail)):
-            recipient, when, updates = self._mail.popleft()
+        for _ in range(len(self._queue)):
+            recipient, when, updates = self._queue.popleft()
             by_recipient.setdefault(recipient, []).append((when, updates))
         if pause := min(
             MAX_PAUSE_SECONDS, PAUSE_SECONDS_PER_STREAM * max(0, len(by_recipient) - 1)
