@@ -19,17 +19,17 @@ add_library(core OBJECT
   csrc/base/thread_pool.cpp
   csrc/kernels/dispatch.cpp
   csrc/kernels/reference.cpp
-  csrc/model/attention.cpp
-  csrc/model/attention_plan.cpp
-  csrc/model/experts.cpp
-  csrc/model/gguf_blocks.cpp
-  csrc/model/kv_cache.cpp
-  csrc/model/limits.cpp
-  csrc/model/linear.cpp
-  csrc/model/matrix.cpp
-  csrc/model/program.cpp
-  csrc/model/quantize.cpp
-  csrc/model/step.cpp
+  csrc/ops/attention.cpp
+  csrc/ops/attention_plan.cpp
+  csrc/ops/experts.cpp
+  csrc/ops/gguf_blocks.cpp
+  csrc/cache/kv_cache.cpp
+  csrc/ops/limits.cpp
+  csrc/ops/linear.cpp
+  csrc/ops/matrix.cpp
+  csrc/ops/program.cpp
+  csrc/ops/quantize.cpp
+  csrc/ops/step.cpp
   csrc/sampler/nucleus.cpp
   csrc/sampler/sampler.cpp)
 

@@ -11,9 +11,9 @@
 #include <memory>
 
 #include "base/float_mode.h"
-#include "model/gguf_blocks.h"
-#include "model/limits.h"
-#include "model/program.h"
+#include "ops/gguf_blocks.h"
+#include "ops/limits.h"
+#include "ops/program.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;

@@ -8,8 +8,8 @@
 #include "base/float_mode.h"
 #include "base/floats.h"
 #include "kernels/levels.h"
-#include "model/gguf_blocks.h"
-#include "model/program.h"
+#include "ops/gguf_blocks.h"
+#include "ops/program.h"
 
 using namespace lockstep;
 

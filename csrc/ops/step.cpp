@@ -1,4 +1,4 @@
-#include "model/step.h"
+#include "ops/step.h"
 
 namespace lockstep {
 

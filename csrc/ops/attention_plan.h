@@ -4,8 +4,8 @@
 #include <span>
 #include <vector>
 
-#include "model/kv_cache.h"
-#include "model/segment.h"
+#include "cache/kv_cache.h"
+#include "ops/segment.h"
 
 namespace lockstep {
 

@@ -1,4 +1,4 @@
-#include "model/attention_plan.h"
+#include "ops/attention_plan.h"
 
 namespace lockstep {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/memory.h"
-#include "model/runtime.h"
+#include "ops/runtime.h"
 
 namespace lockstep {
 

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "model/runtime.h"
+#include "ops/runtime.h"
 
 namespace lockstep {
 

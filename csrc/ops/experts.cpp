@@ -1,4 +1,4 @@
-#include "model/experts.h"
+#include "ops/experts.h"
 
 #include <algorithm>
 #include <numeric>

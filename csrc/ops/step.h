@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "model/segment.h"
+#include "ops/segment.h"
 
 namespace lockstep {
 

@@ -1,4 +1,4 @@
-#include "model/gguf_blocks.h"
+#include "ops/gguf_blocks.h"
 
 #include "kernels/levels.h"
 

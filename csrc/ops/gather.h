@@ -3,8 +3,8 @@
 #pragma once
 
 #include "base/rank_group.h"
-#include "model/rows.h"
-#include "model/runtime.h"
+#include "ops/rows.h"
+#include "ops/runtime.h"
 
 namespace lockstep {
 

@@ -1,4 +1,4 @@
-#include "model/quantize.h"
+#include "ops/quantize.h"
 
 #include <algorithm>
 #include <utility>

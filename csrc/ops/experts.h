@@ -4,8 +4,8 @@
 // in the order of their scores, so that no other row has a say.
 #pragma once
 
-#include "model/gather.h"
-#include "model/linear.h"
+#include "ops/gather.h"
+#include "ops/linear.h"
 
 namespace lockstep {
 

@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "model/matrix.h"
-#include "model/rows.h"
+#include "ops/matrix.h"
+#include "ops/rows.h"
 
 namespace lockstep {
 

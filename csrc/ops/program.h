@@ -6,9 +6,9 @@
 #include <optional>
 #include <utility>
 
-#include "model/attention.h"
-#include "model/experts.h"
-#include "model/step.h"
+#include "ops/attention.h"
+#include "ops/experts.h"
+#include "ops/step.h"
 #include "sampler/sampler.h"
 
 namespace lockstep {

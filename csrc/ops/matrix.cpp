@@ -1,4 +1,4 @@
-#include "model/matrix.h"
+#include "ops/matrix.h"
 
 #include <algorithm>
 #include <cstring>
@@ -6,8 +6,8 @@
 
 #include "kernels/elementary.h"
 #include "kernels/levels.h"
-#include "model/gguf_blocks.h"
-#include "model/quantize.h"
+#include "ops/gguf_blocks.h"
+#include "ops/quantize.h"
 
 namespace lockstep {
 namespace {

@@ -7,8 +7,8 @@
 #include <deque>
 #include <limits>
 
-#include "model/attention_plan.h"
-#include "model/rows.h"
+#include "ops/attention_plan.h"
+#include "ops/rows.h"
 
 namespace lockstep {
 

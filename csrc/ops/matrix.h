@@ -4,8 +4,8 @@
 #include <span>
 
 #include "base/memory.h"
-#include "model/rows.h"
-#include "model/runtime.h"
+#include "ops/rows.h"
+#include "ops/runtime.h"
 
 namespace lockstep {
 

@@ -1,4 +1,4 @@
-#include "model/program.h"
+#include "ops/program.h"
 
 #include <algorithm>
 

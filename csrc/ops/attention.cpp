@@ -1,4 +1,4 @@
-#include "model/attention.h"
+#include "ops/attention.h"
 
 #include <algorithm>
 

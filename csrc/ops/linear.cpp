@@ -1,4 +1,4 @@
-#include "model/linear.h"
+#include "ops/linear.h"
 
 #include <algorithm>
 #include <array>

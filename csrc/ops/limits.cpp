@@ -1,4 +1,4 @@
-#include "model/limits.h"
+#include "ops/limits.h"
 
 #include <chrono>
 
