@@ -17,7 +17,7 @@ Load = tuple[int, int, int]  # requests, and the tokens of each in and out
 
 
 class Transformers:
-    """It starts compiling at once, beside whatever else is loading."""
+    """A process that starts compiling at once, beside whatever else is loading."""
 
     def __init__(self, folder: Path, loads: list[Load]) -> None:
         command = [sys.executable, __file__, folder, json.dumps(loads)]
@@ -28,7 +28,7 @@ class Transformers:
         self._child.stdout.readline()
 
     def time(self, load: Load) -> float:
-        """NaN once it has failed, so that the other figures are not lost."""
+        """Returns the seconds, or NaN once it has failed, so that no other figure is lost."""
         with contextlib.suppress(BrokenPipeError):
             print(json.dumps(load), file=self._child.stdin)
         return float(self._child.stdout.readline() or "nan")

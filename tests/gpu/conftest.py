@@ -17,6 +17,6 @@ def small_model(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def give_the_cards_memory_back():
-    """torch would keep it from the other test processes."""
+    """Empties torch's cache, which would keep memory from the other test processes."""
     yield
     torch.cuda.empty_cache()

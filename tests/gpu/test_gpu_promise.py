@@ -47,11 +47,12 @@ def run(engine, arrivals):
 
 @pytest.fixture
 def computed(monkeypatch):
-    """Every forward pass's order."""
+    """Returns a list that fills with each forward pass's order."""
     orders, obey = [], Runner.obey
 
     def spy(runner, order, *picks):
-        orders.extend([order] * isinstance(order, Compute))
+        if isinstance(order, Compute):
+            orders.append(order)
         obey(runner, order, *picks)
 
     monkeypatch.setattr(Runner, "obey", spy)
@@ -173,7 +174,7 @@ def test_a_closed_model_gives_its_memory_back_at_once(small_model):
 
 @pytest.fixture
 def children_interpret(tmp_path, monkeypatch):
-    """Workers and ranks."""
+    """Gives workers and ranks the same interpreter as the tests have."""
     if gpu.INTERPRETED:
         code = 'import os\nif "LOCKSTEP_PARENT" in os.environ: import support.tensor_cores'
         (tmp_path / "sitecustomize.py").write_text(code)

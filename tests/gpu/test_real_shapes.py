@@ -25,7 +25,7 @@ LONG, BATCHES, CHUNKS = 2500, (2, 3, 16, 17, 33, 64, 100, 256), (17, 200, 2048)
 @gpu.needs_gpu
 @pytest.mark.parametrize("shape", ["1b", "8b"])
 def test_the_promise_holds_and_the_error_is_at_most_that_of_transformers(shape, monkeypatch):
-    """One test, so that the model is loaded once. It names every axis that fails."""
+    """This is one test, so that the model is loaded once. It names every axis that fails."""
     script = Path(__file__).parents[2] / "benchmarks" / "gpu_shapes.py"
     folder = subprocess.check_output([sys.executable, script, shape], text=True).splitlines()[-1]
     model, backend = load_on_gpu(folder, kv_cache_size="6GiB", max_batch_tokens=4096)
@@ -76,7 +76,7 @@ def check_axes(model, backend, monkeypatch):
     requests = [builder.choices(prompt(model, *pair), params)[0] for pair in enumerate(lengths)]
 
     def answers(some, engine=None):
-        """Those of the first few requests. The others only keep them company."""
+        """Returns the answers to the first few requests. The others only fill the batch."""
         updates = drive(engine or Engine(backend, 4096, False), [(0, x) for x in some[::-1]])
         return [outcome(request, updates[request.id]) for request in some[:3]]
 
@@ -107,7 +107,7 @@ def check_axes(model, backend, monkeypatch):
 
 @torch.no_grad()
 def by_transformers(folder, ids):
-    """The tokens' logprobs in bf16, and in fp32."""
+    """Yields the tokens' logprobs in bf16, and then in fp32."""
     load = transformers.AutoModelForCausalLM.from_pretrained
     model, given = load(folder, dtype=torch.bfloat16).to(gpu.DEVICE), torch.tensor([ids])
     for dtype in (torch.bfloat16, torch.float32):

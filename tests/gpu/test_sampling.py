@@ -53,7 +53,7 @@ CHOICES = {
 
 
 def random_logits(seed, size=VOCAB_SIZE):
-    """With ties. The ids that histories and options name are among the likely ones."""
+    """Returns logits with ties, in which the ids that histories and options name are likely."""
     logits = np.random.RandomState(seed).normal(-2, 2, size).round(2).astype(np.float32)
     logits[:8] += 8
     return logits
@@ -98,7 +98,7 @@ def sample(segments, logits, vocab_size=None):
 
 
 def native_pick(segment, logits, method="pick"):
-    """Leaves the logits adjusted."""
+    """Samples on the CPU, which leaves the logits adjusted."""
     if segment.masks is not None:
         allowed = np.unpackbits(segment.masks[0].view(np.uint8), bitorder="little")
         logits[allowed[: len(logits)] == 0] = -np.inf
@@ -116,7 +116,7 @@ def assert_scored(result, logits, num_alternatives):
 
 @pytest.fixture(scope="module")
 def mixed():
-    """Segments with all kinds of options, their logits, and their results as one batch."""
+    """Returns segments with all kinds of options, their logits, and their results as a batch."""
     segments = [random_case(seed) for seed in range(NUM_CASES)]
     logits = [random_logits(seed) for seed in range(NUM_CASES)]
     return segments, logits, sample(segments, logits)

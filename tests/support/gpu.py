@@ -40,7 +40,7 @@ class Compiled(NamedTuple):
 
 @contextlib.contextmanager
 def recorded_launches(run=True):
-    """Gives a list that fills with the distinct launches, specialised as a GPU would have them.
+    """Yields a list that fills with the distinct launches, specialised as a GPU would have them.
 
     With `run=False` no kernel runs, so real shapes cost nothing: `torch.empty` will do for them.
     """
@@ -58,7 +58,7 @@ def recorded_launches(run=True):
 
 
 def compile_for_sm90(launches):
-    """Needs no GPU. Fails if a launch does not compile, or would not fit an H100."""
+    """Compiles the launches with no GPU. It fails if one would not fit an H100."""
     assert launches, "nothing was launched"
     done = subprocess.run(
         [sys.executable, "-m", "support.sm90"],
@@ -91,7 +91,7 @@ def _describe(kernel, args, options):
 
 
 def _adapt_interpreter():
-    """It patches the language anew at each call of a helper, which is most of its time."""
+    """Stops the interpreter from patching the language at each call, which is most of its time."""
     patch_language, patched = interpreter._patch_lang, set()
 
     def patch_once(function):

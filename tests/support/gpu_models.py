@@ -15,7 +15,7 @@ _OWN_SIZES = {
 
 
 def save(variant, dtype, folder):
-    """A `dtype` of mxfp4 is for gpt-oss's experts, beside bf16."""
+    """Writes the model and returns its folder. With mxfp4, all but the experts are bf16."""
     is_gpt2 = "n_embd" in tiny.VARIANTS[variant]
     sizes = {key: size for key, size in _SIZES.items() if key.startswith("n_") == is_gpt2}
     sizes |= _OWN_SIZES.get(variant, {}) | {"dtype": dtype.replace("mxfp4", "bfloat16")}
@@ -28,5 +28,5 @@ def load_on_gpu(folder, **options):
 
 
 def on_gpu(**options):
-    """Several of these fit one card, and steps this small need few kernels compiled."""
+    """Returns options with which several models fit one card, and few kernels are compiled."""
     return {"device": "cuda", "kv_cache_size": "1MiB", "max_batch_tokens": 16} | options

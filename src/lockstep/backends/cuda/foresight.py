@@ -29,14 +29,14 @@ class Foresight:
         self._was_right = self._is_computed = False
 
     def match(self, plan: Plan) -> Foreseen:
-        """Sees every plan first. Some of the sequences may have ended meanwhile."""
+        """Returns the part of `plan` that is computed already. Every plan must come here first."""
         nothing = Foreseen([], plan.page_copies)
         foreseen = nothing if plan.page_copies else self._find(plan.segments)
         self._was_right, self._rows = len(foreseen.rows) == len(plan.segments), {}
         return foreseen if self._is_computed else nothing
 
     def predict(self, segments: Sequence[Segment]) -> list[Run]:
-        """What to compute behind this step: nothing, unless this step's own plan was predicted."""
+        """Returns the runs to compute behind this step, if its own plan was predicted."""
         self._runs = []
         if len(segments) <= len(self._spare_pages) and all(map(self._can_go_on, segments)):
             for segment, spare in zip(segments, self._spare_pages, strict=False):
@@ -46,7 +46,7 @@ class Foresight:
         return self._runs if self._is_computed else []
 
     def note(self, picks: Sequence[TokenScore]) -> None:
-        """The results of the step behind which it predicted."""
+        """Takes the results of the step behind which it predicted."""
         for row, (run, pick) in enumerate(zip(self._runs, picks, strict=False)):
             self._rows[run.start, pick.token_id, run.pages[(run.start - 1) // PAGE_SIZE]] = row
 

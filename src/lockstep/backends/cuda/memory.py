@@ -48,7 +48,10 @@ def count_pages(
     team: Team,
     beside: LoadedBackend | None,
 ) -> int:
-    """Once all else is taken. Beside them go `num_spare` more, or as many again if that is less."""
+    """Returns how many pages the KV cache gets. All other memory must have been taken.
+
+    It leaves room for `num_spare` more pages, or for as many again if that is less.
+    """
     room = max(0, team.device.free_bytes() - _RESERVED_BYTES) // own_page_bytes
     most: int = min(team.collect(max(room - num_spare, room // 2)))
     page_bytes: int = sum(team.collect(own_page_bytes))

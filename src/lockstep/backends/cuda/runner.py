@@ -23,14 +23,14 @@ class CopyPages(msgspec.Struct, tag=True):
 
 
 class Compute(msgspec.Struct, tag=True):
-    """Up to the last layer's attention."""
+    """Runs the model up to the last layer's attention."""
 
     runs: list[Run]
     takes_picks: bool = False  # each run's one token is what the first rank has just picked
 
 
 class Read(msgspec.Struct, tag=True):
-    """From there to the logits, for some of the rows that were computed last."""
+    """Runs the rest of the model, to the logits, for some of the rows that were computed last."""
 
     rows: list[int]
 

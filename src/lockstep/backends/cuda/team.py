@@ -62,7 +62,7 @@ class Team:
         return self._links[0].recv_bytes()
 
     def collect(self, value: Any) -> list[Any]:
-        """Each rank's value, once all have given theirs."""
+        """Returns each rank's value, once all have given theirs."""
         if self.rank:
             self.tell(value)
             return msgspec.msgpack.decode(self.hear(), type=list)
@@ -71,7 +71,7 @@ class Team:
         return values
 
     def broadcast(self, picks: Tensor | None, count: int) -> Tensor:
-        """The first rank's."""
+        """Returns the first rank's picks."""
         tokens = (self._picks if picks is None else picks)[:count]
         if self._group:
             self._group.broadcast([tokens]).wait()
@@ -80,7 +80,7 @@ class Team:
     def plan_gather(
         self, own: range, max_rows: int, dtype: torch.dtype
     ) -> Callable[[Tensor], None]:
-        """Gives a function that fills in the columns that other ranks computed."""
+        """Returns a function that fills in the columns that other ranks computed."""
         bounds = self.collect([own.start, own.stop])
         widest = max(stop - start for start, stop in bounds)
         self._gather_bytes = max(self._gather_bytes, max_rows * widest * 4)
@@ -102,7 +102,7 @@ class Team:
         self._shares = self.device.zeros((1 + self.size) * self._gather_bytes, dtype=torch.uint8)
 
     def abandon(self, why: str) -> None:
-        """From any thread. NCCL would otherwise wait for a rank that has gone."""
+        """Stops NCCL from waiting for a rank that has gone. Any thread may call it."""
         self.why_lost = self.why_lost or why
         self._is_lost.set()
         if self._group and self.device.place.type == "cuda":
@@ -110,6 +110,6 @@ class Team:
                 self._group.abort()
 
     def find_loss(self) -> str | None:
-        """After an error that a rank's end may have caused."""
+        """Returns why a rank was lost, if one was. It waits briefly for that news."""
         self._is_lost.wait(_EXIT_SECONDS if self.size > 1 else 0)
         return self.why_lost

@@ -14,8 +14,9 @@ _ROUTED_ROWS = 4
 def route(
     scores: Tensor, routes: Routes, shares: Tensor, renormalizes: bool, num_rows: int
 ) -> None:
-    """Ties go to the lowest expert. Any score that is not finite makes the `shares` NaN.
+    """Picks each token's experts, and writes their weights to `shares`.
 
+    Ties go to the lowest expert. Any score that is not finite makes the token's shares NaN.
     The order of an expert's picks is left to chance: no row of a product depends on its place.
     """
     num_experts, num_active = len(routes.counts), shares.shape[1]

@@ -10,7 +10,7 @@ _TILE = 4096
 
 
 def copy_pages(cache: Tensor, pairs: Tensor, num_pairs: int) -> None:
-    """`pairs` has a source and a target by turns. A later pair sees what an earlier one wrote."""
+    """Copies each pair's first page to its second. A later pair sees what an earlier one wrote."""
     size = cache.stride(1)
     grid = (triton.cdiv(size, _TILE), len(cache))
     launch(_copy_pages, grid, cache, pairs, num_pairs, cache.shape[1], size, _TILE)
@@ -21,7 +21,7 @@ def _copy_pages(
     cache: tl.tensor, pairs: tl.tensor, num_pairs: tl.tensor, num_pages: tl.tensor,
     size: tl.constexpr, tile: tl.constexpr,
 ) -> None:  # fmt: skip
-    """An element is one thread's in every page, which keeps the order."""
+    """One thread copies the same element of every page, which keeps the pairs in order."""
     await_inputs()
     places = tl.program_id(0) * tile + tl.arange(0, tile)
     cache += tl.program_id(1).to(tl.int64) * num_pages * size + places

@@ -14,7 +14,7 @@ _PAGE_SIZE = tl.constexpr(PAGE_SIZE)
 def compute_angles(
     positions: Tensor, frequencies: Tensor, amplitude: float, out: Tensor, num_rows: int
 ) -> None:
-    """Once a step for all layers. `out` is [rows, cosines and sines, pairs]."""
+    """Writes a step's angles for all layers. `out` is [rows, cosines and sines, pairs]."""
     num_pairs, tile = len(frequencies), 256
     grid = (triton.cdiv(num_rows * num_pairs, tile),)
     settings = amplitude, positions.stride(0), num_pairs, tile
@@ -48,8 +48,9 @@ def rotate_and_store(
     head_size: int,
     num_rows: int,
 ) -> None:
-    """`gains` is [queries and keys, head size]. A row whose slot is negative is not stored.
+    """Normalises and rotates the heads, and writes them to `queries` and `cache`.
 
+    `gains` is [queries and keys, head size]. A row whose slot is negative is not stored.
     `queries` is [rows, heads, padded head size], and `cache` is one layer's:
     [pages, keys and values, KV heads, tokens, padded head size].
     """
@@ -83,7 +84,7 @@ def _rotate_and_store(
     qkv += rows * stride + heads * head_size
     x = tl.load(qkv + dims, inside, 0.0)
     if gains is not None:
-        gains += is_key.to(tl.int32) * head_size
+        gains += tl.where(is_key, head_size, 0)
         scale = inverse_rms(x, head_size, epsilon)
         x = x * scale * tl.load(gains + dims, inside, 0.0)
     if angles is not None:

@@ -9,7 +9,7 @@ from lockstep.backends.cuda.kernels.launching import await_inputs, launch
 
 
 def row_tile(width: int) -> tuple[int, int]:
-    """Rows and columns. It shapes the sums along a row, so it follows from the width alone."""
+    """Returns a tile's rows and columns. They shape a row's sums, so only the width decides."""
     columns = triton.next_power_of_2(width)
     return max(1, tiles.ROW_TILE_FLOATS // columns), columns
 
@@ -22,7 +22,7 @@ def look_up(
     scale: float | None = None,
     added: tuple[Tensor, Tensor] | None = None,
 ) -> None:
-    """`added` is a second table, as wide as the first, and its indices."""
+    """Copies rows of `table` to `out`. `added` is a second table, as wide, and its indices."""
     tile_rows, tile_columns = row_tile(min(out.shape[1], 1024))
     launch(
         _look_up,
@@ -62,7 +62,7 @@ def normalize(
     out: Tensor,
     num_rows: int,
 ) -> None:
-    """With a bias it is a layer norm, and otherwise an RMS norm."""
+    """Applies a layer norm if there is a bias, and otherwise an RMS norm."""
     tile_rows, tile_columns = row_tile(len(gains))
     launch(
         _normalize,

@@ -92,7 +92,7 @@ def summarize_own(
     max_blocks: tl.constexpr,
     pitch: tl.constexpr,
 ) -> None:
-    """Of the model's own distribution. A row that is to be edited is copied too, under its mask."""
+    """Summarises the model's own distribution, and copies a row to be edited under its mask."""
     row = tl.program_id(1).to(tl.int64)
     record = records + row * RECORD_WORDS
     flags = tl.load(record + FLAGS)
@@ -132,7 +132,7 @@ def summarize_untruncated(
     max_blocks: tl.constexpr,
     pitch: tl.constexpr,
 ) -> None:
-    """Of the distribution that truncation starts from."""
+    """Summarises the distribution that truncation starts from."""
     row = tl.program_id(1).to(tl.int64)
     record = records + row * RECORD_WORDS
     flags = tl.load(record + FLAGS)

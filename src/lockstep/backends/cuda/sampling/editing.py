@@ -36,7 +36,7 @@ def _tokens_at(
 def _penalize(
     copy: tl.tensor, counts: tl.tensor, record: tl.tensor, earlier: tl.tensor, last_token: tl.tensor
 ) -> None:
-    """A count has the times a token was seen in its low half, and generated in its high half."""
+    """Applies the penalties. A count's low half is the times seen, and its high half generated."""
     num_tokens = tl.load(record + NUM_TOKENS)
     for first in range(0, num_tokens, _CHUNK):
         places = first + tl.arange(0, _CHUNK)
@@ -47,7 +47,7 @@ def _penalize(
         places = first + tl.arange(0, _CHUNK)
         ids = _tokens_at(places, earlier, last_token, num_tokens)
         is_generated = places >= tl.load(record + NUM_PROMPT_TOKENS)
-        step = is_generated.to(tl.int64) << 32 | 1
+        step = tl.where(is_generated, 2**32 + 1, 1).to(tl.int64)
         tl.atomic_add(counts + ids, step, places < num_tokens, sem="relaxed")
     tl.debug_barrier()
     repetition, share = float_at(record + REPETITION_PENALTY), float_at(record + SHARE_PENALTY)

@@ -68,7 +68,7 @@ def mass_of(weights: tl.tensor) -> tl.tensor:
 def survives(
     keys: tl.tensor, weights: tl.tensor, cutoff: tl.tensor, record: tl.tensor
 ) -> tl.tensor:
-    """Top-k, top-p and min-p."""
+    """Returns which tokens pass top-k, top-p and min-p."""
     return (keys >= cutoff) & (weights > 0) & (weights >= float_at(record + MIN_P))
 
 
@@ -83,7 +83,7 @@ def typical_key(
 def whole_row(
     summary: tl.tensor, coldness: tl.tensor, max_blocks: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The best key, each block's scale, and the total weight: 0 if there is no distribution."""
+    """Returns the best key, each block's scale, and the total weight, or 0 for no distribution."""
     blocks = tl.arange(0, max_blocks)
     bests = tl.load(summary + BLOCK_BESTS * max_blocks + blocks)
     masses = tl.load(summary + MASSES * max_blocks + blocks)
@@ -104,7 +104,7 @@ def _scramble(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def noise_of(ids: tl.tensor, record: tl.tensor, last_token: tl.tensor) -> tl.tensor:
-    """Exponential noise, from the random bits of csrc/kernels/elementary.h."""
+    """Returns exponential noise, from the random bits of csrc/kernels/elementary.h."""
     key = (tl.load(record + SUBJECT) ^ last_token).to(tl.uint64) + 0x9E3779B97F4A7C15
     key = (key ^ key >> 30) * 0xBF58476D1CE4E5B9
     key = (key ^ key >> 27) * 0x94D049BB133111EB

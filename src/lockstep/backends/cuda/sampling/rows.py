@@ -87,12 +87,19 @@ class _Picker:
             1 / max(temperature, _LEAST_TEMPERATURE) if temperature else 1,
             *(s.min_p, s.typical_p, *penalties),
         )
-        self._flags = _USED | _PICKED | _PROCESSED * s.processed_logprobs
-        self._flags |= layout.TOP_P_EXCEEDS.value * s.top_p_exceeds | _EDITED * bool(biases)
+        self._flags = _USED | _PICKED
+        if s.processed_logprobs:
+            self._flags |= _PROCESSED
+        if s.top_p_exceeds:
+            self._flags |= layout.TOP_P_EXCEEDS.value
+        if biases:
+            self._flags |= _EDITED
         if penalties != (1, 0, 0, 0):
             self._flags |= _EDITED | _PENALIZED
         if temperature:
-            self._flags |= _NOISY | _TRUNCATED * bool(top_k or s.min_p > 0 or s.typical_p < 1)
+            self._flags |= _NOISY
+            if top_k or s.min_p > 0 or s.typical_p < 1:
+                self._flags |= _TRUNCATED
 
         self._num_prompt_tokens = s.num_prompt_tokens
         self._top_ps = [s.top_p]  # by the number of tokens generated
@@ -101,7 +108,7 @@ class _Picker:
         self._hashes = array("Q", [_mix(_mix(s.seed) ^ s.choice_index)])  # by the number of tokens
 
     def row(self, tokens: "array[int]", count: int, mask: bytes) -> Row:
-        """The pick that follows `count` tokens, the last of which is not looked at."""
+        """Returns the row of the pick that follows `count` tokens. The last of them is not read."""
         flags, extras, num_stops, key, top_p = self._flags, self._extras, 0, 0, 1.0
         if count < self._stops_until:
             flags |= _EDITED
@@ -142,7 +149,7 @@ class _Picker:
 
 
 def _mix(x: int) -> int:
-    """The finaliser of SplitMix64."""
+    """Applies the finaliser of SplitMix64."""
     x = x + 0x9E3779B97F4A7C15 & _WORD
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _WORD
     x = (x ^ x >> 27) * 0x94D049BB133111EB & _WORD

@@ -40,7 +40,7 @@ class Batch:
         self._arrival: torch.cuda.Event | None = None
 
     def download(self) -> None:
-        """Right after the launch, since the next one overwrites its results."""
+        """Starts copying the results to the host. The next launch would overwrite them."""
         self._downloads = [
             on_device.to("cpu", non_blocking=True, copy=True)
             for on_device in (self._results, self._alternatives)
@@ -49,7 +49,7 @@ class Batch:
             self._arrival = torch.cuda.current_stream(self._results.device).record_event()
 
     def unload(self) -> None:
-        """A step may have many batches, and penalties take a whole sequence for each row.
+        """Frees the rows' extras, which with penalties hold a whole sequence for each row.
 
         torch gives the memory only to later work on this stream, so the launch may still run.
         """
@@ -112,11 +112,11 @@ class Sampler:
         }
 
     def describe(self, segments: list[Segment]) -> list[Row]:
-        """One for each result. A pick's last token is not read: it may still be on the device."""
+        """Returns a row for each result. It reads no pick's last token, which may be unknown."""
         return self._writer.describe(segments)
 
     def load(self, rows: Sequence[Row]) -> Batch:
-        """Any further rows of the next launch are padding."""
+        """Uploads the rows for the next launch. Any further rows of that launch are padding."""
         self._loaded.unload()
         batch = Batch(rows, self._results)
         records = np.zeros(max(len(self._loaded.records), len(batch.records)), np.int64)
@@ -126,7 +126,7 @@ class Sampler:
         return batch
 
     def launch(self, logits: torch.Tensor, fed: torch.Tensor, batch: Batch | None = None) -> None:
-        """`fed` has the token at each row's position. Logits past the last column are -inf.
+        """Samples each row. `fed` has the token at its position, and missing columns are -inf.
 
         Without `batch`, the launch serves any rows, and can be captured in a graph. With it, the
         kernels that would find nothing to do are left out.

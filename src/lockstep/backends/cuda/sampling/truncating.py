@@ -54,7 +54,7 @@ _FLOOR_BITS = tl.constexpr(16)
 
 @triton.jit
 def _floor_of_best(count: tl.tensor, summary: tl.tensor, max_blocks: tl.constexpr) -> tl.tensor:
-    """A key that the best `count` tokens reach, since the bests of that many groups do."""
+    """Returns a key that the best `count` tokens reach, since the bests of so many groups do."""
     groups = tl.arange(0, max_blocks * (BLOCK // GROUP))
     shift: tl.constexpr = ID_BITS + 32 - _FLOOR_BITS
     leads = (tl.load(summary + GROUP_BESTS * max_blocks + groups) >> shift).to(tl.int32)
@@ -114,14 +114,14 @@ def list_candidates(
 def _mass_needed(share: tl.tensor, total: tl.tensor, exceeds: tl.tensor) -> tl.tensor:
     exact = share * total.to(tl.float64)
     whole = exact.to(tl.int64)
-    return tl.maximum(whole + (exceeds | (whole.to(tl.float64) < exact)).to(tl.int64), 1)
+    return tl.maximum(tl.where(exceeds | (whole.to(tl.float64) < exact), whole + 1, whole), 1)
 
 
 @triton.jit
 def _last_of_prefix(
     needed: tl.tensor, candidates: tl.tensor, by: tl.constexpr, typical: tl.tensor = None
 ) -> tl.tensor:
-    """The greatest key down to which the candidates add up to `needed`; NO_KEY if there is none."""
+    """Returns the greatest key down to which the candidates add up to `needed`, or NO_KEY."""
     listed, count, best, coldness = candidates
     low, high = tl.full([], NO_KEY, tl.int64), tl.full([], -NO_KEY, tl.int64)
     while low < high:
@@ -138,7 +138,7 @@ def _last_of_prefix(
                 kept = survives(keys, weights, cutoff, record)
                 keys = tl.where(kept, typical_key(keys, best, coldness, mean), NO_KEY)
             counts = keys >= middle
-            masses += counts.to(tl.int64) if by == _BY_COUNT else mass_of(weights * counts)
+            masses += tl.where(counts, 1 if by == _BY_COUNT else mass_of(weights), 0)
             above = tl.where(counts, tl.minimum(above, keys), above)
             below = tl.where(counts, below, tl.maximum(below, keys))
         # A bound moves on to the nearest key, so the rounds are about the log of the count.
@@ -153,7 +153,7 @@ def _last_of_prefix(
 def _moments(
     candidates: tl.tensor, cutoff: tl.tensor, min_p: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The mass down to a cutoff, and the same with each token's times minus its log weight."""
+    """Returns the mass down to a cutoff, and that mass weighted by minus each log weight."""
     listed, count, best, coldness = candidates
     masses, moments = tl.zeros([_CHUNK], tl.int64), tl.zeros([_CHUNK], tl.int64)
     for first in range(0, count, _CHUNK):
