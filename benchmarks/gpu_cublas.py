@@ -42,13 +42,12 @@ def _multiply(
     weights: matmul.Weights,
     out: torch.Tensor,
     num_rows: int,
-    scratch: matmul.Scratch,
     activation: str = "identity",
     residual: torch.Tensor | None = None,
 ) -> None:
     assert weights.bias is None
     assert activation == ("silu" if weights.gated else "identity")
-    matrix = weights.values[0, : weights.width * (1 + weights.gated)]
+    matrix = weights.values[0]
     if x.is_cuda and not weights.gated and residual is None:
         torch.mm(x[:num_rows], matrix.T, out_dtype=out.dtype, out=out[:num_rows])
         return

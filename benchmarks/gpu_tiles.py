@@ -1,4 +1,4 @@
-"""Times the products of real shapes in each tile, and prints the tables for backends/cuda/tiles.py.
+"""Times the dense products of real shapes in many tiles, beside those that `tiles.DENSE` gives.
 
 A tile that changes a bit of any result is reported, and not chosen.
 """
@@ -14,47 +14,38 @@ from unittest import mock
 
 import torch
 import triton
-from gpu_shapes import SHAPES, config_of
+from gpu_shapes import config_of
 from gpu_timing import DEVICE, IS_GPU, seconds_of
 
 from lockstep.backends.cuda import tiles
 from lockstep.backends.cuda.kernels import matmul
 from lockstep.backends.cuda.tiles import Tile
-from lockstep.backends.cuda.weights import padded
 
-MOST_ROWS = 2048  # a step's default, which stands for the last entry of a table
+MOST_ROWS = 2048  # in a step, by default
 SHARED_BYTES = 227 << 10
 COLD_BYTES = 200 << 20 if IS_GPU else 1  # copies of a matrix take turns, to miss the L2 cache
 
 
 class Product:
-    def __init__(self, depth: int, width: int, kind: str, num_uses: int) -> None:
-        self.num_uses, gated = num_uses, kind == "gated"
-        num_outputs = width * (1 + gated)
-        shape = 1, padded(num_outputs, tiles.MOST_COLUMNS), depth
-        num_splits = tiles.count_splits(num_outputs, depth // tiles.DEPTH_STEP)
-        self.table = "SPLIT" if num_splits > 1 else "WHOLE"
-        values = (torch.randn(shape, device=DEVICE) * depth**-0.5).bfloat16()
-        weights = matmul.Weights(values, None, None, width, gated, num_splits)
+    def __init__(self, name: str, depth: int, width: int) -> None:
+        self.name, gated = name, name == "up"
+        self.num_outputs = 2 * width if gated else width
+        values = (torch.randn(1, self.num_outputs, depth, device=DEVICE) * depth**-0.5).bfloat16()
+        weights = matmul.Weights(values, None, None, width, gated)
         count = -(-COLD_BYTES // values.nbytes)
         self._copies = [replace(weights, values=values.clone()) for _ in range(count)]
-        self.max_rows = 256 if kind == "head" else MOST_ROWS
+        self.max_rows = 256 if name == "head" else MOST_ROWS
         self._x = torch.randn(self.max_rows, depth, dtype=torch.bfloat16, device=DEVICE)
         dtype = torch.bfloat16 if gated else torch.float32
         self._out = torch.empty(self.max_rows, width, dtype=dtype, device=DEVICE)
         self._epilogue = "silu" if gated else "identity", None
-        if kind == "added":
+        if name in ("out", "down"):
             self._epilogue = "identity", torch.randn_like(self._out)
-        partials = torch.empty(tiles.MOST_SPREAD_ROWS * num_splits * shape[1], device=DEVICE)
-        counters = torch.zeros(1 << 16, dtype=torch.int32, device=DEVICE)
-        self._scratch = matmul.Scratch(partials, counters)
 
     def launch(self, tile: Tile, num_rows: int) -> None:
-        with mock.patch.object(tiles, self.table, {None: tile}):
+        with mock.patch.object(tiles, "DENSE", {None: (tile,)}):
             for weights in self._copies:
-                matmul.multiply(
-                    self._x, weights, self._out, num_rows, self._scratch, *self._epilogue
-                )
+                matmul.multiply(self._x, weights, self._out, num_rows, *self._epilogue)
 
     def bits(self, tile: Tile, num_rows: int) -> torch.Tensor:
         self._out.fill_(torch.nan)
@@ -67,29 +58,27 @@ class Product:
 
 def products_of(shape: str) -> list[Product]:
     config = config_of(shape)
-    width, inner, count = config.hidden_size, config.intermediate_size, config.num_hidden_layers
+    width, inner = config.hidden_size, config.intermediate_size
     return [
-        Product(width, width + 2 * config.num_key_value_heads * config.head_dim, "plain", count),
-        Product(width, width, "added", count),
-        Product(width, inner, "gated", count),
-        Product(inner, width, "added", count),
-        Product(width, config.vocab_size, "head", 1),
+        Product("qkv", width, width + 2 * config.num_key_value_heads * config.head_dim),
+        Product("out", width, width),
+        Product("up", width, inner),
+        Product("down", inner, width),
+        Product("head", width, config.vocab_size),
     ]
 
 
-def candidates(table: str, num_rows: int) -> list[Tile]:
+def candidates(num_rows: int) -> list[Tile]:
     heights = [
-        rows for rows in (16, 32, 64, 128, 256) if min(num_rows / 4, 128) <= rows <= num_rows
+        rows for rows in (16, 32, 64, 128) if min(num_rows, 64) / 2 < rows <= max(num_rows, 16)
     ]
-    can_spread = table == "SPLIT" and num_rows <= tiles.MOST_SPREAD_ROWS
-    return [
-        Tile(columns, rows, num_warps, num_stages, spreads)
-        for columns, num_warps in [(64, 4), (128, 4), (128, 8)]
-        for rows, num_stages in itertools.product(heights, (3, 4, 6, 8))
-        for spreads in ([False, True] if can_spread else [False])
-        if num_stages * (columns + rows) * tiles.DEPTH_STEP * 2 <= SHARED_BYTES
-        and columns * rows <= 128 * 32 * num_warps  # or the sums would not fit the registers
-    ]
+    choices = []
+    for rows, columns, num_stages in itertools.product(heights, (16, 32, 64, 128, 256), (4, 6)):
+        step = 256 if rows + columns <= 64 else 128 if rows + columns <= 128 else 64
+        num_warps = 2 if columns == 16 else 8 if rows * columns >= 128 * 128 else 4
+        if num_stages * (rows + columns) * step * 2 <= SHARED_BYTES:
+            choices.append(Tile(rows, columns, step, num_warps, num_stages))
+    return choices
 
 
 def compile_side_by_side(products: list[Product], choices: list[Tile], num_rows: int) -> None:
@@ -107,40 +96,35 @@ def compile_side_by_side(products: list[Product], choices: list[Tile], num_rows:
             product.launch(tile, num_rows)
 
 
-def sweep(products: list[Product], now: Tile, choices: list[Tile], num_rows: int) -> str:
-    """The tile that makes a step of all these models together shortest."""
-    if IS_GPU:
-        compile_side_by_side(products, choices, num_rows)
-    expected = [product.bits(now, num_rows) for product in products]
-    seconds = {}
+def sweep(product: Product, choices: list[Tile], num_rows: int) -> str:
+    """Returns the table's cells for the tile that is in use, and for the fastest."""
+    now = tiles.choose(tiles.DENSE, num_rows, product.num_outputs)
+    expected, seconds = product.bits(now, num_rows), {}
     for tile in dict.fromkeys([now, *choices]):
         with contextlib.suppress(triton.OutOfResources):
-            if all(map(torch.equal, (x.bits(tile, num_rows) for x in products), expected)):
-                seconds[tile] = sum(x.num_uses * x.seconds(tile, num_rows) for x in products)
+            if torch.equal(product.bits(tile, num_rows), expected):
+                seconds[tile] = product.seconds(tile, num_rows)
             else:
                 print(f"{tile} changes bits at {num_rows} rows", file=sys.stderr)
     best = min(seconds, key=seconds.__getitem__)
-    fields = ", ".join(map(str, best[:4])) + ", spreads_splits=True" * best.spreads_splits
-    return f"Tile({fields}),  # {seconds[best] * 1e6:.0f} µs, and {seconds[now] * 1e6:.0f} before"
+    return " | ".join(f"{tuple(tile)} | {seconds[tile] * 1e6:.1f}" for tile in (now, best))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["8b", "1b"])
-    parser.add_argument(
-        "--rows", nargs="+", type=int, help=f"entries to sweep; the last is {MOST_ROWS}"
-    )
+    parser.add_argument("--shapes", nargs="+", choices=["8b", "1b", "tiny"], default=["8b", "1b"])
+    parser.add_argument("--rows", nargs="+", type=int, default=[16, 32, 64, 256, MOST_ROWS])
     arguments = parser.parse_args()
-    products = [product for shape in arguments.shapes for product in products_of(shape)]
-    for table in ("WHOLE", "SPLIT"):
-        print(f"{table} = {{")
-        for most, now in getattr(tiles, table).items():
-            num_rows = most or MOST_ROWS
-            if num_rows in (arguments.rows or [num_rows]):
-                own = [x for x in products if x.table == table and num_rows <= x.max_rows]
-                line = sweep(own, now, candidates(table, num_rows), num_rows)
-                print(f"    {most}: {line}", flush=True)
-        print("}")
+    print("| Product | Rows | In use | µs | Fastest | µs |\n|---|--:|---|--:|---|--:|")
+    for shape in arguments.shapes:
+        products = products_of(shape)
+        for num_rows in arguments.rows:
+            own, choices = [x for x in products if num_rows <= x.max_rows], candidates(num_rows)
+            if IS_GPU:
+                compile_side_by_side(own, choices, num_rows)
+            for product in own:
+                cells = sweep(product, choices, num_rows)
+                print(f"| {shape} {product.name} | {num_rows} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -21,14 +21,21 @@ from support.gpu_models import on_gpu
 from support.oracle import ROUNDING
 
 # Past many pages, tiles of queries and keys, every window, LongRoPE's switch and a split of keys.
-IDS = tiny.token_ids(0, tiles.KEYS_PER_SPLIT + 14)
+SPLIT = 256
+IDS = tiny.token_ids(0, SPLIT + 14)
 # The bias leaves one token to pick, and is not in the logprobs.
 DECODING = SamplingParams(max_tokens=3, logit_bias={7: 100}, temperature=0, prompt_logprobs=0)
 
 
+@pytest.fixture(autouse=True)
+def short_splits(monkeypatch):
+    """The small models' context would not reach a second split."""
+    monkeypatch.setattr(tiles, "KEYS_PER_SPLIT", SPLIT)
+
+
 @functools.cache
 def scores(model, **options):
-    """Of a prompt in two steps, and of some tokens that are decoded after it."""
+    """Returns the logprobs of a prompt that takes two steps, and of tokens decoded after it."""
     with LLM(model, **options | {"max_batch_tokens": 192}) as llm:
         (answer,) = llm.generate([IDS], DECODING)
     return np.array([*answer.prompt_scores.logprobs[1:], *answer.logprobs])

@@ -23,29 +23,28 @@ BF16, F16, F32, I32 = torch.bfloat16, torch.float16, torch.float32, torch.int32
 
 
 def empty(*shape, dtype=F32):
-    """Never touched, so it takes no memory."""
+    """Returns a tensor that is never touched, and so takes no memory."""
     return torch.empty(shape, dtype=dtype)
 
 
-SCRATCH = matmul.Scratch(empty(1), empty(1, dtype=I32))
 COLUMN = empty(8, ROW_WORDS, dtype=I32)[:, 1]
 
 
 def product(num_outputs, depth, num_rows, gated=False, dtype=BF16):
-    splits, width = tiles.count_splits(num_outputs, depth // 64), num_outputs // (1 + gated)
+    width = num_outputs // 2 if gated else num_outputs
     values = empty(1, num_outputs, depth, dtype=dtype)
-    weights = matmul.Weights(values, None, None, width, gated, splits)
+    weights = matmul.Weights(values, None, None, width, gated)
     x, out = empty(1, depth, dtype=dtype), empty(1, width, dtype=dtype if gated else F32)
     after = ("silu", None) if gated else ("identity", out if num_outputs < depth else None)
-    matmul.multiply(x, weights, out, num_rows, SCRATCH, *after)
+    matmul.multiply(x, weights, out, num_rows, *after)
 
 
 def expert_product(num_rows):
-    """gpt-oss-20b's first."""
-    codes, exponents = empty(32, 5760, 1440, dtype=torch.uint8), empty(32, 23, 5760, dtype=I32)
-    weights = matmul.Weights(codes, exponents, empty(32, 5760), 2880, True, 1)
+    """Launches the first product of gpt-oss-20b's experts."""
+    codes, exponents = empty(32, 5760, 360, dtype=I32), empty(32, 23, 5760, dtype=I32)
+    weights = matmul.Weights(codes, exponents, empty(32, 5760), 2880, True)
     x, routes = empty(1, 2880, dtype=BF16), matmul.Routes(*[empty(32, 2048, dtype=I32)] * 2, 4)
-    matmul.multiply(x, weights, x, 4 * num_rows, SCRATCH, "capped_silu", routes=routes)
+    matmul.multiply(x, weights, x, 4 * num_rows, "capped_silu", routes=routes)
 
 
 def attend(head_size, window=None, sinks=None, dtype=F16):
@@ -54,8 +53,7 @@ def attend(head_size, window=None, sinks=None, dtype=F16):
         empty(1, 2, 8, 16, head_size, dtype=dtype),
     )
     words, out = empty(8, dtype=I32), empty(1, 32 * head_size, dtype=BF16)
-    batch = words, words, COLUMN
-    attention.attend(queries, cache, sinks, *batch, out, SCRATCH, 0.1, window, head_size, 1)
+    attention.attend(queries, cache, sinks, words, words, out, empty(1), 0.1, window, head_size, 99)
 
 
 def compiled(launch_all):
@@ -65,7 +63,7 @@ def compiled(launch_all):
 
 
 def checked(kernel):
-    """What any kernel of the forward pass needs in order to give the right bits."""
+    """Checks what any kernel of the forward pass needs in order to give the right bits."""
     before, waits, _ = kernel.ptx.partition("griddepcontrol.wait")
     assert waits, kernel.name
     assert not re.search(r"(ld|st|atom|cp\.async)\S*\.global", before), kernel.name
@@ -75,7 +73,7 @@ def checked(kernel):
 
 
 def endangers_an_operand(code):
-    """Whether a `wgmma`'s first operand is in registers that may be written while it is read."""
+    """Returns whether a `wgmma`'s first operand is in registers that may change as it is read."""
     for index, instruction in enumerate(code):
         if found := re.match(r"HGMMA\S* R\d+, R(\d+),", instruction):
             operand = {int(found[1]) + i for i in range(4)}
@@ -109,7 +107,7 @@ def test_an_endangered_operand_is_found():
         assert not endangers_an_operand([multiply, "MOV R12, R2", wait, harm])
 
 
-def test_products_and_attention_compile_with_one_kind_of_instruction_for_any_number_of_rows():
+def test_products_and_attention_compile_and_no_product_reorders_its_depth():
     def launch_all():
         product(4096, 14336, 1)
         product(28672, 4096, 2048, gated=True)
@@ -123,9 +121,9 @@ def test_products_and_attention_compile_with_one_kind_of_instruction_for_any_num
                 expert_product(num_rows)
             attend(64, 128, empty(32))
 
-    # Two kinds may round differently, and the batch chooses among the products' tiles.
-    products = [x for x in compiled(launch_all) if not x.name.endswith("_attend")]
-    assert len({("wgmma" in x.ptx, "mma.sync" in x.ptx) for x in products}) == 1
+    # With `mma.sync`, Triton may take widened weights in another order along the depth.
+    widening = [x for x in compiled(launch_all) if "mul.rn.bf16x2" in x.ptx]
+    assert {("wgmma" in x.ptx, "mma.sync" in x.ptx) for x in widening} == {(True, False)}
 
 
 def test_the_other_kernels_compile_and_wait_for_their_inputs():
@@ -156,7 +154,7 @@ def test_fp32_weights_and_caches_and_the_widest_heads_compile():
             attend(head_size, dtype=F32)
         attend(256, 512)
 
-    assert len(compiled(launch_all)) == 7
+    assert len(compiled(launch_all)) == 16
 
 
 @pytest.mark.skipif(not EVERY_TILE, reason="slow to compile; set LOCKSTEP_ALL_TILES=1")

@@ -1,19 +1,21 @@
-"""The kernels at sizes that the small models do not reach: split depths and long contexts."""
+"""The kernels at sizes that the small models do not reach: deep products and long contexts."""
 
-import itertools
 import math
 import mmap
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from lockstep.backends.cuda import tiles
-from lockstep.backends.cuda.batch import PAGE_SIZE, Run
+from lockstep.backends.cuda.batch import DIRECTORY_WORDS, PAGE_SIZE, Run
 from lockstep.backends.cuda.buffers import Buffers
 from lockstep.backends.cuda.device import Device
-from lockstep.backends.cuda.kernels import attention, experts, matmul, pages, rope, rows
+from lockstep.backends.cuda.kernels import attention, experts, matmul, mxfp4, pages, rope, rows
 from support import gpu, tensor_cores  # noqa: F401
+
+SPLIT = tiles.KEYS_PER_SPLIT
 
 
 def random(seed, *shape, dtype=torch.float32):
@@ -29,68 +31,59 @@ def same_bits(a, b):
     return torch.equal(a.view(torch.int32), b.view(torch.int32))
 
 
-OTHER_TILES = [
-    tiles.Tile(*sizes) for sizes in itertools.product([64, 128], [16, 128], [4, 8], [3])
-] * (not gpu.INTERPRETED)
-
-
-def check_tiles(monkeypatch, tables, product, exact, depth):
-    """On a new card, run these first: they also print the tiles that a tuner must avoid."""
+def check_tiles(monkeypatch, table, product, exact, depth):
+    """On a new card, run these first: the batch chooses the tile, so the promise rests on them."""
 
     def in_tile(tile, some=slice(None)):
         monkeypatch.setattr(tiles, "choose", lambda *_: tile)
         return product(some)
 
-    def differs(tile):
-        return not same_bits(in_tile(tile), expected)
-
-    first, *others = dict.fromkeys(tile for table in tables for tile in table.values())
+    first, *others = dict.fromkeys(tile for choices in table.values() for tile in choices)
     expected = in_tile(first)
     # fp32 sums, which tensor cores truncate: a unit in the last place for each 16 terms at worst.
     assert (expected - exact).abs().max() < depth / 16 * 2**-23 * exact.abs().max()
     assert same_bits(in_tile(first, slice(9, 10)), expected[9:10])
-    if tables != [tiles.FLOAT32]:  # whose larger tiles would not fit shared memory
-        print("other bits:", list(filter(differs, OTHER_TILES)))
-    assert list(filter(differs, others)) == []
+    assert [tile for tile in others if not same_bits(in_tile(tile), expected)] == []
 
 
 @pytest.mark.parametrize(
-    ("dtype", "tables"),
+    ("input_type", "dtype", "table"),
     [
-        (torch.bfloat16, [tiles.SPLIT, tiles.WHOLE]),
-        (torch.float32, [tiles.FLOAT32]),
-        (torch.float16, [tiles.SPLIT, tiles.WHOLE]),
+        (torch.bfloat16, torch.bfloat16, tiles.DENSE),
+        (torch.float16, torch.float16, tiles.DENSE),
+        (torch.float32, torch.float32, tiles.GENERAL),
+        (torch.float32, torch.bfloat16, tiles.GENERAL),
     ],
 )
-def test_no_choice_of_tile_changes_a_products_bits(monkeypatch, dtype, tables):
-    num_outputs, depth, num_rows = (128, 1536, 12) if gpu.INTERPRETED else (4096, 4096, 200)
-    num_splits = tiles.count_splits(num_outputs, depth // tiles.DEPTH_STEP)
-    assert num_splits > 2  # two would add up alike in either order
+def test_no_choice_of_tile_changes_a_products_bits(monkeypatch, input_type, dtype, table):
+    """The last tile is only partly filled, in rows, in columns and along the depth."""
+    num_outputs, depth, num_rows = (72, 576, 12) if gpu.INTERPRETED else (4104, 4160, 200)
     values, bias = random(0, 1, num_outputs, depth, dtype=dtype), random(1, 1, num_outputs)
-    weights = matmul.Weights(values, None, bias, num_outputs, False, num_splits)
-    x, residual = random(2, num_rows, depth, dtype=dtype), random(3, num_rows, num_outputs)
-    scratch = matmul.Scratch(zeros(1 << 22) + torch.nan, zeros(4096, dtype=torch.int32))
+    weights = matmul.Weights(values, None, bias, num_outputs, False)
+    x, residual = random(2, num_rows, depth, dtype=input_type), random(3, num_rows, num_outputs)
 
     def product(some):
         out = torch.full_like(residual[some], torch.nan)
-        matmul.multiply(x[some], weights, out, len(out), scratch, residual=residual[some])
+        matmul.multiply(x[some], weights, out, len(out), residual=residual[some])
         return out
 
-    exact = x.double() @ values[0].double().T + bias + residual
-    check_tiles(monkeypatch, tables, product, exact, depth)
-    assert not scratch.counters.any()
+    exact = x.to(dtype).double() @ values[0].double().T + bias + residual
+    check_tiles(monkeypatch, table, product, exact, depth)
 
 
-def test_no_choice_of_tile_changes_the_bits_of_experts_in_mxfp4(monkeypatch):
-    """At gpt-oss's depth, whose last step has half a word of exponents."""
-    depth, (num_outputs, width, num_rows) = 2880, (128, 64, 12)
-    if not gpu.INTERPRETED:
-        num_outputs, width, num_rows = 2944, 2880, 400
-    codes = (random(0, 3, num_outputs, depth).abs() * 999).long() % 16
-    powers = (random(1, 3, num_outputs, depth // 32 + 2) * 2).round().clamp(-9, 9)
-    words = (powers + 127).byte().view(torch.int32).transpose(1, 2).contiguous()
-    packed = (codes[..., ::2] | codes[..., 1::2] << 4).byte()
-    weights = matmul.Weights(packed, words, None, width, False, 1)
+@pytest.mark.parametrize("is_packed", [False, True], ids=["bf16", "mxfp4"])
+def test_no_choice_of_tile_changes_the_bits_of_experts(monkeypatch, is_packed):
+    """The depth is gpt-oss's, which ends in the middle of a word of exponents."""
+    depth, (width, num_rows) = 2880, (56, 12) if gpu.INTERPRETED else (2880, 400)
+    codes = (random(0, 3, width, depth).abs() * 999).long() % 16
+    powers = (random(1, 3, width, depth // 32 + 2) * 2).round().clamp(-9, 9)
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64, device=gpu.DEVICE)
+    values = torch.cat([sizes, -sizes])[codes] * 2 ** powers[..., :-2].repeat_interleave(32, 2)
+    stored = values.bfloat16(), None
+    if is_packed:
+        words = mxfp4.arrange(codes.flatten(0, 1).byte()).view(torch.int32).unflatten(0, (3, -1))
+        stored = words, (powers + 127).byte().view(torch.int32).transpose(1, 2).contiguous()
+    weights = matmul.Weights(*stored, None, width, False)
     x = random(2, num_rows, depth, dtype=torch.bfloat16)
     owners = torch.arange(num_rows, device=gpu.DEVICE) % 3 // 2 * 2  # the second has no rows
 
@@ -100,52 +93,43 @@ def test_no_choice_of_tile_changes_the_bits_of_experts_in_mxfp4(monkeypatch):
         picks[:, : is_own.shape[1]] = (~is_own).byte().argsort()
         routes = matmul.Routes(is_own.sum(1).int(), picks, 1)
         out = zeros(is_own.shape[1], width) + torch.nan
-        matmul.multiply(x[some], weights, out, len(out), None, routes=routes)
+        matmul.multiply(x[some], weights, out, len(out), routes=routes)
         return out
 
-    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64, device=gpu.DEVICE)
-    values = torch.cat([sizes, -sizes])[codes] * 2 ** powers[..., :-2].repeat_interleave(32, 2)
-    exact = (x.double() @ values[:, :width].mT)[owners, range(num_rows)]
-    check_tiles(monkeypatch, [tiles.EXPERTS], product, exact, depth)
-
-
-def test_the_tables_keep_to_the_sizes_that_memory_is_taken_for():
-    for table in (tiles.WHOLE, tiles.SPLIT, tiles.EXPERTS, tiles.FLOAT32):
-        for most_rows, tile in table.items():
-            assert tiles.MOST_COLUMNS % tile.columns == 0
-            assert not tile.spreads_splits or most_rows <= tiles.MOST_SPREAD_ROWS
+    exact = (x.double() @ values.mT)[owners, range(num_rows)]
+    check_tiles(monkeypatch, tiles.MXFP4 if is_packed else tiles.EXPERTS, product, exact, depth)
 
 
 class Layer:
     """One layer's attention over one sequence, whose pages are out of order."""
 
-    HEADS, LENGTH = 3, 560
+    HEADS, LENGTH = 3, 2 * SPLIT + 48
 
-    def __init__(self, head_size, window, has_sinks):
+    def __init__(self, head_size, window, has_sinks, dtype=torch.float16):
         self.size, self.window = head_size, window
         self.sinks = random(1, self.HEADS) if has_sinks else None
         layers = [SimpleNamespace(attention=SimpleNamespace(window=window))]
         own_heads = range(self.HEADS), range(1)
         spec = SimpleNamespace(own_heads=own_heads, head_size=head_size, layers=layers)
-        self.buffers = Buffers(spec, Device(), torch.float16, self.LENGTH, self.LENGTH)
+        self.buffers = Buffers(spec, Device(), dtype, 128, self.LENGTH)
         self.pages = list(range(self.LENGTH // PAGE_SIZE))[::-1]
         self.buffers.take_pages(len(self.pages))
         self.qkv = random(0, self.LENGTH, self.HEADS + 2, head_size).half().float()
         keys_and_values = self.qkv[:, -2:].unflatten(0, (-1, PAGE_SIZE)).transpose(1, 2)
-        self.buffers.cache[0, self.pages, :, 0, :, :head_size] = keys_and_values.half()
+        self.buffers.cache[0, self.pages, :, 0, :, :head_size] = keys_and_values.to(dtype)
 
     def attend(self, start, stop):
-        """Also gives the number of tasks."""
+        """Returns the result, and how many tasks each kernel had: decode, prefill and merge."""
         buffers, count = self.buffers, stop - start
         words = buffers.layout.pack([Run([0] * count, self.pages, start, start)], count)
         buffers.device.upload(words, buffers.words)
         stored, qkv = (buffers.queries, buffers.cache[0]), self.qkv[start:stop].flatten(1)
         rope.rotate_and_store(qkv, None, 0.0, None, buffers.slots, *stored, self.size, count)
         out = zeros(count, self.HEADS * self.size) + torch.nan
-        batch = buffers.words, buffers.directory(self.window), buffers.positions
+        batch = buffers.words, buffers.directory(self.window)
         reach = self.size**-0.5, self.window, self.size
-        attention.attend(*stored, self.sinks, *batch, out, buffers.scratch, *reach, count)
-        return out, words[1]
+        attention.attend(*stored, self.sinks, *batch, out, buffers.partials, *reach, count)
+        return out, words[1:DIRECTORY_WORDS:2].tolist()
 
     def exact(self, position):
         seen = self.qkv[max(0, position + 1 - (self.window or self.LENGTH)) : position + 1].double()
@@ -155,26 +139,51 @@ class Layer:
         return (scores.softmax(1)[:, : len(seen)] @ seen[:, -1]).flatten()
 
 
-@pytest.mark.parametrize("settings", [(20, None, False), (160, 300, True)])
-def test_a_token_attends_alike_alone_in_a_prompt_and_shared_out(monkeypatch, settings):
-    layer = Layer(*settings)
-    with monkeypatch.context() as patch:
-        patch.setattr(tiles, "ATTENTION_PROGRAMS", 1)
-        prompt, num_tasks = layer.attend(500, 530)
-        assert num_tasks == 2
-    for position in (511, 512):  # the last of a split, and the first
-        alone, num_tasks = layer.attend(position, position + 1)
-        assert num_tasks > 1
-        assert same_bits(alone[0], prompt[position - 500])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        (20, None, False),
+        (128, None, False),
+        (64, 128, True),
+        (160, SPLIT + 44, True),
+        (64, SPLIT + 44, False, torch.float32),
+    ],
+)
+def test_a_token_attends_alike_in_every_kernel(settings):
+    layer, edge = Layer(*settings), 2 * SPLIT
+    layout, start, stop = layer.buffers.layout, edge - 12, edge + 38
+    layer.buffers.layout = replace(layout, max_partials=0)
+    prompt, (num_decodes, _, num_merges) = layer.attend(start, stop)
+    assert (num_decodes, num_merges) == (0, 0)
+    layer.buffers.layout = layout
+    for position in (edge - 1, edge):  # the last of a split, and the first
+        alone, (_, num_prefills, num_merges) = layer.attend(position, position + 1)
+        assert same_bits(alone[0], prompt[position - start])
         # The weights are rounded to fp16, by 2 ** -11 of each, and values are near 1.
         assert (alone[0] - layer.exact(position)).abs().max() < 2**-11
-    drafts, _ = layer.attend(509, 515)
-    assert same_bits(drafts, prompt[9:15])
-    assert not layer.buffers.scratch.counters.any()
+    assert (num_prefills, num_merges) == (0, 1)
+    drafts, (_, num_prefills, _) = layer.attend(edge - 3, edge + 2)
+    assert num_prefills == 0
+    assert same_bits(drafts, prompt[9:14])
+    if (layer.window or edge) > SPLIT:
+        chunk, (num_decodes, num_prefills, _) = layer.attend(edge - 5, edge + 20)
+        assert num_decodes + num_prefills > 2  # one for each split
+        assert same_bits(chunk, prompt[7:32])
+
+
+@pytest.mark.parametrize("count", [1, 30], ids=["decode", "prefill"])
+def test_pages_that_have_left_the_window_are_not_read(count):
+    layer, start = Layer(16, 50, False), 219
+    expected, _ = layer.attend(start, start + count)
+    num_left = (start + 1 - layer.window) // PAGE_SIZE
+    assert num_left * PAGE_SIZE % tiles.count_tile_keys(16, 2)  # some share a tile with seen keys
+    layer.buffers.cache[0, [0, *layer.pages[:num_left]]] = torch.nan
+    layer.pages[:num_left] = [0] * num_left
+    assert same_bits(layer.attend(start, start + count)[0], expected)
 
 
 def vast(*shape):
-    """Of more than 2 ** 31 elements. On the host, only what is touched takes memory."""
+    """Returns zeros, over 2 ** 31 of them. On the host, only what is touched takes memory."""
     count = math.prod(shape)
     assert count > 2**31
     if not gpu.INTERPRETED:
@@ -202,16 +211,17 @@ def test_pages_are_copied_in_order_past_two_billion_elements(shape):
 
 
 def test_tables_and_weights_are_read_past_two_billion_elements():
-    values, x = vast(33, 2**20, 64), random(0, 1, 64, dtype=torch.float16)
-    values[-1, :64] = torch.eye(64)
-    row = zeros(1, 64, dtype=torch.float16)
-    rows.look_up(values, torch.tensor([32 * 2**20 + 5], device=gpu.DEVICE).int(), row, 1)
+    num_experts, depth = 2**9 + 1, 2**16
+    values, x = vast(num_experts, 64, depth), random(0, 1, depth, dtype=torch.float16)
+    values[-1, :, :64] = torch.eye(64)
+    row = zeros(1, depth, dtype=torch.float16)
+    rows.look_up(values, torch.tensor([2**15 + 5], device=gpu.DEVICE).int(), row, 1)
     assert row.nonzero().tolist() == [[0, 5]]
-    counts, picks = zeros(33, dtype=torch.int32), zeros(33, 1, dtype=torch.int32)
+    counts, picks = zeros(num_experts, dtype=torch.int32), zeros(num_experts, 1, dtype=torch.int32)
     counts[-1] = 1
-    weights = matmul.Weights(values, None, None, 64, False, 1)
-    matmul.multiply(x, weights, row, 1, None, routes=matmul.Routes(counts, picks, 1))
-    assert torch.equal(row, x)
+    weights = matmul.Weights(values, None, None, 64, False)
+    matmul.multiply(x, weights, row, 1, routes=matmul.Routes(counts, picks, 1))
+    assert torch.equal(row[:, :64], x[:, :64])
 
 
 def test_a_nan_reaches_only_the_tokens_that_see_it():

@@ -1,8 +1,8 @@
 """Gives Triton's interpreter the bf16 that it lacks, and a product that is the same in any tile.
 
-Its own product is NumPy's, whose order of summing depends on the shape. This one sums each `tl.dot`
-in fp64, and rounds once. Whether an H100's bits depend on the tile is for test_forward_kernels.py
-to find out there. Importing this module is all it takes.
+Its own product is NumPy's, whose order of summing depends on the shape. This one sums 64 terms at
+a time in fp64, and then rounds. Whether an H100's bits depend on the tile is for
+test_forward_kernels.py to find out there. Importing this module is all it takes.
 """
 
 import functools
@@ -27,8 +27,11 @@ def _floats(handle):
 
 
 def _dot(_, a, b, sums, *precision):
-    product = _floats(a).astype(np.float64) @ _floats(b).astype(np.float64)
-    return TensorHandle((product + sums.data).astype(np.float32), tl.float32)
+    a, b, sums = _floats(a).astype(np.float64), _floats(b).astype(np.float64), sums.data
+    for start in range(0, len(b), tiles.DEPTH_STEP):
+        step = slice(start, start + tiles.DEPTH_STEP)
+        sums = (a[:, step] @ b[step] + sums).astype(np.float32)
+    return TensorHandle(sums, tl.float32)
 
 
 def _convert(builder, source, kind):
@@ -41,7 +44,7 @@ def _convert(builder, source, kind):
 
 
 def _remember_types():
-    """Building the same few types again for each value is half of the interpreter's time."""
+    """Caches types, since building them for each value is half of the interpreter's time."""
     block_types, tensors = {}, {}
     build_block_type, build_tensor = tl.block_type.__init__, tl.tensor.__init__
 
@@ -66,7 +69,7 @@ def _remember_types():
 
 
 def _remember_broadcasts():
-    """Checking the same few pairs of shapes again is a quarter of what is left."""
+    """Caches checks of pairs of shapes, which are a quarter of the time that is left."""
     check, known = TritonSemantic.broadcast_impl_value, {}
 
     def spread(x, kind, shape):
@@ -91,4 +94,7 @@ if gpu.INTERPRETED:
     InterpreterBuilder.cast_impl = _convert
     _remember_types()
     _remember_broadcasts()
-    tiles.ATTENTION_PROGRAMS = 8  # it runs them one by one, the idle ones too
+    # It runs programs one by one, the idle ones too, so it gets few of them and wide ones.
+    for name in ("DECODE", "PREFILL", "FLOAT32_QUERIES"):
+        setattr(tiles, name, getattr(tiles, name)._replace(num_programs=4))
+    tiles.MULTIPROCESSORS = 1

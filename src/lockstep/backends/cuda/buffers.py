@@ -1,22 +1,20 @@
-"""The memory that all layers share: the step's words, the scratch, and the KV cache."""
+"""What all layers share: the step's words, attention's partial results, and the KV cache."""
 
 import math
 
 import torch
 
 from lockstep.backends.cuda import tiles
-from lockstep.backends.cuda.batch import PAGE_SIZE, ROW_WORDS, BatchLayout
+from lockstep.backends.cuda.batch import DIRECTORY_WORDS, PAGE_SIZE, ROW_WORDS, BatchLayout
 from lockstep.backends.cuda.device import Device
 from lockstep.backends.cuda.kernels.attention import count_lanes
-from lockstep.backends.cuda.kernels.matmul import Scratch
 from lockstep.backends.cuda.weights import padded
 from lockstep.engine.limits import EXTRA_PLACES, MAX_RUNNING
 from lockstep.models.spec import ModelSpec
 
 # The last job to be admitted may be the widest beam search.
 MAX_RUNS = 2 * MAX_RUNNING + EXTRA_PLACES
-# Four times what a product's splits leave. Attention shares out as many as the same room holds.
-_SCRATCH_FLOATS = tiles.MOST_SPREAD_ROWS << 16
+_PARTIAL_FLOATS = 1 << 24  # enough to decode over a million keys of Llama's shape, split by split
 
 
 def pad_rows(num_rows: int) -> int:
@@ -31,13 +29,17 @@ class Buffers:
         self.max_read_rows = min(self.max_rows, pad_rows(MAX_RUNNING))
         num_heads, num_kv_heads = map(len, spec.own_heads)
         num_lanes, partial_floats = count_lanes(num_kv_heads, spec.head_size)
-        max_partials = _SCRATCH_FLOATS // (num_lanes * partial_floats)
-        counters = device.zeros(max_partials * num_lanes, dtype=torch.int32)
-        self.scratch = Scratch(device.zeros(_SCRATCH_FLOATS), counters)
+        decode, prefill = tiles.choose_query_tiles(kv_type.itemsize)
+        # A step with few queries launches no prefill kernel, so all of its splits must have room.
+        least_partials = decode.queries * -(-context // tiles.KEYS_PER_SPLIT)
+        max_partials = max(least_partials, _PARTIAL_FLOATS // (num_lanes * partial_floats))
+        self.partials = device.zeros(max_partials, num_lanes, partial_floats)
 
         windows = tuple(dict.fromkeys(layer.attention.window for layer in spec.layers))
         group = num_heads // num_kv_heads
-        self.layout = BatchLayout(windows, group, num_lanes, max_partials, self.max_rows)
+        self.layout = BatchLayout(
+            windows, group, num_lanes, decode, prefill, max_partials, self.max_rows
+        )
         max_runs = min(self.max_rows, MAX_RUNS)
         num_words = self.layout.count_words(max_runs, -(-context // PAGE_SIZE))
         self.words = device.zeros(num_words, dtype=torch.int32)
@@ -60,4 +62,4 @@ class Buffers:
         self.cache = self.device.zeros(num_layers, count, *page, dtype=self.cache.dtype)
 
     def directory(self, window: int | None) -> torch.Tensor:
-        return self.words[2 * self.layout.windows.index(window) :]
+        return self.words[DIRECTORY_WORDS * self.layout.windows.index(window) :]

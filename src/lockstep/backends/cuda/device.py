@@ -12,7 +12,7 @@ from lockstep.base import machine
 from lockstep.base.errors import OptionError
 
 _LEAST_CAPABILITY = (9, 0)
-_LEAST_SHARED_BYTES = 192 << 10  # what the largest tile takes
+_LEAST_SHARED_BYTES = 227 << 10  # an H100's, which the tiles are chosen for
 
 
 class Device:
@@ -24,7 +24,8 @@ class Device:
         if (count := torch.cuda.device_count()) == 0:
             raise OptionError(f"device is cuda, but torch {torch.__version__} sees no GPU")
         if count < num_ranks:
-            raise OptionError(f"tp is {num_ranks}, but torch sees {count} GPU{'s' * (count > 1)}")
+            cards = "1 GPU" if count == 1 else f"{count} GPUs"
+            raise OptionError(f"tp is {num_ranks}, but torch sees {cards}")
         self.place = torch.device("cuda", rank)
         torch.cuda.set_device(self.place)
         capability = torch.cuda.get_device_capability()
@@ -51,13 +52,13 @@ class Device:
         return torch.from_numpy(array).to(self.place)
 
     def upload(self, array: NDArray[Any], target: torch.Tensor) -> None:
-        """Does not wait. torch keeps the pinned copy until the device has read it."""
+        """Copies without waiting. torch keeps the pinned copy until the device has read it."""
         source = torch.from_numpy(array)
         staged = source if IS_INTERPRETED else source.pin_memory()
         target[: len(array)].copy_(staged, non_blocking=True)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """The same launches as one graph. They have run before, and allocate nothing."""
+        """Returns a function that replays `work`, which has run before and allocates nothing."""
         graph = torch.cuda.CUDAGraph()
         was_collecting = gc.isenabled()
         gc.disable()  # freeing an earlier model's graph would spoil the capture
@@ -74,7 +75,7 @@ class Device:
             torch.cuda.current_stream(self.place).synchronize()
 
     def is_broken(self) -> bool:
-        """After a fault in a kernel, every later call of the process fails too."""
+        """Returns whether a kernel has faulted, after which every call of the process fails."""
         try:
             self.wait()
         except RuntimeError:

@@ -88,13 +88,13 @@ class _Recorder:
         activation: str = "identity",
         residual: _Value | None = None,
     ) -> _Value:
-        weights, scratch = self._weights[matrix], self._buffers.scratch
+        weights = self._weights[matrix]
         own = range(matrix.num_kept) if matrix.by_heads else matrix.columns
         out = self._new(len(own) if matrix.by_heads else matrix.width, activation != "identity")
 
         def op(n: int) -> None:
             added = residual and residual.own(own)
-            matmul.multiply(x.buffer, weights, out.own(own), n, scratch, activation, added)
+            matmul.multiply(x.buffer, weights, out.own(own), n, activation, added)
 
         self._add(op, x, residual)
         return self._gather(out, own)
@@ -106,7 +106,6 @@ class _Recorder:
         self._add(
             lambda n: experts.route(scores.buffer, by_row, shares, mixture.renormalizes, n), scores
         )
-        scratch = self._buffers.scratch
 
         def multiply(
             x: _Value, stack: tuple[Matrix, ...], routes: matmul.Routes, by: str
@@ -115,7 +114,7 @@ class _Recorder:
             out = self._new(stack[0].width, by != "identity", count)
             self._add(
                 lambda n: matmul.multiply(
-                    x.buffer, weights, out.own(own), n * count, scratch, by, routes=routes
+                    x.buffer, weights, out.own(own), n * count, by, routes=routes
                 ),
                 x,
             )
@@ -146,7 +145,7 @@ class _Recorder:
             sinks = self._stored.vector(settings.sinks, self._spec.num_heads)[heads]
             sinks = self._device.copy_of(sinks)
         queries, slots = buffers.queries, buffers.slots
-        directory = buffers.directory(settings.window)
+        directory = buffers.directory(window := settings.window)
         out = self._new(self._spec.num_heads * size, is_multiplied=True)
 
         def op(n: int) -> None:
@@ -154,10 +153,8 @@ class _Recorder:
             rope.rotate_and_store(
                 qkv.buffer, gains, epsilon, angles, slots, queries, cache, size, n
             )
-            attention.attend(
-                *(queries, cache, sinks, buffers.words, directory, buffers.positions),
-                *(out.own(own), buffers.scratch, settings.scale, settings.window, size, n),
-            )
+            tensors = queries, cache, sinks, buffers.words, directory, out.own(own)
+            attention.attend(*tensors, buffers.partials, settings.scale, window, size, n)
 
         self._add(op, qkv)
         return self._gather(out, own)

@@ -3,68 +3,112 @@
 from typing import NamedTuple
 
 # Raised with any change to the first half, or to a kernel's arithmetic.
-ARITHMETIC_VERSION = 2
+ARITHMETIC_VERSION = 3
 
-DEPTH_STEP = 64  # of a product
-KEYS_PER_SPLIT = 256
-QUERY_TILE = 64  # pairs of a token and a head
+DEPTH_STEP = 64  # a product's depth is padded to this, and an fp32 product advances by it
+KEYS_PER_SPLIT = 1024
 ROW_TILE_FLOATS = 4096  # short rows share a program
-
-_LEAST_SPLIT_STEPS = 8  # at 1, the compiler would fold a split's sum into the one before it
-_MOST_SPLITS = 8
-_WANTED_PROGRAMS = 256
-
-
-def count_splits(num_outputs: int, num_steps: int) -> int:
-    """Into how many equal runs a product's depth is cut, by the whole weight's shape alone."""
-    wanted = _WANTED_PROGRAMS // -(-num_outputs // 64)
-    most = min(wanted, _MOST_SPLITS, num_steps // _LEAST_SPLIT_STEPS)
-    return max((count for count in range(1, most + 1) if num_steps % count == 0), default=1)
 
 
 def count_tile_keys(head_size: int, element_bytes: int) -> int:
-    """As many as the registers and shared memory have room for."""
-    return 16 if element_bytes == 4 else 64 if head_size <= 128 else 32
+    """Returns how many keys attention takes at a time, which registers and shared memory limit."""
+    if element_bytes == 4:
+        return 16
+    return 64 if head_size <= 128 else 32
 
 
 class Tile(NamedTuple):
-    columns: int  # of the result: the weights' side, where the instruction takes 64 at a time
+    """The part of a product's result that one program computes."""
+
     rows: int
+    columns: int
+    step: int  # along the depth
     num_warps: int
     num_stages: int
-    spreads_splits: bool = False  # over programs; otherwise one does them in turn
 
 
-# For up to so many rows. These come from the chip's sizes, and not yet from timing.
-WHOLE = {
-    16: Tile(64, 16, 4, 6),
-    32: Tile(64, 32, 4, 6),
-    64: Tile(64, 64, 4, 5),
-    128: Tile(128, 128, 8, 4),
-    None: Tile(128, 256, 8, 4),
+# Each table is by the most rows, which for experts is the mean. `choose` picks within an entry.
+# All but GENERAL come from timing on an H100.
+Table = dict[int | None, tuple[Tile, ...]]
+
+DENSE: Table = {
+    16: (
+        Tile(16, 32, 256, 4, 5),
+        Tile(16, 64, 256, 4, 3),
+        Tile(16, 16, 256, 2, 7),
+    ),
+    32: (
+        Tile(32, 32, 256, 4, 4),
+        Tile(32, 128, 128, 4, 4),
+        Tile(16, 32, 256, 4, 5),
+    ),
+    64: (
+        Tile(64, 64, 128, 4, 6),
+        Tile(64, 32, 256, 4, 4),
+        Tile(64, 16, 256, 4, 5),
+    ),
+    128: (
+        Tile(128, 128, 64, 8, 6),
+        Tile(64, 128, 64, 4, 8),
+        Tile(64, 64, 128, 4, 6),
+        Tile(64, 32, 128, 4, 8),
+    ),
+    None: (
+        Tile(128, 128, 64, 8, 6),
+        Tile(128, 256, 64, 8, 4),
+        Tile(128, 64, 64, 4, 8),
+    ),
 }
-# A program that does splits in turn holds two tiles of sums.
-SPLIT = {
-    16: Tile(64, 16, 4, 6, spreads_splits=True),
-    32: Tile(64, 32, 4, 6, spreads_splits=True),
-    64: Tile(64, 64, 4, 5, spreads_splits=True),
-    256: Tile(128, 128, 8, 4, spreads_splits=True),
-    None: Tile(128, 128, 8, 4),
+EXPERTS: Table = {
+    8: (Tile(16, 64, 64, 4, 6),),
+    48: (Tile(32, 64, 128, 4, 4),),
+    None: (Tile(128, 256, 64, 8, 4),),
 }
-EXPERTS = {8: Tile(64, 16, 4, 4), 48: Tile(64, 64, 4, 4), None: Tile(128, 128, 8, 3)}  # mean rows
-FLOAT32 = {16: Tile(64, 16, 4, 3), None: Tile(64, 32, 4, 3)}
+# The weights are the first operand in the last two, and 64 columns or more keep them on `wgmma`.
+MXFP4: Table = {
+    8: (Tile(16, 64, 128, 4, 4),),
+    48: (Tile(32, 128, 128, 4, 4),),
+    None: (Tile(128, 256, 128, 8, 3),),
+}
+# For fp32, and for inputs of another type than the weights.
+GENERAL: Table = {16: (Tile(16, 64, DEPTH_STEP, 4, 3),), None: (Tile(32, 64, DEPTH_STEP, 4, 3),)}
 
-MOST_COLUMNS, MOST_SPREAD_ROWS = 128, 256  # in any table
+MULTIPROCESSORS = 132  # of an H100
 ROW_TILES_TOGETHER = 8  # these pass over the weights side by side, and share them in the L2 cache
-# Page numbers take half of the stages, so with fewer, no keys would arrive while others are used.
-ATTENTION_STAGES = 5
-ATTENTION_PROGRAMS = 264  # long sequences are shared out until about so many have work
 LAUNCHES_EARLY = True  # programmatic dependent launch
-EARLY_STEPS = 4  # of a product with few rows, fetched to the L2 cache meanwhile: 0, 1, 2, 4 or 8
+EARLY_DEPTH = 256  # of its weights, a product with few rows fetches so much to the L2 cache early
 
 # A step's rows are padded to one of these, each with its graph. Larger steps need none.
 GRAPH_ROWS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, *range(256, 2049, 128))
 
 
-def choose(table: dict[int | None, Tile], num_rows: int) -> Tile:
-    return next(tile for most, tile in table.items() if most is None or num_rows <= most)
+def choose(table: Table, num_rows: int, num_outputs: int) -> Tile:
+    """Returns the tile with which the busiest multiprocessor loads the least."""
+
+    def count_loads(tile: Tile) -> int:
+        num_tiles = -(-num_rows // tile.rows) * -(-num_outputs // tile.columns)
+        return -(-num_tiles // MULTIPROCESSORS) * (tile.rows + tile.columns)
+
+    choices = next(own for most, own in table.items() if most is None or num_rows <= most)
+    return min(choices, key=count_loads)
+
+
+class QueryTile(NamedTuple):
+    """The queries that one program of attention takes. A query is one head of one token."""
+
+    queries: int
+    num_warps: int
+    num_stages: int
+    num_programs: int  # launched even for few rows, so that long contexts fill the card
+
+
+DECODE = QueryTile(16, 4, 3, 6 * MULTIPROCESSORS)
+PREFILL = QueryTile(64, 4, 3, 2 * MULTIPROCESSORS)
+# One tile for both, so that both use the same TF32 instruction.
+FLOAT32_QUERIES = QueryTile(64, 4, 1, 2 * MULTIPROCESSORS)
+MERGED_QUERIES = 4  # by one program
+
+
+def choose_query_tiles(element_bytes: int) -> tuple[QueryTile, QueryTile]:
+    """Returns the tiles for decoding and for prefill, given the size of the cache's elements."""
+    return (FLOAT32_QUERIES, FLOAT32_QUERIES) if element_bytes == 4 else (DECODE, PREFILL)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from lockstep.backends.cuda import tiles
 from lockstep.backends.cuda.device import Device
+from lockstep.backends.cuda.kernels import mxfp4
 from lockstep.backends.cuda.kernels.matmul import GATE_RUN, Weights
 from lockstep.backends.stored import StoredWeights
 from lockstep.base.errors import ModelError
@@ -72,8 +73,7 @@ class DeviceWeights:
         return formats.pop() if len(formats) == 1 else "f32"
 
     def _shape_of(self, stack: Stack) -> tuple[int, int, int]:
-        num_outputs = padded(self.stored.count_columns(stack[0]), tiles.MOST_COLUMNS)
-        return len(stack), num_outputs, padded(stack[0].num_inputs)
+        return len(stack), self.stored.count_columns(stack[0]), padded(stack[0].num_inputs)
 
     def _count_bytes(self, stack: Stack) -> int:
         count, format = int(np.prod(self._shape_of(stack))), self._formats[stack]
@@ -86,7 +86,7 @@ class DeviceWeights:
         first, format = stack[0], self._formats[stack]
         exponents = None
         if format == "mxfp4":
-            values = device.zeros(count, num_outputs, depth // 2, dtype=torch.uint8)
+            values = device.zeros(count, num_outputs, depth // mxfp4.WORD_CODES, dtype=torch.int32)
             exponents = device.zeros(
                 count, -(-depth // (4 * _BLOCK)), num_outputs, dtype=torch.int32
             )
@@ -108,9 +108,8 @@ class DeviceWeights:
             if bias is not None:
                 own_bias = device.copy_of(self.stored.bias(matrix))
                 bias[index, : len(own_bias)] = own_bias
-        num_splits = tiles.count_splits(first.num_outputs, depth // tiles.DEPTH_STEP)
         width = first.num_kept // (1 + first.gated)
-        return Weights(values, exponents, bias, width, first.gated, num_splits if count == 1 else 1)
+        return Weights(values, exponents, bias, width, first.gated)
 
 
 def _take(some: Tensor, own: NDArray[np.bool_], device: Device) -> torch.Tensor:
@@ -125,13 +124,13 @@ def _repack_mxfp4(
     packed = _take(some, own, device)
     if some.exponents:
         exponents = _take(some.exponents, own, device)
+        codes = torch.stack([packed & 15, packed >> 4], -1)
     else:  # GGUF: an exponent, and then bytes that hold weights half a block apart
         blocks = packed.unflatten(1, (-1, _BLOCK_BYTES))
         exponents = blocks[..., 0]
         codes = torch.cat([blocks[..., 1:] & 15, blocks[..., 1:] >> 4], -1)
-        packed = codes[..., ::2] | codes[..., 1::2] << 4
-    steps = _grouped(packed.flatten(1), tiles.DEPTH_STEP // 2)
-    return steps.flatten(1), _grouped(exponents, 4).view(torch.int32).flatten(1)
+    words = mxfp4.arrange(_grouped(codes.flatten(1), tiles.DEPTH_STEP).flatten(1))
+    return words.view(torch.int32), _grouped(exponents, 4).view(torch.int32).flatten(1)
 
 
 def _grouped(rows: torch.Tensor, size: int) -> torch.Tensor:

@@ -23,7 +23,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
 
 @triton.jit
 def await_inputs() -> None:
-    """Comes before any load or store, since a kernel may start before the last one has ended."""
+    """Waits for the kernel before, which may still run. It must precede any load or store."""
     if _IS_COMPILED:
         gdc_wait()
         gdc_launch_dependents()
@@ -31,20 +31,10 @@ def await_inputs() -> None:
 
 @triton.jit
 def prefetch(addresses: tl.tensor) -> None:
-    """A hint to the L2 cache, which changes no result."""
+    """Asks the L2 cache to fetch those addresses, which changes no result."""
     if _IS_COMPILED:
         code: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
         tl.inline_asm_elementwise(code, "=r,l", [addresses.to(tl.int64)], tl.int32, False, 1)
-
-
-@triton.jit
-def arrives_last(counter: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """True in one of `count` programs, which then sees the others' stores. Leaves a zero."""
-    tl.debug_barrier()
-    is_last = tl.atomic_add(counter, 1, sem="acq_rel") == count - 1
-    tl.store(counter, 0, mask=is_last)
-    tl.debug_barrier()
-    return is_last
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """Products with weights, and what follows them: bias, activation, gate and residual.
 
-An output is one chain along the depth, or a fixed number of chains that are added in order. The
-weights are the first operand, so a lone row meets the same instruction as a full batch.
+Each output is one chain of tensor-core instructions along the whole depth. For 16-bit operands,
+`mma.sync` and `wgmma` give that chain the same bits in any tile, so the batch may choose the tile.
 """
 
 from dataclasses import dataclass
@@ -10,41 +10,29 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from lockstep.backends.cuda import tiles
-from lockstep.backends.cuda.kernels.launching import (
-    arrives_last,
-    await_inputs,
-    dot,
-    launch,
-    prefetch,
-    settled,
-)
+from lockstep.backends.cuda.kernels import mxfp4
+from lockstep.backends.cuda.kernels.launching import await_inputs, dot, launch, prefetch, settled
 
 # So many gates alternate with their values, which puts each pair in one thread's registers.
 GATE_RUN = 8
-_GATE_RUN, _STEP = tl.constexpr(GATE_RUN), tl.constexpr(tiles.DEPTH_STEP)
+_GATE_RUN = tl.constexpr(GATE_RUN)
+_LINE = tl.constexpr(64)  # 16-bit weights in a line of the L2 cache
+_MOST_STORED_COLUMNS = tl.constexpr(128)  # at a time, or a residual would not fit the registers
+_MOST_EARLY_ROWS = 64  # with more, a product does not wait for memory
 
 
 @dataclass(frozen=True)
 class Weights:
-    """Outputs and depth are padded with zeros to whole tiles. A dense matrix is one expert."""
+    """A stack of matrices, whose depth is padded with zeros. A dense matrix is one expert."""
 
-    # [experts, outputs, depth]. In MXFP4, a byte holds two neighbours, the first in its low half.
-    values: Tensor
-    # [experts, pairs of steps, outputs]. Four make a word, the least that can be fetched ahead.
-    exponents: Tensor | None
+    values: Tensor  # [experts, outputs, depth], or MXFP4's codes: see `mxfp4.py`
+    exponents: Tensor | None  # MXFP4's
     bias: Tensor | None  # [experts, outputs]
     width: int  # of this rank's result
     gated: bool
-    num_splits: int
-
-
-class Scratch(NamedTuple):
-    """Where programs that share an output leave their parts, and count themselves."""
-
-    partials: Tensor
-    counters: Tensor
 
 
 class Routes(NamedTuple):
@@ -60,30 +48,41 @@ def multiply(
     weights: Weights,
     out: Tensor,
     num_rows: int,
-    scratch: Scratch,
     activation: str = "identity",
     residual: Tensor | None = None,
     routes: Routes | None = None,
 ) -> None:
-    """With `routes`, the rows are picks. `x` is padded with zeros to the weights' depth."""
-    num_experts, num_outputs, _ = weights.values.shape
-    table = tiles.EXPERTS if routes else tiles.SPLIT if weights.num_splits > 1 else tiles.WHOLE
-    if weights.values.element_size() == 4:
-        table = tiles.FLOAT32
-    tile = tiles.choose(table, num_rows // num_experts)
+    """Writes the first `num_rows` rows of `out`, which with `routes` are picks.
+
+    `x` is padded with zeros to the weights' depth.
+    """
+    num_experts, num_outputs, row_size = weights.values.shape
+    per_element = 1 if weights.exponents is None else mxfp4.WORD_CODES
+    depth = row_size * per_element
+    is_plain = x.element_size() == 2 and x.dtype == weights.values.dtype
+    if is_plain:
+        table = tiles.EXPERTS if routes else tiles.DENSE
+    elif weights.exponents is not None and x.element_size() == 2:
+        table = tiles.MXFP4
+    else:
+        table = tiles.GENERAL
+    tile = tiles.choose(table, num_rows // num_experts, num_outputs)
+    step = min(tile.step, triton.next_power_of_2(depth))
+    if weights.exponents is not None:
+        step = max(step, mxfp4.LEAST_STEP)
     num_row_tiles = min(num_rows, triton.cdiv(num_rows, tile.rows) + num_experts - 1)
-    num_column_tiles = triton.cdiv(weights.width * (1 + weights.gated), tile.columns)
-    spreads = tile.spreads_splits and weights.num_splits > 1
-    depth = weights.values.shape[2] * (1 if weights.exponents is None else 2)
-    is_plain = weights.values.element_size() == 2 and not routes
-    starts_early = is_plain and tile.rows <= 64 and depth >= tiles.EARLY_STEPS * tiles.DEPTH_STEP
+    num_column_tiles = triton.cdiv(num_outputs, tile.columns)
+    starts_early = table is tiles.DENSE and num_rows <= _MOST_EARLY_ROWS
     counts, picks, picks_per_input = routes or (None, None, 1)
+    # TMA gives zeros for whatever a tile has beyond a descriptor's shape. It cannot gather rows.
+    inputs = x if routes else TensorDescriptor(x, [num_rows, depth], x.stride(), [tile.rows, step])
+    block = [tile.columns, step // per_element]
+    values = TensorDescriptor.from_tensor(weights.values.flatten(0, 1), block)
     launch(
         _multiply,
-        (num_row_tiles * num_column_tiles, weights.num_splits if spreads else 1),
-        *(x, weights.values, weights.exponents, weights.bias, residual, out),
-        *(scratch if spreads else (None, None)),
-        *(counts, picks, num_rows, num_row_tiles),
+        (num_row_tiles * num_column_tiles,),
+        *(inputs, values, weights.values if starts_early else None, weights.exponents),
+        *(weights.bias, residual, out, counts, picks, num_rows, num_row_tiles),
         x_stride=x.stride(0),
         out_stride=out.stride(0),
         picks_stride=0 if picks is None else picks.stride(0),
@@ -94,12 +93,12 @@ def multiply(
         width=weights.width,
         gated=weights.gated,
         activation=activation,
-        num_splits=weights.num_splits,
-        num_column_tiles=num_column_tiles,
-        tile_columns=tile.columns,
+        weights_first=not is_plain,
         tile_rows=tile.rows,
+        tile_columns=tile.columns,
+        step=step,
         together=tiles.ROW_TILES_TOGETHER,
-        early_steps=tiles.EARLY_STEPS * starts_early,
+        early_depth=tiles.EARLY_DEPTH,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
     )
@@ -107,29 +106,30 @@ def multiply(
 
 @triton.jit(do_not_specialize=["num_rows", "num_row_tiles"])
 def _multiply(
-    x: tl.tensor, values: tl.tensor, exponents: tl.tensor, bias: tl.tensor, residual: tl.tensor,
-    out: tl.tensor, partials: tl.tensor, counters: tl.tensor, counts: tl.tensor, picks: tl.tensor,
-    num_rows: tl.tensor, num_row_tiles: tl.tensor,
+    x: tl.tensor, values: tl.tensor, early_values: tl.tensor, exponents: tl.tensor, bias: tl.tensor,
+    residual: tl.tensor, out: tl.tensor, counts: tl.tensor, picks: tl.tensor, num_rows: tl.tensor,
+    num_row_tiles: tl.tensor,
     x_stride: tl.constexpr, out_stride: tl.constexpr, picks_stride: tl.constexpr,
     picks_per_input: tl.constexpr, num_experts: tl.constexpr, num_outputs: tl.constexpr,
     depth: tl.constexpr, width: tl.constexpr, gated: tl.constexpr, activation: tl.constexpr,
-    num_splits: tl.constexpr, num_column_tiles: tl.constexpr, tile_columns: tl.constexpr,
-    tile_rows: tl.constexpr, together: tl.constexpr, early_steps: tl.constexpr,
+    weights_first: tl.constexpr, tile_rows: tl.constexpr, tile_columns: tl.constexpr,
+    step: tl.constexpr, together: tl.constexpr, early_depth: tl.constexpr,
 ) -> None:  # fmt: skip
-    band = tl.program_id(0) // (together * num_column_tiles)
-    place = tl.program_id(0) % (together * num_column_tiles)
+    band_tiles: tl.constexpr = together * ((num_outputs + tile_columns - 1) // tile_columns)
+    band, place = tl.program_id(0) // band_tiles, tl.program_id(0) % band_tiles
     band_height = tl.minimum(together, num_row_tiles - band * together)
     row_tile, column_tile = band * together + place % band_height, place // band_height
-    columns = column_tile * tile_columns + tl.arange(0, tile_columns)
-    run: tl.constexpr = depth // num_splits
-    if early_steps:  # weights wait for no one, and the kernel before may leave the memory idle
-        starts = tl.program_id(1) * run + tl.arange(0, early_steps) * _STEP
-        prefetch(values + columns.to(tl.int64)[:, None] * depth + starts[None, :])
+    first_output = column_tile * tile_columns  # among those of all experts
+    columns = first_output + tl.arange(0, tile_columns)
+    if early_values is not None:  # the kernel before may leave the memory idle
+        starts = tl.minimum(columns, num_outputs - 1).to(tl.int64) * depth
+        lines = tl.minimum(tl.arange(0, early_depth // _LINE) * _LINE, depth - _LINE)
+        prefetch(early_values + starts[:, None] + lines[None, :])
     await_inputs()
     if counts is None:
+        expert = 0
         rows = row_tile * tile_rows + tl.arange(0, tile_rows)
         is_row = rows < num_rows
-        first_output = tl.full((), 0, tl.int64)
     else:
         expert, first, count = _find_expert(counts, row_tile, num_experts, tile_rows)
         if expert >= num_experts:
@@ -137,55 +137,69 @@ def _multiply(
         members = first + tl.arange(0, tile_rows)
         is_row = members < count
         rows = tl.load(picks + expert * picks_stride + members, is_row, 0)
-        first_output = expert.to(tl.int64) * num_outputs
-    x += (rows // picks_per_input).to(tl.int64)[None, :] * x_stride
-    if exponents is None:
-        values += (first_output + columns)[:, None] * depth
-    else:
-        values += (first_output + columns)[:, None] * (depth // 2)
-        exponents += first_output * ((depth + _STEP) // (2 * _STEP)) + columns
+        x += (rows // picks_per_input).to(tl.int64)[:, None] * x_stride
+        first_output += expert * num_outputs
 
-    is_done = True
-    if num_splits == 1:
-        sums = _chain(x, is_row, values, exponents, 0, run, num_outputs)
-    elif partials is None:
-        sums = tl.zeros((tile_columns, tile_rows), tl.float32)
-        for split in range(num_splits):
-            sums += _chain(x, is_row, values, exponents, split * run, run, num_outputs)
+    if weights_first:
+        sums = tl.full((tile_columns, tile_rows), 0.0, tl.float32)
     else:
-        own = _chain(x, is_row, values, exponents, tl.program_id(1) * run, run, num_outputs)
-        partials += rows[None, :] * (num_splits * num_outputs) + columns[:, None]
-        tl.store(partials + tl.program_id(1) * num_outputs, own, is_row[None, :])
-        is_done = arrives_last(counters + tl.program_id(0), num_splits)
-        sums = tl.zeros((tile_columns, tile_rows), tl.float32)
-        for split in tl.static_range(num_splits):
-            is_read = is_row[None, :] & is_done
-            sums += tl.load(partials + split * num_outputs, is_read, 0.0, cache_modifier=".cg")
+        sums = tl.full((tile_rows, tile_columns), 0.0, tl.float32)
+    for k in range(0, depth, step):
+        if counts is None:
+            inputs = x.load([row_tile * tile_rows, k])
+        else:
+            places = k + tl.arange(0, step)[None, :]
+            inputs = tl.load(x + places, is_row[:, None] & (places < depth), 0.0)
+        if exponents is not None:
+            own = mxfp4.load(values, exponents, expert, first_output, k, num_outputs, depth)
+            sums = settled(dot(own.to(inputs.dtype), tl.trans(inputs), sums))
+        elif weights_first:
+            own = values.load([first_output, k])
+            sums = dot(own, tl.trans(inputs.to(own.dtype)), sums)
+        else:
+            sums = dot(inputs, tl.trans(values.load([first_output, k])), sums)
+    if weights_first:
+        sums = tl.trans(sums)
 
     if bias is not None:
-        sums += tl.load(bias + first_output + columns)[:, None]
+        sums += tl.load(bias + expert * num_outputs + columns, columns < num_outputs, 0.0)[None, :]
     if gated:
-        runs = tl.reshape(sums, (tile_columns // (2 * _GATE_RUN), 2, _GATE_RUN, tile_rows))
-        gates, gated_values = tl.split(tl.permute(runs, (0, 2, 3, 1)))
+        runs = tl.reshape(sums, (tile_rows, tile_columns // (2 * _GATE_RUN), 2, _GATE_RUN))
+        gates, gated_values = tl.split(tl.permute(runs, (0, 1, 3, 2)))
         if activation == "capped_silu":
             gated_values = tl.clamp(gated_values, -7.0, 7.0, tl.PropagateNan.ALL) + 1.0
         results = _activate(gates, activation) * gated_values
-        results = tl.reshape(results, (tile_columns // 2, tile_rows))
-        targets = column_tile * (tile_columns // 2) + tl.arange(0, tile_columns // 2)
+        results = tl.reshape(results, (tile_rows, tile_columns // 2))
     else:
-        results, targets = _activate(sums, activation), columns
-    offsets = rows.to(tl.int64)[None, :] * out_stride + targets[:, None]
-    is_stored = is_row[None, :] & (targets < width)[:, None] & is_done
-    if residual is not None:
-        results += tl.load(residual + offsets, is_stored, 0.0)
-    tl.store(out + offsets, results.to(out.dtype.element_ty), is_stored)
+        results = _activate(sums, activation)
+    starts = rows.to(tl.int64)[:, None] * out_stride
+    _store(results, residual, out, starts, is_row, column_tile * results.shape[1], width)
+
+
+@triton.jit
+def _store(
+    results: tl.tensor, residual: tl.tensor, out: tl.tensor, starts: tl.tensor, is_row: tl.tensor,
+    first_column: tl.tensor, width: tl.constexpr,
+) -> None:  # fmt: skip
+    if results.shape[1] > _MOST_STORED_COLUMNS:
+        half: tl.constexpr = results.shape[1] // 2
+        halves = tl.reshape(results, (results.shape[0], 2, half))
+        left, right = tl.split(tl.permute(halves, (0, 2, 1)))
+        _store(left, residual, out, starts, is_row, first_column, width)
+        _store(right, residual, out, starts, is_row, first_column + half, width)
+    else:
+        columns = first_column + tl.arange(0, results.shape[1])[None, :]
+        is_stored = is_row[:, None] & (columns < width)
+        if residual is not None:
+            results += tl.load(residual + starts + columns, is_stored, 0.0)
+        tl.store(out + starts + columns, results.to(out.dtype.element_ty), is_stored)
 
 
 @triton.jit
 def _find_expert(
     counts: tl.tensor, row_tile: tl.tensor, num_experts: tl.constexpr, tile_rows: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Whose tile that is, where among its picks the tile starts, and how many it has."""
+    """Returns the tile's expert, where among its picks the tile starts, and how many it has."""
     experts = tl.arange(0, triton.next_power_of_2(num_experts))
     sizes = tl.load(counts + experts, experts < num_experts, 0)
     num_tiles = (sizes + (tile_rows - 1)) // tile_rows
@@ -193,43 +207,6 @@ def _find_expert(
     expert = tl.sum(is_before.to(tl.int32))
     first = (row_tile - tl.sum(tl.where(is_before, num_tiles, 0))) * tile_rows
     return expert, first, tl.sum(tl.where(experts == expert, sizes, 0))
-
-
-@triton.jit
-def _chain(
-    x: tl.tensor,
-    is_row: tl.tensor,
-    values: tl.tensor,
-    exponents: tl.tensor,
-    start: tl.tensor,
-    length: tl.constexpr,
-    num_outputs: tl.constexpr,
-) -> tl.tensor:
-    sums = tl.full((values.shape[0], x.shape[1]), 0.0, tl.float32)
-    x += start + tl.arange(0, _STEP)[:, None]
-    if exponents is None:
-        values += start + tl.arange(0, _STEP)[None, :]
-        for k in range(0, length, _STEP):
-            weights = tl.load(values + k)
-            sums = dot(weights, tl.load(x + k, is_row[None, :], 0.0).to(weights.dtype), sums)
-    else:
-        values += start // 2 + tl.arange(0, _STEP // 2)[None, :]
-        for k in range(0, length // _STEP):
-            step = start // _STEP + k
-            pair = tl.load(exponents + step // 2 * num_outputs) >> step % 2 * 16
-            weights = _widen(tl.load(values + k * (_STEP // 2)), pair)
-            inputs = tl.load(x + k * _STEP, is_row[None, :], 0.0)
-            sums = settled(dot(weights.to(inputs.dtype), inputs, sums))
-    return sums
-
-
-@triton.jit
-def _widen(packed: tl.tensor, pair: tl.tensor) -> tl.tensor:
-    """A step's two blocks. A code's bits, in their places in an fp16, are its value / 2 ** 14."""
-    codes = tl.interleave(packed & 15, packed >> 4).to(tl.uint16)
-    halves = ((codes & 7) << 9 | (codes & 8) << 12).to(tl.uint16).to(tl.float16, bitcast=True)
-    exponents = pair[:, None] >> (tl.arange(0, _STEP) // 32 * 8)[None, :] & 255
-    return halves.to(tl.float32) * ((exponents << 23).to(tl.float32, bitcast=True) * 16384.0)
 
 
 @triton.jit
