@@ -1,14 +1,17 @@
 """Greedy bf16 generation on a GPU, by turns with the same engine on cuBLAS and with transformers.
 
-A time runs from the arrival of the prompts, as ids, to the last token. The weights are random.
+A time runs from the arrival of the prompts, as ids, to the last token. For a load at a depth, the
+prompts are in the prefix cache, and it runs from the first tokens. The weights are random.
 """
 
 import argparse
 import contextlib
+import gc
 import math
 import random
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean, median
@@ -38,7 +41,8 @@ class Row(NamedTuple):
     title: str
     shape: str
     load: Load
-    target: int | None = None  # tokens/s on an H100
+    has_peer: bool = True  # the others need the memory that transformers would take
+    only_decodes: bool = False
 
     @property
     def num_counted(self) -> int:
@@ -47,14 +51,25 @@ class Row(NamedTuple):
 
 
 ROWS = {
-    "8b": Row("Llama-3.1-8B's shape, one request", "8b", (1, 8, 256), 160),
-    "1b": Row("Llama-3.2-1B's shape, one request", "1b", (1, 8, 256), 700),
-    "batch": Row("8B, 1,000 requests of 128 tokens in and 128 out", "8b", (1000, 128, 128), 11_000),
-    "prefill": Row("8B, prefill of 4,096 tokens", "8b", (1, 4096, 1), 32_000),
+    "8b": Row("Llama-3.1-8B's shape, one request", "8b", (1, 8, 256)),
+    "1b": Row("Llama-3.2-1B's shape, one request", "1b", (1, 8, 256)),
+    "batch": Row("8B, 1,000 requests of 128 tokens in and 128 out", "8b", (1000, 128, 128)),
+    "prefill": Row("8B, prefill of 4,096 tokens", "8b", (1, 4096, 1)),
+    "long": Row("8B, prefill of 32,768 tokens", "8b", (1, 32768, 1), False),
+    "deep": Row("8B, 32 requests at depth 8,192", "8b", (32, 8192, 48), False, True),
+    "oss": Row("gpt-oss-20b's shape, one request", "oss", (1, 8, 256), False),
+    "oss-batch": Row("gpt-oss-20b, 32 requests at depth 512", "oss", (32, 512, 64), False, True),
     "tiny": Row("A tiny shape, to try this script", "tiny", (1, 3, 2)),
+    "tiny-deep": Row("A tiny shape at depth 17", "tiny", (1, 17, 2), False, True),
 }
 # Logprobs differ by about 1 if a product is wrong, and bf16's rounding gives hundredths.
 MOST_DISAGREEMENT = 0.2
+SHORT_PROMPT = 4096  # up to this length, a prefill is quick enough to repeat often
+
+
+class Step(NamedTuple):
+    updates: list[Update]
+    ended: float
 
 
 class Lockstep:
@@ -68,118 +83,152 @@ class Lockstep:
         )
         model, self._backend = load_model(folder, self._options)
         self._builder, self._ids = RequestBuilder(model), range(model.vocab_size)
-        self._cublas = Cublas(self._backend)
+        self._cached: dict[Row, tuple[Engine, list[list[int]]]] = {}
+        # cuBLAS has no MXFP4.
+        self.cublas = Cublas(self._backend) if config.model_type == "llama" else None
+        # At 0, cuBLAS would not have run.
+        if self.cublas and not 0 < (difference := self._disagreement()) < MOST_DISAGREEMENT:
+            sys.exit(f"at {shape}, logprobs on cuBLAS differ by {difference}")
 
-    def time(self, load: Load) -> float:
-        num_requests, num_in, num_out = load
-        prompts = [random.choices(self._ids, k=num_in) for _ in range(num_requests)]
-        seconds, updates = self._run(prompts, max_tokens=num_out)
-        assert sum(len(update.tokens) for update in updates) == num_requests * num_out
-        return seconds
+    def time(self, row: Row) -> float:
+        """Returns the seconds that the row's counted tokens take."""
+        num_requests, num_in, num_out = row.load
+        if row in self._cached:
+            engine, prompts = self._cached[row]
+        else:
+            engine = self._new_engine()
+            prompts = [random.choices(self._ids, k=num_in) for _ in range(num_requests)]
+            if row.only_decodes:
+                self._run(engine, prompts, max_tokens=1)
+                self._cached = {row: (engine, prompts)}
+        started = time.perf_counter()
+        steps = self._run(engine, prompts, max_tokens=num_out)
+        counts = [sum(len(update.tokens) for update in step.updates) for step in steps]
+        assert sum(counts) == num_requests * num_out
+        if not row.only_decodes:
+            return steps[-1].ended - started
+        starts: dict[int, int] = {}  # the step of each request's first token
+        for index, step in enumerate(steps):
+            for update in step.updates:
+                starts.setdefault(update.request_id, index)
+        first = max(starts.values())
+        return (steps[-1].ended - steps[first].ended) * sum(counts) / sum(counts[first + 1 :])
 
-    def time_on_cublas(self, load: Load) -> float:
-        with self._cublas.in_place():
-            return self.time(load)
+    def time_on_cublas(self, row: Row) -> float:
+        if self.cublas is None:
+            return math.nan
+        with self.cublas.in_place():
+            return self.time(row)
 
-    def disagreement(self) -> float:
-        """The mean difference between its logprobs and those on cuBLAS."""
-        prompt = random.choices(self._ids, k=12)
-        _, (ours,) = self._run([prompt], max_tokens=1, prompt_logprobs=0)
-        with self._cublas.in_place():
-            _, (theirs,) = self._run([prompt], max_tokens=1, prompt_logprobs=0)
-        pairs = zip(ours.prompt_scores, theirs.prompt_scores, strict=True)
-        return fmean(abs(a.logprob - b.logprob) for a, b in pairs)
-
-    def least_seconds(self, load: Load, limits: Limits) -> dict[str, float]:
-        """That each of the card's limits allows."""
-        (num_requests, num_in, num_out), work = load, Work.of(self._backend.spec)
-        num_passed = num_in + num_out - 1
-        multiplies = num_passed * work.per_token + num_out * work.per_reading
-        multiplies += work.count_keys(range(num_passed)) * work.per_key
+    def share_of_limit(self, row: Row, seconds: float, limits: Limits) -> str:
+        """Returns how near that time is to the least that the card allows a dense bf16 model."""
+        if self.cublas is None:
+            return ""
+        (num_requests, num_in, num_out), work = row.load, Work.of(self._backend.spec)
+        passed = range(num_in - 1 if row.only_decodes else 0, num_in + num_out - 1)
+        multiplies = len(passed) * work.per_token + num_out * work.per_reading
+        multiplies += work.count_keys(passed) * work.per_key
         num_steps = num_out * max(1, num_requests / MAX_RUNNING)
         token_bytes = self._backend.page_bytes / self._backend.page_size
         num_bytes = num_steps * 2 * (work.per_token + work.per_reading)
-        num_bytes += num_requests * work.count_keys(range(num_in, num_passed)) * token_bytes
-        return {
-            "bandwidth": num_bytes / limits.bytes_per_second,
-            "multiply rate": num_requests * multiplies / limits.multiplies_per_second,
-        }
+        num_bytes += num_requests * work.count_keys(range(num_in - 1, passed.stop)) * token_bytes
+        least, limit = max(
+            (num_bytes / limits.bytes_per_second, "bandwidth"),
+            (num_requests * multiplies / limits.multiplies_per_second, "multiply rate"),
+        )
+        return f"{least / seconds:.0%} of {limit}"
 
-    def _run(self, prompts: list[list[int]], **settings: int) -> tuple[float, list[Update]]:
-        engine = Engine(self._backend, self._options.max_batch_tokens, self._options.prefix_cache)
-        params, updates = SamplingParams(temperature=0, ignore_eos=True, **settings), []
-        started = time.perf_counter()
+    def _disagreement(self) -> float:
+        """Returns the mean difference between its logprobs and those on cuBLAS."""
+
+        def logprobs() -> list[float]:
+            (step,) = self._run(self._new_engine(), [prompt], max_tokens=1, prompt_logprobs=0)
+            return [score.logprob for score in step.updates[0].prompt_scores]
+
+        prompt = random.choices(self._ids, k=12)
+        with self.cublas.in_place():
+            theirs = logprobs()
+        return fmean(abs(a - b) for a, b in zip(logprobs(), theirs, strict=True))
+
+    def _new_engine(self) -> Engine:
+        return Engine(self._backend, self._options.max_batch_tokens, self._options.prefix_cache)
+
+    def _run(self, engine: Engine, prompts: list[list[int]], **settings: int) -> list[Step]:
+        params, steps = SamplingParams(temperature=0, ignore_eos=True, **settings), []
         checked = map(self._builder.prompt_ids, prompts)
         engine.scheduler.add(*(x for ids in checked for x in self._builder.choices(ids, params)))
         while engine.has_work:
-            updates += engine.step()
-        seconds = time.perf_counter() - started
-        if errors := [update.error for update in updates if update.error]:
+            steps.append(Step(engine.step(), time.perf_counter()))
+        if errors := [update.error for step in steps for update in step.updates if update.error]:
             sys.exit(errors[0])
         if IS_GPU:
             torch.cuda.synchronize()  # a step that was begun in vain is not the next one's
-        return seconds, updates
+        return steps
 
 
 def compare(
     row: Row, ours: Lockstep, peer: Transformers | None, rounds: int, limits: Limits
 ) -> str:
-    rivals: list[Callable[[Load], float]] = [ours.time, ours.time_on_cublas]
+    rivals: list[Callable[[Row], float]] = [ours.time, ours.time_on_cublas]
     num_requests, num_in, num_out = row.load
+    short = min(num_requests, MAX_RUNNING), min(num_in, SHORT_PROMPT), min(num_out, 4)
     for rival in rivals:
-        rival((min(num_requests, MAX_RUNNING), num_in, min(num_out, 4)))
-    rivals.append(peer.time if peer else lambda _: math.nan)
+        rival(row._replace(load=short, only_decodes=False))
+    rivals.append(lambda row: peer.time(row.load) if peer else math.nan)
     times: list[list[float]] = [[], [], []]
-    for turn in range(rounds if num_out > 1 else 5 * rounds):
+    for turn in range(5 * rounds if num_out == 1 and num_in <= SHORT_PROMPT else rounds):
         for rival, own in list(zip(rivals, times, strict=True))[:: -1 if turn % 2 else 1]:
-            own.append(rival(row.load))
+            own.append(rival(row))
 
-    cells = [row.title, f"{row.num_counted / median(times[0]):,.0f}", f"{row.target or 0:,}"]
+    cells = [row.title, f"{row.num_counted / median(times[0]):,.0f}"]
     for theirs in times[1:]:
         figures = spread([b / a for a, b in zip(times[0], theirs, strict=True)])
         is_whole = not math.isnan(sum(theirs))
         cells += [f"{row.num_counted / median(theirs):,.0f}", figures] if is_whole else ["none", ""]
-    limit, least = max(ours.least_seconds(row.load, limits).items(), key=lambda pair: pair[1])
-    return f"| {' | '.join(cells)} | {least / median(times[0]):.0%} of {limit} |"
+    return f"| {' | '.join(cells)} | {ours.share_of_limit(row, median(times[0]), limits)} |"
+
+
+def measure(rows: list[Row], has_peers: bool, rounds: int, limits: Limits) -> None:
+    """Loads the models of these rows together, and prints the rows' figures."""
+    loads = {row.shape: [x.load for x in rows if x.shape == row.shape] for row in rows}
+    with contextlib.ExitStack() as stack:
+        peers: dict[str, Transformers] = {}
+        for shape in loads if has_peers else ():
+            peers[shape] = Transformers(checkpoint(shape), loads[shape])
+            stack.callback(peers[shape].close)
+        engines = {shape: Lockstep(shape, checkpoint(shape), loads[shape]) for shape in loads}
+        for peer in peers.values():
+            peer.wait_until_ready()
+        for row in rows:
+            print(compare(row, engines[row.shape], peers.get(row.shape), rounds, limits))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=[*ROWS][:-1])
+    real = [name for name, row in ROWS.items() if row.shape != "tiny"]
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=real)
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--no-transformers", action="store_true", help="saves minutes of compiling")
     arguments = parser.parse_args()
     random.seed(0)
-    rows = [ROWS[name] for name in arguments.rows]
-    loads = {row.shape: [x.load for x in rows if x.shape == row.shape] for row in rows}
 
     limits = measure_limits()
     print(
-        f"{torch.cuda.get_device_name() if IS_GPU else 'No GPU'}: a copy moves "
+        f"{torch.cuda.get_device_name() if IS_GPU else 'No GPU'}: the memory's peak is "
         f"{limits.bytes_per_second / 1e12:.2f} TB/s, and cuBLAS does "
         f"{2 * limits.multiplies_per_second / 1e12:.0f} TFLOP/s. torch {torch.__version__}, "
         f"Triton {triton.__version__}, transformers {transformers.__version__}."
     )
     gpu_sampler.main()
-    with contextlib.ExitStack() as stack:
-        peers: dict[str, Transformers] = {}
-        for shape in () if arguments.no_transformers else loads:
-            peers[shape] = Transformers(checkpoint(shape), loads[shape])
-            stack.callback(peers[shape].close)
-        engines = {shape: Lockstep(shape, checkpoint(shape), loads[shape]) for shape in loads}
-        for shape, engine in engines.items():
-            # At 0, cuBLAS would not have run.
-            if not 0 < (difference := engine.disagreement()) < MOST_DISAGREEMENT:
-                sys.exit(f"at {shape}, logprobs on cuBLAS differ by {difference}")
-        for peer in peers.values():
-            peer.wait_until_ready()
-
-        print(
-            "\n| Tokens/s | Lockstep | Target | On cuBLAS | Ratio | transformers | Ratio | Limit |"
-        )
-        print("|---|--:|--:|--:|---|--:|---|---|")
-        for row in rows:
-            print(compare(row, engines[row.shape], peers.get(row.shape), arguments.rounds, limits))
+    print("\n| Tokens/s | Lockstep | On cuBLAS | Ratio | transformers | Ratio | Limit |")
+    print("|---|--:|--:|---|--:|---|---|")
+    # Peers compile side by side. Each other shape has the card to itself.
+    groups: defaultdict[str, list[Row]] = defaultdict(list)
+    for row in (ROWS[name] for name in arguments.rows):
+        groups["peers" if row.has_peer and not arguments.no_transformers else row.shape].append(row)
+    for name, rows in groups.items():
+        measure(rows, name == "peers", arguments.rounds, limits)
+        gc.collect()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Writes bf16 checkpoints of real models' shapes, with random weights and with no network."""
+"""Writes checkpoints of real models' shapes, with random weights and with no network."""
 
 import json
 import shutil
@@ -15,6 +15,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 def _llama(width: int, inner: int, num_layers: int, rope_factor: float, is_tied: bool) -> dict:
     return {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
         "vocab_size": 128_256,
         "hidden_size": width,
         "intermediate_size": inner,
@@ -38,23 +40,26 @@ def _llama(width: int, inner: int, num_layers: int, rope_factor: float, is_tied:
 SHAPES = {
     "1b": _llama(2048, 8192, 16, rope_factor=32.0, is_tied=True),  # Llama-3.2-1B
     "8b": _llama(4096, 14336, 32, rope_factor=8.0, is_tied=False),  # Llama-3.1-8B
+    "oss": {  # gpt-oss-20b
+        "model_type": "gpt_oss",
+        "architectures": ["GptOssForCausalLM"],
+        "num_hidden_layers": 24,
+        "num_local_experts": 32,
+        "quantization_config": {"quant_method": "mxfp4"},
+    },
     "tiny": _llama(64, 1024, 2, rope_factor=8.0, is_tied=True)  # for Triton's interpreter
     | {"vocab_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1},
 }
 
 
-def config_of(shape: str) -> transformers.LlamaConfig:
-    return transformers.LlamaConfig(
-        **SHAPES[shape],
-        architectures=["LlamaForCausalLM"],
-        dtype="bfloat16",
-        bos_token_id=None,
-        eos_token_id=None,
+def config_of(shape: str) -> transformers.PretrainedConfig:
+    return transformers.AutoConfig.for_model(
+        **SHAPES[shape], dtype="bfloat16", bos_token_id=None, eos_token_id=None
     )
 
 
 def checkpoint(shape: str) -> Path:
-    """Written once, under the temporary folder. The 8B takes 16 GB."""
+    """Returns its folder, which is temporary and is written once. The 8B takes 16 GB."""
     folder = Path(tempfile.gettempdir()) / f"lockstep-random-{shape}"
     if not folder.exists():
         draft = Path(tempfile.mkdtemp(prefix=f"{folder.name}-"))
@@ -69,18 +74,38 @@ def checkpoint(shape: str) -> Path:
     return folder
 
 
-def _write(config: transformers.LlamaConfig, folder: Path) -> None:
+def _random_tensors(
+    name: str, shape: torch.Size, has_experts: bool, generator: torch.Generator
+) -> dict[str, torch.Tensor]:
+    if name.endswith("_proj"):  # gpt-oss's experts, in MXFP4
+        num_experts, depth, num_outputs = shape
+        blocks = num_experts, num_outputs, depth // 32
+        codes = torch.empty(*blocks, 16, dtype=torch.uint8, device=DEVICE)
+        return {
+            f"{name}_blocks": codes.random_(generator=generator).cpu(),
+            f"{name}_scales": torch.full(blocks, 119, dtype=torch.uint8),
+        }
+    if "norm" in name:
+        mean, spread = 1, 0.1
+    elif len(shape) == 1:
+        mean, spread = 0, 0.05
+    elif has_experts and "embed" in name:  # or all tokens would pick the same experts
+        mean, spread = 0, 1
+    else:  # a product keeps the size of its input, and logits spread by about 1
+        mean, spread = 0, shape[1] ** -0.5
+    values = torch.empty(shape, device=DEVICE).normal_(mean, spread, generator=generator)
+    return {name: values.bfloat16().cpu()}
+
+
+def _write(config: transformers.PretrainedConfig, folder: Path) -> None:
     with torch.device("meta"):
-        parameters = dict(transformers.LlamaForCausalLM(config).named_parameters())
+        model = getattr(transformers, config.architectures[0])(config)
     generator = torch.Generator(DEVICE).manual_seed(0)
     places = {}
-    for name, parameter in parameters.items():
-        values = torch.empty(parameter.shape, device=DEVICE)
-        # A product keeps the size of its input, and logits spread by about 1.
-        mean, spread = (1, 0.1) if values.ndim == 1 else (0, values.shape[1] ** -0.5)
-        values.normal_(mean, spread, generator=generator)
-        places[name] = f"{name}.safetensors"
-        save_file({name: values.bfloat16().cpu()}, folder / places[name], {"format": "pt"})
+    for name, parameter in model.named_parameters():
+        tensors = _random_tensors(name, parameter.shape, config.model_type == "gpt_oss", generator)
+        save_file(tensors, folder / f"{name}.safetensors", {"format": "pt"})
+        places |= dict.fromkeys(tensors, f"{name}.safetensors")
     index = {"metadata": {}, "weight_map": places}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     config.save_pretrained(folder)

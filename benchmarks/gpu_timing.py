@@ -6,18 +6,19 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+import triton.testing
 
 IS_GPU = torch.cuda.is_available()  # without one, the figures only show that the code runs
 DEVICE = torch.device("cuda" if IS_GPU else "cpu")
 
 
 class Limits(NamedTuple):
-    bytes_per_second: float  # of a copy: read and written
+    bytes_per_second: float  # the memory's clock rate times its width, which nothing can exceed
     multiplies_per_second: float  # of cuBLAS, in bf16
 
 
 def seconds_of(launch: Callable[[], object], num_repeats: int = 1) -> float:
-    """The median time of one call, among so many in a graph: the host's share is left out."""
+    """Returns the median time of one call among so many in a graph, without the host's share."""
     started = time.perf_counter()
     launch()
     if not IS_GPU:
@@ -36,9 +37,8 @@ def seconds_of(launch: Callable[[], object], num_repeats: int = 1) -> float:
 
 def measure_limits() -> Limits:
     size = 8192 if IS_GPU else 64
-    source, target = torch.randn(2, 4 * size, size, device=DEVICE)
     a, b, product = torch.randn(3, size, size, dtype=torch.bfloat16, device=DEVICE)
     return Limits(
-        2 * source.nbytes / seconds_of(lambda: target.copy_(source), 4),
+        triton.testing.get_dram_gbps() * 1e9 if IS_GPU else 1e9,
         size**3 / seconds_of(lambda: torch.mm(a, b.T, out=product), 4),
     )

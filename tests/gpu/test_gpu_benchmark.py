@@ -16,6 +16,7 @@ BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 def test_the_benchmark_runs_and_its_cublas_variant_agrees(monkeypatch, tmp_path, capsys):
     monkeypatch.syspath_prepend(BENCHMARKS)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(sys, "argv", ["", "--rows", "tiny", "--rounds", "1", "--no-transformers"])
+    arguments = "--rows tiny tiny-deep --rounds 1 --no-transformers"
+    monkeypatch.setattr(sys, "argv", ["", *arguments.split()])
     runpy.run_path(str(BENCHMARKS / "gpu.py"), run_name="__main__")
-    assert capsys.readouterr().out.splitlines()[-1].startswith("| A tiny shape")
+    assert capsys.readouterr().out.count("| A tiny shape") == 2
