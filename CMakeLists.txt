@@ -17,18 +17,19 @@ add_library(core OBJECT
   csrc/base/memory.cpp
   csrc/base/rank_group.cpp
   csrc/base/thread_pool.cpp
+  csrc/cache/kv_cache.cpp
   csrc/kernels/dispatch.cpp
   csrc/kernels/reference.cpp
   csrc/ops/attention.cpp
   csrc/ops/attention_plan.cpp
   csrc/ops/experts.cpp
   csrc/ops/gguf_blocks.cpp
-  csrc/cache/kv_cache.cpp
   csrc/ops/limits.cpp
   csrc/ops/linear.cpp
   csrc/ops/matrix.cpp
   csrc/ops/program.cpp
   csrc/ops/quantize.cpp
+  csrc/ops/rotary.cpp
   csrc/ops/step.cpp
   csrc/sampler/nucleus.cpp
   csrc/sampler/sampler.cpp)

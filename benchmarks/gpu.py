@@ -33,8 +33,8 @@ from lockstep.base.options import EngineOptions
 from lockstep.engine.engine import Engine
 from lockstep.engine.limits import MAX_RUNNING
 from lockstep.engine.request import Update
+from lockstep.graph.work import Work
 from lockstep.loading.model import load as load_model
-from lockstep.models.work import Work
 
 
 class Row(NamedTuple):
@@ -124,12 +124,13 @@ class Lockstep:
         """Returns how near that time is to the least that the card allows a dense bf16 model."""
         if self.cublas is None:
             return ""
-        (num_requests, num_in, num_out), work = row.load, Work.of(self._backend.spec)
+        (num_requests, num_in, num_out), work = row.load, Work.of(self._backend.graph)
         passed = range(num_in - 1 if row.only_decodes else 0, num_in + num_out - 1)
         multiplies = len(passed) * work.per_token + num_out * work.per_reading
         multiplies += work.count_keys(passed) * work.per_key
         num_steps = num_out * max(1, num_requests / MAX_RUNNING)
-        token_bytes = self._backend.page_bytes / self._backend.page_size
+        cache = self._backend.cache
+        token_bytes = self._backend.page_bytes * len(cache.windows) / cache.page_size
         num_bytes = num_steps * 2 * (work.per_token + work.per_reading)
         num_bytes += num_requests * work.count_keys(range(num_in - 1, passed.stop)) * token_bytes
         least, limit = max(

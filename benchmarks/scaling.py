@@ -23,7 +23,7 @@ from lockstep.engine.engine import Engine
 from lockstep.engine.limits import MAX_RUNNING
 from lockstep.engine.request import Request, Update
 from lockstep.engine.thread import EngineThread
-from lockstep.models.work import Work
+from lockstep.graph.work import Work
 from lockstep.tools.bench import Bench, median_limits
 
 OPTIONS = EngineOptions(quantize="q8")
@@ -71,7 +71,7 @@ class Scaling:
     def per_request(self, num_prompt_tokens: int, num_rounds: int) -> list[list[float]]:
         """Each round's microseconds for a request and step: in the engine, and in the API."""
         # A round is as long as a page, so that each request takes and caches one.
-        num_steps = self._bench.backend.page_size
+        num_steps = self._bench.backend.cache.page_size
         params = SamplingParams(max_tokens=(num_rounds + 4) * num_steps, ignore_eos=True)
         # They share all but their last token, or the prompts would take minutes.
         start = self._tokens(num_prompt_tokens - 1)
@@ -115,7 +115,7 @@ class Scaling:
 
     def _multiplies(self, workload: Workload) -> tuple[int, int]:
         """In the matrices, and in attention."""
-        work = Work.of(self._bench.backend.spec)
+        work = Work.of(self._bench.backend.graph)
         num_rows = workload.num_prompt_tokens + workload.max_tokens - 1
         return (
             workload.num_requests

@@ -5,7 +5,6 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <memory>
@@ -235,28 +234,58 @@ void bind_sampler(nb::module_& m) {
 }
 
 using Masks = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-// The fields of Segment, in order.
-using SegmentFields = std::tuple<Vector<const int32_t>, std::vector<int32_t>, int, int, int, int,
-                                 int, int, int, const SamplerOptions*, std::optional<Masks>>;
 
-nb::list step(Program& program, nb::list segment_fields,
-              const std::vector<std::pair<int, int>>& page_copies,
-              const std::vector<size_t>& long_segments) {
-  std::vector<Segment> segments;
-  std::vector<Vector<const int32_t>> borrowed;  // an array cannot grow while it is held here
-  std::vector<Masks> borrowed_masks;
-  for (nb::handle item : segment_fields) {
-    auto [tokens, pages, start, stop, num_stored, score_start, score_stop, num_alternatives,
-          num_drafts, sampler, masks] = nb::cast<SegmentFields>(item);
-    segments.push_back({span_of(borrowed.emplace_back(tokens)), std::move(pages), start, stop,
-                        num_stored, score_start, score_stop, num_alternatives, num_drafts,
-                        sampler});
-    if (!masks) continue;
-    require(masks->itemsize() == sizeof(uint32_t) && masks->size() > 0, "masks are 32-bit words");
-    segments.back().masks = {static_cast<const uint32_t*>(masks->data()), masks->size()};
-    borrowed_masks.push_back(*masks);
+// Reads the fields of `Segment` in lockstep/engine/plan.py by their names.
+class SegmentReader {
+ public:
+  Segment read(nb::handle item, const SamplerOptions* sampler) {
+    const nb::object scored = item.attr(scored_);
+    Segment segment{
+        .tokens = span_of(tokens_held_.emplace_back(get<Vector<const int32_t>>(item, tokens_))),
+        .pages = get<decltype(Segment::pages)>(item, pages_),
+        .start = get<int>(item, start_),
+        .stop = get<int>(item, stop_),
+        .num_stored = get<int>(item, num_stored_),
+        .score_start = get<int>(scored, start_),
+        .score_stop = get<int>(scored, stop_),
+        .num_score_alternatives = get<int>(item, num_score_alternatives_),
+        .num_drafts = get<int>(item, num_drafts_),
+        .sampler = sampler,
+        .is_long = get<bool>(item, is_long_)};
+    if (const auto masks = get<std::optional<Masks>>(item, masks_)) {
+      require(masks->itemsize() == sizeof(uint32_t) && masks->size() > 0, "masks are 32-bit words");
+      segment.masks = {static_cast<const uint32_t*>(masks->data()), masks->size()};
+      masks_held_.push_back(*masks);
+    }
+    return segment;
   }
-  for (const size_t index : long_segments) segments.at(index).is_long = true;
+
+ private:
+  template <class T>
+  static T get(nb::handle item, nb::handle name) {
+    return nb::cast<T>(item.attr(name));
+  }
+  // Python finds an interned name in its cache of a type's attributes.
+  static nb::object name(const char* text) { return nb::steal(PyUnicode_InternFromString(text)); }
+
+  const nb::object tokens_ = name("tokens"), pages_ = name("pages"), start_ = name("start"),
+                   stop_ = name("stop"), num_stored_ = name("num_stored"), scored_ = name("scored"),
+                   num_score_alternatives_ = name("num_score_alternatives"),
+                   num_drafts_ = name("num_drafts"), masks_ = name("masks"),
+                   is_long_ = name("is_long");
+  // An array cannot grow while it is held here.
+  std::vector<Vector<const int32_t>> tokens_held_;
+  std::vector<Masks> masks_held_;
+};
+
+nb::list step(Program& program, nb::list items, nb::list samplers,
+              const std::vector<std::pair<int, int>>& page_copies) {
+  require(items.size() == samplers.size(), "each segment needs a sampler or None");
+  SegmentReader reader;
+  std::vector<Segment> segments;
+  for (size_t i = 0; i < items.size(); ++i) {
+    segments.push_back(reader.read(items[i], nb::cast<const SamplerOptions*>(samplers[i])));
+  }
   std::vector<TokenScore> scores;
   {
     const nb::gil_scoped_release release;
@@ -282,10 +311,9 @@ void bind_program(nb::module_& m) {
       .value("capped_silu", Activation::capped_silu)
       .value("capped_plus_one", Activation::capped_plus_one)
       .def_prop_ro("beside_gate", beside_gate);
-  nb::class_<AttentionShape>(m, "AttentionShape")
-      .def(nb::init<int, int, int, int>(), "num_layers"_a, "num_heads"_a, "num_kv_heads"_a,
-           "head_size"_a)
-      .def("page_bytes", KvCache::page_bytes, "format"_a);
+  nb::class_<CacheLayer>(m, "CacheLayer")
+      .def(nb::init<int, int, int>(), "group"_a, "num_heads"_a, "head_size"_a);
+  m.def("page_bytes", KvCache::page_bytes, "layers"_a, "format"_a);
   using Floats = Vector<const float>;
   nb::class_<Linear>(m, "Linear")
       .def(
@@ -297,29 +325,23 @@ void bind_program(nb::module_& m) {
           },
           "matrix"_a, "bias"_a, "activation"_a = Activation::identity, "gated"_a = false,
           "multiplies_residual"_a = false, "first_column"_a = 0, nb::keep_alive<1, 2>());
+  nb::class_<Rope>(m, "Rope").def(nb::init<std::vector<float>, float, std::vector<float>>(),
+                                  "frequencies"_a, "amplitude"_a, "long_frequencies"_a);
+  nb::class_<RotaryLayer>(m, "RotaryLayer")
+      .def(nb::init<int, int, std::optional<int>>(), "num_heads"_a, "head_size"_a,
+           "cache_layer"_a.none())
+      .def_rw("rope", &RotaryLayer::rope)
+      .def_rw("query_gains", &RotaryLayer::query_gains)
+      .def_rw("key_gains", &RotaryLayer::key_gains)
+      .def_rw("epsilon", &RotaryLayer::epsilon);
   nb::class_<AttentionLayer>(m, "AttentionLayer")
-      .def(nb::init<float>(), "scale"_a)
-      .def(
-          "set_rope",
-          [](AttentionLayer& self, std::vector<float> frequencies, float amplitude) {
-            self.rope = {std::move(frequencies), amplitude};
-          },
-          "frequencies"_a, "amplitude"_a)
-      .def(
-          "set_long_rope",
-          [](AttentionLayer& self, std::vector<float> frequencies) {
-            self.rope.long_frequencies = std::move(frequencies);
-          },
-          "frequencies"_a)
+      .def(nb::init<int, int, float>(), "num_heads"_a, "cache_layer"_a, "scale"_a)
       .def_rw("window", &AttentionLayer::window)
-      .def_rw("query_gains", &AttentionLayer::query_gains)
-      .def_rw("key_gains", &AttentionLayer::key_gains)
-      .def_rw("epsilon", &AttentionLayer::epsilon)
       .def_rw("sinks", &AttentionLayer::sinks)
       .def_rw("first_column", &AttentionLayer::first_column);
   nb::class_<Program>(m, "Program")
-      .def(nb::init<Runtime&, const AttentionShape&, Format, int, RankGroup*>(), "runtime"_a,
-           "shape"_a, "kv_format"_a, "num_pages"_a, "group"_a.none() = nb::none(),
+      .def(nb::init<Runtime&, const std::vector<CacheLayer>&, Format, int, RankGroup*>(),
+           "runtime"_a, "layers"_a, "kv_format"_a, "num_pages"_a, "group"_a.none() = nb::none(),
            nb::keep_alive<1, 2>(), nb::keep_alive<1, 6>())
       .def("add_buffer", &Program::add_buffer, "width"_a)
       .def("add_embedding", &Program::add_embedding, "tokens"_a, "first_token"_a, "vocab_size"_a,
@@ -337,16 +359,18 @@ void bind_program(nb::module_& m) {
       .def("add_linear", &Program::add_linear, "input"_a, "linear"_a, "residual"_a.none(),
            "output"_a, nb::keep_alive<1, 3>())
       .def("add_mixture", &Program::add_mixture, "input"_a, "scores"_a, "mlps"_a, "num_active"_a,
-           "renormalizes"_a, "inner_columns"_a, "output_columns"_a, "residual"_a, "output"_a,
+           "renormalizes"_a, "inner_columns"_a, "output_columns"_a, "residual"_a.none(), "output"_a,
            nb::keep_alive<1, 4>())
-      .def("add_attention", &Program::add_attention, "qkv"_a, "settings"_a, "output"_a)
+      .def("add_scale", &Program::add_scale, "input"_a, "factor"_a, "residual"_a.none(), "output"_a)
+      .def("add_rotary", &Program::add_rotary, "qkv"_a, "settings"_a)
+      .def("add_attention", &Program::add_attention, "queries"_a, "settings"_a, "output"_a)
       .def("add_gather", &Program::add_gather, "buffer"_a, "own"_a)
       .def("add_selection", &Program::add_selection, "input"_a, "output"_a)
       .def("set_head", &Program::set_head, "input"_a, "head"_a, "num_logits"_a,
            nb::keep_alive<1, 3>())
       .def("calibrate_with", &Program::calibrate_with, "fill"_a)
       .def("follow", &Program::follow, Computing())
-      .def("step", step, "segments"_a, "page_copies"_a, "long_segments"_a = std::vector<size_t>());
+      .def("step", step, "segments"_a, "samplers"_a, "page_copies"_a);
 }
 
 }  // namespace

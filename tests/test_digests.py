@@ -24,6 +24,9 @@ OTHERS = [
     ("qwen3-moe", "q4"),
     ("gemma3", "stored"),
     ("phi3-longrope", "stored"),
+    ("granite", "q4"),
+    ("granite-moe", "stored"),
+    ("smollm3", "q8"),
 ]
 PUBLISHED = [oracle.SMOLLM, oracle.GPT2, oracle.PYTHIA]
 

@@ -11,13 +11,14 @@ import pytest
 import requests
 import typer.main
 
-from lockstep import LLM, SamplingParams, models
+from lockstep import LLM, SamplingParams
 from lockstep.cli import app
 from lockstep.cli.vllm_flags import ADVICE
+from lockstep.models.family import all_families
 from lockstep.server import app as server_app
 from support import oracle, tiny
 from support.command import started
-from support.manual import PAGES, ROOT, read
+from support.manual import PAGES, ROOT, read, recipe
 from support.oracle import SMOLLM
 from support.serving import serve
 
@@ -173,17 +174,9 @@ def test_the_guides_to_the_code_name_real_files(path):
     assert [x for x in missing if not any(file.endswith(f"/{x}") for file in files)] == []
 
 
-def recipe(name):
-    """The names that a file of docs/extending.md defines."""
-    blocks = read(ROOT / "docs/extending.md").blocks
-    (code,) = [block.code for block in blocks if block.notes.get("file") == name]
-    exec(code, names := {"__name__": "__main__"})
-    return names
-
-
 def test_the_recipe_for_a_family_agrees_with_transformers(monkeypatch, tmp_path):
-    monkeypatch.setitem(models._FAMILIES, "smollm3", recipe("smollm3.py")["describe"])
-    changes = {"model_type": "smollm3", "no_rope_layer_interval": 2, "pad_token_id": None}
+    monkeypatch.setitem(all_families(), "exaone4", *recipe("exaone4.py")["FAMILIES"])
+    changes = {"model_type": "exaone4", "sliding_window": 9, "sliding_window_pattern": 2}
     folder, ids = tiny.save("llama", tmp_path, changes), tiny.token_ids(0, 50)
     with LLM(folder, kv_dtype="f32") as llm:
         (scores,) = llm.score(ids)

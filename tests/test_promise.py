@@ -45,6 +45,8 @@ MODELS = [
     ("gemma3", "stored"),
     ("phi3-longrope", "stored"),
     (tiny.MXFP4, "stored"),
+    ("granite-moe", "q8"),
+    ("smollm3-windowed", "stored"),
 ]
 STEM = tiny.token_ids(0, 530)
 
@@ -114,14 +116,14 @@ class SmallCache:
     """A back end with fewer pages."""
 
     def __init__(self, backend, num_pages):
-        self.run, self.costs, self.page_size = backend.run, backend.costs, backend.page_size
-        self.num_pages, self.short_context = num_pages, backend.short_context
+        self.run, self.costs = backend.run, backend.costs
+        self.cache = backend.cache._replace(num_pages=num_pages)
 
 
-def pages_needed(request):
-    width = request.beams.width if request.beams else 1
-    num_shared, num_left = divmod(len(request.prompt), PAGE)
-    return num_shared + width * -(-(num_left + request.max_tokens) // PAGE)
+def pages_needed(request, layout):
+    if request.beams:
+        return layout.count_beam_pages(len(request.prompt), request.max_tokens, request.beams.width)
+    return layout.count_pages(len(request.prompt) + request.max_tokens)
 
 
 def alone(backend, request):
@@ -179,7 +181,8 @@ def test_a_request_gives_the_bits_that_it_gives_alone(loaded, monkeypatch, varia
     def check(arrivals, isa, threads, chunk, prefix_cache, spare_pages, drafts):
         _, backend = loaded(variant, arithmetic, isa, threads)
         timed = [(step, r) for step, call in arrivals for r in requests_for(builder, *call)]
-        num_pages = max(pages_needed(request) for _, request in timed) + spare_pages
+        layout = backend.cache._replace(step_tokens=chunk)
+        num_pages = max(pages_needed(request, layout) for _, request in timed) + spare_pages
         twin = loaded(variant, other)[1] if drafts == "itself" else None
         drafter = drafts and (DraftModel(twin, tiny.CONTEXT, 0.05) if twin else PromptLookup())
         engine = Engine(SmallCache(backend, num_pages), chunk, prefix_cache, drafter)

@@ -1,41 +1,53 @@
 // The pool of KV pages. Python decides who owns a page; this only knows where its bytes lie.
 #pragma once
 
+#include <vector>
+
 #include "base/memory.h"
-#include "ops/runtime.h"
+#include "kernels/kernels.h"
 
 namespace lockstep {
 
-struct AttentionShape {
-  int num_layers, num_heads, num_kv_heads, head_size;
+// One layer's share of the cache. It mirrors `Paged` in lockstep/graph/ops.py.
+struct CacheLayer {
+  int group;  // whose page table it uses
+  int num_heads, head_size;
   int padded_head_size() const { return round_up(head_size, kLanes); }
-  int group_size() const { return num_heads / num_kv_heads; }
 };
 
-// A page holds all layers and heads of 16 tokens, so memory is touched only as pages are used.
+// A page holds 16 tokens of all the layers in one group, so memory is touched only as pages are
+// used. Any page can serve any group.
 class KvCache {
  public:
-  static size_t page_bytes(const AttentionShape& shape, Format format);
+  static size_t page_bytes(const std::vector<CacheLayer>& layers, Format format);
 
-  KvCache(const AttentionShape& shape, Format format, int num_pages);
+  KvCache(const std::vector<CacheLayer>& layers, Format format, int num_pages);
 
   Format format() const { return format_; }
   int num_pages() const { return num_pages_; }
-  // One head's keys and values, laid out as `Split::pages` says.
+  int num_groups() const { return num_groups_; }
+  const CacheLayer& layer(int index) const { return layers_.at(index); }
+  // Returns one head's keys and values, laid out as `Split::pages` says.
   std::byte* head(int page, int layer, int kv_head) const {
-    return memory_.data() + page * page_bytes_ +
-           (layer * shape_.num_kv_heads + kv_head) * head_bytes_;
+    const PlacedLayer& placed = layers_[layer];
+    return memory_.data() + page * page_bytes_ + placed.offset + kv_head * placed.head_bytes;
   }
 
-  void store(const Kernels& kernels, std::byte* head, int slot, const float* key,
+  void store(const Kernels& kernels, int page, int layer, int kv_head, int slot, const float* key,
              const float* value) const;
   void copy_page(int source, int target) const;
 
  private:
-  AttentionShape shape_;
+  struct PlacedLayer : CacheLayer {
+    size_t offset, head_bytes;
+  };
+
+  static std::vector<PlacedLayer> place(const std::vector<CacheLayer>& layers, Format format);
+
+  std::vector<PlacedLayer> layers_;
   Format format_;
-  int num_pages_;
-  size_t head_bytes_, page_bytes_;
+  int num_pages_, num_groups_ = 0;
+  size_t page_bytes_;
   Memory memory_;
 };
 

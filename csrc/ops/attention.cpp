@@ -2,147 +2,86 @@
 
 #include <algorithm>
 
-#include "base/precise.h"
 #include "kernels/elementary.h"
 
 namespace lockstep {
-namespace {
 
-constexpr float kNoBias[kMaxHeadSize] = {};
+Attention::Attention(Runtime& runtime, const KvCache& cache)
+    : runtime_(runtime), cache_(cache), scratch_(runtime.pool.num_threads()) {}
 
-}  // namespace
-
-Attention::Attention(Runtime& runtime, const AttentionShape& shape, Format kv_format, int num_pages)
-    : runtime_(runtime), shape_(shape), cache_(shape, kv_format, num_pages) {
-  require(shape.num_kv_heads > 0 && shape.num_heads % shape.num_kv_heads == 0,
-          "uneven head groups");
-  require(0 < shape.head_size && shape.head_size <= kMaxHeadSize, "unsupported head size");
-  const size_t max_rows = AttentionPlan::kBlockPositions * shape.group_size();
-  for (int thread = 0; thread < runtime.pool.num_threads(); ++thread) {
-    scratch_.push_back({std::vector<float>(max_rows * shape.padded_head_size()),
-                        std::vector<int>(max_rows), std::vector<int>(max_rows),
-                        Memory(2 * max_rows * partial_bytes(shape.padded_head_size()))});
-  }
-}
-
-int Attention::add_layer(AttentionLayer settings) {
-  const int index = static_cast<int>(layers_.size());
-  require(index < shape_.num_layers, "too many layers");
-  require(2 * std::ssize(settings.rope.frequencies) <= shape_.head_size,
-          "too many RoPE frequencies");
-  require(settings.rope.long_frequencies.empty() ||
-              settings.rope.long_frequencies.size() == settings.rope.frequencies.size(),
-          "each RoPE frequency needs a long one");
+int Attention::add_layer(AttentionLayer settings, int query_width, int output_width) {
+  const CacheLayer& stored = cache_.layer(settings.cache_layer);
+  const AttentionShape shape{settings.num_heads, stored.num_heads, stored.head_size,
+                             settings.window};
+  const int width = shape.num_heads * shape.head_size;
+  require(shape.num_heads > 0 && shape.num_heads % shape.num_kv_heads == 0, "uneven head groups");
+  require(width <= query_width && 0 <= settings.first_column &&
+              settings.first_column + width <= output_width,
+          "wrong attention width");
   require(settings.window > 0, "a window cannot be empty");
-  require(settings.sinks.empty() || std::ssize(settings.sinks) == shape_.num_heads,
+  require(settings.sinks.empty() || std::ssize(settings.sinks) == shape.num_heads,
           "each head needs a sink");
-  for (std::vector<float>* gains : {&settings.query_gains, &settings.key_gains}) {
-    if (gains->empty()) continue;
-    require(std::ssize(*gains) == shape_.head_size, "wrong norm width");
-    gains->resize(shape_.padded_head_size());
+  const size_t max_rows = AttentionPlan::kBlockPositions * shape.queries_per_kv_head();
+  const auto grow = [](auto& items, size_t size) { items.resize(std::max(items.size(), size)); };
+  for (Scratch& scratch : scratch_) {
+    grow(scratch.queries, max_rows * shape.padded_head_size());
+    grow(scratch.first_keys, max_rows);
+    grow(scratch.end_keys, max_rows);
+    const size_t num_bytes = 2 * max_rows * partial_bytes(shape.padded_head_size());
+    scratch.partials.reserve(std::max(scratch.partials.num_bytes(), num_bytes));
   }
-  auto plan = std::ranges::find(plans_, settings.window, &AttentionPlan::window);
-  auto angles = std::ranges::find(angles_, settings.rope, &Angles::rope);
+  const auto plan = std::ranges::find(plans_, shape, &AttentionPlan::shape);
   layers_.push_back(
-      {settings, index, plan == plans_.end() ? plans_.emplace_back(settings.window) : *plan,
-       angles == angles_.end() ? angles_.emplace_back(Angles{settings.rope}) : *angles});
-  return index;
+      {settings, stored.group, plan == plans_.end() ? plans_.emplace_back(shape) : *plan});
+  return static_cast<int>(layers_.size()) - 1;
 }
 
 void Attention::begin_step(std::span<const Segment> segments) {
-  for (AttentionPlan& plan : plans_) plan.make(segments, shape_, runtime_.pool.num_threads());
-  for (Angles& angles : angles_) compute_angles(angles);
+  for (AttentionPlan& plan : plans_) plan.make(segments, runtime_.pool.num_threads());
 }
 
-void Attention::compute_angles(Angles& angles) const {
-  const std::vector<Block>& blocks = plans_.front().blocks;
-  if (blocks.empty()) return;
-  const Rope& rope = angles.rope;
-  const size_t num_pairs = rope.frequencies.size();
-  const Block& last = blocks.back();
-  angles.rows.resize((last.first_row + last.stop - last.start) * 2 * num_pairs);
-  runtime_.pool.for_each(static_cast<int>(blocks.size()), [&](int index, int) {
-    const Block& block = blocks[index];
-    const bool is_long = block.segment->is_long && !rope.long_frequencies.empty();
-    const std::vector<float>& frequencies = is_long ? rope.long_frequencies : rope.frequencies;
-    float* row = angles.rows.data() + block.first_row * 2 * num_pairs;
-    for (int position = block.start; position < block.stop; ++position, row += 2 * num_pairs) {
-      for (size_t i = 0; i < num_pairs; ++i) {
-        // The angle is rounded to a float, as it was when these models were trained.
-        const auto [sin, cos] = precise::sincos(static_cast<float>(position) * frequencies[i]);
-        row[i] = static_cast<float>(cos) * rope.amplitude;
-        row[num_pairs + i] = static_cast<float>(sin) * rope.amplitude;
-      }
-    }
-  });
-}
-
-void Attention::apply(int index, Rows& qkv, Rows& output) {
+void Attention::apply(int index, const Rows& queries, Rows& output) {
   ThreadPool& pool = runtime_.pool;
   const Layer& layer = layers_[index];
   const AttentionPlan& plan = layer.plan;
-  const int num_blocks = static_cast<int>(plan.blocks.size());
-  pool.for_each(num_blocks * shape_.num_kv_heads, [&](int task, int) {
-    store_block(layer, plan.blocks[task % num_blocks], task / num_blocks, qkv);
-  });
   pool.for_each(static_cast<int>(plan.tasks.size()),
-                [&](int task, int thread) { run_task(layer, task, qkv, output, thread); });
+                [&](int task, int thread) { run_task(layer, task, queries, output, thread); });
   pool.for_each(static_cast<int>(plan.merges.size()), [&](int merge, int) {
     const Task& task = plan.merges[merge];
     const Block& block = *task.block;
     for (int i = 1; i < block.num_splits(); ++i) {
-      merge_rows(block, task.partials, task.partials + i * block.bytes_per_split);
+      merge_rows(layer, block, task.partials, task.partials + i * block.bytes_per_split);
     }
     write_rows(layer, task, task.partials, output);
   });
 }
 
-void Attention::store_block(const Layer& layer, const Block& block, int kv_head, Rows& qkv) const {
-  const Kernels& kernels = runtime_.kernels;
-  const int size = shape_.head_size, group = shape_.group_size();
-  const int num_pairs = static_cast<int>(layer.rope.frequencies.size());
-  for (int position = block.start; position < block.stop; ++position) {
-    const int row = block.first_row + position - block.start;
-    const float* cos = layer.angles.rows.data() + static_cast<size_t>(row) * 2 * num_pairs;
-    const auto prepare = [&](float* head, const std::vector<float>& gains) {
-      if (!gains.empty()) {
-        kernels.normalize(head, {gains.data(), kNoBias, size, layer.epsilon, false}, head);
-      }
-      kernels.rotate(head, cos, cos + num_pairs, num_pairs);
-    };
-    for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
-      prepare(qkv.row(row) + head * size, layer.query_gains);
-    }
-    if (position < block.segment->num_stored) continue;
-    float* key = qkv.row(row) + (shape_.num_heads + kv_head) * size;
-    prepare(key, layer.key_gains);
-    const int page = block.segment->pages[position / kPageSize];
-    cache_.store(kernels, cache_.head(page, layer.index, kv_head), position % kPageSize, key,
-                 key + shape_.num_kv_heads * size);
-  }
-}
-
+// Pages that the window has left may be another sequence's by now, so none of them is listed.
 void Attention::list_pages(const Layer& layer, const Task& task, int split,
                            const std::byte** pages) const {
-  const int first_page = layer.plan.first_key(task.block->start) / kPageSize;
+  const int first_page = layer.plan.shape.first_key(task.block->start) / kPageSize;
   const int last_page = (task.block->stop - 1) / kPageSize;
+  const std::vector<int32_t>& table = task.block->segment->pages[layer.cache_group];
   for (int i = 0; i < kPagesPerSplit; ++i) {
     const int index = std::clamp(split * kPagesPerSplit + i, first_page, last_page);
-    pages[i] = cache_.head(task.block->segment->pages[index], layer.index, task.kv_head);
+    pages[i] = cache_.head(table[index], layer.cache_layer, task.kv_head);
   }
 }
 
-void Attention::run_task(const Layer& layer, int index, const Rows& qkv, Rows& output, int thread) {
+void Attention::run_task(const Layer& layer, int index, const Rows& queries, Rows& output,
+                         int thread) {
   const std::vector<Task>& tasks = layer.plan.tasks;
   const Task &task = tasks[index], &next_task = tasks[(index + 1) % tasks.size()];
   const Block& block = *task.block;
   Scratch& scratch = scratch_[thread];
-  const int size = shape_.head_size, padded = shape_.padded_head_size();
-  const int group = shape_.group_size(), num_rows = block.num_query_rows;
+  const AttentionShape& shape = layer.plan.shape;
+  const int size = shape.head_size, padded = shape.padded_head_size();
+  const int group = shape.queries_per_kv_head(), num_rows = block.num_query_rows;
   for (int row = 0; row < num_rows; ++row) {
     const int head = task.kv_head * group + row % group;
-    std::copy_n(qkv.row(block.first_row + row / group) + head * size, size,
-                &scratch.queries[row * padded]);
+    float* own = &scratch.queries[row * padded];
+    std::copy_n(queries.row(block.first_row + row / group) + head * size, size, own);
+    std::fill(own + size, own + padded, 0.0f);  // a layer of another shape may have left some
   }
 
   const auto attend = [&](int split, std::byte* partials) {
@@ -155,7 +94,7 @@ void Attention::run_task(const Layer& layer, int index, const Rows& qkv, Rows& o
     }
     for (int row = 0; row < num_rows; ++row) {
       const int position = block.start + row / group, origin = split * kSplitSize;
-      scratch.first_keys[row] = std::max(0, layer.plan.first_key(position) - origin);
+      scratch.first_keys[row] = std::max(0, shape.first_key(position) - origin);
       scratch.end_keys[row] = least(kSplitSize, position + 1 - origin);
     }
     runtime_.kernels.attend[static_cast<int>(cache_.format())](
@@ -168,13 +107,14 @@ void Attention::run_task(const Layer& layer, int index, const Rows& qkv, Rows& o
   attend(task.split, state);
   for (int split = task.split + 1; split < block.end_split; ++split) {
     attend(split, next);
-    merge_rows(block, state, next);
+    merge_rows(layer, block, state, next);
   }
   write_rows(layer, task, state, output);
 }
 
-void Attention::merge_rows(const Block& block, std::byte* state, std::byte* next) const {
-  const int size = shape_.padded_head_size();
+void Attention::merge_rows(const Layer& layer, const Block& block, std::byte* state,
+                           std::byte* next) const {
+  const int size = layer.plan.shape.padded_head_size();
   for (int row = 0; row < block.num_query_rows; ++row) {
     runtime_.kernels.merge(partial_at(state, row, size), partial_at(next, row, size), size);
   }
@@ -182,9 +122,10 @@ void Attention::merge_rows(const Block& block, std::byte* state, std::byte* next
 
 void Attention::write_rows(const Layer& layer, const Task& task, std::byte* state,
                            Rows& output) const {
-  const int size = shape_.head_size, group = shape_.group_size();
+  const AttentionShape& shape = layer.plan.shape;
+  const int size = shape.head_size, group = shape.queries_per_kv_head();
   for (int row = 0; row < task.block->num_query_rows; ++row) {
-    const Partial& partial = partial_at(state, row, shape_.padded_head_size());
+    const Partial& partial = partial_at(state, row, shape.padded_head_size());
     const int head = task.kv_head * group + row % group;
     float total = partial.total;
     if (!layer.sinks.empty()) total += exponential(layer.sinks[head] - partial.maximum);

@@ -10,15 +10,15 @@ constexpr int kShortBlock = 4;
 
 }  // namespace
 
-void AttentionPlan::cut_blocks(std::span<const Segment> segments, const AttentionShape& shape) {
+void AttentionPlan::cut_blocks(std::span<const Segment> segments) {
   blocks.clear();
   int num_rows = 0;
   for (const Segment& segment : segments) {
     for (int start = segment.start; start < segment.stop;) {
-      const int first_split = first_key(start) / kSplitSize;
+      const int first_split = shape.first_key(start) / kSplitSize;
       int stop = least(segment.stop, round_up(start + 1, kBlockPositions));
-      while (first_key(stop - 1) / kSplitSize > first_split) --stop;
-      const int num_query_rows = (stop - start) * shape.group_size();
+      while (shape.first_key(stop - 1) / kSplitSize > first_split) --stop;
+      const int num_query_rows = (stop - start) * shape.queries_per_kv_head();
       blocks.push_back({&segment, num_rows, start, stop, first_split, ceil_div(stop, kSplitSize),
                         num_query_rows, num_query_rows * partial_bytes(shape.padded_head_size())});
       num_rows += stop - start;
@@ -27,9 +27,8 @@ void AttentionPlan::cut_blocks(std::span<const Segment> segments, const Attentio
   }
 }
 
-void AttentionPlan::make(std::span<const Segment> segments, const AttentionShape& shape,
-                         int num_threads) {
-  cut_blocks(segments, shape);
+void AttentionPlan::make(std::span<const Segment> segments, int num_threads) {
+  cut_blocks(segments);
   const bool few_tasks = std::ssize(blocks) * shape.num_kv_heads < kTasksPerThread * num_threads;
   const auto is_shared_out = [&](const Block& block) {
     return few_tasks && block.stop - block.start <= kShortBlock && block.num_splits() > 1;

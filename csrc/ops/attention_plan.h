@@ -1,13 +1,23 @@
-// Cuts a step's attention into tasks, for all layers with one window.
+// Cuts a step's attention into tasks, for all layers with one shape and window.
 #pragma once
 
 #include <span>
 #include <vector>
 
-#include "cache/kv_cache.h"
+#include "base/memory.h"
+#include "kernels/kernels.h"
 #include "ops/segment.h"
 
 namespace lockstep {
+
+struct AttentionShape {
+  int num_heads, num_kv_heads, head_size;
+  int window;  // a position sees so many keys, its own included
+  int padded_head_size() const { return round_up(head_size, kLanes); }
+  int queries_per_kv_head() const { return num_heads / num_kv_heads; }
+  int first_key(int position) const { return position < window ? 0 : position + 1 - window; }
+  bool operator==(const AttentionShape&) const = default;
+};
 
 class AttentionPlan {
  public:
@@ -29,21 +39,18 @@ class AttentionPlan {
     std::byte* partials;
   };
 
-  // A position sees so many keys, its own included.
-  explicit AttentionPlan(int window) : window_(window) {}
+  explicit AttentionPlan(const AttentionShape& layers_shape) : shape(layers_shape) {}
 
-  int window() const { return window_; }
-  int first_key(int position) const { return position < window_ ? 0 : position + 1 - window_; }
-  void make(std::span<const Segment> segments, const AttentionShape& shape, int num_threads);
+  void make(std::span<const Segment> segments, int num_threads);
 
+  const AttentionShape shape;
   std::vector<Block> blocks;
   std::vector<Task> tasks;
   std::vector<Task> merges;  // the first task of each block and head whose splits are shared out
 
  private:
-  void cut_blocks(std::span<const Segment> segments, const AttentionShape& shape);
+  void cut_blocks(std::span<const Segment> segments);
 
-  int window_;
   Memory shared_partials_;
 };
 

@@ -35,7 +35,7 @@ void Mixer::group_rows(const Mixture& mixture) {
 }
 
 void Mixer::apply(const Mixture& mixture, const Rows& input, const Rows& scores,
-                  const Rows& residual, Rows& output, LinearScratch& scratch) {
+                  const Rows* residual, Rows& output, LinearScratch& scratch) {
   const int num_rows = input.num_rows(), count = mixture.num_active, size = width();
   if (num_rows == 0) return;
   picks_.resize(static_cast<size_t>(num_rows) * count);
@@ -76,7 +76,8 @@ void Mixer::apply(const Mixture& mixture, const Rows& input, const Rows& scores,
       const float* __restrict result = outputs_.row(own_row);
       for (int i = begin; i < end; ++i) sums[i] += weight * result[i];
     }
-    const float* __restrict addends = residual.row(row);
+    if (!residual) return;
+    const float* __restrict addends = residual->row(row);
     for (int i = begin; i < end; ++i) sums[i] += addends[i];
   });
 }

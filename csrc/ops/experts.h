@@ -32,8 +32,8 @@ class Mixer {
   int width() const { return inputs_.width(); }
   int inner_width() const { return inner_.width(); }
 
-  // output = residual + the weighted sum of what the active experts make of the input.
-  void apply(const Mixture& mixture, const Rows& input, const Rows& scores, const Rows& residual,
+  // output = the weighted sum of what the active experts make of the input + any residual.
+  void apply(const Mixture& mixture, const Rows& input, const Rows& scores, const Rows* residual,
              Rows& output, LinearScratch& scratch);
   // What one expert's first product makes of all rows.
   const Rows& apply_up(const Mixture& mixture, const Expert& expert, const Rows& input,

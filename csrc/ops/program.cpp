@@ -18,9 +18,13 @@ void check_columns(Columns columns, int width) {
 
 }  // namespace
 
-Program::Program(Runtime& runtime, const AttentionShape& shape, Format kv_format, int num_pages,
-                 RankGroup* group)
-    : runtime_(runtime), group_(group), attention_(runtime, shape, kv_format, num_pages) {}
+Program::Program(Runtime& runtime, const std::vector<CacheLayer>& layers, Format kv_format,
+                 int num_pages, RankGroup* group)
+    : runtime_(runtime),
+      group_(group),
+      cache_(layers, kv_format, num_pages),
+      rotary_(runtime, cache_),
+      attention_(runtime, cache_) {}
 
 int Program::add_buffer(int width) {
   require(width > 0, "a buffer cannot be empty");
@@ -58,12 +62,17 @@ void Program::add_embedding(const Matrix& tokens, int first_token, int vocab_siz
   });
 }
 
+const Rows* Program::residual_for(std::optional<int> residual, const Rows& output) const {
+  const Rows* rows = residual ? &buffers_.at(*residual) : nullptr;
+  require(!rows || rows->width() == output.width(), "wrong residual width");
+  return rows;
+}
+
 void Program::add_norm(int input, std::vector<float> weight, std::vector<float> bias, float epsilon,
                        bool centered, std::optional<int> residual, int output) {
   Rows &in = buffers_.at(input), &out = buffers_.at(output);
-  const Rows* addend = residual ? &buffers_.at(*residual) : nullptr;
+  const Rows* addend = residual_for(residual, out);
   require(in.width() == out.width() && std::ssize(weight) == in.width(), "wrong norm width");
-  require(!addend || addend->width() == out.width(), "wrong residual width");
   weight.resize(in.padded_width());
   bias.resize(in.padded_width());
   ops_.push_back([this, weight, bias, epsilon, centered, addend, &in, &out] {
@@ -75,6 +84,22 @@ void Program::add_norm(int input, std::vector<float> weight, std::vector<float> 
       runtime_.kernels.normalize(in.row(row), norm, normed);
       if (!addend) return;
       std::transform(normed, normed + norm.width, addend->row(row), normed, std::plus());
+    });
+  });
+}
+
+void Program::add_scale(int input, float factor, std::optional<int> residual, int output) {
+  Rows &in = buffers_.at(input), &out = buffers_.at(output);
+  const Rows* addend = residual_for(residual, out);
+  require(in.width() == out.width(), "wrong scaled width");
+  ops_.push_back([this, factor, addend, &in, &out] {
+    require(!addend || addend->num_rows() == in.num_rows(), "wrong residual height");
+    out.resize(in.num_rows());
+    for_each_row(runtime_, in.num_rows(), [&](int row) {
+      float *begin = out.row(row), *end = begin + out.width();
+      std::transform(in.row(row), in.row(row) + in.width(), begin,
+                     [factor](float x) { return x * factor; });
+      if (addend) std::transform(begin, end, addend->row(row), begin, std::plus());
     });
   });
 }
@@ -115,8 +140,7 @@ void Program::link(Linear& dense) {
 
 void Program::add_linear(int input, Linear linear, std::optional<int> residual, int output) {
   Rows &in = buffers_.at(input), &out = buffers_.at(output);
-  const Rows* addend = residual ? &buffers_.at(*residual) : nullptr;
-  require(!addend || addend->width() == out.width(), "wrong residual width");
+  const Rows* addend = residual_for(residual, out);
   const int index = append(std::move(linear), in.width(), out.width());
   link(linears_[index]);
   ops_.push_back([this, index, addend, &in, &out] {
@@ -129,15 +153,14 @@ void Program::add_linear(int input, Linear linear, std::optional<int> residual, 
 
 void Program::add_mixture(int input, int scores, std::vector<Mlp> mlps, int num_active,
                           bool renormalizes, Columns inner_columns, Columns output_columns,
-                          int residual, int output) {
+                          std::optional<int> residual, int output) {
   Rows &in = buffers_.at(input), &out = buffers_.at(output);
-  const Rows &routing = buffers_.at(scores), &addend = buffers_.at(residual);
+  const Rows &routing = buffers_.at(scores), *addend = residual_for(residual, out);
   require(routing.width() == std::ssize(mlps) && 0 < num_active && num_active <= routing.width(),
           "wrong number of experts");
   const int width = in.width(), inner_width = mlps[0].second.matrix.depth();
   if (!mixer_) mixer_.emplace(runtime_, group_, width, inner_width);
-  require(mixer_->width() == width && mixer_->inner_width() == inner_width &&
-              addend.width() == width && out.width() == width,
+  require(mixer_->width() == width && mixer_->inner_width() == inner_width && out.width() == width,
           "wrong width of experts");
   const auto add = [&](Linear& linear, int input_width, int output_width, Columns own) {
     check_columns(own, output_width);
@@ -159,8 +182,8 @@ void Program::add_mixture(int input, int scores, std::vector<Mlp> mlps, int num_
     }
     expert.down = unlinked_.emplace_back(add(down, inner_width, width, output_columns));
   }
-  ops_.push_back([this, first_index, mixture, &in, &routing, &addend, &out] {
-    require(routing.num_rows() == in.num_rows() && addend.num_rows() == in.num_rows(),
+  ops_.push_back([this, first_index, mixture, &in, &routing, addend, &out] {
+    require(routing.num_rows() == in.num_rows() && (!addend || addend->num_rows() == in.num_rows()),
             "wrong height of scores or residual");
     out.resize(in.num_rows());
     calibrate(first_index, mixture, in);
@@ -168,14 +191,18 @@ void Program::add_mixture(int input, int scores, std::vector<Mlp> mlps, int num_
   });
 }
 
-void Program::add_attention(int qkv, AttentionLayer settings, int output) {
-  Rows &in = buffers_.at(qkv), &out = buffers_.at(output);
-  const AttentionShape& shape = attention_.shape();
-  require(in.width() == (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_size &&
-              0 <= settings.first_column &&
-              settings.first_column + shape.num_heads * shape.head_size <= out.width(),
-          "wrong attention width");
-  const int layer = attention_.add_layer(std::move(settings));
+void Program::add_rotary(int qkv, RotaryLayer settings) {
+  Rows& rows = buffers_.at(qkv);
+  const int layer = rotary_.add_layer(std::move(settings), rows.width());
+  ops_.push_back([this, layer, &rows] {
+    require(rows.num_rows() == std::ssize(step_.tokens), "RoPE needs every row");
+    rotary_.apply(layer, rows);
+  });
+}
+
+void Program::add_attention(int queries, AttentionLayer settings, int output) {
+  Rows &in = buffers_.at(queries), &out = buffers_.at(output);
+  const int layer = attention_.add_layer(std::move(settings), in.width(), out.width());
   ops_.push_back([this, layer, &in, &out] {
     require(in.num_rows() == std::ssize(step_.tokens), "attention needs every row");
     out.resize(in.num_rows());
@@ -217,14 +244,13 @@ void Program::set_head(int input, Linear head, int num_logits) {
 }
 
 void Program::check_page(int page) const {
-  require(0 <= page && page < attention_.cache().num_pages(), "no such page");
+  require(0 <= page && page < cache_.num_pages(), "no such page");
 }
 
 void Program::check(const Segment& s) const {
   const int num_tokens = static_cast<int>(s.tokens.size());
   require(0 <= s.start && s.start < s.stop && s.stop <= least(num_tokens, max_position_),
           "a segment lies outside its sequence");
-  require(std::ssize(s.pages) >= ceil_div(s.stop, kPageSize), "a segment lacks pages");
   require(s.score_start >= s.score_stop ||
               (s.start < s.score_start && s.score_stop <= least(s.stop + 1, num_tokens)),
           "a score needs the row before it");
@@ -234,7 +260,11 @@ void Program::check(const Segment& s) const {
           "drafts need a sampler and the row before them, and no scores");
   require(s.masks.empty() || std::ssize(s.masks) == (s.num_drafts + 1) * samplers_[0].mask_words(),
           "each pick needs a mask of the vocabulary's size");
-  for (const int page : s.pages) check_page(page);
+  require(std::ssize(s.pages) >= cache_.num_groups(), "a segment lacks a page table");
+  for (const auto& table : s.pages) {
+    require(std::ssize(table) >= ceil_div(s.stop, kPageSize), "a segment lacks pages");
+    for (const int page : table) check_page(page);
+  }
   samplers_[0].check(s.tokens, s.sampler);
 }
 
@@ -271,8 +301,8 @@ std::vector<TokenScore> Program::step(std::span<const Segment> segments,
 
 void Program::run_ops() {
   // In order, since one copy's source may be a later copy's target.
-  for (const auto& [source, target] : step_.page_copies)
-    attention_.cache().copy_page(source, target);
+  for (const auto& [source, target] : step_.page_copies) cache_.copy_page(source, target);
+  rotary_.begin_step(step_.segments);
   attention_.begin_step(step_.segments);
   for (const auto& op : ops_) op();
 }

@@ -8,18 +8,20 @@
 
 #include "ops/attention.h"
 #include "ops/experts.h"
+#include "ops/rotary.h"
 #include "ops/step.h"
 #include "sampler/sampler.h"
 
 namespace lockstep {
 
-// Ops name their inputs and outputs by buffer number. An output must not also be an input.
+// Ops name their inputs and outputs by buffer number. An output must not also be an input,
+// but for a product's residual.
 // In a group, each rank has a program of the same ops over its own share of the weights.
 class Program {
  public:
   using Mlp = std::pair<std::vector<Linear>, Linear>;  // as in Expert
 
-  Program(Runtime& runtime, const AttentionShape& shape, Format kv_format, int num_pages,
+  Program(Runtime& runtime, const std::vector<CacheLayer>& layers, Format kv_format, int num_pages,
           RankGroup* group = nullptr);
 
   int add_buffer(int width);
@@ -29,9 +31,14 @@ class Program {
   void add_norm(int input, std::vector<float> weight, std::vector<float> bias, float epsilon,
                 bool centered, std::optional<int> residual, int output);
   void add_linear(int input, Linear linear, std::optional<int> residual, int output);
+  // output = input * factor + any residual.
+  void add_scale(int input, float factor, std::optional<int> residual, int output);
   void add_mixture(int input, int scores, std::vector<Mlp> mlps, int num_active, bool renormalizes,
-                   Columns inner_columns, Columns output_columns, int residual, int output);
-  void add_attention(int qkv, AttentionLayer settings, int output);
+                   Columns inner_columns, Columns output_columns, std::optional<int> residual,
+                   int output);
+  // Works in place, and leaves the queries at the start of each row.
+  void add_rotary(int qkv, RotaryLayer settings);
+  void add_attention(int queries, AttentionLayer settings, int output);
   // Fills the other columns from the other ranks.
   void add_gather(int buffer, Columns own);
   // Keeps only the rows whose logits are read.
@@ -59,6 +66,7 @@ class Program {
 
   void check(const Segment& segment) const;
   void check_page(int page) const;
+  const Rows* residual_for(std::optional<int> residual, const Rows& output) const;
   int append(Linear linear, int input_width, int output_width);
   void link(Linear& dense);
   void calibrate(int index, const Rows& input);
@@ -69,6 +77,8 @@ class Program {
 
   Runtime& runtime_;
   RankGroup* group_;
+  KvCache cache_;
+  Rotary rotary_;
   Attention attention_;
   std::deque<Rows> buffers_;  // a deque, since ops hold references
   std::vector<std::function<void()>> ops_;

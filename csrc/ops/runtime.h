@@ -1,8 +1,7 @@
 // What all native work runs on: one kernel table and one pool of threads.
 #pragma once
 
-#include <stdexcept>
-
+#include "base/require.h"
 #include "base/thread_pool.h"
 #include "kernels/dispatch.h"
 
@@ -23,12 +22,6 @@ void for_each_row(Runtime& runtime, int num_rows, const Body& body) {
     const int end = least(num_rows, (task + 1) * kRowsPerTask);
     for (int row = task * kRowsPerTask; row < end; ++row) body(row);
   });
-}
-
-// Guards memory safety against a caller's mistake. Users' input is checked, and explained, in
-// Python.
-inline void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
 }
 
 }  // namespace lockstep

@@ -10,10 +10,10 @@ namespace lockstep {
 struct SamplerOptions;
 
 struct Segment {
-  std::span<const int32_t> tokens;  // every token known so far
-  std::vector<int32_t> pages;
-  int start, stop;  // the positions to compute
-  int num_stored;   // keys and values below this position are in the pages already
+  std::span<const int32_t> tokens;          // every token known so far
+  std::vector<std::vector<int32_t>> pages;  // a table for each group of the KV cache
+  int start, stop;                          // the positions to compute
+  int num_stored;  // keys and values below this position are in the pages already
   int score_start, score_stop, num_score_alternatives;  // the known tokens to score
   int num_drafts;  // the last tokens are guesses, and the sampler picks in their places too
   const SamplerOptions* sampler;         // picks the next token, unless null

@@ -15,7 +15,8 @@ void Step::write(std::vector<int32_t>& words) const {
   for (const Segment& segment : segments) {
     for (const int word : {segment.start, segment.stop, segment.num_stored}) words.push_back(word);
     words.push_back(segment.is_long);
-    put_list(segment.pages);
+    put_size(segment.pages.size());
+    for (const auto& table : segment.pages) put_list(table);
   }
   put_size(page_copies.size());
   for (const auto& [source, target] : page_copies) words.insert(words.end(), {source, target});
@@ -33,7 +34,8 @@ void Step::read(std::span<const int32_t> words) {
   for (Segment& segment : read_segments_) {
     for (int* word : {&segment.start, &segment.stop, &segment.num_stored}) *word = *next++;
     segment.is_long = *next++;
-    take_list(segment.pages);
+    segment.pages.resize(*next++);
+    for (auto& table : segment.pages) take_list(table);
   }
   read_copies_.resize(*next++);
   for (auto& [source, target] : read_copies_) {

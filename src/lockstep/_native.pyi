@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from lockstep.engine.plan import Segment
+
 ARITHMETIC_VERSION: int
 PAGE_SIZE: int
 PANEL_COLUMNS: int
@@ -15,10 +17,6 @@ MAX_HEAD_SIZE: int
 
 _Floats: TypeAlias = NDArray[np.float32]
 _Ids: TypeAlias = NDArray[np.int32] | array[int]
-_Masks: TypeAlias = NDArray[np.uint32] | NDArray[np.int32]
-_Segment: TypeAlias = tuple[
-    array[int], list[int], int, int, int, int, int, int, int, SamplerOptions | None, _Masks | None
-]
 
 def available_isas(last: str = "") -> list[str]:
     """Slowest first, and none after `last`. To list AMX is to ask the system for its tiles."""
@@ -136,28 +134,34 @@ class Linear:
         first_column: int = 0,
     ) -> None: ...
 
-class AttentionLayer:
-    window: int
+class Rope:
+    def __init__(
+        self, frequencies: Sequence[float], amplitude: float, long_frequencies: Sequence[float]
+    ) -> None: ...
+
+class RotaryLayer:
+    rope: Rope
     query_gains: Sequence[float]
     key_gains: Sequence[float]
     epsilon: float
+    def __init__(self, num_heads: int, head_size: int, cache_layer: int | None) -> None: ...
+
+class AttentionLayer:
+    window: int
     sinks: Sequence[float]
     first_column: int
-    def __init__(self, scale: float) -> None: ...
-    def set_rope(self, frequencies: Sequence[float], amplitude: float) -> None: ...
-    def set_long_rope(self, frequencies: Sequence[float]) -> None: ...
+    def __init__(self, num_heads: int, cache_layer: int, scale: float) -> None: ...
 
-class AttentionShape:
-    def __init__(
-        self, num_layers: int, num_heads: int, num_kv_heads: int, head_size: int
-    ) -> None: ...
-    def page_bytes(self, format: Format) -> int: ...
+class CacheLayer:
+    def __init__(self, group: int, num_heads: int, head_size: int) -> None: ...
+
+def page_bytes(layers: Sequence[CacheLayer], format: Format) -> int: ...
 
 class Program:
     def __init__(
         self,
         runtime: Runtime,
-        shape: AttentionShape,
+        layers: Sequence[CacheLayer],
         kv_format: Format,
         num_pages: int,
         group: RankGroup | None = None,
@@ -192,10 +196,12 @@ class Program:
         renormalizes: bool,
         inner_columns: Columns,
         output_columns: Columns,
-        residual: int,
+        residual: int | None,
         output: int,
     ) -> None: ...
-    def add_attention(self, qkv: int, settings: AttentionLayer, output: int) -> None: ...
+    def add_scale(self, input: int, factor: float, residual: int | None, output: int) -> None: ...
+    def add_rotary(self, qkv: int, settings: RotaryLayer) -> None: ...
+    def add_attention(self, queries: int, settings: AttentionLayer, output: int) -> None: ...
     def add_gather(self, buffer: int, own: Columns) -> None: ...
     def add_selection(self, input: int, output: int) -> None: ...
     def set_head(self, input: int, head: Linear, num_logits: int) -> None: ...
@@ -203,7 +209,7 @@ class Program:
     def follow(self) -> None: ...
     def step(
         self,
-        segments: list[_Segment],
+        segments: list[Segment],
+        samplers: list[SamplerOptions | None],
         page_copies: Sequence[tuple[int, int]],
-        long_segments: Sequence[int] = ...,
     ) -> list[tuple[int, float, tuple[tuple[int, float], ...]]]: ...

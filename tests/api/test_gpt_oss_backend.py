@@ -13,15 +13,15 @@ from support import tiny
 
 @pytest.fixture
 def computed(monkeypatch):
-    """How many tokens each step has computed."""
-    counts, run = [], CpuBackend.run
+    """For each step, the tokens up to each of its rows."""
+    steps, run = [], CpuBackend.run
 
     def counting(backend, plan):
-        counts.append(sum(segment.stop - segment.start for segment in plan.segments))
+        steps.append([(*s.tokens[: p + 1],) for s in plan.segments for p in range(s.start, s.stop)])
         return run(backend, plan)
 
     monkeypatch.setattr(CpuBackend, "run", counting)
-    return counts
+    return steps
 
 
 def expected(llm, prompts, count, **options):
@@ -30,11 +30,10 @@ def expected(llm, prompts, count, **options):
 
 
 def interleave(infer_next_token, prompts, count, temperature=0.0):
-    """Asks in a random order. As that server does, it appends to one list for each request."""
+    """Asks by turns, in a random order. As that server does, it appends to each request's list."""
     sequences = [list(prompt) for prompt in prompts]
-    order = [index for index in range(len(prompts)) for _ in range(count)]
-    random.Random(0).shuffle(order)
-    for index in order:
+    draw, indices = random.Random(0), range(len(prompts))
+    for index in [index for _ in range(count) for index in draw.sample(indices, len(prompts))]:
         tokens, is_new = sequences[index], len(sequences[index]) == len(prompts[index])
         tokens.append(infer_next_token(tokens, temperature=temperature, new_request=is_new))
     return [tokens[-count:] for tokens in sequences]
@@ -47,7 +46,10 @@ def test_interleaved_requests_compute_each_token_once(tiny_model, llm, computed,
     infer = setup_model(tiny_model("llama"), max_batch_tokens=20, prefix_cache=prefix_cache)
     computed.clear()
     assert interleave(infer, prompts, 40) == wanted
-    assert (sum(computed), max(computed)) == (sum(len(x) + 39 for x in prompts), 20)
+    rows = [row for step in computed for row in step]
+    assert len(set(rows)) == len(rows)
+    assert max(map(len, computed)) == 20
+    assert len(computed) < 2 * 40  # they share steps
 
 
 def test_gpt_oss_itself_gives_the_tokens_of_generate(tiny_model):
@@ -63,10 +65,21 @@ def test_a_twin_and_a_next_turn_start_from_the_cache(tiny_model, llm, computed):
     wanted = expected(llm, [longer], 1)
     computed.clear()
     assert interleave(infer, [prompt, prompt], 30) == [answer, answer]
-    assert sum(computed) == 70 + 70 % 16 + 2 * 29
+    assert sum(len(row) <= 70 for step in computed for row in step) == 70 + 70 % 16
     computed.clear()
     assert [[infer(longer)]] == wanted
-    assert computed == [109 - 96]
+    (step,) = computed  # the twins go on in it too
+    assert [len(row) for row in step[2:]] == [*range(97, 110)]
+
+
+def test_an_answer_that_gets_no_more_calls_is_dropped(tiny_model, llm, computed):
+    prompts, infer = [[5], [6]], setup_model(tiny_model("llama"))
+    wanted = expected(llm, prompts, 100)
+    computed.clear()
+    first = infer(prompts[0])
+    assert interleave(infer, prompts[1:], 100) == wanted[1:]
+    assert sum(len(step) == 2 for step in computed) <= 4
+    assert [first, infer([5, first])] == wanted[0][:2]
 
 
 def test_a_cache_too_small_for_all_changes_no_token(tiny_model, llm):

@@ -17,9 +17,10 @@ from lockstep.checkpoint.gguf import read_gguf
 from lockstep.checkpoint.gguf_header import read_header
 from lockstep.checkpoint.gguf_names import choose_gguf
 from lockstep.checkpoint.tensors import BLOCKS
+from lockstep.graph.ops import Attend, Linear
 from lockstep.loading.blueprint import read_blueprint
 from lockstep.loading.gguf_generation import read_gguf_generation
-from lockstep.models.gguf import describe_gguf
+from lockstep.models.gguf.graph import build_gguf_graph
 from support import tiny, tiny_gguf
 from support.oracle import ROUNDING
 from support.serving import serve
@@ -47,7 +48,7 @@ def write(tiny_model, tmp_path):
 
 # These have settings that GGUF's converter does not write.
 UNWRITABLE = {"llama-yarn-mscale", "gpt2-rescaled", "mistral", "qwen2-windowed"}
-UNWRITABLE |= {"qwen3-moe-sparser", "gemma3-rescaled", "imagegpt"}
+UNWRITABLE |= {"qwen3-moe-sparser", "gemma3-rescaled", "imagegpt", "smollm3-windowed"}
 
 
 @pytest.mark.parametrize(
@@ -77,10 +78,15 @@ def test_other_spellings_of_the_settings(tiny_model, write, variant, metadata):
     assert scores(path) == scores(tiny_model(variant))
 
 
+def test_smollm3_without_a_pattern_has_no_rope_in_every_fourth_layer(tiny_model, write):
+    path = write("smollm3", metadata={"smollm3.attention.rope_pattern": None})
+    assert scores(path) == scores(tiny_model("smollm3"))
+
+
 def test_the_factors_on_attention_are_applied(write):
     metadata = {"llama.rope.scaling.attn_factor": 3.0, "llama.attention.scale": 0.25}
-    spec = describe_gguf(opened(write("llama-yarn", metadata=metadata)))
-    assert (spec.ropes[0].amplitude, spec.layers[0].attention.scale) == (3 * YARN_AMPLITUDE, 0.25)
+    graph = build_gguf_graph(opened(write("llama-yarn", metadata=metadata)))
+    assert (graph.ropes[0].amplitude, graph.all(Attend)[0].scale) == (3 * YARN_AMPLITUDE, 0.25)
 
 
 def test_yarn_attn_factor_changes_nothing_as_in_llama_cpp(tiny_model, write):
@@ -91,7 +97,7 @@ def test_yarn_attn_factor_changes_nothing_as_in_llama_cpp(tiny_model, write):
     # Only where applying it would give other bits does the fingerprint say that it was not.
     for factor, is_said in [(0.878, True), (YARN_AMPLITUDE, False)]:
         source = read_blueprint(with_factor(factor), EngineOptions()).source
-        assert bool(source.identity(source.spec)["config"]) == is_said
+        assert bool(source.identity(source.graph)["config"]) == is_said
 
 
 @pytest.mark.parametrize(
@@ -293,7 +299,7 @@ def test_blocks_are_handed_on_as_a_view_of_their_bytes(write):
 
 
 def test_some_parts_of_a_matrix_keep_their_order(write):
-    qkv = describe_gguf(opened(write())).layers[0].qkv
+    qkv = build_gguf_graph(opened(write())).all(Linear)[0].matrix
     rest, start = dataclasses.replace(qkv, parts=qkv.parts[1:]), qkv.parts[0].num_outputs
     assert list(rest.output_order()[:4]) == [0, 14, 1, 15]
     assert np.array_equal(rest.output_order() + start, qkv.output_order()[start:])

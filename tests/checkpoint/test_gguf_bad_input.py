@@ -91,7 +91,7 @@ def test_other_tensor_types_are_refused_by_their_names(tmp_path):
 @pytest.mark.parametrize(
     ("key", "value", "cause"),
     [
-        ("general.architecture", "mamba", "qwen3, qwen3moe, not 'mamba'"),
+        ("general.architecture", "mamba", "qwen3moe, smollm3, not 'mamba'"),
         ("general.type", "adapter", "not 'adapter'"),
         ("general.sampling.top_p", 7.0, "top_p must be"),
         ("llama.expert_count", 8, "sets expert_count to 8"),
@@ -138,6 +138,12 @@ def test_bad_metadata(write, key, value, cause):
 def test_a_bad_tensor(write, name, floats, cause):
     added = {name: floats.astype(np.float32)}
     assert cause in refusal(write(edit=lambda tensors: tensors.update(added)))
+
+
+@pytest.mark.parametrize("key", ["attention.head_count_kv", "attention.key_length"])
+@pytest.mark.parametrize(("variant", "prefix"), [("gpt2", "gpt2"), ("neox", "gptneox")])
+def test_heads_that_a_family_cannot_have(write, variant, prefix, key):
+    assert f"{key} in x.gguf must be" in refusal(write(variant, metadata={f"{prefix}.{key}": 1}))
 
 
 def test_a_quantised_vector(write):

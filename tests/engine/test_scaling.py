@@ -6,13 +6,13 @@ import sys
 import pytest
 
 from lockstep.engine.engine import Engine
+from lockstep.engine.memory.layout import CacheLayout
 from lockstep.engine.plan import Costs
 from lockstep.engine.request import Request, Sampling, TokenScore
 
 
 class NoModel:
-    page_size = 16
-    num_pages = 100_000
+    cache = CacheLayout(page_size=16, num_pages=100_000)
     costs = Costs(per_key=0.0, per_result=0.0)
 
     def run(self, plan):
@@ -64,7 +64,7 @@ def test_a_decoding_step_does_not_look_through_the_context():
         engine = engine_with(1, num_prompt_tokens, 100)
         while not engine.step():
             pass
-        return count_lines(lambda: [engine.step() for _ in range(2 * NoModel.page_size)])
+        return count_lines(lambda: [engine.step() for _ in range(2 * NoModel.cache.page_size)])
 
     assert lines(3200) == lines(320)
 

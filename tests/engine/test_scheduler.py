@@ -8,6 +8,7 @@ import pytest
 from lockstep.engine.budget import SLOW_MODEL_STRETCH, TARGET_STEP_SECONDS
 from lockstep.engine.engine import Engine
 from lockstep.engine.limits import EXTRA_PLACES, MAX_RUNNING
+from lockstep.engine.memory.layout import CacheLayout
 from lockstep.engine.plan import Costs
 from lockstep.engine.request import BeamSettings, Request, Sampling, TokenScore
 from lockstep.engine.speculation.drafters import DraftModel, PromptLookup
@@ -19,12 +20,11 @@ PAGE = 4
 class PageChecker:
     """A slot holds a hash of the tokens up to it, and every result is a function of such a hash."""
 
-    page_size = PAGE
     seconds_to_read_weights = 0.02
     costs = Costs(per_key=0.0002, per_result=0.15)
 
-    def __init__(self, num_pages, short_context=0):
-        self.num_pages, self.short_context = num_pages, short_context
+    def __init__(self, num_pages, short_context=0, windows=(None,)):
+        self.cache = CacheLayout(PAGE, num_pages, windows, short_context=short_context)
         self.slots = [[None] * PAGE for _ in range(num_pages)]
         self.plans = []
         self.seconds = 0.0
@@ -35,8 +35,9 @@ class PageChecker:
             self.slots[target] = self.slots[source].copy()
         hashes = [self._hashes(segment) for segment in plan.segments]
         written = [
-            (segment.pages[position // PAGE], position % PAGE, own[position])
+            (table[position // PAGE], position % PAGE, (group, own[position]))
             for segment, own in zip(plan.segments, hashes, strict=True)
+            for group, table in enumerate(segment.pages)
             for position in range(max(segment.start, segment.num_stored), segment.stop)
         ]
         assert len({(page, slot) for page, slot, _ in written}) == len(written)
@@ -46,12 +47,16 @@ class PageChecker:
         results = []
         self.seconds += self.seconds_to_read_weights
         for segment, own in zip(plan.segments, hashes, strict=True):
-            seen = [self.slots[segment.pages[p // PAGE]][p % PAGE] for p in range(segment.stop)]
-            assert seen == own
+            for group, window in enumerate(self.cache.windows):
+                # One row further back than the model looks, as a draft model may.
+                first = segment.start - window if window else 0
+                first += 1 if segment.start < segment.num_stored else 0
+                for p in range(max(0, first) if window else 0, segment.stop):
+                    assert self.slots[segment.pages[group][p // PAGE]][p % PAGE] == (group, own[p])
             first_pick = segment.stop - segment.num_drafts
             picks = range(first_pick, segment.stop + 1) if segment.sampling else []
             for position in (*segment.scored, *picks):
-                assert segment.is_long == (0 < self.short_context < position)
+                assert segment.is_long == (0 < self.cache.short_context < position)
             for position in segment.scored:
                 assert segment.start < position <= segment.stop
                 best = _alternatives(own[position - 1], segment.num_score_alternatives)
@@ -100,19 +105,23 @@ def plain(id, prompt, max_tokens, num_prompt_alternatives=None):
     return Request(id, prompt, max_tokens, Sampling(), num_prompt_alternatives)
 
 
+@pytest.mark.parametrize("windows", [(None,), (5,), (None, 8, 8), (9, 1)], ids=str)
 @pytest.mark.parametrize(
     ("seed", "short_context"), [*((seed, 0) for seed in range(30)), *enumerate(range(1, 31))]
 )
-def test_random_arrivals_cancellations_and_preemptions(seed, short_context):
+def test_random_arrivals_cancellations_and_preemptions(seed, short_context, windows):
     rng = random.Random(seed)
     arrivals = [(rng.randrange(150), random_request(rng, id)) for id in range(60)]
     cancellations = [(step + rng.randrange(30), r.id) for step, r in rng.sample(arrivals, 12)]
-    backend = PageChecker(rng.choice([17, 18, 25, 60]), short_context)
-    drafter = rng.choice([None, PromptLookup(), DraftModel(Sloppy(backend.num_pages), 100, 0.05)])
-    engine = Engine(backend, rng.choice([1, 2, 5, 16, 100]), seed % 5 > 0, drafter)
+    chunk = rng.choice([1, 2, 5, 16, 100])
+    layout = CacheLayout(PAGE, 0, windows, chunk)
+    least = max(layout.count_pages(22 + 30), layout.count_beam_pages(22, 10, 3))
+    backend = PageChecker(least + rng.choice([0, 1, 2, 8, 43]), short_context, windows)
+    drafter = rng.choice([None, PromptLookup(), DraftModel(Sloppy(0), 100, 0.05)])
+    engine = Engine(backend, chunk, seed % 5 > 0, drafter)
     updates = drive(engine, arrivals, cancellations)
 
-    assert engine.scheduler.pool.num_available == backend.num_pages
+    assert engine.scheduler.memory.pool.num_available == backend.cache.num_pages
     cancelled_at = {id: step for step, id in cancellations}
     for arrival, request in arrivals:
         plainest = Engine(PageChecker(20, short_context), 100, prefix_cache=False)
@@ -167,6 +176,37 @@ def test_the_oldest_prefix_is_evicted_first_and_from_its_end():
     prompts = [[1] * 13, [2] * 13, [3] * 9, [2] * 13, [1] * 13]
     updates = [drive(engine, [(0, plain(id, ids, 1))])[id] for id, ids in enumerate(prompts)]
     assert [update.num_cached_tokens for (update,) in updates] == [0, 0, 0, 12, 8]
+
+
+def test_a_window_needs_no_more_pages_however_long_the_sequence_is():
+    backend = PageChecker(250 + 2 * (2 + 4 + 1), windows=(None, 8, 8))
+    engine = Engine(backend, 16, prefix_cache=True)
+    assert engine.scheduler.memory.layout.max_tokens == 1000
+    assert drive(engine, [(0, plain(0, [*range(900)], 100))])[0][-1].finish_reason == "length"
+    assert backend.num_rows == 999
+
+
+@pytest.mark.parametrize("windows", [(None, 8), (8,)], ids=str)
+def test_a_prefix_is_found_after_its_window_has_moved_on(windows):
+    engine = Engine(PageChecker(200, windows=windows), 16, prefix_cache=True)
+    prompts = [[*range(100)], [*range(41), 7], [*range(100), 7, 7]]
+    updates = [drive(engine, [(0, plain(id, ids, 1))])[id] for id, ids in enumerate(prompts)]
+    assert [update.num_cached_tokens for (update,) in updates] == [0, 40, 100]
+
+
+def test_a_prefix_whose_window_was_evicted_is_computed_again_but_the_end_is_kept():
+    engine = Engine(PageChecker(25 + 9, windows=(None, 8)), 16, prefix_cache=True)
+    prompts = [[*range(100)], [*range(100), 7], [*range(41), 7]]
+    updates = [drive(engine, [(0, plain(id, ids, 1))])[id] for id, ids in enumerate(prompts)]
+    assert [update.num_cached_tokens for (update,) in updates] == [0, 100, 0]
+
+
+def test_a_scored_prompts_last_page_is_not_taken_for_another_groups():
+    engine = Engine(PageChecker(200, windows=(None, *[8] * 6)), 16, prefix_cache=True)
+    for id, prompt in enumerate([[1, 2, 3, 4, 0], [1, 2, 3, 4, 0, 5, 6]]):
+        (update,) = drive(engine, [(0, plain(id, prompt, 0, 1))])[id]
+        assert update.error is None
+    assert update.num_cached_tokens == 4
 
 
 def test_beams_share_their_prompts_pages():

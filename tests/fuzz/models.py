@@ -19,13 +19,13 @@ from lockstep.loading.scripted import load_script
 from lockstep.loading.text_source import read_text_source
 from lockstep.media.modalities import Modalities
 from lockstep.media.modalities_file import read_modalities
-from lockstep.models import describe
+from lockstep.models.family import build_graph
 from lockstep.text.tokenizers.base import load_tokenizer
 from support import tiny, tiny_gguf
 from support.formats import HELLO
 
 FAMILIES = ["llama-llama3", "gpt2", "imagegpt", "neox", "mistral", "qwen2-windowed", "qwen3"]
-FAMILIES += ["qwen3-moe", "gemma3", "phi3-longrope", tiny.MXFP4]
+FAMILIES += ["qwen3-moe", "gemma3", "phi3-longrope", tiny.MXFP4, "granite-moe", "smollm3"]
 
 _CONFIG_WORDS = """rope_scaling rope_parameters rope_type rope_theta type factor yarn linear llama3
     longrope beta_fast beta_slow mscale mscale_all_dim attention_factor partial_rotary_factor
@@ -56,7 +56,7 @@ def family(choose, place):
     values = json.loads((place.model(choose.of(FAMILIES)) / "config.json").read_text())
     if not isinstance(values := choose.changed(values, _CONFIG_WORDS), dict):
         return "refused"
-    return outcome_of(lambda: describe(Config("config.json", values)))
+    return outcome_of(lambda: build_graph(Config("config.json", values)))
 
 
 def config(choose, place):

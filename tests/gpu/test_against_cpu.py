@@ -16,7 +16,9 @@ from lockstep.backends.cuda.device import Device
 from lockstep.backends.cuda.team import Team
 from lockstep.base.options import EngineOptions
 from lockstep.cli import app
-from support import tiny, tiny_gguf
+from lockstep.engine.memory.layout import CacheLayout
+from lockstep.models.family import all_families
+from support import manual, tiny, tiny_gguf
 from support.gpu_models import on_gpu
 from support.oracle import ROUNDING
 
@@ -47,6 +49,7 @@ def scores(model, **options):
     [
         *("llama-tied-biased", "gpt2", "gpt2-rescaled", "imagegpt", "neox", "qwen2-windowed"),
         *("qwen3", "qwen3-moe-sparser", "gemma3", "phi3-longrope", "gpt-oss"),
+        *("granite", "granite-moe", "smollm3-windowed"),
     ],
 )
 def test_in_fp32_only_the_order_of_sums_differs(small_model, variant):
@@ -64,6 +67,15 @@ def test_16_bit_inputs_cost_what_their_precision_implies(small_model, variant, d
     errors = np.abs(scores(model, **on_gpu()) - scores(model))
     # Each of nine products adds about that relative error, to logits that spread over less than 1.
     assert precision / 20 < errors.mean() < precision * 3
+
+
+def test_a_product_may_read_the_residual_stream_itself(tmp_path, monkeypatch):
+    """With norms after each block, one result is needed both in fp32 and in the weights' type."""
+    monkeypatch.setitem(all_families(), "exaone4", *manual.recipe("exaone4.py")["FAMILIES"])
+    changes = {"model_type": "exaone4", "hidden_size": 48, "sliding_window": 9}
+    model = tiny.save("llama", tmp_path, changes | {"sliding_window_pattern": 2})
+    errors = np.abs(scores(model, **on_gpu()) - scores(model))
+    assert 2**-8 / 20 < errors.mean() < 2**-8 * 3  # as above
 
 
 def test_a_gguf_file_gives_the_bits_of_its_checkpoint(small_model, tmp_path):
@@ -121,16 +133,18 @@ def test_the_default_cache_takes_what_is_free_and_fits_again_after_a_restart(mon
     def count_pages(free_bytes, page_bytes=2 << 20, num_spare=256, beside=None, **options):
         monkeypatch.setattr(Device, "free_bytes", lambda _: free_bytes)
         options = EngineOptions.parse({"device": "cuda"} | options)
-        return memory.count_pages(page_bytes, num_spare, 4096, options, Team(), beside)
+        return memory.count_pages(
+            page_bytes, num_spare, CacheLayout(16, 0), 4096, options, Team(), beside
+        )
 
     monkeypatch.setattr(memory, "IS_INTERPRETED", False)
     monkeypatch.setattr(memory, "_RESERVED_BYTES", 3 << 29)
     count = count_pages(60 << 30)
     assert (count + 256) * (2 << 20) == 58 << 30
     assert count_pages((60 << 30) - (400 << 20), kv_cache_size=count * (2 << 20)) == count
-    half = SimpleNamespace(num_pages=count_pages(60 << 30, num_spare=0, speculate="a/model"))
-    assert half.num_pages * (2 << 20) == 29 << 30
-    assert count_pages(31 << 30, num_spare=0, beside=half) == half.num_pages
+    half = SimpleNamespace(cache=CacheLayout(16, count_pages(60 << 30, 2 << 20, 0, speculate="a")))
+    assert half.cache.num_pages * (2 << 20) == 29 << 30
+    assert count_pages(31 << 30, num_spare=0, beside=half) == half.cache.num_pages
     with pytest.raises(OptionError, match="the draft model's KV cache of 58"):
         count_pages(31 << 30, 4 << 20, 0, half)
     with pytest.raises(OptionError, match="does not fit: the GPU has room for 0"):

@@ -19,12 +19,13 @@ from support.drive import drive
 class Shadow:
     """The CPU gives the results. This keeps the pages as the GPU would, and checks each read."""
 
-    page_size, num_pages = PAGE_SIZE, 14
-
     def __init__(self, backend):
         self._backend, self.costs = backend, backend.costs
-        self._foresight = Foresight(range(14, 22), tiny.CONTEXT)
-        self._pages = [[None] * PAGE_SIZE for _ in range(22)]
+        count = len(backend.cache.windows)
+        self.cache = backend.cache._replace(num_pages=11 + 3 * count)
+        spare = range(self.cache.num_pages, self.cache.num_pages + 8 * count)
+        self._foresight = Foresight(spare, count, tiny.CONTEXT)
+        self._pages = [[None] * PAGE_SIZE for _ in range(spare.stop)]
         self._ahead = []  # what each row saw
         self.num_foreseen = self.num_partly_foreseen = self.num_spare_copies = 0
 
@@ -40,7 +41,10 @@ class Shadow:
             for position in range(max(s.start, s.num_stored), s.stop):
                 self._store(s.pages, position, s.tokens[position])
         seen += [self._read(s.pages, s.stop) for s in others]
-        assert seen == [s.tokens[: s.stop].tolist() for s in plan.segments]
+        for s, by_group in zip(plan.segments, seen, strict=True):
+            for group, window in enumerate(self.cache.windows):
+                first = max(0, s.start + 1 - window) if window else 0
+                assert by_group[group][first:] == [(group, x) for x in s.tokens[first : s.stop]]
         results, runs = self._backend.run(plan), self._foresight.predict(plan.segments)
         for run, pick in zip(runs, results, strict=False):
             self._store(run.pages, run.start, pick.token_id)
@@ -49,15 +53,17 @@ class Shadow:
         return results
 
     def _store(self, pages, position, token_id):
-        self._pages[pages[position // PAGE_SIZE]][position % PAGE_SIZE] = token_id
+        for group, table in enumerate(pages):
+            self._pages[table[position // PAGE_SIZE]][position % PAGE_SIZE] = group, token_id
 
     def _read(self, pages, count):
-        return [token_id for page in pages for token_id in self._pages[page]][:count]
+        return [[x for page in table for x in self._pages[page]][:count] for table in pages]
 
 
+@pytest.mark.parametrize("variant", ["llama", "gemma3"])
 @pytest.mark.parametrize("drafter", [None, PromptLookup()])
-def test_whatever_the_scheduler_does_every_row_sees_its_own_tokens(small_model, drafter):
-    model, backend = load(small_model("llama"), EngineOptions(threads=1))
+def test_whatever_the_scheduler_does_every_row_sees_its_own_tokens(small_model, drafter, variant):
+    model, backend = load(small_model(variant), EngineOptions(threads=1))
     builder, shadow, num_preemptions = RequestBuilder(model), Shadow(backend), 0
     for seed in range(15):
         draw, arrivals = random.Random(seed), []

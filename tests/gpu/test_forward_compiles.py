@@ -12,7 +12,6 @@ import torch
 import triton
 
 from lockstep.backends.cuda import tiles
-from lockstep.backends.cuda.batch import ROW_WORDS
 from lockstep.backends.cuda.kernels import attention, experts, matmul, pages, rope, rows
 from support import gpu
 from support.gpu_models import load_on_gpu
@@ -27,7 +26,7 @@ def empty(*shape, dtype=F32):
     return torch.empty(shape, dtype=dtype)
 
 
-COLUMN = empty(8, ROW_WORDS, dtype=I32)[:, 1]
+COLUMN = empty(8, 4, dtype=I32)[:, 1]
 
 
 def product(num_outputs, depth, num_rows, gated=False, dtype=BF16):
@@ -131,6 +130,7 @@ def test_the_other_kernels_compile_and_wait_for_their_inputs():
         x, narrow, angles = empty(1, 4096), empty(1, 4096, dtype=BF16), empty(1, 2, 64)
         rows.look_up(narrow, COLUMN, x, 1, 1.0)
         rows.normalize(x, empty(4096), None, 1e-5, None, narrow, 1)
+        rows.scale(x, 0.5, x, x, 1)
         rope.compute_angles(COLUMN, empty(64), 1.0, angles, 1)
         stored = empty(1, 32, 128, dtype=F16), empty(1, 2, 8, 16, 128, dtype=F16)
         rope.rotate_and_store(empty(1, 6144), empty(2, 128), 1e-6, angles, COLUMN, *stored, 128, 1)
@@ -142,7 +142,7 @@ def test_the_other_kernels_compile_and_wait_for_their_inputs():
         experts.combine(x, shares, x, x, routes.counts, 1)
         pages.copy_pages(empty(2, 2, 2, 8, 16, 128, dtype=F16), routes.counts, 1)
 
-    assert len(compiled(launch_all)) == 7
+    assert len(compiled(launch_all)) == 8
 
 
 @pytest.mark.skipif(not EVERY_TILE, reason="slow to compile; set LOCKSTEP_ALL_TILES=1")
@@ -164,12 +164,13 @@ def test_fp32_weights_and_caches_and_the_widest_heads_compile():
         *[("gpt2", "float32"), ("gpt2-rescaled", "bfloat16"), ("imagegpt", "float16")],
         *[("neox", "float16"), ("qwen2-windowed", "bfloat16"), ("qwen3-moe-sparser", "bfloat16")],
         *[("gemma3", "bfloat16"), ("phi3-longrope", "bfloat16"), ("gpt-oss", "mxfp4")],
+        ("granite-moe", "bfloat16"),
     ],
 )
 def test_each_family_compiles_as_it_is_launched(small_model, variant, dtype):
     _, backend = load_on_gpu(small_model(variant, dtype))
-    ops = backend._runner._body._ops + backend._runner._tail._ops
-    assert compiled(lambda: [op(1) for op in ops])
+    launches = backend._runner._body._launches + backend._runner._tail._launches
+    assert compiled(lambda: [launch(1) for launch in launches])
 
 
 def test_no_kernel_is_compiled_anew_for_a_number_of_rows():

@@ -3,7 +3,6 @@
 import math
 import mmap
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ from lockstep.backends.cuda.batch import DIRECTORY_WORDS, PAGE_SIZE, Run
 from lockstep.backends.cuda.buffers import Buffers
 from lockstep.backends.cuda.device import Device
 from lockstep.backends.cuda.kernels import attention, experts, matmul, mxfp4, pages, rope, rows
+from lockstep.graph.ops import Paged
 from support import gpu, tensor_cores  # noqa: F401
 
 SPLIT = tiles.KEYS_PER_SPLIT
@@ -108,10 +108,8 @@ class Layer:
     def __init__(self, head_size, window, has_sinks, dtype=torch.float16):
         self.size, self.window = head_size, window
         self.sinks = random(1, self.HEADS) if has_sinks else None
-        layers = [SimpleNamespace(attention=SimpleNamespace(window=window))]
-        own_heads = range(self.HEADS), range(1)
-        spec = SimpleNamespace(own_heads=own_heads, head_size=head_size, layers=layers)
-        self.buffers = Buffers(spec, Device(), dtype, 128, self.LENGTH)
+        layers = [Paged(1, head_size, window)]
+        self.buffers = Buffers(layers, self.HEADS, Device(), dtype, 128, self.LENGTH)
         self.pages = list(range(self.LENGTH // PAGE_SIZE))[::-1]
         self.buffers.take_pages(len(self.pages))
         self.qkv = random(0, self.LENGTH, self.HEADS + 2, head_size).half().float()
@@ -121,12 +119,12 @@ class Layer:
     def attend(self, start, stop):
         """Returns the result, and how many tasks each kernel had: decode, prefill and merge."""
         buffers, count = self.buffers, stop - start
-        words = buffers.layout.pack([Run([0] * count, self.pages, start, start)], count)
+        words = buffers.layout.pack([Run([0] * count, [self.pages], start, start)], count)
         buffers.device.upload(words, buffers.words)
         stored, qkv = (buffers.queries, buffers.cache[0]), self.qkv[start:stop].flatten(1)
-        rope.rotate_and_store(qkv, None, 0.0, None, buffers.slots, *stored, self.size, count)
+        rope.rotate_and_store(qkv, None, 0.0, None, *buffers.slots, *stored, self.size, count)
         out = zeros(count, self.HEADS * self.size) + torch.nan
-        batch = buffers.words, buffers.directory(self.window)
+        batch = buffers.words, buffers.directory(0, self.window)
         reach = self.size**-0.5, self.window, self.size
         attention.attend(*stored, self.sinks, *batch, out, buffers.partials, *reach, count)
         return out, words[1:DIRECTORY_WORDS:2].tolist()

@@ -83,6 +83,17 @@ def test_decoding_ahead_of_the_scheduler_equals_scoring(small_model, computed, m
     assert bits(scores.logprobs[13:]) == bits(answers[0].logprobs)
 
 
+def test_a_sliding_window_reuses_its_pages_while_steps_are_computed_ahead(small_model):
+    model, prompts = small_model("gemma3"), [tiny.token_ids(1, 90), tiny.token_ids(2, 12)]
+    size = 12 * load_on_gpu(model)[1].page_bytes  # the first alone would take 14
+    with LLM(model, **on_gpu(kv_cache_size=size)) as tight:
+        answers = tight.generate(prompts, sampled(8))
+    with LLM(model, **on_gpu(max_batch_tokens=128, prefix_cache=False)) as plain:
+        for prompt, answer in zip(prompts, answers, strict=True):
+            (scores,) = plain.score(prompt + answer.token_ids)
+            assert bits(scores.logprobs[len(prompt) :]) == bits(answer.logprobs)
+
+
 def test_short_and_long_sequences_share_steps_and_one_crosses_longropes_switch(tmp_path):
     folder = gpu_models.save("phi3-longrope", "float16", tmp_path)
     tiny.edit_json(folder / "config.json", original_max_position_embeddings=16)
@@ -128,7 +139,7 @@ def test_expected_tokens_are_checked_in_slices_under_their_masks(small_model, mo
 
 def test_a_draft_model_has_a_row_to_catch_up_on_every_sequence(small_model, monkeypatch):
     def plan_of(num_rows):
-        return Plan([Segment(array("i", STEM[:16]), [0], 0, 16, 0)] * (num_rows // 16), [])
+        return Plan([Segment(array("i", STEM[:16]), [[0]], 0, 16, 0)] * (num_rows // 16), [])
 
     _, backend = load_on_gpu(small_model("llama"))
     options = EngineOptions.parse(on_gpu(max_batch_tokens=512))

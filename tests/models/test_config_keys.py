@@ -32,6 +32,9 @@ BASES = {
     "phi3-longrope": _WINDOW
     | {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 10},
     "gpt-oss": _WINDOW,
+    "granite": _SMALL,
+    "granite-moe": _SMALL,
+    "smollm3-windowed": _WINDOW | {"num_hidden_layers": 2, "no_rope_layers": [0, 1]},
     "gpt2": {"n_embd": 24},
     "imagegpt": {"n_embd": 24},
     "neox": _SMALL | {"rotary_pct": 0.5},

@@ -135,10 +135,11 @@ def test_gemmas_context_is_not_stretched_a_second_time(tiny_model, tmp_path, is_
         LLM(model or tiny_model("gemma3"), max_context=701)
 
 
-def test_qwens_experts_may_be_stacked(tiny_model, tmp_path):
-    folder = tiny.save("qwen3-moe-sparser", tmp_path, save_original_format=False)
+@pytest.mark.parametrize("variant", ["qwen3-moe-sparser", "granite-moe"])
+def test_experts_may_be_saved_as_transformers_holds_them(tiny_model, tmp_path, variant):
+    folder = tiny.save(variant, tmp_path, save_original_format=False)
     assert b"experts.gate_up_proj" in (folder / "model.safetensors").read_bytes()
-    assert scores(folder) == scores(tiny_model("qwen3-moe-sparser"))
+    assert scores(folder) == scores(tiny_model(variant))
 
 
 @pytest.mark.parametrize("variant", ["gpt-oss", "qwen3-moe"])

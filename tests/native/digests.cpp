@@ -19,7 +19,7 @@ namespace {
 
 // No size is a multiple of a vector, a panel or a block.
 constexpr int kWidth = 168, kInner = 203, kVocab = 2101, kNumTokens = 300;
-constexpr AttentionShape kShape{2, 6, 2, 28};
+const std::vector<CacheLayer> kLayers(2, {0, 2, 28});
 
 uint64_t state;
 uint32_t next() { return static_cast<uint32_t>((state = state * 6364136223846793005 + 1) >> 33); }
@@ -111,7 +111,7 @@ uint64_t digest_products(const Kernels& kernels, Format format, uint64_t hash) {
 class Model {
  public:
   Model(const Kernels& kernels, Format format, Activation activation, Format kv_format)
-      : runtime_(kernels, 2), format_(format), program_(runtime_, kShape, kv_format, 20) {
+      : runtime_(kernels, 2), format_(format), program_(runtime_, kLayers, kv_format, 20) {
     const auto buffer = [this](int width) { return program_.add_buffer(width); };
     const int embedded = buffer(kWidth), normed = buffer(kWidth), qkv = buffer(280);
     const int mixed = buffer(kWidth), inner = buffer(kInner), summed = buffer(kWidth);
@@ -122,12 +122,13 @@ class Model {
     program_.add_norm(embedded, gains, floats(kWidth, 1), 1e-5f, kv_format == Format::f32,
                       std::nullopt, normed);
     program_.add_linear(normed, {matrix(280, kWidth), floats(280, 1)}, std::nullopt, qkv);
-    program_.add_attention(qkv, {0.2f, {{1.0f, 0.3f, 0.01f}, 1.1f}}, summed);
+    program_.add_rotary(qkv, {6, 28, 0, {{1.0f, 0.3f, 0.01f}, 1.1f}});
+    program_.add_attention(qkv, {6, 0, 0.2f}, summed);
     program_.add_linear(summed, {matrix(280, kWidth), {}}, std::nullopt, qkv);
     const int window = kv_format == Format::f32 ? 2 : 37;
     const Rope no_rope;
-    program_.add_attention(
-        qkv, {0.2f, no_rope, window, floats(28, 2), floats(28, 2), 1e-5f, floats(6, 2)}, mixed);
+    program_.add_rotary(qkv, {6, 28, 1, no_rope, floats(28, 2), floats(28, 2), 1e-5f});
+    program_.add_attention(qkv, {6, 1, 0.2f, window, floats(6, 2)}, mixed);
     program_.add_linear(mixed, {matrix(416, kWidth), {}, activation, true}, std::nullopt, inner);
     program_.add_linear(inner, {matrix(101, kInner), {}}, embedded, summed);
     program_.add_linear(inner, {matrix(kWidth - 101, kInner), {}, activation, false, true, 101},
@@ -161,16 +162,9 @@ class Model {
       const int start = static_cast<int>(tokens.size());
       const int stop = step == 14 ? kNumTokens - 15 : start + (step > 14 ? 1 : step);
       while (std::ssize(tokens) < stop) tokens.push_back(static_cast<int32_t>(next() % kVocab));
-      const Segment segment{tokens,
-                            pages,
-                            start,
-                            stop,
-                            start,
-                            start + 1,
-                            least(start + 2, stop),
-                            2,
-                            0,
-                            &options[step % 4]};
+      const Segment segment{
+          tokens, {pages},           start, stop, start, start + 1, least(start + 2, stop), 2,
+          0,      &options[step % 4]};
       for (const TokenScore& score : program_.step({&segment, 1}, {})) {
         require(std::isfinite(score.logprob), "a NaN would hide a difference");
         hash = (hash ^ score.token_id ^ uint64_t{to_bits(score.logprob)} << 20) * 0x100000001b3;

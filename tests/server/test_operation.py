@@ -452,7 +452,7 @@ def test_metrics(tiny_model):
         "lockstep_time_between_tokens_seconds_count": 10,
         "lockstep_answers_running": 1,
         "lockstep_answers_waiting": 0,
-        "lockstep_kv_cache_usage_ratio": 2 / server.model.num_pages,
+        "lockstep_kv_cache_usage_ratio": 2 / server.model.cache.num_pages,
         "lockstep_prefix_cache_hit_ratio": 0.32,
         "lockstep_generated_tokens_total": 13,
         ("lockstep_http_responses_total", "POST", "/generate", "422"): 1,

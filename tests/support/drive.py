@@ -5,16 +5,17 @@ from collections import Counter, defaultdict
 
 def audit_pages(scheduler):
     """Every page is held by exactly the sequences that list it, or else can be had."""
-    pool = scheduler.pool
-    holders = Counter(
-        page
-        for job in [*scheduler.running.values(), *scheduler.waiting.jobs.values()]
-        for sequence in job.sequences
-        for page in sequence.pages
-    )
+    pool, layout = scheduler.memory.pool, scheduler.memory.layout
+    holders = Counter()
+    for job in [*scheduler.running.values(), *scheduler.waiting.jobs.values()]:
+        for sequence in job.sequences:
+            groups = zip(sequence.pages, sequence.first_held, layout.windows, strict=True)
+            for table, first, window in groups:
+                holders.update(table[first:])
+                assert len(table) - first <= layout.max_held(window)
+                # None stays for drafts that were wrong.
+                assert len(table) <= layout.table_length(len(sequence.tokens))
     assert {page: pool.num_holders(page) for page in holders} == holders
-    for job in scheduler.running.values():  # none stays for drafts that were wrong
-        assert all(sequence.num_missing_pages() >= 0 for sequence in job.sequences)
     assert pool.num_available == pool.num_pages - len(holders)
 
 

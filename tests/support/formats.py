@@ -11,6 +11,7 @@ from lockstep.api.answers import PartReader
 from lockstep.api.requests import Conventions, RequestBuilder
 from lockstep.api.turns import Turn
 from lockstep.engine.constraint import allows
+from lockstep.engine.memory.layout import CacheLayout
 from lockstep.engine.request import TokenScore, Update
 from lockstep.loading.generation_config import SAMPLER_DEFAULTS, find_eos_ids
 from lockstep.loading.model import Model
@@ -156,8 +157,7 @@ class Chat:
             eos_token_ids=find_eos_ids([], tokenizer, size),
             sampling_defaults=dict(SAMPLER_DEFAULTS),
             full_context=100_000,
-            page_size=16,
-            num_pages=10_000,
+            cache=CacheLayout(page_size=16, num_pages=10_000),
             fingerprint="",
             commit=None,
         )

@@ -69,3 +69,11 @@ def _notes_in(html):
 def _anchor(heading):
     """As GitHub makes them."""
     return re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-")
+
+
+def recipe(name):
+    """The names that a file of docs/extending.md defines."""
+    blocks = read(ROOT / "docs/extending.md").blocks
+    (code,) = [block.code for block in blocks if block.notes.get("file") == name]
+    exec(code, names := {"__name__": "__main__"})
+    return names

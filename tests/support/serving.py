@@ -41,8 +41,7 @@ class Puppet:
 
     def __init__(self, backend):
         self._backend = backend
-        self.costs, self.page_size = backend.costs, backend.page_size
-        self.num_pages = backend.num_pages
+        self.costs, self.cache = backend.costs, backend.cache
         self.script = []
         self.failing_prompt = None
         self.num_steps = self.num_results = 0

@@ -71,6 +71,14 @@ _GPT_OSS = _LLAMA | {
     "num_local_experts": 6,
     "num_experts_per_tok": 2,
 }
+_GRANITE = _LLAMA | {
+    "model_type": "granite",
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.125,
+    "residual_multiplier": 0.75,
+    "logits_scaling": 1.5,
+}
+_SMOLLM3 = _LLAMA | {"model_type": "smollm3", "num_hidden_layers": 5, "pad_token_id": None}
 
 
 def _with_rope(**parameters):
@@ -134,6 +142,14 @@ VARIANTS = {
         },
     },
     "gpt-oss": _GPT_OSS,
+    "granite": _GRANITE,
+    "granite-moe": _GRANITE
+    | {"model_type": "granitemoe", "intermediate_size": 45, "tie_word_embeddings": True}
+    | {"num_local_experts": 7, "num_experts_per_tok": 3},
+    "smollm3": _SMOLLM3,
+    "smollm3-sparser": _SMOLLM3 | {"no_rope_layer_interval": 2},
+    "smollm3-windowed": _SMOLLM3
+    | {"use_sliding_window": True, "sliding_window": 40, "no_rope_layers": [0, 1, 1, 0, 1]},
 }
 # Its experts' rows are an odd number of blocks.
 MXFP4 = "gpt-oss-mxfp4"

@@ -22,7 +22,11 @@ _ARCHITECTURES = {
     "gemma3_text": gguf.MODEL_ARCH.GEMMA3,
     "phi3": gguf.MODEL_ARCH.PHI3,
     "gpt_oss": gguf.MODEL_ARCH.GPT_OSS,
+    "granite": gguf.MODEL_ARCH.GRANITE,
+    "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE,
+    "smollm3": gguf.MODEL_ARCH.SMOLLM3,
 }
+_PERMUTED = ("llama", "mistral", "granite", "granitemoe", "smollm3")
 _TYPES = {"torch.float32": Type.F32, "torch.float16": Type.F16, "torch.bfloat16": Type.BF16}
 _YARN_KEYS = {
     "original_max_position_embeddings": "original_context_length",
@@ -122,6 +126,16 @@ def _settings(config):
         settings["expert_feed_forward_length"] = size
         settings["expert_count"] = config.num_experts
         settings["expert_used_count"] = config.num_experts_per_tok
+    if config.model_type == "smollm3":
+        settings["attention.rope_pattern"] = [bool(flag) for flag in config.no_rope_layers]
+    if config.model_type == "granitemoe":
+        settings["expert_count"] = config.num_local_experts
+        settings["expert_used_count"] = config.num_experts_per_tok
+    if config.model_type.startswith("granite"):
+        settings["attention.scale"] = config.attention_multiplier
+        settings["embedding_scale"] = config.embedding_multiplier
+        settings["residual_scale"] = config.residual_multiplier
+        settings["logit_scale"] = config.logits_scaling
     if config.model_type == "gpt_neox":
         return settings | {
             "use_parallel_residual": config.use_parallel_residual,
@@ -151,9 +165,14 @@ def _rope_divisors(config):
 
 
 def _split_experts(arrays):
-    """gpt-oss's, into gates and values with a row for each output."""
+    """gpt-oss's and Granite's, into gates and values with a row for each output."""
     split = {}
     for name, array in arrays.items():
+        if name.endswith("block_sparse_moe.input_linear.weight"):
+            module = name.replace("block_sparse_moe.input_linear.weight", "mlp.experts")
+            gate, up = np.split(array, 2, axis=1)
+            split |= {f"{module}.gate_proj.weight": gate, f"{module}.up_proj.weight": up}
+            continue
         match = re.fullmatch(r"(.*experts\.)(gate_up|down)_proj(|_bias|_blocks|_scales)", name)
         if not match:
             split[name] = array
@@ -188,7 +207,7 @@ def _reorder(name, floats, config):
         return floats.T if name.startswith("blk.") else floats
     if config.model_type == "gemma3_text" and name.endswith("norm.weight"):
         return floats + 1
-    if config.model_type in ("llama", "mistral") and re.search(r"\.attn_[qk]\.", name):
+    if config.model_type in _PERMUTED and re.search(r"\.attn_[qk]\.", name):
         head, within = np.divmod(rows, size)
         return floats[head * size + within // 2 + within % 2 * (size // 2)]
     if config.model_type == "gpt_neox" and ".attn_qkv." in name:

@@ -126,8 +126,8 @@ class Audited:
 
     def __init__(self, backend, monkeypatch, num_pages=None):
         self._backend, self._clock = backend, 0.0
-        self.costs, self.page_size = backend.costs, backend.page_size
-        self.num_pages = num_pages or backend.num_pages
+        self.costs = backend.costs
+        self.cache = backend.cache._replace(num_pages=num_pages or backend.cache.num_pages)
         monkeypatch.setattr("time.perf_counter", lambda: self._clock)
         monkeypatch.setattr("lockstep.engine.speculation.policy._LEAST_FREE_ROWS", 64)
 

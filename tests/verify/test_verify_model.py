@@ -14,11 +14,12 @@ from lockstep.backends.cpu import backend as cpu
 from lockstep.base.options import EngineOptions
 from lockstep.cli import app
 from lockstep.engine import scheduler
+from lockstep.engine.memory.layout import CacheLayout
+from lockstep.engine.memory.manager import MemoryManager
 from lockstep.engine.memory.pages import PagePool
-from lockstep.engine.sequence import TokenSequence
 from lockstep.engine.speculation.drafters import PromptLookup
 from lockstep.runtime.workers.ledger import Ledger
-from lockstep.tools.verify.model import hardware, restart, scheduling
+from lockstep.tools.verify.model import hardware, restart
 from lockstep.tools.verify.model.verification import ModelVerification
 from lockstep.tools.verify.rows import judge
 from support import tiny
@@ -99,8 +100,8 @@ def off_by_a_bit(condition):
 
 
 def mixes_up_cached_pages(patch):
-    start_on = TokenSequence.start_on
-    patch.setattr(TokenSequence, "start_on", lambda x, pages, n: start_on(x, pages[::-1], n))
+    hits = MemoryManager._hits
+    patch.setattr(MemoryManager, "_hits", lambda *given: [pages[::-1] for pages in hits(*given)])
 
 
 def goes_wrong_after_an_eviction(patch):
@@ -179,7 +180,7 @@ def test_a_difference_is_shown_and_exits_with_1(tiny_model, monkeypatch):
     [
         ("cache hits", PagePool, "match", lambda pool, keys: []),
         ("eviction", PagePool, "match", lambda pool, keys: []),
-        ("preemption", scheduling, "count_pages", lambda backend, num_tokens: 20),
+        ("preemption", CacheLayout, "count_pages", lambda layout, num_tokens: 20),
         ("prompt lookup", PromptLookup, "_next", lambda *_: None),
         ("draft model", scheduler, "_confirmed", lambda picks, drafts: picks[:1]),
         ("killed worker", psutil.Process, "kill", lambda process: None),

@@ -169,7 +169,9 @@ def run(loaded, builder, calls, chance, dies):
                     engine,
                     EngineCore(engine, Modalities(), builder.grammars, AtOnce()),
                 )
-                dispatcher.add_worker(index, Capacity({}, 16, loaded[index].backend.num_pages, 1))
+                dispatcher.add_worker(
+                    index, Capacity({}, 16, loaded[index].backend.cache.num_pages, 1)
+                )
             continue
         engine, core = running[index]
         for command in commands_of(dispatcher, index):

@@ -148,7 +148,7 @@ def test_with_no_replica_it_is_unhealthy_until_there_is_one(blueprint):
 def test_tenants_share_the_memory_and_a_successor_needs_none_to_be_free(blueprint, monkeypatch):
     def kv_bytes(recipe):
         backend = load_backend(follow_recipe(recipe))
-        return backend.num_pages * backend.page_bytes
+        return backend.cache.num_pages * backend.page_bytes
 
     monkeypatch.setattr("lockstep.base.machine.available_memory", lambda: 1 << 30)
     placed = (replace(blueprint, memory_share=MemoryShare(n)) for n in (1, 4))

@@ -18,13 +18,15 @@ from lockstep import (
     ModelError,
     OptionError,
     SamplingParams,
-    machine,
 )
+from lockstep.base import machine
 from lockstep.base.options import EngineOptions
 from lockstep.checkpoint.config import Config
+from lockstep.graph.ops import Attend, Linear
+from lockstep.graph.passes import prepare
+from lockstep.graph.sharding import shard
 from lockstep.loading.model import load
-from lockstep.models import describe
-from lockstep.models.sharding import shard
+from lockstep.models.family import build_graph
 from support import oracle, tiny
 from support.bits import ARITHMETIC, bits
 from support.serving import eventually, serve
@@ -64,6 +66,8 @@ def ranks():
         ("qwen2-windowed", "stored", 2),
         ("qwen3-moe", "q4", 3),
         ("gemma3", "stored", 2),
+        ("granite-moe", "q4", 2),
+        ("smollm3-windowed", "q8", 3),
         ("phi3-longrope", "q8", 2),
         ("gpt-oss", "stored", 2),
         (tiny.MXFP4, "stored", 5),
@@ -119,13 +123,16 @@ def test_every_head_and_column_has_one_owner(num_kv_heads, group, data):
     size = data.draw(st.integers(1, num_heads))
     sizes = {"hidden_size": 100, "intermediate_size": 9001, "vocab_size": 50000, "head_dim": 2}
     sizes |= {"num_attention_heads": num_heads, "num_key_value_heads": num_kv_heads}
-    spec = describe(Config("", {"model_type": "llama", "num_hidden_layers": 1} | sizes))
-    shards = [shard(spec, rank, size) for rank in range(size)]
-    assert [head for each in shards for head in each.own_heads[0]] == [*range(num_heads)]
-    for heads, kv_heads in (each.own_heads for each in shards):
-        assert {head // group for head in heads} == set(kv_heads) != set()
-    assert [i for each in shards for i in each.layers[0].mlp.up.columns] == [*range(9001)]
-    assert [i for each in shards for i in each.head.columns] == [*range(50000)]
+    graph = build_graph(Config("", {"model_type": "llama", "num_hidden_layers": 1} | sizes))
+    shards = [shard(prepare(graph, 100), rank, size) for rank in range(size)]
+    assert [head for each in shards for head in each.all(Attend)[0].heads] == [*range(num_heads)]
+    for each in shards:
+        (attend,), (_, keys, _) = each.all(Attend), each.all(Linear)[0].matrix.parts
+        rows = keys.kept[0] if size > 1 else range(keys.num_outputs)
+        kv_heads = {row // attend.memory.head_size for row in rows}
+        assert {head // group for head in attend.heads} == kv_heads != set()
+    assert [i for each in shards for i in each.all(Linear)[2].matrix.columns] == [*range(9001)]
+    assert [i for each in shards for i in each.head.matrix.columns] == [*range(50000)]
 
 
 def test_the_ranks_hold_the_weights_and_the_cache_once(tiny_model):

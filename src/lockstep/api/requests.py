@@ -9,7 +9,6 @@ from typing import Any
 from lockstep.api.params import SamplingParams, grammar_of
 from lockstep.base.checks import Checker, shown
 from lockstep.base.errors import CacheTooSmallError, ContextError, RequestError
-from lockstep.engine.beams import count_beam_pages
 from lockstep.engine.constraint import Constraint
 from lockstep.engine.request import BeamSettings, Request, Sampling
 from lockstep.loading.generation_config import SAMPLER_DEFAULTS
@@ -196,11 +195,11 @@ class RequestBuilder:
         length_penalty = _check.number("length_penalty", length_penalty, -limit, limit)
         settings = BeamSettings(width, length_penalty, conventions.rival_may_be_finished)
         max_tokens = self._fit_answer(prompt, _check.integer("max_tokens", params.max_tokens, 1))
-        num_pages = count_beam_pages(len(prompt), max_tokens, width, model.page_size)
-        if num_pages > model.num_pages:
+        cache = model.cache
+        if (num_pages := cache.count_beam_pages(len(prompt), max_tokens, width)) > cache.num_pages:
             raise RequestError(
-                f"{width} beams of {max_tokens} tokens may need {num_pages * model.page_size} "
-                f"tokens of KV cache, and it holds {model.num_pages * model.page_size}"
+                f"{width} beams of {max_tokens} tokens may need {cache.count_tokens(num_pages)} "
+                f"tokens of KV cache, and it holds {cache.count_tokens(cache.num_pages)}"
             )
         sampling = Sampling(
             stop_token_ids=self._stop_ids(params), barred_pairs=conventions.barred_pairs

@@ -1,102 +1,79 @@
 """Gives one token for each call, on the caller's thread, to programs that run their own loop."""
 
-import math
 import threading
-from array import array
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 
 from lockstep.api.params import SamplingParams
 from lockstep.api.requests import RequestBuilder
 from lockstep.base.errors import GenerationError
-from lockstep.base.options import EngineOptions
-from lockstep.engine.limits import MAX_RUNNING
-from lockstep.engine.memory.pages import PagePool
-from lockstep.engine.plan import Backend, Plan, Segment, short_context_of
-from lockstep.engine.request import Sampling, TokenScore
-from lockstep.engine.sequence import TokenSequence
+from lockstep.engine.engine import Engine
+from lockstep.engine.request import Update
 from lockstep.loading.model import Model
+
+# No call says that it is an answer's last, so one is given up after some steps with no call: the
+# longer it has been read, the more.
+_LEAST_IDLE_STEPS, _MOST_IDLE_STEPS = 2, 64
+
+
+@dataclass
+class _Answer:
+    tokens: list[int]  # the prompt, and what the caller has read
+    temperature: float
+    unread: deque[Update] = field(default_factory=deque)
+    num_idle_steps: int = 0
+    patience: int = _LEAST_IDLE_STEPS
 
 
 class Stepper:
-    """Calls name no request and none says that it is the last.
+    """Takes a call with new tokens as a request, and one with an answer's tokens as reading on.
 
-    So recent sequences stay open, with their partly filled last page, and a call goes on from the
-    one that lacks only its last token. Any other starts from the prefix cache. An `Engine` would
-    take each call as a request, and so compute that last page again for every token.
+    The engine steps only while a call waits, and then all open answers share the batch.
     """
 
-    def __init__(
-        self, model: Model, backend: Backend, options: EngineOptions, seed: int | None
-    ) -> None:
+    def __init__(self, model: Model, engine: Engine, seed: int | None) -> None:
+        self._model, self._engine, self._seed = model, engine, seed
         self._builder = RequestBuilder(model)
-        self._backend = backend
-        self._max_batch_tokens = options.max_batch_tokens
-        self._seed = seed
-        self._pool = PagePool(
-            backend.num_pages, backend.page_size, options.prefix_cache, short_context_of(backend)
-        )
-        self._open: list[TokenSequence] = []  # the least recently used first
+        self._answers: dict[int, _Answer] = {}  # by request id
         self._lock = threading.Lock()
 
     def __call__(
         self, tokens: Sequence[int], temperature: float = 0.0, new_request: bool = False
     ) -> int:
-        """`new_request` changes nothing: the tokens say which sequence is meant."""
-        params = SamplingParams(max_tokens=1, temperature=temperature, seed=self._seed)
+        """`new_request` changes nothing: the tokens say which answer is meant."""
         with self._lock:
-            earlier = self._find_open(tokens)
-            if earlier is None:
-                ids = self._builder.prompt_ids(tokens)
-            else:  # the rest was checked when it came
-                ids = [*tokens[:-1], *self._builder.token_ids("a token id", tokens[-1:])]
-            (request,) = self._builder.choices(ids, params)
-            if earlier is None:
-                self._start(sequence := TokenSequence(ids, self._pool))
-            else:
-                self._open.remove(sequence := earlier)
-                sequence.tokens.append(ids[-1])
-                if sequence.needs_long:
-                    sequence.switch_to_long()
-                    self._start(sequence)
-            try:
-                picked = self._compute(sequence, request.sampling)
-            except BaseException:
-                sequence.release()
-                raise
-            if picked in request.sampling.stop_token_ids:
-                sequence.release()
-            else:
-                self._open.append(sequence)
-            return picked
+            request_id = self._find(tokens, temperature)
+            answer = self._answers[request_id]
+            while not answer.unread:
+                self._step(answer)
+            answer.num_idle_steps, answer.patience = 0, min(_MOST_IDLE_STEPS, answer.patience + 1)
+            if (update := answer.unread.popleft()).is_final:
+                del self._answers[request_id]
+            if update.error is not None:
+                raise GenerationError(update.error)
+            answer.tokens.append(update.tokens[0].token_id)
+            return answer.tokens[-1]
 
-    def _find_open(self, tokens: Sequence[int]) -> TokenSequence | None:
-        try:
-            known = array("i", tokens)[:-1]
-        except (TypeError, ValueError, OverflowError):  # a new prompt's checks name the fault
-            return None
-        return next((s for s in reversed(self._open) if s.tokens == known), None)
+    def _find(self, tokens: Sequence[int], temperature: float) -> int:
+        """Returns the request that has got to these tokens, or else starts one."""
+        known = list(tokens) if isinstance(tokens, Collection) else None
+        for request_id, answer in self._answers.items():
+            if (answer.temperature, answer.tokens) == (temperature, known):
+                return request_id
+        prompt = self._builder.prompt_ids(tokens)
+        room = max(1, self._model.max_context - len(prompt))
+        params = SamplingParams(max_tokens=room, temperature=temperature, seed=self._seed)
+        (request,) = self._builder.choices(prompt, params)
+        self._engine.scheduler.add(request)
+        self._answers[request.id] = _Answer(list(prompt), temperature)
+        return request.id
 
-    def _start(self, sequence: TokenSequence) -> None:
-        pages = [hit.page for hit in self._pool.match(sequence.page_keys())]
-        # The last token is always computed: its logits are the point.
-        sequence.start_on(pages, min(len(pages) * self._pool.page_size, len(sequence.tokens) - 1))
-
-    def _compute(self, sequence: TokenSequence, sampling: Sampling) -> int:
-        while (
-            sequence.num_missing_pages() > self._pool.num_available
-            or len(self._open) >= MAX_RUNNING
-        ):
-            self._open.pop(0).release()  # its full pages stay cached for as long as there is room
-        sequence.grow([])
-        results: list[TokenScore] = []
-        while sequence.num_pending:
-            start = sequence.num_computed
-            stop = start + min(sequence.num_pending, self._max_batch_tokens)
-            segment = Segment(sequence.tokens, sequence.pages, start, stop, sequence.num_stored)
-            segment.sampling = sampling if stop == len(sequence.tokens) else None
-            segment.is_long = sequence.is_long
-            results = self._backend.run(Plan([segment], []))
-            sequence.advance(stop)
-        if math.isnan(results[0].logprob):
-            raise GenerationError("the model gave a NaN or an infinity among its logits")
-        return results[0].token_id
+    def _step(self, awaited: _Answer) -> None:
+        for update in self._engine.step():
+            self._answers[update.request_id].unread.append(update)
+        for request_id, answer in list(self._answers.items()):
+            answer.num_idle_steps += 1
+            if answer.num_idle_steps > answer.patience and answer is not awaited:
+                self._engine.scheduler.remove(request_id)
+                del self._answers[request_id]

@@ -1,4 +1,4 @@
-"""Finds what a spec names among a checkpoint's tensors, for any back end to lay out its own way."""
+"""Finds what a graph names among a checkpoint's tensors, for any back end to lay out."""
 
 from collections.abc import Iterator
 
@@ -6,17 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.checkpoint.tensors import Tensor, Tensors
-from lockstep.models.spec import Matrix, ModelSpec, Norm, Part
+from lockstep.graph.weights import Matrix, Part, Vector
 
 # A large tensor is read in slices, so that the file and its packed copy are not both in memory.
 _SLICE_BYTES = 32 << 20
-
-
-def matrices_of(spec: ModelSpec) -> list[Matrix]:
-    """Each matrix once, in the order of use."""
-    in_layers = [m for x in spec.layers for m in (x.qkv, x.attention_output, *x.mlp.matrices)]
-    every = [spec.embedding, spec.position_embedding, *in_layers, spec.head]
-    return [matrix for matrix in dict.fromkeys(every) if matrix is not None]
 
 
 class StoredWeights:
@@ -27,10 +20,11 @@ class StoredWeights:
         self._gate_run = gate_run
 
     def count_columns(self, matrix: Matrix) -> int:
-        return matrix.num_kept + (-matrix.num_kept % (2 * self._gate_run)) * matrix.gated
+        padding = -matrix.num_kept % (2 * self._gate_run) if matrix.gated else 0
+        return matrix.num_kept + padding
 
     def parts(self, matrix: Matrix) -> list[Tensor]:
-        """With a row for each output."""
+        """Returns the stored tensors, with a row for each output."""
         order = -1 if matrix.transposed else 1
         tensors = [
             self._get(part, part.suffixes[0], (part.num_outputs, matrix.num_inputs)[::order])
@@ -39,7 +33,7 @@ class StoredWeights:
         return [tensor.transposed() if matrix.transposed else tensor for tensor in tensors]
 
     def slices(self, matrix: Matrix) -> Iterator[tuple[Tensor, NDArray[np.int32]]]:
-        """Some stored rows at a time, with the column of each, or -1 if it is another rank's."""
+        """Yields some stored rows at a time, with each one's column, or -1 for another rank's."""
         columns = self._columns_of(matrix)
         for tensor in self.parts(matrix):
             rows_per_slice = max(1, _SLICE_BYTES // tensor.array[0].nbytes)
@@ -50,21 +44,18 @@ class StoredWeights:
                 tensor.release()
 
     def bias(self, matrix: Matrix) -> NDArray[np.float32]:
-        """In the order of the columns; empty if there is none."""
-        bias = np.zeros(self.count_columns(matrix) * matrix.has_bias, np.float32)
-        if matrix.has_bias:
-            tensors = [self._get(p, p.suffixes[1], (p.num_outputs,)) for p in matrix.parts]
-            columns = self._columns_of(matrix)
-            values = np.concatenate([*map(_take_floats, tensors)])
-            bias[columns[columns >= 0]] = values[columns >= 0]
+        """Returns the bias in the order of the columns, or an empty one."""
+        if not matrix.has_bias:
+            return np.zeros(0, np.float32)
+        tensors = [self._get(p, p.suffixes[1], (p.num_outputs,)) for p in matrix.parts]
+        columns, values = self._columns_of(matrix), np.concatenate([*map(_take_floats, tensors)])
+        bias = np.zeros(self.count_columns(matrix), np.float32)
+        bias[columns[columns >= 0]] = values[columns >= 0]
         return bias
 
-    def vector(self, name: str, size: int) -> NDArray[np.float32]:
-        return _take_floats(self._tensors.get(name, (size,)))
-
-    def gains(self, norm: Norm, width: int) -> NDArray[np.float32]:
-        stored = self.vector(f"{norm.module}.weight", width)
-        return stored + np.float32(1) if norm.adds_one else stored
+    def vector(self, vector: Vector) -> NDArray[np.float32]:
+        stored = _take_floats(self._tensors.get(vector.module + vector.suffix, (vector.size,)))
+        return stored + np.float32(1) if vector.adds_one else stored
 
     def _get(self, part: Part, suffix: str, shape: tuple[int, ...]) -> Tensor:
         if part.expert is None:

@@ -82,7 +82,7 @@ class Tensors:
         settings_name: str,
         renames: Sequence[tuple[str, str]] = (),
     ) -> None:
-        """A name that is absent is tried again with each (old, new) prefix of `renames`."""
+        """A name that is absent is tried again with each (old, new) of `renames` replaced in it."""
         self._model_name = model_name
         self._settings_name = settings_name
         self._renames = renames
@@ -142,11 +142,11 @@ class Tensors:
         return True
 
     def find(self, name: str) -> str | None:
-        """The name that it is stored under."""
-        others = [
-            new + name.removeprefix(old) for old, new in self._renames if name.startswith(old)
-        ]
-        return next((each for each in [name, *others] if each in self._entries), None)
+        """Returns the name that a tensor is stored under."""
+        if name in self._entries:
+            return name
+        others = (name.replace(old, new, 1) for old, new in self._renames)
+        return next((other for other in others if other in self._entries), None)
 
     def get(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name not in self and name + _CODES in self:

@@ -6,16 +6,15 @@ finished beam's score is its sum over length ** length_penalty, the stop token c
 """
 
 import heapq
-from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from lockstep.base import exact
 from lockstep.engine.job import Job
-from lockstep.engine.memory.pages import CachedPage, PagePool
+from lockstep.engine.memory.manager import MemoryManager
+from lockstep.engine.memory.sequence import TokenSequence
 from lockstep.engine.plan import Segment
 from lockstep.engine.request import BeamSettings, Hypothesis, Request, Sampling, TokenScore, Update
-from lockstep.engine.sequence import TokenSequence
 
 
 class _Path(NamedTuple):
@@ -29,17 +28,9 @@ class _Candidate(NamedTuple):
     token: TokenScore
 
 
-def count_beam_pages(
-    num_prompt_tokens: int, num_new_tokens: int, width: int, page_size: int
-) -> int:
-    """The most that a search needs: beams are sure to share only the prompt's full pages."""
-    num_shared, num_left = divmod(num_prompt_tokens, page_size)
-    return num_shared + width * -(-(num_left + num_new_tokens) // page_size)
-
-
 class BeamSearch(Job):
-    def __init__(self, request: Request, settings: BeamSettings, pool: PagePool) -> None:
-        super().__init__(request, pool)
+    def __init__(self, request: Request, settings: BeamSettings, memory: MemoryManager) -> None:
+        super().__init__(request, memory)
         self._settings = settings
         self._stop_token_ids = request.sampling.stop_token_ids
         # Enough that a single beam could supply every survivor.
@@ -50,6 +41,9 @@ class BeamSearch(Job):
         self._paths = [_Path((), 0.0)]  # one for each sequence
         self._offers: dict[TokenSequence, TokenScore] = {}  # this round's results so far
         self._finished: list[Hypothesis] = []
+        # After a preemption, the other beams wait here until the first has computed these pages.
+        self._num_shared_pages = len(request.prompt) // memory.page_size
+        self._followers: list[TokenSequence] = []
 
     def is_stream(self) -> bool:
         return all(sequence.num_pending <= 1 for sequence in self.sequences)
@@ -59,27 +53,34 @@ class BeamSearch(Job):
 
     def num_pages_to_start(self) -> int:
         num_new_tokens = len(self._paths[0].tokens)
-        return count_beam_pages(
-            len(self.request.prompt), num_new_tokens, len(self.sequences), self.pool.page_size
+        return self.memory.layout.count_beam_pages(
+            len(self.request.prompt), num_new_tokens, len(self.sequences)
         )
 
-    def num_pages_to_grow(self) -> int:
-        # Of the beams that share a partial page, all but the last must copy it.
-        sharers = Counter(sequence.inherited_page for sequence in self.sequences)
-        num_copies = sum(count - 1 for page, count in sharers.items() if page is not None)
-        return num_copies + sum(sequence.num_missing_pages() for sequence in self.sequences)
+    def match(self) -> int:
+        return self.memory.match(self.sequences[0], self._num_shared_pages)
 
-    def start(self, hits: list[CachedPage]) -> None:
-        super().start(hits)
+    def start(self, num_matched: int) -> None:
+        super().start(num_matched)
         self._offers.clear()
-        lead, *others = self.sequences
-        lead.grow([])
-        # The scheduler computes a job's sequences in order, so the lead fills these pages in time.
-        num_shared = len(self.request.prompt) // self.pool.page_size
-        for sequence in others:
-            sequence.start_on(lead.pages[:num_shared], num_shared * self.pool.page_size)
+        self.sequences, self._followers = self.sequences[:1], self.sequences[1:]
+        self._start_followers()
+
+    def _start_followers(self) -> None:
+        """Waits for the very end of the shared pages, since a sliding window holds no others."""
+        lead = self.sequences[0]
+        if lead.num_computed == self._num_shared_pages * self.memory.page_size:
+            for sequence in self._followers:
+                self.memory.start_from(sequence, lead)
+            self.sequences, self._followers = [lead, *self._followers], []
+
+    def release(self) -> None:
+        super().release()
+        self.sequences, self._followers = self.sequences + self._followers, []
 
     def segment(self, sequence: TokenSequence, stop: int) -> Segment:
+        if self._followers:
+            stop = min(stop, self._num_shared_pages * self.memory.page_size)
         return Segment(
             sequence.tokens,
             sequence.pages,
@@ -91,6 +92,8 @@ class BeamSearch(Job):
         )
 
     def accept(self, sequence: TokenSequence, results: list[TokenScore]) -> Update | None:
+        if self._followers:
+            self._start_followers()
         if results:
             self._offers[sequence] = results[0]
         if len(self._offers) < len(self.sequences):
@@ -113,7 +116,7 @@ class BeamSearch(Job):
                 started_at=self.started_at,
             )
 
-        children = [self.sequences[c.beam].fork(c.token.token_id) for c in survivors]
+        children = [self.memory.fork(self.sequences[c.beam], c.token.token_id) for c in survivors]
         self.release()
         self.sequences = children
         self._paths = [_Path(self._tokens_of(c), c.total_logprob) for c in survivors]

@@ -1,4 +1,4 @@
-"""How many tokens a step may take. While answers are streaming, that follows measured time."""
+"""Decides how many tokens a step may take. While answers stream, that follows measured time."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ class StepBudget:
         self.begin([])
 
     def begin(self, positions: Sequence[int]) -> None:
-        """With the streams' tokens, which are at those positions."""
+        """Starts a step with the decoding sequences' tokens, which are at those positions."""
         self._num_tokens, self._num_prompt_tokens = len(positions), 0
         mean_position = sum(positions) / max(1, len(positions))
         self._work = self._stream_work = len(positions) * self._work_of(mean_position, 1, True)
@@ -53,5 +53,5 @@ class StepBudget:
             self._least_seconds = min(self._least_seconds or seconds, seconds)
 
     def _work_of(self, start: float, num_tokens: int, has_results: bool) -> float:
-        fixed = 1 + self._costs.per_result * has_results
+        fixed = 1 + self._costs.per_result if has_results else 1
         return num_tokens * (fixed + (start + num_tokens / 2) * self._costs.per_key)

@@ -1,11 +1,14 @@
 """The ordinary job: score the prompt if that is asked for, then generate one answer."""
 
+import hashlib
+
 from lockstep.engine.constraint import Mask
 from lockstep.engine.job import Job
-from lockstep.engine.memory.pages import MAX_CACHED_ALTERNATIVES, CachedPage, PagePool
+from lockstep.engine.memory.manager import MemoryManager
+from lockstep.engine.memory.pages import MAX_CACHED_ALTERNATIVES, CachedPage
+from lockstep.engine.memory.sequence import TokenSequence
 from lockstep.engine.plan import Segment
 from lockstep.engine.request import FinishReason, Request, TokenScore, Update
-from lockstep.engine.sequence import TokenSequence
 
 # With each step, what is known of an answer's drafts fades by this, so that bad luck is forgiven.
 _DRAFT_MEMORY = 0.95
@@ -26,7 +29,7 @@ class Choice(Job):
         "_stop_token_ids",
     )
 
-    def __init__(self, request: Request, pool: PagePool) -> None:
+    def __init__(self, request: Request, memory: MemoryManager) -> None:
         self._sampling = request.sampling if request.max_tokens > 0 else None
         self._stop_token_ids = request.sampling.stop_token_ids
         self._num_prompt_tokens = len(request.prompt)
@@ -41,44 +44,50 @@ class Choice(Job):
         # Of late: how many drafts were right, and how many the drafter expected to be.
         self._num_right = self._num_expected = 0.0
         self._follows_draft = False
-        super().__init__(request, pool)  # last, since it asks whether this is scoring
+        super().__init__(request, memory)  # last, since it asks whether this is scoring
 
     @property
     def is_scoring(self) -> bool:
         return len(self._prompt_scores) < self._num_wanted_scores
 
-    def first_page_wanted(self, hits: list[CachedPage]) -> int:
-        if self.is_scoring and self._num_alternatives <= MAX_CACHED_ALTERNATIVES:
-            return self._count_scored_pages(hits)
-        return len(hits)
+    def match(self) -> int:
+        """A page without scores is of no use for scoring, since its rows are computed anyway."""
+        limit = len(self._scored_pages()) if self.is_scoring else None
+        return self.memory.match(self.sequences[0], limit)
 
-    def _count_scored_pages(self, hits: list[CachedPage]) -> int:
-        """How many pages from the start have their scores, here or in the cache."""
-        count = min(len(hits), (len(self._prompt_scores) + 1) // self.pool.page_size)
+    def first_page_wanted(self, num_matched: int) -> int:
+        if self.is_scoring and self._num_alternatives > MAX_CACHED_ALTERNATIVES:
+            return super().match()  # no other job will leave scores that are worth waiting for
+        return num_matched
+
+    def _scored_pages(self) -> list[CachedPage]:
+        """Returns the cached pages from the start that have their scores, here or in the cache."""
+        hits = self.memory.pool.match(self.memory.keys_of(self.sequences[0]))
+        count = (len(self._prompt_scores) + 1) // self.memory.page_size
         while count < len(hits) and hits[count].has_scores(self._num_alternatives):
             count += 1
-        return count
+        return hits[:count]
 
-    def start(self, hits: list[CachedPage]) -> None:
-        super().start(hits)
+    def start(self, num_matched: int) -> None:
+        super().start(num_matched)
         self._follows_draft = False
         (sequence,) = self.sequences
         if self.is_scoring:
-            for index, hit in enumerate(hits[: self._count_scored_pages(hits)]):
+            for index, hit in enumerate(hits := self._scored_pages()):
                 span = self._scores_of_page(index)
                 if span.stop > len(self._prompt_scores):
                     self._prompt_scores[span] = hit.scores
             if hits and len(self._prompt_scores) + 1 == sequence.num_stored:
                 self._share_start_of_page(sequence, hits[-1].key)
             # A token's score comes from the row before it.
-            sequence.num_computed = min(sequence.num_stored, len(self._prompt_scores))
+            self.memory.commit(sequence, min(sequence.num_stored, len(self._prompt_scores)))
             self.num_cached_tokens = sequence.num_computed
 
     def _share_start_of_page(self, sequence: TokenSequence, parent: bytes) -> None:
-        token_ids = sequence.tokens[sequence.num_stored : sequence.num_stored + self.pool.page_size]
-        hit, count = self.pool.match_scores(parent, token_ids, self._num_alternatives)
-        if hit is not None:
-            sequence.go_on_from_copy(hit.page, count)
+        start = sequence.num_stored
+        token_ids = sequence.tokens[start : start + self.memory.page_size]
+        hit, count = self.memory.pool.match_scores(parent, token_ids, self._num_alternatives)
+        if hit is not None and self.memory.copy_start_of_page(sequence, hit.key, count):
             self._prompt_scores += hit.scores[:count]
 
     def segment(self, sequence: TokenSequence, stop: int) -> Segment:
@@ -94,28 +103,26 @@ class Choice(Job):
         return segment
 
     def masks(self, first: int = 0) -> Mask | None:
-        """A row for each pick of this step from the `first` on, if the answer has a grammar."""
+        """Returns a row for each pick of this step from the `first` on, if there is a grammar."""
         return None
 
     def can_draft(self, segment: Segment) -> bool:
-        """Once the answer streams."""
+        """Returns whether the answer is past its prompt, with only its last token to compute."""
         return segment.start == len(segment.tokens) - 1 >= self._num_prompt_tokens
 
     @property
     def luck(self) -> float:
-        """How much better than expected this answer's drafts have done."""
+        """Returns how much better than expected this answer's drafts have done."""
         return (self._num_right + 1) / (self._num_expected + 1)
 
     def add_draft(self, token_id: int, chance: float) -> bool:
-        """Makes room for one more in this step, if the answer and the spare pages allow."""
+        """Makes room for a draft token in this step, if the answer and the spare pages allow."""
         (sequence,) = self.sequences
         length = len(sequence.tokens) + len(self._draft_chances) + 1
         if length >= self._max_length or length > sequence.max_stop:
             return False
-        if self.pool.pages_for(length) > len(sequence.pages):
-            if self.pool.num_available == 0:
-                return False
-            sequence.pages.append(self.pool.allocate())
+        if not self.memory.reserve(sequence, length):
+            return False
         self._draft_chances.append(chance)
         return True
 
@@ -156,10 +163,8 @@ class Choice(Job):
         )
 
     def _review_drafts(self, sequence: TokenSequence, num_right: int) -> None:
-        sequence.advance(len(sequence.tokens) - 1)
-        num_needed = self.pool.pages_for(len(sequence.tokens))
-        self.pool.release(sequence.pages[num_needed:])
-        del sequence.pages[num_needed:]
+        self.memory.commit(sequence, len(sequence.tokens) - 1)
+        self.memory.trim(sequence)
         # Those after the first wrong one say nothing.
         expected = sum(self._draft_chances[: num_right + 1])
         self._num_right = _DRAFT_MEMORY * self._num_right + num_right
@@ -168,20 +173,21 @@ class Choice(Job):
         self._draft_chances = []
 
     def _scores_of_page(self, index: int) -> slice:
-        size = self.pool.page_size
+        size = self.memory.page_size
         return slice(max(0, index * size - 1), (index + 1) * size - 1)
 
     def _cache_scores(self, sequence: TokenSequence) -> None:
-        num_scored_pages = (len(self._prompt_scores) + 1) // self.pool.page_size
-        keys = sequence.page_keys()
-        hits = self.pool.match(keys[:num_scored_pages])
-        rest = sequence.tokens[len(keys) * self.pool.page_size :]
+        num_scored_pages = (len(self._prompt_scores) + 1) // self.memory.page_size
+        keys, pool = self.memory.keys_of(sequence), self.memory.pool
+        hits = pool.match(keys[:num_scored_pages])
+        rest = sequence.tokens[len(keys) * self.memory.page_size :]
         # No token will be written to the last page, so it is cached although it is not full.
         is_over = sequence.num_pending == 0 and self.request.max_tokens <= 1
         if is_over and rest and keys and len(hits) == len(keys):
-            hits.append(self.pool.publish(sequence.pages[-1], keys[-1] + rest.tobytes()))
+            key = hashlib.sha256(keys[-1] + rest.tobytes()).digest()  # as long as any other key
+            hits.append(self.memory.publish(sequence, -1, key))
         for index, hit in enumerate(hits):
             if not hit.has_scores(self._num_alternatives):
                 parent = keys[index - 1] if index else None
                 scores = self._prompt_scores[self._scores_of_page(index)]
-                self.pool.keep_scores(hit, parent, scores, self._num_alternatives)
+                pool.keep_scores(hit, parent, scores, self._num_alternatives)

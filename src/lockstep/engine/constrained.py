@@ -5,15 +5,15 @@ import numpy as np
 from lockstep.base.errors import GenerationError
 from lockstep.engine.choice import Choice
 from lockstep.engine.constraint import Constraint, Mask, Matcher, allows
-from lockstep.engine.memory.pages import PagePool
+from lockstep.engine.memory.manager import MemoryManager
+from lockstep.engine.memory.sequence import TokenSequence
 from lockstep.engine.plan import Segment
 from lockstep.engine.request import Request, TokenScore, Update
-from lockstep.engine.sequence import TokenSequence
 
 
 class ConstrainedChoice(Choice):
-    def __init__(self, request: Request, constraint: Constraint, pool: PagePool) -> None:
-        super().__init__(request, pool)
+    def __init__(self, request: Request, constraint: Constraint, memory: MemoryManager) -> None:
+        super().__init__(request, memory)
         # It sees accepted tokens alone, so neither drafts nor preemption ever take it back.
         self._matcher = constraint.start(request.sampling.stop_token_ids)
         self._scout: Matcher | None = None  # a fork that follows this step's drafts

@@ -5,8 +5,8 @@ import time
 
 from lockstep.base.errors import BackendLostError, one_line
 from lockstep.engine.budget import StepBudget
-from lockstep.engine.memory.pages import PagePool
-from lockstep.engine.plan import Backend, Plan, short_context_of
+from lockstep.engine.memory.manager import MemoryManager
+from lockstep.engine.plan import Backend, Plan
 from lockstep.engine.request import TokenScore, Update
 from lockstep.engine.scheduler import Scheduler
 from lockstep.engine.speculation.expected import Expectations
@@ -25,10 +25,8 @@ class Engine:
     ) -> None:
         self._backend = backend
         self._budget = StepBudget(max_batch_tokens, backend.costs)
-        pool = PagePool(
-            backend.num_pages, backend.page_size, prefix_cache, short_context_of(backend)
-        )
-        self.scheduler = Scheduler(pool, self._budget)
+        memory = MemoryManager(backend.cache._replace(step_tokens=max_batch_tokens), prefix_cache)
+        self.scheduler = Scheduler(memory, self._budget)
         self._expectations = Expectations(max_batch_tokens)
         self._speculation = (
             Speculation(drafter, backend.costs, max_batch_tokens) if drafter else None

@@ -3,10 +3,10 @@
 import time
 from abc import ABC, abstractmethod
 
-from lockstep.engine.memory.pages import CachedPage, PagePool
+from lockstep.engine.memory.manager import MemoryManager
+from lockstep.engine.memory.sequence import TokenSequence
 from lockstep.engine.plan import Segment
 from lockstep.engine.request import Request, TokenScore, Update
-from lockstep.engine.sequence import TokenSequence
 
 
 class Job(ABC):
@@ -15,19 +15,19 @@ class Job(ABC):
     __slots__ = (
         "__weakref__",
         "call_id",
+        "memory",
         "num_cached_tokens",
-        "pool",
         "request",
         "sequences",
         "started_at",
         "width",
     )
 
-    def __init__(self, request: Request, pool: PagePool) -> None:
+    def __init__(self, request: Request, memory: MemoryManager) -> None:
         self.request = request
-        self.pool = pool
+        self.memory = memory
         tokens = [*request.prompt, *request.answered] if request.answered else request.prompt
-        self.sequences = [TokenSequence(tokens, pool, request.cache_salt, self.is_scoring)]
+        self.sequences = [TokenSequence(tokens, memory.layout, request.cache_salt, self.is_scoring)]
         self.call_id = request.id  # the same for requests that came in one call
         self.width = request.beams.width if request.beams else 1
         self.started_at = 0.0
@@ -35,7 +35,7 @@ class Job(ABC):
 
     @abstractmethod
     def segment(self, sequence: TokenSequence, stop: int) -> Segment:
-        """The work that brings one of the sequences up to `stop`."""
+        """Returns the work that brings one of the sequences up to `stop`."""
 
     @abstractmethod
     def accept(self, sequence: TokenSequence, results: list[TokenScore]) -> Update | None:
@@ -46,40 +46,39 @@ class Job(ABC):
         return False
 
     def is_stream(self) -> bool:
-        """Whether no sequence has more than its last token to compute."""
+        """Returns whether no sequence has more than its last token to compute."""
         lead = self.sequences[0]
         return len(lead.tokens) - lead.num_computed <= 1
 
     def may_grow(self) -> bool:
-        """False in most steps, which spares the scheduler the counting of pages."""
+        """Returns False in most steps, which spares the scheduler the counting of pages."""
         lead = self.sequences[0]
-        return len(lead.tokens) > len(lead.pages) * self.pool.page_size
+        return len(lead.tokens) > lead.num_slots
 
     @property
     def num_pending(self) -> int:
         return sum(sequence.num_pending for sequence in self.sequences)
 
-    def first_page_wanted(self, hits: list[CachedPage]) -> int:
-        """The first page of which the cache could have more to give than it has."""
-        return len(hits)
+    def match(self) -> int:
+        """Returns how many of its first pages it can take from the prefix cache."""
+        return self.memory.match(self.sequences[0])
 
-    def start(self, hits: list[CachedPage]) -> None:
+    def first_page_wanted(self, num_matched: int) -> int:
+        """Returns the first page of which the cache could have more to give than it has."""
+        return num_matched
+
+    def start(self, num_matched: int) -> None:
         """Begins, or begins again after preemption, on the first sequence's cached pages."""
         lead = self.sequences[0]
-        # The last token is always computed: its logits are the point.
-        num_computed = min(len(hits) * self.pool.page_size, len(lead.tokens) - 1)
-        lead.start_on([hit.page for hit in hits], num_computed)
+        self.memory.start(lead, num_matched)
         self.started_at = self.started_at or time.monotonic()
         if len(lead.tokens) == len(self.request.prompt):
-            self.num_cached_tokens = num_computed
+            self.num_cached_tokens = lead.num_computed
 
     def num_pages_to_start(self) -> int:
-        """With no cache hits."""
-        return self.pool.pages_for(len(self.sequences[0].tokens))
-
-    def num_pages_to_grow(self) -> int:
-        return self.sequences[0].num_missing_pages()
+        """Returns how many it needs with no cache hits."""
+        return self.memory.layout.count_pages(len(self.sequences[0].tokens))
 
     def release(self) -> None:
         for sequence in self.sequences:
-            sequence.release()
+            self.memory.release(sequence)

@@ -8,22 +8,25 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from lockstep.engine.memory.layout import CacheLayout
 from lockstep.engine.request import Sampling, TokenScore
 
 
 class Segment(msgspec.Struct, gc=False):  # several times as quick to make as a dataclass
-    """One sequence's share of a step."""
+    """One sequence's share of a step. The native module reads its fields by name."""
 
     tokens: "array[int]"  # every token known so far
-    pages: list[int]
+    pages: list[list[int]]  # a page table for each group of the KV cache
     start: int  # the positions to compute
     stop: int
     num_stored: int  # keys and values below this position are in the pages already
     scored: range = range(0)  # positions of known tokens to score, each from the row before it
     num_score_alternatives: int = 0
     sampling: Sampling | None = None  # if set, `stop` is the end, and the next token is picked
-    num_drafts: int = 0  # the last tokens are guesses; a token is picked in each one's place too
-    follows_draft: bool = False  # the token before `start` was the last guess of a step
+    num_drafts: int = (
+        0  # the last tokens are draft tokens; a token is picked in each one's place too
+    )
+    follows_draft: bool = False  # the token before `start` was the last draft token of a step
     # A row for each pick: bit id % 32 of word id // 32 is set if that token may be picked.
     masks: NDArray[np.uint32] | NDArray[np.int32] | None = None
     is_long: bool = False  # its rows and its pages use LongRoPE's long factors
@@ -31,7 +34,7 @@ class Segment(msgspec.Struct, gc=False):  # several times as quick to make as a 
 
     @property
     def num_results(self) -> int:
-        return len(self.scored) + (self.sampling is not None) + self.num_drafts
+        return len(self.scored) if self.sampling is None else len(self.scored) + 1 + self.num_drafts
 
 
 @dataclass(frozen=True)
@@ -49,18 +52,12 @@ class Costs:
 
 
 class Backend(Protocol):
-    page_size: int
-    num_pages: int
+    cache: CacheLayout
     costs: Costs
 
     def run(self, plan: Plan) -> list[TokenScore]:
-        """Gives, segment by segment, the scores and then the picked tokens.
+        """Returns, segment by segment, the scores and then the picked tokens.
 
         A segment may read pages that an earlier one of the same plan fills. A row of logits that
         is no distribution gives a NaN logprob.
         """
-
-
-def short_context_of(backend: Backend) -> int:
-    """The most tokens that LongRoPE's short factors serve. A back end without any need not say."""
-    return getattr(backend, "short_context", 0)

@@ -9,18 +9,18 @@ from lockstep.engine.budget import StepBudget
 from lockstep.engine.choice import Choice
 from lockstep.engine.constrained import ConstrainedChoice
 from lockstep.engine.job import Job
-from lockstep.engine.memory.pages import PagePool
+from lockstep.engine.memory.manager import MemoryManager
+from lockstep.engine.memory.sequence import TokenSequence
 from lockstep.engine.plan import Plan
 from lockstep.engine.request import Load, Request, TokenScore, Update
-from lockstep.engine.sequence import TokenSequence
 from lockstep.engine.waiting import WaitingJobs
 
 _LOGPROB = attrgetter("logprob")
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, budget: StepBudget) -> None:
-        self.pool = pool
+    def __init__(self, memory: MemoryManager, budget: StepBudget) -> None:
+        self.memory = memory
         self.running: dict[int, Job] = {}  # by request id, oldest first
         self.waiting = WaitingJobs()
         self.num_preemptions = self.num_drafted = self.num_accepted = 0
@@ -31,20 +31,20 @@ class Scheduler:
 
     @property
     def load(self) -> Load:
-        num_pages_in_use = self.pool.num_pages - self.pool.num_available
+        pool = self.memory.pool
         return Load(
             len(self.waiting),
             len(self.running),
-            num_pages_in_use,
+            pool.num_pages - pool.num_available,
             self.num_preemptions,
             self.num_drafted,
             self.num_accepted,
         )
 
     def add(self, *requests: Request) -> None:
-        """The requests of one call."""
+        """Queues the requests of one call."""
         for request in requests:
-            job = _job_for(request, self.pool)
+            job = _job_for(request, self.memory)
             job.call_id = requests[0].id
             self.waiting.add(job)
 
@@ -56,7 +56,8 @@ class Scheduler:
 
     def plan(self) -> Plan:
         self._plan, self.owners = Plan([], []), []
-        if self.pool.short_context:
+        self.memory.page_copies = self._plan.page_copies
+        if self.memory.layout.short_context:
             self._restart_long()
         self._grow_running()
         streams: list[Job] = []
@@ -91,7 +92,7 @@ class Scheduler:
             if has_nan and _any_nan(own):
                 update = Update(job.request.id, error=segment.failure or _NO_DISTRIBUTION)
             else:
-                sequence.advance(segment.stop - segment.num_drafts)
+                self.memory.commit(sequence, segment.stop - segment.num_drafts)
                 update = job.accept(sequence, own)
             if update is not None:
                 if segment.num_drafts:
@@ -115,21 +116,25 @@ class Scheduler:
         """Jobs that have outgrown LongRoPE's short factors start again, as after a preemption."""
         outgrown = [job for job in self.running.values() if job.sequences[0].needs_long]
         for job in reversed(outgrown):
+            job.release()
             for sequence in job.sequences:
                 sequence.switch_to_long()
             self.waiting.add(self.running.pop(job.request.id), in_front=True)
 
     def _grow_running(self) -> None:
+        memory = self.memory
         for job in [job for job in self.running.values() if job.may_grow()]:
             request_id = job.request.id
-            while request_id in self.running and job.num_pages_to_grow() > self.pool.num_available:
+            while request_id in self.running and not memory.has_room(
+                memory.count_to_grow(job.sequences)
+            ):
                 self._preempt_youngest()
             if request_id in self.running:
                 self._grow(job)
 
     def _grow(self, job: Job) -> None:
         for sequence in job.sequences:
-            sequence.grow(self._plan.page_copies)
+            self.memory.grow(sequence)
 
     def _preempt_youngest(self) -> None:
         _, job = self.running.popitem()
@@ -138,7 +143,7 @@ class Scheduler:
         self.num_preemptions += 1
 
     def _schedule_streams(self, streams: list[Job]) -> None:
-        """They go first, with a token for each sequence that is not waiting for another beam."""
+        """Schedules a token for each decoding sequence that is not waiting for another beam."""
         self.owners = [
             (job, sequence)
             for job in streams
@@ -170,18 +175,17 @@ class Scheduler:
         for job in self.waiting.candidates(self.running.values()):
             if num_pending - longest >= self._budget.max_tokens:
                 break
-            keys = job.sequences[0].page_keys()
-            hits = self.pool.match(keys)
-            index = job.first_page_wanted(hits)
+            lead, num_matched = job.sequences[0], job.match()
+            keys, index = self.memory.keys_of(lead), job.first_page_wanted(num_matched)
             if index < len(keys) and keys[index] in upcoming:
                 continue  # a running job is about to cache that page: let it do the work once
-            num_held = sum(self.pool.num_holders(hit.page) > 0 for hit in hits)
-            # A spare page for each running job keeps the newcomer from being preempted at once.
-            if job.num_pages_to_start() - num_held + len(self.running) > self.pool.num_available:
+            num_needed = job.num_pages_to_start() - self.memory.count_in_use(lead, num_matched)
+            # Room for each running job to grow keeps the newcomer from being preempted at once.
+            if not self.memory.has_room(num_needed, num_neighbours=len(self.running)):
                 break
             admitted.append(job)
             self.running[job.request.id] = job
-            job.start(hits)
+            job.start(num_matched)
             self._grow(job)
             prompts.append(job)
             upcoming.update(self._upcoming_keys(job))
@@ -191,17 +195,19 @@ class Scheduler:
             self.waiting.remove(job.request.id)
 
     def _upcoming_keys(self, job: Job) -> list[bytes]:
-        """The keys of the pages that the job's next row fills and scores."""
-        lead, size = job.sequences[0], self.pool.page_size
-        return lead.page_keys()[lead.num_computed // size : (lead.num_computed + 1) // size + 1]
+        """Returns the keys of the pages that the job's next row fills and scores."""
+        lead, size = job.sequences[0], self.memory.page_size
+        return self.memory.keys_of(lead)[
+            lead.num_computed // size : (lead.num_computed + 1) // size + 1
+        ]
 
 
-def _job_for(request: Request, pool: PagePool) -> Job:
+def _job_for(request: Request, memory: MemoryManager) -> Job:
     if request.beams:
-        return BeamSearch(request, request.beams, pool)
+        return BeamSearch(request, request.beams, memory)
     if request.constraint:
-        return ConstrainedChoice(request, request.constraint, pool)
-    return Choice(request, pool)
+        return ConstrainedChoice(request, request.constraint, memory)
+    return Choice(request, memory)
 
 
 def _any_nan(results: list[TokenScore]) -> bool:
@@ -209,7 +215,7 @@ def _any_nan(results: list[TokenScore]) -> bool:
 
 
 def _confirmed(picks: list[TokenScore], drafts: Sequence[int]) -> list[TokenScore]:
-    """The first pick, and each later one that came from right drafts.
+    """Returns the first pick, and each later one that came from right drafts.
 
     A NaN among the later ones is left for the next step to meet, as it would without drafts.
     """

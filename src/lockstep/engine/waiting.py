@@ -32,7 +32,7 @@ class WaitingJobs:
                 del self._lines[job.call_id]
 
     def candidates(self, running: Iterable[Job]) -> Iterator[Job]:
-        """Those for which there are places: from each call by turns, the least served first."""
+        """Yields the jobs that have places: from each call by turns, the least served first."""
         served: Counter[int] = Counter()
         for other in running:
             served[other.call_id] += other.width
@@ -49,7 +49,7 @@ class WaitingJobs:
             if (job := next(line, None)) is None:
                 continue
             is_newcomer = job.call_id not in served and len(served) < EXTRA_PLACES
-            if total < MAX_RUNNING + EXTRA_PLACES * is_newcomer:
+            if total < (MAX_RUNNING + EXTRA_PLACES if is_newcomer else MAX_RUNNING):
                 served[job.call_id] += job.width
                 total += job.width
                 turns.append(line)

@@ -9,6 +9,7 @@ from lockstep.api.stepping import Stepper
 from lockstep.base.errors import OptionError
 from lockstep.base.options import EngineArguments, EngineOptions
 from lockstep.loading.model import load
+from lockstep.loading.starting import make_engine
 
 __all__ = ["setup_model"]
 
@@ -33,4 +34,5 @@ def setup_model(
     if parsed.speculate is not None:
         raise OptionError("infer_next_token gives one token at a time, so leave out speculate")
     seed = SamplingParams(seed=seed).seed
-    return Stepper(*load(checkpoint, parsed), parsed, seed)
+    model, backend = load(checkpoint, parsed)
+    return Stepper(model, make_engine(backend, parsed, drafter=None), seed)

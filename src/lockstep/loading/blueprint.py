@@ -18,11 +18,12 @@ from lockstep.base.disk_cache import DiskCache
 from lockstep.base.errors import FingerprintError, ModelError, OptionError, one_line
 from lockstep.base.options import EngineOptions, MemoryShare
 from lockstep.checkpoint.files import open_model
+from lockstep.graph.graph import Graph
+from lockstep.graph.passes import prepare
 from lockstep.loading.fingerprints import Identity, identity_of_text, select_options
 from lockstep.loading.generation_config import GenerationConfigError
 from lockstep.loading.sources import Source, read_source
 from lockstep.media.modalities import Modalities
-from lockstep.models.spec import ModelSpec
 
 _log = logging.getLogger("lockstep")
 
@@ -32,12 +33,12 @@ class Blueprint:
     name: str
     commit: str | None  # on the hub
     source: Source
-    spec: ModelSpec  # for the context that was asked for
+    graph: Graph  # after the passes, for the context that was asked for
     options: EngineOptions
     memory_share: MemoryShare = field(default_factory=MemoryShare)
 
     def recipe(self, **changes: Any) -> str:
-        """For `follow_recipe` in another process, which reads no file but the model's own."""
+        """Returns what `follow_recipe` needs in another process, beside the model's own files."""
         revision = self.options.revision and self.commit
         options = replace(self.options, chat_template=None, modalities=None, date=None)
         options = replace(options, revision=revision, expect_fingerprint=None, **changes)
@@ -55,7 +56,7 @@ class Blueprint:
     def identity(self, arithmetic: dict[str, Any]) -> Identity:
         """`arithmetic` is the back end's."""
         of_text = identity_of_text(self.source, self.options)
-        return of_text | self.source.identity(self.spec) | {"arithmetic": arithmetic}
+        return of_text | self.source.identity(self.graph) | {"arithmetic": arithmetic}
 
     def _contents(self) -> str:
         source = self.source
@@ -92,16 +93,17 @@ def _read(
     modalities: Modalities | None,
     is_draft: bool,
 ) -> Blueprint:
-    def check(spec: ModelSpec, is_quantized: bool) -> None:
-        limit = max([spec.max_context, *(rope.stretched_context for rope in spec.ropes)])
+    def check(graph: Graph, is_quantized: bool) -> None:
+        limit = max([graph.max_context, *(rope.stretched_context for rope in graph.ropes)])
         if (options.max_context or 0) > limit:
             raise OptionError(
                 f"max_context is {options.max_context}, but the model's limit is {limit}"
             )
+        graph = prepare(graph, options.max_context or graph.max_context)
         if options.device == "cuda":
-            cuda_limits.check_supported(spec, options)
+            cuda_limits.check_supported(graph, options)
         else:
-            check_supported(spec, options, is_quantized)
+            check_supported(graph, options, is_quantized)
 
     is_selecting = _is_selecting(options)
     with loading(model):
@@ -111,11 +113,11 @@ def _read(
         given = modalities or options.modalities
         source = read_source(files, options, first_check, given)
         files.remember()
-        spec = source.spec.within(options.max_context or source.spec.max_context)
-        blueprint = Blueprint(os.fspath(model), files.commit, source, spec, options)
+        graph = prepare(source.graph, options.max_context or source.graph.max_context)
+        blueprint = Blueprint(os.fspath(model), files.commit, source, graph, options)
         if is_selecting:
-            options = select_options(options, lambda x: blueprint.identity(arithmetic_of(spec, x)))
-            check(source.spec, bool(source.tensors.block_types))
+            options = select_options(options, lambda x: blueprint.identity(arithmetic_of(graph, x)))
+            check(source.graph, bool(source.tensors.block_types))
     if source.tensors.are_quantized and (options.quantize or options.activations == "bf16"):
         if not is_draft:
             option = "quantize" if options.quantize else "activations"

@@ -45,7 +45,7 @@ def load_on_gpus(blueprint: Blueprint, beside: LoadedBackend | None) -> CudaBack
 
 
 def _load(blueprint: Blueprint, team: Team, beside: LoadedBackend | None = None) -> CudaBackend:
-    return CudaBackend(blueprint.spec, blueprint.source.tensors, blueprint.options, team, beside)
+    return CudaBackend(blueprint.graph, blueprint.source.tensors, blueprint.options, team, beside)
 
 
 def _join(recipe: str, rank: str, link: str, store: str) -> CudaBackend:

@@ -1,15 +1,18 @@
 """Loads a model: its tokenizer, template and defaults, its back end, and their fingerprint."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from lockstep.backends.cpu.backend import CpuBackend
-from lockstep.backends.loaded import LoadedBackend
+from lockstep.backends.loaded import LoadedBackend, cache_layout
 from lockstep.base.disk_cache import DiskCache
 from lockstep.base.errors import OptionError
 from lockstep.base.options import EngineOptions
 from lockstep.base.sizes import format_size
+from lockstep.engine.memory.layout import CacheLayout
+from lockstep.graph.memory import join_groups
 from lockstep.loading.blueprint import Blueprint, loading, read_blueprint
 from lockstep.loading.fingerprints import settle_fingerprint
 from lockstep.loading.ranks import start_ranks
@@ -30,34 +33,33 @@ class Model:
     # The model's own, or the one that was asked for. An answer may depend on this, so it must not
     # follow the free memory.
     full_context: int
-    page_size: int
-    num_pages: int
+    cache: CacheLayout
     fingerprint: str
     commit: str | None  # on the hub
     is_scripted: bool = False  # a script or a function stands in for the weights
     modalities: Modalities = field(default_factory=Modalities)
 
-    @property
+    @cached_property
     def max_context(self) -> int:
-        """How much of the context the KV cache holds. A request that needs more is refused."""
-        return min(self.full_context, self.num_pages * self.page_size)
+        """Returns how much of the context the KV cache holds. A longer request is refused."""
+        return min(self.full_context, self.cache.max_tokens)
 
     @property
     def cache_limit(self) -> str:
-        """For the end of a CacheTooSmallError's message."""
+        """Returns the end of a CacheTooSmallError's message."""
         return (
             f"the KV cache holds only {self.max_context} tokens of the context's "
             f"{self.full_context}; raise --kv-cache-size, or give --max-context {self.max_context}"
         )
 
     def named_id(self, name: str) -> int | None:
-        """The id of the tokenizer's `bos_token`, `eos_token` or the like."""
+        """Returns the id of the tokenizer's `bos_token`, `eos_token` or the like."""
         text = self.tokenizer.named_tokens.get(name)
         return None if text is None else self.tokenizer.piece_id(text)
 
     @property
     def end_of_text_id(self) -> int | None:
-        """For clients that know of only one: the tokenizer's, or else the lowest."""
+        """Returns one id, for clients that know of no more: the tokenizer's, or else the lowest."""
         named = self.named_id("eos_token")
         return named if named in self.eos_token_ids else min(self.eos_token_ids, default=None)
 
@@ -72,7 +74,9 @@ class Capacity(NamedTuple):
 
     @classmethod
     def of(cls, backend: LoadedBackend) -> Self:
-        return cls(backend.arithmetic, backend.page_size, backend.num_pages, backend.page_bytes)
+        return cls(
+            backend.arithmetic, backend.cache.page_size, backend.cache.num_pages, backend.page_bytes
+        )
 
 
 def load(
@@ -81,8 +85,10 @@ def load(
     beside: LoadedBackend | None = None,
     modalities: Modalities | None = None,
 ) -> tuple[Model, LoadedBackend]:
-    """A model that is loaded `beside` another gets its threads, and as many pages."""
+    """Loads a model. One that is `beside` another shares its threads and its page tables."""
     blueprint = read_blueprint(model, options, modalities, is_draft=beside is not None)
+    if beside:
+        blueprint = replace(blueprint, graph=join_groups(blueprint.graph, beside.cache.windows))
     backend = load_backend(blueprint, beside)
     return build_model(blueprint, Capacity.of(backend)), backend
 
@@ -103,31 +109,27 @@ def load_backend(blueprint: Blueprint, beside: LoadedBackend | None = None) -> L
 def _load_on_cpu(blueprint: Blueprint, beside: CpuBackend | None) -> CpuBackend:
     tensors, options, share = blueprint.source.tensors, blueprint.options, blueprint.memory_share
     with start_ranks(blueprint) as team:
-        return CpuBackend(blueprint.spec, tensors, options, DiskCache(), team, share, beside)
+        return CpuBackend(blueprint.graph, tensors, options, DiskCache(), team, share, beside)
 
 
 def build_model(blueprint: Blueprint, capacity: Capacity) -> Model:
-    source, spec, options = blueprint.source, blueprint.spec, blueprint.options
-    _check_holds(capacity, options.max_context)
+    source, graph, options = blueprint.source, blueprint.graph, blueprint.options
+    cache = cache_layout(graph, options, capacity.page_size)._replace(num_pages=capacity.num_pages)
+    if options.max_context is not None and options.max_context > cache.max_tokens:
+        size = format_size(capacity.num_pages * capacity.page_bytes)
+        raise OptionError(
+            f"max_context is {options.max_context}, "
+            f"but a KV cache of {size} holds {cache.max_tokens} tokens"
+        )
     return Model(
-        vocab_size=spec.vocab_size,
+        vocab_size=graph.vocab_size,
         tokenizer=source.tokenizer,
         chat_template=source.build_template(options),
         eos_token_ids=source.eos_token_ids,
         sampling_defaults=source.sampling_defaults,
-        full_context=options.max_context or spec.max_context,
-        page_size=capacity.page_size,
-        num_pages=capacity.num_pages,
+        full_context=options.max_context or graph.max_context,
+        cache=cache,
         fingerprint=settle_fingerprint(blueprint.identity(capacity.arithmetic), options),
         commit=blueprint.commit,
         modalities=source.modalities,
     )
-
-
-def _check_holds(capacity: Capacity, wanted: int | None) -> None:
-    num_tokens = capacity.num_pages * capacity.page_size
-    if wanted is not None and wanted > num_tokens:
-        size = format_size(capacity.num_pages * capacity.page_bytes)
-        raise OptionError(
-            f"max_context is {wanted}, but a KV cache of {size} holds {num_tokens} tokens"
-        )

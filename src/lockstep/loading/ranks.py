@@ -48,7 +48,7 @@ def _load(recipe: str, rank: str, memory: str) -> CpuBackend:
     options, tensors, share = blueprint.options, blueprint.source.tensors, blueprint.memory_share
     with loading(blueprint.name):
         team = Team(int(rank), options.tp, int(memory))
-        backend = CpuBackend(blueprint.spec, tensors, options, DiskCache(), team, share)
+        backend = CpuBackend(blueprint.graph, tensors, options, DiskCache(), team, share)
     tensors.check_unchanged()
     return backend
 

@@ -16,6 +16,7 @@ from lockstep.base.disk_cache import DiskCache
 from lockstep.base.errors import ModelError, OptionError, RequestError
 from lockstep.base.options import EngineOptions
 from lockstep.checkpoint.files import ModelFiles, open_model
+from lockstep.engine.memory.layout import CacheLayout
 from lockstep.loading.blueprint import loading
 from lockstep.loading.fingerprints import identity_of_text, settle_fingerprint
 from lockstep.loading.model import Model
@@ -58,7 +59,7 @@ def load_script(script: Script, options: EngineOptions) -> Loaded:
     else:
         raise ModelError(f"{script.tokenizer} names no eos_token, so no turn could end")
     replay = Replay(script.turns, _counter_for(model, script), end_id)
-    backend = ScriptedBackend(replay, model.tokenizer.decode, model.page_size, model.num_pages)
+    backend = ScriptedBackend(replay, model.tokenizer.decode, model.cache)
     turns = "1 turn" if len(script.turns) == 1 else f"{len(script.turns)} turns"
     return Loaded(model, backend, None, {"script": f"{turns}, in the ids of {script.tokenizer}"})
 
@@ -69,9 +70,9 @@ def load_function(
     # What a function does cannot be hashed, so no other server may claim the same answers.
     model = _load_without_weights(tokenizer, options, {"function": secrets.token_hex(16)})
     # Such functions keep the state of one sequence. With one page, requests run one at a time.
-    model = replace(model, page_size=model.full_context, num_pages=1)
+    model = replace(model, cache=CacheLayout(page_size=model.full_context, num_pages=1))
     next_token = NextTokenFunction(function, model.vocab_size)
-    backend = ScriptedBackend(next_token, model.tokenizer.decode, model.page_size, model.num_pages)
+    backend = ScriptedBackend(next_token, model.tokenizer.decode, model.cache)
     return Loaded(model, backend, None, {})
 
 
@@ -96,8 +97,7 @@ def _load_without_weights(
         eos_token_ids=text.eos_token_ids,
         sampling_defaults=text.sampling_defaults,
         full_context=context,
-        page_size=_native.PAGE_SIZE,
-        num_pages=-(-max(context, _CACHED_TOKENS) // _native.PAGE_SIZE),
+        cache=CacheLayout(_native.PAGE_SIZE, -(-max(context, _CACHED_TOKENS) // _native.PAGE_SIZE)),
         fingerprint=settle_fingerprint(identity_of_text(text, options) | identity, options),
         commit=files.commit,
         is_scripted=True,
@@ -106,7 +106,7 @@ def _load_without_weights(
 
 
 def _read(files: ModelFiles, options: EngineOptions) -> tuple[TextSource, int]:
-    """Also gives the size of the vocabulary, which a model may pad."""
+    """Also returns the size of the vocabulary, which a model may pad."""
     tokenizer = load_tokenizer(files)
     ids = [*tokenizer.added_tokens, *filter(None, map(tokenizer.piece_id, tokenizer.pieces()))]
     vocab_size = max(max(ids, default=0) + 1, files.config("config.json").size("vocab_size", 1))

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from lockstep import models
 from lockstep.base import exact
 from lockstep.base.disk_cache import DiskCache
 from lockstep.base.errors import ModelError
@@ -16,6 +15,8 @@ from lockstep.checkpoint.gguf import read_gguf
 from lockstep.checkpoint.gguf_names import choose_gguf
 from lockstep.checkpoint.safetensors_files import read_safetensors
 from lockstep.checkpoint.tensors import Tensors
+from lockstep.graph.graph import Graph
+from lockstep.graph.ops import Attend
 from lockstep.loading.generation_config import find_eos_ids, read_sampling_defaults
 from lockstep.loading.gguf_generation import read_gguf_generation
 from lockstep.loading.text_source import TextSource, read_text_source
@@ -23,35 +24,35 @@ from lockstep.media import layouts
 from lockstep.media.finding import GivenModalities, find_modalities
 from lockstep.media.modalities import Modalities
 from lockstep.media.tokenizers import NoTokenizer
-from lockstep.models.gguf import describe_gguf
-from lockstep.models.gguf_rope import YARN_ATTN_FACTOR
-from lockstep.models.qwen import stack_if_stored_so
-from lockstep.models.spec import ModelSpec
+from lockstep.models.as_stored import as_stored
+from lockstep.models.family import build_graph
+from lockstep.models.gguf.graph import build_gguf_graph
+from lockstep.models.gguf.rope import YARN_ATTN_FACTOR
 from lockstep.models.unused import refuse_unused
 from lockstep.text.prompts.template_files import read_given_template, read_given_tool_template
 from lockstep.text.tokenizers.base import NO_TOKENIZER, Tokenizer, has_tokenizer, load_tokenizer
 
-# Sees the spec, and whether the weights are quantised, as soon as both are known.
-Check = Callable[[ModelSpec, bool], None]
+# Sees the graph, and whether the weights are quantised, as soon as both are known.
+Check = Callable[[Graph, bool], None]
 
 
 @dataclass(frozen=True)
 class Source(TextSource):
-    spec: ModelSpec
+    graph: Graph  # as its family built it
     tensors: Tensors
     config: dict[str, Any]  # the settings that the tensors' digest does not cover
     is_gguf: bool
 
-    def identity(self, spec: ModelSpec) -> dict[str, Any]:
-        """Returns the weights' part of the fingerprint. `spec` is for the chosen context."""
+    def identity(self, graph: Graph) -> dict[str, Any]:
+        """Returns the weights' part of the fingerprint. `graph` is for the chosen context."""
         identity = {"weights": self.tensors.digest, "config": self.config}
         # A short sequence gets LongRoPE's short factors, whether or not a long one would fit.
-        if spec.short_context or spec.ropes != self.spec.ropes:
+        if graph.short_context or set(graph.ropes) != set(self.graph.ropes):
             identity["rope"] = "short"
         return identity
 
     def check_weights(self, cache: DiskCache) -> None:
-        """Once the back end has taken its tensors."""
+        """Checks that all tensors are used and finite, once the back end has taken its own."""
         self._check_all_used()
         is_known = cache.read(key := f"all finite {self.tensors.digest} {self.config}") is not None
         if not is_known:
@@ -62,16 +63,16 @@ class Source(TextSource):
 
     def _check_finite(self) -> None:
         """A row that is only looked up harms only its own token, which may never be used."""
-        spec, tensors = self.spec, self.tensors
-        table = tensors.find(f"{spec.embedding.parts[0].module}.weight")
+        graph, tensors = self.graph, self.tensors
+        table = tensors.find(f"{graph.embedding.parts[0].module}.weight")
         for tensor in tensors.used():
-            if (tensor.name != table or spec.head == spec.embedding) and not is_finite(tensor):
+            if (tensor.name != table or graph.is_tied) and not is_finite(tensor):
                 raise ModelError(f"the weights are damaged: {tensor.name} holds NaN or infinity")
 
     def _check_all_used(self) -> None:
         if not self.is_gguf:
             config = Config("config.json", self.config)
-            refuse_unused(self.tensors.unused, config, len(self.spec.layers))
+            refuse_unused(self.tensors.unused, config, len(self.graph.all(Attend)))
         elif unused := self.tensors.unused:  # there, a tensor's presence is what says to apply it
             raise ModelError(f"the model has {min(unused)}, which Lockstep does not support")
 
@@ -79,7 +80,7 @@ class Source(TextSource):
 def read_source(
     files: ModelFiles, options: EngineOptions, check: Check, given: GivenModalities
 ) -> Source:
-    """A refusal by `check` may spare a download."""
+    """Reads all but the weights' bytes. A refusal by `check` may spare a download."""
     filename = choose_gguf(files)
     if filename is None:
         source = _from_safetensors(files, options, check, given)
@@ -93,15 +94,15 @@ def _from_safetensors(
 ) -> Source:
     files.require("config.json")
     config = files.config("config.json")
-    check(spec := models.describe(config), "quantization_config" in config)
+    check(graph := build_graph(config), "quantization_config" in config)
     tokenizer = load_tokenizer(files) if has_tokenizer(files) else NoTokenizer()
-    modalities = _modalities_of(files.name, given, tokenizer, spec)
+    modalities = _modalities_of(files.name, given, tokenizer, graph)
     text = read_text_source(
-        files, options, tokenizer, modalities, spec.vocab_size, spec.max_context
+        files, options, tokenizer, modalities, graph.vocab_size, graph.max_context
     )
-    tensors = read_safetensors(files, spec.renames)
-    spec = stack_if_stored_so(_untie_if_stored_apart(spec, config, tensors), tensors)
-    return Source(**vars(text), spec=spec, tensors=tensors, config=config.values, is_gguf=False)
+    tensors = read_safetensors(files, graph.renames)
+    graph = as_stored(graph, config, tensors)
+    return Source(**vars(text), graph=graph, tensors=tensors, config=config.values, is_gguf=False)
 
 
 def _from_gguf(
@@ -116,10 +117,10 @@ def _from_gguf(
 
     gguf = read_gguf(files, filename)
     metadata = gguf.metadata
-    check(spec := describe_gguf(gguf), bool(gguf.tensors.block_types))
+    check(graph := build_gguf_graph(gguf), bool(gguf.tensors.block_types))
     vocabulary = Vocabulary(metadata)
     tokenizer = build_tokenizer(vocabulary, gguf.tensors.digest)
-    modalities = _modalities_of(files.name, given, tokenizer, spec)
+    modalities = _modalities_of(files.name, given, tokenizer, graph)
     if options.chat_template is None:
         template = metadata.text("tokenizer.chat_template", "") or None
         tool_template = metadata.text("tokenizer.chat_template.tool_use", "") or None
@@ -127,40 +128,30 @@ def _from_gguf(
         template = read_given_template(options.chat_template)
         tool_template = read_given_tool_template(options.chat_template)
     generation = read_gguf_generation(metadata, vocabulary.end_ids)
-    eos_token_ids = find_eos_ids([generation], tokenizer, spec.vocab_size)
-    defaults = read_sampling_defaults(generation, options, spec.max_context)
+    eos_token_ids = find_eos_ids([generation], tokenizer, graph.vocab_size)
+    defaults = read_sampling_defaults(generation, options, graph.max_context)
     text = TextSource(tokenizer, template, tool_template, eos_token_ids, defaults, modalities)
-    config = _reading_of(metadata, spec)
-    return Source(**vars(text), spec=spec, tensors=gguf.tensors, config=config, is_gguf=True)
+    config = _reading_of(metadata, graph)
+    return Source(**vars(text), graph=graph, tensors=gguf.tensors, config=config, is_gguf=True)
 
 
-def _reading_of(metadata: Config, spec: ModelSpec) -> dict[str, Any]:
+def _reading_of(metadata: Config, graph: Graph) -> dict[str, Any]:
     """Where the same bytes could give other bits, the fingerprint says how they were read."""
     given = metadata.values.get(f"{metadata.text('general.architecture')}.{YARN_ATTN_FACTOR}")
-    if given and exact.to_float32(given) != exact.to_float32(max(x.amplitude for x in spec.ropes)):
+    if given and exact.to_float32(given) != exact.to_float32(max(x.amplitude for x in graph.ropes)):
         return {YARN_ATTN_FACTOR: "not applied"}
     return {}
 
 
 def _modalities_of(
-    name: str, given: GivenModalities, tokenizer: Tokenizer, spec: ModelSpec
+    name: str, given: GivenModalities, tokenizer: Tokenizer, graph: Graph
 ) -> Modalities:
     """A model needs no tokenizer if none of its ids is text."""
-    lacks_tokenizer, layout = isinstance(tokenizer, NoTokenizer), spec.layout
-    if lacks_tokenizer and not layout and layouts.is_commavq(spec.vocab_size, spec.max_context):
+    lacks_tokenizer, layout = isinstance(tokenizer, NoTokenizer), graph.layout
+    if lacks_tokenizer and not layout and layouts.is_commavq(graph.vocab_size, graph.max_context):
         layout = "commavq"
-    modalities = find_modalities(given, tokenizer, spec.vocab_size, layout)
-    if lacks_tokenizer and modalities.num_ids < spec.vocab_size:
+    modalities = find_modalities(given, tokenizer, graph.vocab_size, layout)
+    if lacks_tokenizer and modalities.num_ids < graph.vocab_size:
         why = f", and {given} leaves some of its ids as text" if isinstance(given, str) else ""
         raise ModelError(f"{name} has {NO_TOKENIZER}{why}")
     return modalities
-
-
-def _untie_if_stored_apart(spec: ModelSpec, config: Config, tensors: Tensors) -> ModelSpec:
-    """Some fine-tunes claim a tied head and store their own, which transformers then uses."""
-    if spec.head != spec.embedding:
-        return spec
-    untied = models.describe(config.with_values(tie_word_embeddings=False))
-    names = [f"{matrix.parts[0].module}.weight" for matrix in (spec.embedding, untied.head)]
-    shape = spec.vocab_size, spec.embedding.num_inputs
-    return untied if names[1] in tensors and not tensors.are_equal(names, shape) else spec

@@ -43,11 +43,11 @@ def load_weights(name: str | os.PathLike[str], options: EngineOptions) -> Loaded
 
 def describe_backend(backend: LoadedBackend, options: EngineOptions) -> dict[str, str]:
     weights = format_size(backend.weight_bytes)
-    cache = format_size(backend.num_pages * backend.page_bytes)
+    cache = format_size(backend.cache.num_pages * backend.page_bytes)
     return {
         "kernels": backend.kernels + (f" in {options.tp} ranks" if options.tp > 1 else ""),
         "memory": f"{weights} of weights, and up to {cache} of KV cache "
-        f"for {backend.num_pages * backend.page_size} tokens",
+        f"for {backend.cache.count_tokens(backend.cache.num_pages)} tokens",
     }
 
 
@@ -61,7 +61,7 @@ def start_engine(backend: Backend, options: EngineOptions, drafter: Drafter | No
 
 
 def start_here(load: Callable[[EngineOptions], Loaded], options: EngineOptions) -> Started:
-    """On a thread of this process."""
+    """Starts the engine on a thread of this process."""
     loaded = load(options)
     return Started(
         loaded.model, start_engine(loaded.backend, options, loaded.drafter), loaded.facts
@@ -90,4 +90,4 @@ def load_drafter(model: Model, backend: LoadedBackend, options: EngineOptions) -
             f"{options.speculate} cannot draft for this model: their vocabularies differ"
         )
     share = small_backend.weight_bytes / backend.weight_bytes
-    return DraftModel(small_backend, small_backend.spec.max_context, round_cost=share)
+    return DraftModel(small_backend, small_backend.graph.max_context, round_cost=share)

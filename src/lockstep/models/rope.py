@@ -1,4 +1,4 @@
-"""RoPE's frequencies, from the old or the new config layout.
+"""Works out RoPE's frequencies, from the old or the new config layout.
 
 The base frequencies are rounded to fp32 where transformers rounds them, since models were trained
 on those values.
@@ -6,36 +6,40 @@ on those values.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 from lockstep.base import exact
 from lockstep.base.checks import shown
 from lockstep.base.errors import ModelError
 from lockstep.checkpoint.config import MAX_DIMENSION, Config
+from lockstep.graph.ops import Rope
 
 MAX_ROTATED = 1024
+# A GGUF file keeps some factors in tensors, so its config has the finished table under this key.
+GGUF_ROPE = "rope from GGUF"
 
 
-@dataclass(frozen=True)
-class Rope:
-    frequencies: tuple[float, ...]  # radians per position, for each rotated pair
-    amplitude: float = 1.0
-    stretched_context: int = 0  # what scaling reaches, which a config may leave unsaid
-    # LongRoPE's frequencies for all of a sequence that has more tokens than `short_context`.
-    long_frequencies: tuple[float, ...] = ()
-    short_context: int = 0
-
-    def within(self, context: int) -> "Rope":
-        return self if context > self.short_context else Rope(self.frequencies, self.amplitude)
+def gguf_rope(config: Config) -> Rope | None:
+    """Returns the RoPE of a config that was made from a GGUF file."""
+    rope = config.values.get(GGUF_ROPE)
+    return rope if isinstance(rope, Rope) else None
 
 
 def read_rope(
-    config: Config, head_size: int, max_context: int, *, theta: float, rotated_share: float | None
+    config: Config,
+    head_size: int,
+    max_context: int,
+    *,
+    theta: float | None = None,
+    rotated_share: float | None = None,
 ) -> Rope:
     """`theta` and `rotated_share` come from the old layout, whose keys differ by family.
 
     A share of None is a family that always turns whole heads.
     """
+    if rope := gguf_rope(config):
+        return rope
+    theta = theta or config.positive("rope_theta", 10000)
     settings = config.section("rope_scaling")
     if not settings.values:
         settings = config.section("rope_parameters")
@@ -49,6 +53,40 @@ def read_rope(
     if key in config:
         settings = settings.with_values(**{key: config.values[key]})
     return make_rope(settings, int(head_size * share), head_size, theta, max_context)
+
+
+def read_global_and_local_rope(
+    config: Config, head_size: int, global_theta: float, local_theta: float
+) -> tuple[Rope, Rope]:
+    """Returns the RoPE of the layers without a window, and that of those with one."""
+
+    def rope_of(settings: Config, theta: float) -> Rope:
+        if not settings.flag("truncate", True):  # which transformers would not find there
+            raise ModelError(
+                f"truncate is false in rope_scaling or rope_parameters in {config.filename}, "
+                "and this family always truncates"
+            )
+        own = Config(config.filename, {"rope_scaling": settings.values})
+        return read_rope(own, head_size, config.size("max_position_embeddings", 2048), theta=theta)
+
+    parameters, scaling = config.section("rope_parameters"), config.section("rope_scaling")
+    parameters.refuse_null("truncate")
+    parameters.require("truncate", True)
+    full, theta = parameters.section("full_attention"), config.positive("rope_theta", global_theta)
+    far = gguf_rope(config) or rope_of(scaling if scaling.values else full, theta)
+    if scaling.values:  # transformers lays the old layout over the new, or else over plain RoPE
+        merged = (full.values or {"rope_type": "default"}) | scaling.values
+        if far != rope_of(Config(config.filename, merged), theta):
+            raise ModelError(
+                f"rope_scaling in {config.filename} disagrees with rope_parameters, "
+                "or lacks rope_type"
+            )
+    theta = config.positive("rope_local_base_freq", local_theta)
+    near = rope_of(parameters.section("sliding_attention"), theta)
+    if near.long_frequencies:  # a sequence switches at one length
+        raise ModelError(f"rope_parameters in {config.filename} has longrope for sliding_attention")
+    # Such a family gives its context as stretched already.
+    return replace(far, stretched_context=0), replace(near, stretched_context=0)
 
 
 def make_rope(settings: Config, size: int, head_size: int, theta: float, max_context: int) -> Rope:

@@ -1,6 +1,7 @@
 """Reads the settings that many families share, from a config or from GGUF's metadata."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from lockstep.base.errors import ModelError
 from lockstep.checkpoint.config import Config
@@ -18,6 +19,20 @@ _ACTIVATIONS = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
+
+
+class Heads(NamedTuple):
+    num_queries: int
+    num_kv: int
+    size: int
+
+    @property
+    def query_width(self) -> int:
+        return self.num_queries * self.size
+
+    @property
+    def kv_width(self) -> int:
+        return self.num_kv * self.size
 
 
 def check_common(config: Config) -> None:
@@ -38,25 +53,25 @@ def read_activation(config: Config, key: str, default: str) -> str:
 
 def read_heads(
     config: Config, width_key: str, count_key: str, kv_count_key: str, size_key: str
-) -> tuple[int, int, int]:
-    """The numbers of query heads and of KV heads, and their size. The last two may be unsaid."""
+) -> Heads:
+    """Reads the numbers of query and KV heads, and their size. The last two may be left out."""
     num_heads = num_kv_heads = config.size(count_key)
     if kv_count_key in config:
         num_kv_heads //= divide(config, count_key, kv_count_key)
     size = config.size(size_key) if size_key in config else divide(config, width_key, count_key)
-    return num_heads, num_kv_heads, size
+    return Heads(num_heads, num_kv_heads, size)
 
 
 def read_experts(
     config: Config, count_key: str, active_key: str, num_layers: int
 ) -> tuple[int, int]:
-    """How many a layer has, and how many of them a token passes."""
+    """Returns how many experts a layer has, and how many of them a token passes."""
     count = config.size(count_key, limit=MAX_EXPERTS // num_layers)
     return count, config.size(active_key, limit=count)
 
 
 def read_windows(config: Config, is_windowed: Callable[[int], bool]) -> list[int | None]:
-    """Each layer's window. `is_windowed` says which have one, unless `layer_types` does."""
+    """Returns each layer's window. `is_windowed` says which have one, unless `layer_types` does."""
     num_layers = config.size("num_hidden_layers", limit=MAX_LAYERS)
     if "layer_types" not in config:
         windowed = ["sliding_window" in config and is_windowed(i) for i in range(num_layers)]
@@ -67,7 +82,7 @@ def read_windows(config: Config, is_windowed: Callable[[int], bool]) -> list[int
 
 
 def read_shared_window(config: Config) -> list[int | None]:
-    """For a family that gives every layer the same window, whatever `layer_types` says."""
+    """Reads the one window that a family gives every layer, whatever `layer_types` says."""
     windows = read_windows(config.with_values(layer_types=None), lambda _: True)
     if read_windows(config, lambda _: True) != windows:
         raise ModelError(

@@ -1,4 +1,4 @@
-"""Tensors that a model did not ask for. Most are a sign that it is not the one that was saved."""
+"""Refuses tensors that a model did not ask for, a sign that it is not the one that was saved."""
 
 import re
 from collections.abc import Iterable
@@ -24,7 +24,7 @@ _LAYER = re.compile(r"\b(?:layers|h)\.(\d{1,9})\.")
 
 
 def refuse_unused(names: Iterable[str], config: Config, num_layers: int) -> None:
-    """For safetensors. MTP's layers may be numbered after the model's own."""
+    """Checks safetensors' names. MTP's layers may be numbered after the model's own."""
     mtp = range(num_layers, num_layers + config.count("num_nextn_predict_layers", 0))
     layers = {name: _layer_of(name) for name in names if not _SPARE.search(name)}
     unused = {name: layer for name, layer in layers.items() if layer not in mtp}

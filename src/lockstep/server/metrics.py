@@ -102,10 +102,10 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         model, load = self._model, self._engine.load
         yield InfoMetricFamily("lockstep", "What is served.", {"fingerprint": model.fingerprint})
-        usage = load.num_pages_in_use / model.num_pages
+        usage = load.num_pages_in_use / model.cache.num_pages
         hit_rate = self.num_cached_tokens / max(1, self.num_prompt_tokens)
         memory = self._budget.used / self._budget.limit
-        capacity = model.num_pages * model.page_size
+        capacity = model.cache.count_tokens(model.cache.num_pages)
         for name, text, value in [
             ("lockstep_answers_waiting", "Answers that wait for the engine.", load.num_waiting),
             ("lockstep_answers_running", "Answers in the batch.", load.num_running),

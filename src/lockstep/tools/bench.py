@@ -15,9 +15,9 @@ from lockstep.base import machine
 from lockstep.base.errors import GenerationError, OptionError
 from lockstep.base.options import EngineOptions
 from lockstep.engine.engine import Engine
+from lockstep.graph.work import Work
 from lockstep.loading.model import load
 from lockstep.loading.starting import make_engine
-from lockstep.models.work import Work
 
 # Decoding starts from prompts this short, so that it measures the weights and not attention.
 DECODE_PROMPT_TOKENS = 8
@@ -64,7 +64,7 @@ class EngineBench:
             raise OptionError("bench times the model on random tokens, so leave out speculate")
         self.model, self.backend = load(model, options)
         self._options = options
-        self._work = Work.of(self.backend.spec)
+        self._work = Work.of(self.backend.graph)
         self._step_bytes = self.backend.weight_bytes
         self._builder = RequestBuilder(self.model)
         self._random = random.Random(0)
@@ -110,7 +110,8 @@ class EngineBench:
         seconds, num_steps = _time_to_end(engine)
         total = num_requests * num_tokens
         num_keys = num_requests * self._work.count_keys(range(depth, depth + num_tokens))
-        kv_bytes = num_keys * self.backend.page_bytes / self.backend.page_size
+        cache = self.backend.cache
+        kv_bytes = num_keys * self.backend.page_bytes * len(cache.windows) / cache.page_size
         return Run(
             total,
             seconds,

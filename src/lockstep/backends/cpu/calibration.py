@@ -7,31 +7,37 @@ from array import array
 from collections.abc import Callable
 
 from lockstep import _native
-from lockstep.backends.cpu.recorder import record
+from lockstep.backends.cpu.lowering import Lowering, cache_layers
 from lockstep.backends.cpu.team import Team
 from lockstep.backends.cpu.weights import PackedWeights
-from lockstep.models.spec import Matrix, ModelSpec
+from lockstep.engine.plan import Segment
+from lockstep.graph.graph import Graph
+from lockstep.graph.weights import Matrix
 
 _NUM_TOKENS = 128
 
 
 def calibrate(
-    spec: ModelSpec,
+    graph: Graph,
     weights: PackedWeights,
     runtime: _native.Runtime,
     team: Team,
     fill: Callable[[Matrix], None],
 ) -> None:
     """Sets each matrix's input scales, and calls `fill` on it just before it is multiplied."""
-    count = min(_NUM_TOKENS, spec.max_context)
-    pages = list(range(-(-count // _native.PAGE_SIZE)))
-    program, products = record(spec, weights, runtime, _native.Format.f32, len(pages), team.group)
+    count = min(_NUM_TOKENS, graph.max_context)
+    length, num_groups = -(-count // _native.PAGE_SIZE), len(graph.windows)
+    pages = [list(range(group * length, (group + 1) * length)) for group in range(num_groups)]
+    cache = cache_layers(graph), _native.Format.f32, num_groups * length
+    program = _native.Program(runtime, *cache, team.group)
+    products = Lowering(graph, weights, program).products
     program.calibrate_with(lambda index: fill(products[index]))
-    tokens = array("i", (_scatter(index + 1) % spec.vocab_size for index in range(count + 1)))
+    tokens = array("i", (_scatter(index + 1) % graph.vocab_size for index in range(count + 1)))
     if team.rank > 0:
         program.follow()
     else:
-        program.step([(tokens, pages, 0, count, 0, 1, count + 1, 0, 0, None, None)], [])
+        segment = Segment(tokens, pages, 0, count, num_stored=0, scored=range(1, count + 1))
+        program.step([segment], [None], [])
 
 
 def _scatter(number: int) -> int:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from lockstep import _native
 from lockstep.backends.cpu.sampler import native_options
+from lockstep.engine.plan import Segment
 from lockstep.engine.request import Sampling
 
 _WIDTH = 64
@@ -24,7 +25,7 @@ _log = logging.getLogger("lockstep")
 
 
 def best_sound_isa(wanted: str, formats: frozenset[_native.Format]) -> str:
-    """That one, or else the best before it that gives the reference's bits with those weights."""
+    """Returns that one, or else the best before it that gives the reference's bits."""
     for isa in reversed(_native.available_isas(wanted)[1:]):
         if _outcome(isa, formats) == _outcome("scalar", formats):
             return isa
@@ -33,7 +34,7 @@ def best_sound_isa(wanted: str, formats: frozenset[_native.Format]) -> str:
 
 
 def _scattered(num_rows: int, width: int) -> NDArray[np.int64]:
-    """From integers alone, so that they are the same everywhere."""
+    """Uses integers alone, so that the values are the same everywhere."""
     steps = np.arange(num_rows * width).reshape(num_rows, width)
     return steps * steps * 7919 % 65521
 
@@ -71,7 +72,7 @@ def _outcome(isa: str, formats: frozenset[_native.Format]) -> str:
 
 
 def _multiply_levels(runtime: _native.Runtime, formats: frozenset[_native.Format]) -> list[float]:
-    """The quantised ones, on many tiles, on one, and on a single row."""
+    """Multiplies in the quantised formats, on many tiles, on one, and on a single row."""
     rows = _floats(_NUM_LEVEL_ROWS, _BLOCKS_DEPTH)
     sums = []
     for format in _native.Format:
@@ -83,24 +84,26 @@ def _multiply_levels(runtime: _native.Runtime, formats: frozenset[_native.Format
 
 
 def _run_model(runtime: _native.Runtime) -> object:
-    """The float formats, a norm, attention and the sampler, on tall tiles and single rows."""
+    """Runs the float formats, a norm, attention and the sampler, on tall tiles and single rows."""
     formats, activations = _native.Format, _native.Activation
 
     def matrix(name: str, num_columns: int) -> _native.Matrix:
         return _matrix(runtime, name, num_columns, _WIDTH)
 
-    shape = _native.AttentionShape(num_layers=1, num_heads=4, num_kv_heads=1, head_size=16)
-    program = _native.Program(runtime, shape, formats.f16, num_pages=1)
+    layers = [_native.CacheLayer(group=0, num_heads=1, head_size=16)]
+    program = _native.Program(runtime, layers, formats.f16, num_pages=1)
     embedded, normed, qkv, mixed, gated, summed, picked = (
         program.add_buffer(width) for width in (64, 64, 96, 64, 64, 64, 64)
     )
     ones, no_bias = np.ones(_WIDTH, np.float32), np.zeros(0, np.float32)
-    attention = _native.AttentionLayer(scale=0.25)
-    attention.set_rope([1.0, 0.1], 1.0)
+    rotary = _native.RotaryLayer(num_heads=4, head_size=16, cache_layer=0)
+    rotary.rope = _native.Rope([1.0, 0.1], 1.0, [])
+    attention = _native.AttentionLayer(num_heads=4, cache_layer=0, scale=0.25)
     attention.window = _NUM_TOKENS - 4
     program.add_embedding(matrix("f32", 32), 0, 32, 1.0, None, embedded)
     program.add_norm(embedded, ones, ones, 1e-5, True, None, normed)
     program.add_linear(normed, _native.Linear(matrix("bf16x2", 96), no_bias), None, qkv)
+    program.add_rotary(qkv, rotary)
     program.add_attention(qkv, attention, mixed)
     up = _native.Linear(matrix("q8", 128), no_bias, activations.silu, gated=True)
     program.add_linear(mixed, up, None, gated)
@@ -111,6 +114,7 @@ def _run_model(runtime: _native.Runtime) -> object:
 
     tokens = array("i", range(_NUM_TOKENS + 1))
     sampler = native_options(Sampling(temperature=1, top_p=0.9))
-    prompt = tokens, [0], 0, _NUM_TOKENS, 0, 1, _NUM_TOKENS + 1, 2, 0, None, None
-    answer = tokens, [0], _NUM_TOKENS, _NUM_TOKENS + 1, _NUM_TOKENS, 0, 0, 0, 0, sampler, None
-    return program.step([prompt], []) + program.step([answer], [])
+    end = _NUM_TOKENS
+    prompt = Segment(tokens, [[0]], 0, end, 0, range(1, end + 1), num_score_alternatives=2)
+    answer = Segment(tokens, [[0]], end, end + 1, num_stored=end)
+    return program.step([prompt], [None], []) + program.step([answer], [sampler], [])

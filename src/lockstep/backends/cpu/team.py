@@ -36,11 +36,11 @@ class Team:
         return max(1, num_threads // self.size)
 
     def collect(self, value: int) -> list[int]:
-        """Each rank's value, once all have given theirs."""
+        """Returns each rank's value, once all have given theirs."""
         return self.group.collect(value) if self.group else [value]
 
     def abandon(self, why: str) -> None:
-        """From any thread. Whoever waits for the others stops with an error."""
+        """Stops whoever waits for the others, with an error. Any thread may call it."""
         self.why_lost = self.why_lost or why
         if self.group:
             self.group.abandon()
@@ -48,7 +48,7 @@ class Team:
     def lead(
         self, step: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result:
-        """After any failure in a step, the ranks are no longer at the same place in it."""
+        """Runs a step. A failure ends the team, as the ranks are then at different places in it."""
         if self.group is None:
             return step(*args, **kwargs)
         if self._cpus and self._pinned_thread != threading.get_ident():
@@ -62,7 +62,7 @@ class Team:
 
     @contextlib.contextmanager
     def on_own_node(self) -> Iterator[None]:
-        """For this thread meanwhile, and for good for those it starts. Memory follows its user."""
+        """Pins this thread meanwhile, and those it starts for good, so that memory is local."""
         if self._cpus is None:
             yield
             return

@@ -12,13 +12,15 @@ from numpy.typing import NDArray
 
 from lockstep import _native
 from lockstep.backends.cpu.team import Team
-from lockstep.backends.stored import StoredWeights, matrices_of
+from lockstep.backends.stored import StoredWeights
 from lockstep.base.disk_cache import DiskCache
 from lockstep.base.errors import OptionError
 from lockstep.base.options import EngineOptions
 from lockstep.base.progress import progress_bar
 from lockstep.checkpoint.tensors import Tensors
-from lockstep.models.spec import Matrix, Mixture, ModelSpec
+from lockstep.graph.graph import Graph
+from lockstep.graph.quantization import choose_formats
+from lockstep.graph.weights import Matrix
 
 Fill = Callable[[Matrix], None]
 
@@ -26,16 +28,16 @@ Fill = Callable[[Matrix], None]
 class PackedWeights:
     """Knows its size at once, and takes the memory in `pack`."""
 
-    def __init__(self, spec: ModelSpec, tensors: Tensors, options: EngineOptions) -> None:
+    def __init__(self, graph: Graph, tensors: Tensors, options: EngineOptions) -> None:
         self._tensors = tensors
-        self._spec = spec
+        self._graph = graph
         # Each panel is half gates and half values, so that one task has both.
         self.stored = StoredWeights(tensors, gate_run=_native.PANEL_COLUMNS // 2)
-        self._tables = {spec.embedding, spec.position_embedding} - {spec.head}  # only looked up
-        self._routers = {x.mlp.router for x in spec.layers if isinstance(x.mlp, Mixture)}
+        wanted = "bf16x2" if options.activations == "bf16" else options.quantize
+        formats = choose_formats(graph, wanted) if wanted else {}
         self._formats = {
-            piece: self._choose_format(piece, options)
-            for matrix in matrices_of(spec)
+            piece: self._format_of(piece, formats.get(matrix))
+            for matrix in graph.matrices
             for piece in self.pieces(matrix)
         }
         self._storage: dict[Matrix, NDArray[np.uint8]] = {}
@@ -49,12 +51,10 @@ class PackedWeights:
         self.num_bytes = sum(self.sizes.values())
         self.formats = frozenset(self._formats.values())
 
-        active = [
-            m for x in spec.layers for m in (x.qkv, x.attention_output, *x.mlp.active_matrices)
-        ]
+        *active, head = (matrix for op in graph.ops for matrix in op.active_matrices)
         pieces = [piece for matrix in active for piece in self.pieces(matrix)]
         # What one token reads.
-        self.step_bytes = self.sizes[spec.head] + sum(self.sizes[piece] for piece in pieces)
+        self.step_bytes = self.sizes[head] + sum(self.sizes[piece] for piece in pieces)
         num_weights: Counter[_native.Format] = Counter()
         for piece in pieces:
             num_weights[self._formats[piece]] += piece.num_weights
@@ -62,7 +62,7 @@ class PackedWeights:
         self.main_format = num_weights.most_common()[0][0]
 
     def pieces(self, matrix: Matrix) -> list[Matrix]:
-        """The matrix itself or, if its parts are stored in several types, each run of one type."""
+        """Returns the matrix or, if its parts are stored in several types, each run of one type."""
         types = [tensor.dtype for tensor in self.stored.parts(matrix)]
         if len(set(types)) == 1:
             return [matrix]
@@ -111,7 +111,8 @@ class PackedWeights:
             else:
                 for matrix in hits:
                     self._clear(matrix)
-                if (embedding := self._spec.embedding) == self._spec.head:
+                embedding = self._graph.embedding
+                if self._graph.is_tied:
                     self._fill(runtime, embedding)  # looked up first, and multiplied last
                 elif embedding in calibrated:
                     fill(embedding)
@@ -121,24 +122,15 @@ class PackedWeights:
             for key, matrix in entries.items():
                 cache.write(key, self._storage[matrix].data)
 
-    def _choose_format(self, matrix: Matrix, options: EngineOptions) -> _native.Format:
-        stored = _native.Format[self.stored.parts(matrix)[0].dtype]
-        # A router is small, and a little error in it picks another expert.
-        if not stored.holds_floats or matrix in self._routers:
+    def _format_of(self, piece: Matrix, wanted: str | None) -> _native.Format:
+        stored = _native.Format[self.stored.parts(piece)[0].dtype]
+        if wanted is None or not stored.holds_floats:
             return stored
-        if options.quantize == "q4" and matrix != self._spec.position_embedding:
-            # The head's errors go straight into the logits.
-            return _native.Format.q6 if matrix == self._spec.head else _native.Format.q4
-        # A table costs no time, so it keeps its precision.
-        if matrix in self._tables:
-            return stored
-        if options.activations != "bf16":
-            return _native.Format[options.quantize or stored.name]
-        if stored is not _native.Format.bf16:
+        if wanted == "bf16x2" and stored is not _native.Format.bf16:
             raise OptionError(
                 f"activations bf16 needs bf16 weights, and this model has {stored.name} ones"
             )
-        return _native.Format.bf16x2
+        return _native.Format[wanted]
 
     def _start(self, matrix: Matrix) -> None:
         shape = self.stored.count_columns(matrix), matrix.num_inputs
@@ -156,16 +148,16 @@ class PackedWeights:
         return is_hit
 
     @cached_property
-    def _spec_digest(self) -> str:
-        return hashlib.sha256(repr(self._spec).encode()).hexdigest()
+    def _graph_digest(self) -> str:
+        return hashlib.sha256(str(self._graph).encode()).hexdigest()
 
     def _cache_key(self, matrix: Matrix) -> str | None:
-        """None for what is only repacked, which is as fast as reading it back."""
+        """Returns None for what is only repacked, which is as fast as reading it back."""
         format = self._formats[matrix]
         if format.holds_floats or format.is_gguf:
             return None
         # Calibration runs the whole model, so all of its settings count.
-        settings = self._spec_digest if format.scales_inputs else ""
+        settings = self._graph_digest if format.scales_inputs else ""
         made_of = f"{self._tensors.digest} {settings} {matrix}"
         return f"packed {format} {_native.ARITHMETIC_VERSION} {made_of}"
 

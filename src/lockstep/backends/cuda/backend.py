@@ -1,7 +1,6 @@
 """Sets a model up within the card's memory, and runs each plan a little ahead of the scheduler."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NoReturn
 
@@ -14,41 +13,42 @@ from lockstep.backends.cuda import tiles
 from lockstep.backends.cuda.batch import PAGE_SIZE, Run
 from lockstep.backends.cuda.buffers import Buffers
 from lockstep.backends.cuda.foresight import Foresight
+from lockstep.backends.cuda.lowering import KERNELS
 from lockstep.backends.cuda.memory import check_weights_fit, count_pages, refusing_overflow
 from lockstep.backends.cuda.runner import Compute, CopyPages, Order, Read, Runner
 from lockstep.backends.cuda.sampling.sampler import Batch, Sampler
 from lockstep.backends.cuda.team import Team
 from lockstep.backends.cuda.weights import FLOAT_TYPES, DeviceWeights
-from lockstep.backends.loaded import LoadedBackend
+from lockstep.backends.loaded import LoadedBackend, cache_layout, check_kernels
 from lockstep.base.errors import BackendLostError, OptionError, one_line
 from lockstep.base.options import EngineOptions
 from lockstep.checkpoint.tensors import Tensors
 from lockstep.engine.limits import EXTRA_PLACES, MAX_RUNNING
 from lockstep.engine.plan import Costs, Plan, Segment
 from lockstep.engine.request import TokenScore
-from lockstep.models.sharding import shard
-from lockstep.models.spec import ModelSpec
-from lockstep.models.work import Work
+from lockstep.graph.graph import Graph
+from lockstep.graph.memory import layers_of
+from lockstep.graph.ops import Attend
+from lockstep.graph.sharding import shard
+from lockstep.graph.work import Work
 
 
 class CudaBackend:
     """One rank of a team. Its figures are those of all ranks together."""
 
-    page_size = PAGE_SIZE
-
     def __init__(
         self,
-        spec: ModelSpec,
+        graph: Graph,
         tensors: Tensors,
         options: EngineOptions,
         team: Team,
         beside: LoadedBackend | None = None,
     ) -> None:
-        self.spec, self.team, self._device = spec, team, team.device
-        self.short_context = spec.short_context
+        self.graph, self.team, self._device = graph, team, team.device
+        check_kernels(graph, KERNELS, "cuda")
         if len(architectures := set(team.collect(self._device.architecture))) > 1:
             raise OptionError(f"the ranks' cards differ: {' and '.join(sorted(architectures))}")
-        kv_dtype = options.kv_dtype or spec.kv_dtype
+        kv_dtype = options.kv_dtype or graph.kv_dtype
         self.arithmetic: dict[str, Any] = {
             "device": "cuda",
             "architecture": self._device.architecture,
@@ -56,33 +56,38 @@ class CudaBackend:
             "version": tiles.ARITHMETIC_VERSION,
             "kv_dtype": kv_dtype,
         }
-        work = Work.of(spec)
+        work = Work.of(graph)
         self.costs = Costs(work.per_key / work.per_token, work.per_reading / work.per_token)
         # Every rank has the whole table, which spares each step a gather.
-        own = replace(shard(spec, team.rank, team.size), embedding=spec.embedding)
+        own = shard(graph, team.rank, team.size, shards_embedding=False)
         weights = DeviceWeights(own, tensors)
         self._input_format = weights.input_format
         self.weight_bytes: int = sum(team.collect(weights.num_bytes))
         check_weights_fit(weights.num_bytes, self._device)
-        context = options.max_context or spec.max_context
+        context = options.max_context or graph.max_context
+        layout, num_groups = cache_layout(graph, options, PAGE_SIZE), len(graph.windows)
         # A draft model also catches up on a token of each sequence.
         max_rows = options.max_batch_tokens + (MAX_RUNNING + EXTRA_PLACES if beside else 0)
 
         with refusing_overflow(options):
             weights.load(self._device)
-            buffers = Buffers(own, self._device, FLOAT_TYPES[kv_dtype], max_rows, context)
+            layers, heads = [*layers_of(own).values()], own.all(Attend)[0].heads
+            buffers = Buffers(
+                layers, len(heads), self._device, FLOAT_TYPES[kv_dtype], max_rows, context
+            )
             self._runner = Runner(own, weights, buffers, team)
             self._max_read_rows = buffers.max_read_rows
-            self._sampler = Sampler(spec.vocab_size, buffers.max_read_rows, self._device.place)
+            self._sampler = Sampler(graph.vocab_size, buffers.max_read_rows, self._device.place)
             self._fed = self._device.zeros(buffers.max_read_rows, dtype=torch.int32)
             self.page_bytes: int = sum(team.collect(buffers.page_bytes))
             # With drafts, the next plan is seldom the plain one.
-            num_spare = 0 if beside or options.speculate else buffers.max_read_rows
-            self.num_pages = count_pages(
-                buffers.page_bytes, num_spare, context, options, team, beside
+            num_spare = 0 if beside or options.speculate else buffers.max_read_rows * num_groups
+            num_pages = count_pages(
+                buffers.page_bytes, num_spare, layout, context, options, team, beside
             )
-            spare = range(self.num_pages, self.num_pages + min(num_spare, self.num_pages))
-            self._foresight = Foresight(spare, context)
+            self.cache = layout._replace(num_pages=num_pages)
+            spare = range(num_pages, num_pages + min(num_spare, num_pages))
+            self._foresight = Foresight(spare, num_groups, context)
             buffers.take_pages(spare.stop)
             self._runner.warm_up()
             self._warm_up_sampler()
@@ -109,7 +114,7 @@ class CudaBackend:
         return results
 
     def follow(self) -> NoReturn:
-        """On every rank but the first: takes part in its steps."""
+        """Takes part in the first rank's steps, on each of the others."""
         decoder: msgspec.msgpack.Decoder[Any] = msgspec.msgpack.Decoder(Order)
         while True:
             self._runner.obey(decoder.decode(self.team.hear()))
@@ -165,7 +170,7 @@ def _run_of(segment: Segment) -> Run:
 def _rows_to_read(
     segments: list[Segment], first_rows: Iterable[int]
 ) -> tuple[list[int], list[int]]:
-    """The row of each result, and the token that the row was fed."""
+    """Returns the row of each result, and the token that the row was fed."""
     rows, fed = [], []
     for segment, first_row in zip(segments, first_rows, strict=True):
         num_picks = segment.num_results - len(segment.scored)

@@ -1,9 +1,8 @@
 """A step's rows, pages and attention tasks, as the one array of words that the kernels read.
 
-    directories   for each window and each kernel of attention: where its tasks start, and how many
-    rows          token, position, slot in the cache or -1, and row of LongRoPE's angles
-    pages         of each run
-    tasks         see `_Task`
+    directories   for each view and each kernel of attention: where its tasks start, and how many
+    rows          token, position, row of LongRoPE's angles, and each group's slot or -1
+    for each view the pages that each run sees, and the tasks; see `_Task`
 
 The first two have fixed places and the rest is found from them, so one graph serves any batch.
 """
@@ -11,6 +10,7 @@ The first two have fixed places and the rest is found from them, so one graph se
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
@@ -20,7 +20,6 @@ from numpy.typing import NDArray
 from lockstep.backends.cuda import tiles
 
 PAGE_SIZE = 16
-ROW_WORDS = 4
 DIRECTORY_WORDS = 6
 
 
@@ -28,10 +27,17 @@ class Run(NamedTuple):
     """Consecutive tokens of one sequence."""
 
     token_ids: list[int]
-    pages: list[int]
+    pages: list[list[int]]  # a table for each group of the KV cache
     start: int
     num_stored: int
     is_long: bool = False
+
+
+class View(NamedTuple):
+    """What some layers see of the KV cache."""
+
+    cache_group: int
+    window: int | None
 
 
 class _Task(NamedTuple):
@@ -44,17 +50,18 @@ class _Task(NamedTuple):
     first_partial: int
     num_parts: int
     first_position: int = 0  # of the first query
-    pages: int = 0  # where the run's are
+    pages: int = 0  # where the run's table would begin; the run's number until it is packed
     first_key: int = 0
     end_key: int = 0
 
 
 TASK_WORDS = len(_Task._fields)
+_PAGES_WORD = _Task._fields.index("pages")
 
 
 @dataclass(frozen=True)
 class BatchLayout:
-    windows: tuple[int | None, ...]  # each once
+    views: tuple[View, ...]  # each once
     group: int  # query heads for each KV head
     num_lanes: int  # programs for each task
     decode: tiles.QueryTile
@@ -64,51 +71,75 @@ class BatchLayout:
 
     @property
     def first_row_word(self) -> int:
-        return DIRECTORY_WORDS * len(self.windows)
+        return DIRECTORY_WORDS * len(self.views)
+
+    @cached_property
+    def num_cache_groups(self) -> int:
+        return 1 + max(view.cache_group for view in self.views)
+
+    @property
+    def row_words(self) -> int:
+        return 3 + self.num_cache_groups
 
     def count_words(self, max_runs: int, max_pages_of_run: int) -> int:
         max_whole = max_runs + self.max_rows * self.group // self.prefill.queries
         max_tasks = max_whole + self.max_partials + self.max_partials // 2  # parts and merges
-        task_words = len(self.windows) * max_tasks * TASK_WORDS
-        row_words = self.max_rows * ROW_WORDS
-        return self.first_row_word + row_words + max_runs * max_pages_of_run + task_words
+        view_words = max_runs * max_pages_of_run + max_tasks * TASK_WORDS
+        return self.first_row_word + self.max_rows * self.row_words + len(self.views) * view_words
 
     def pack(self, runs: Sequence[Run], num_rows: int) -> NDArray[np.int32]:
         """Returns the words. Rows past those of the runs store nothing and attend to nothing."""
         words = array("i", [0] * self.first_row_word)
-        row = 0
-        for token_ids, pages, start, num_stored, is_long in runs:
-            first_angles = self.max_rows if is_long else 0
-            for position, token_id in enumerate(token_ids, start):
-                page, offset = divmod(position, PAGE_SIZE)
-                slot = pages[page] * PAGE_SIZE + offset if position >= num_stored else -1
-                words.extend((token_id, position, slot, first_angles + row))
-                row += 1
-        words.extend([0, 0, -1, 0] * (num_rows - row))
-        page_starts = []
-        for run in runs:
-            page_starts.append(len(words))
-            words.fromlist(run.pages[: -(-(run.start + len(run.token_ids)) // PAGE_SIZE)])
+        self._pack_rows(words, runs, num_rows)
         directories = array("i")
-        for window in self.windows:
-            for tasks in self._share_out(self._whole_tasks(runs, page_starts, window)):
-                directories.extend((len(words), len(tasks)))
-                words.fromlist(list(chain.from_iterable(tasks)))
+        tasks: dict[int | None, list[NDArray[np.int32]]] = {}  # which groups of one window share
+        for cache_group, window in self.views:
+            if window not in tasks:
+                by_kernel = self._share_out(self._whole_tasks(runs, window))
+                tasks[window] = [np.fromiter(chain.from_iterable(x), np.int32) for x in by_kernel]
+            tables = self._pack_pages(words, runs, cache_group, window)
+            for own in map(np.copy, tasks[window]):
+                own[_PAGES_WORD::TASK_WORDS] = tables[own[_PAGES_WORD::TASK_WORDS]]
+                directories.extend((len(words), len(own) // TASK_WORDS))
+                words.frombytes(own.tobytes())
         words[: self.first_row_word] = directories
         return np.frombuffer(words, np.int32)
 
-    def _whole_tasks(
-        self, runs: Sequence[Run], page_starts: list[int], window: int | None
-    ) -> list[_Task]:
+    def _pack_rows(self, words: "array[int]", runs: Sequence[Run], num_rows: int) -> None:
+        row, num_groups = 0, self.num_cache_groups
+        for token_ids, pages, start, num_stored, is_long in runs:
+            first_angles, tables = self.max_rows if is_long else 0, pages[:num_groups]
+            for position, token_id in enumerate(token_ids, start):
+                words.extend((token_id, position, first_angles + row))
+                page, offset = divmod(position, PAGE_SIZE)
+                for table in tables:
+                    words.append(table[page] * PAGE_SIZE + offset if position >= num_stored else -1)
+                row += 1
+        words.extend([0, 0, 0, *[-1] * num_groups] * (num_rows - row))
+
+    @staticmethod
+    def _pack_pages(
+        words: "array[int]", runs: Sequence[Run], cache_group: int, window: int | None
+    ) -> NDArray[np.int32]:
+        """Adds only the pages that a run sees, and returns where each run's table would begin."""
+        starts = []
+        for run in runs:
+            first = max(0, run.start + 1 - window) // PAGE_SIZE if window else 0
+            end = -(-(run.start + len(run.token_ids)) // PAGE_SIZE)
+            starts.append(len(words) - first)
+            words.fromlist(run.pages[cache_group][first:end])
+        return np.array(starts, np.int32)
+
+    def _whole_tasks(self, runs: Sequence[Run], window: int | None) -> list[_Task]:
         """Returns the tasks with the longest first, so that none is left running alone."""
         tasks, base, size = [], 0, self.prefill.queries
-        for run, pages in zip(runs, page_starts, strict=True):
+        for index, run in enumerate(runs):
             num_queries = len(run.token_ids) * self.group
             for first in range(0, num_queries, size):
                 count, position = min(size, num_queries - first), run.start + first // self.group
                 end_key = run.start + (first + count - 1) // self.group + 1
                 first_key = max(0, position + 1 - (window or end_key))
-                tasks.append(_Task(base + first, count, 0, 1, position, pages, first_key, end_key))
+                tasks.append(_Task(base + first, count, 0, 1, position, index, first_key, end_key))
             base += num_queries
         return sorted(tasks, key=lambda task: task.first_key - task.end_key)
 

@@ -22,8 +22,11 @@ class Foreseen(NamedTuple):
 
 
 class Foresight:
-    def __init__(self, spare_pages: range, context: int) -> None:
-        self._spare_pages, self._context = spare_pages, context
+    def __init__(self, spare_pages: range, num_groups: int, context: int) -> None:
+        # For each sequence, one in every group of the KV cache.
+        starts = range(0, len(spare_pages) - num_groups + 1, num_groups)
+        self._spare_pages = [spare_pages[start : start + num_groups] for start in starts]
+        self._context = context
         self._runs: list[Run] = []
         self._rows: dict[tuple[int, int, int], int] = {}  # by position, token and the page before
         self._was_right = self._is_computed = False
@@ -40,7 +43,8 @@ class Foresight:
         self._runs = []
         if len(segments) <= len(self._spare_pages) and all(map(self._can_go_on, segments)):
             for segment, spare in zip(segments, self._spare_pages, strict=False):
-                pages = [*segment.pages, spare][: segment.stop // PAGE_SIZE + 1]
+                length = segment.stop // PAGE_SIZE + 1
+                pages = [[*x, page][:length] for x, page in zip(segment.pages, spare, strict=True)]
                 self._runs.append(Run([0], pages, segment.stop, segment.stop, segment.is_long))
         self._is_computed = self._was_right
         return self._runs if self._is_computed else []
@@ -48,7 +52,7 @@ class Foresight:
     def note(self, picks: Sequence[TokenScore]) -> None:
         """Takes the results of the step behind which it predicted."""
         for row, (run, pick) in enumerate(zip(self._runs, picks, strict=False)):
-            self._rows[run.start, pick.token_id, run.pages[(run.start - 1) // PAGE_SIZE]] = row
+            self._rows[run.start, pick.token_id, run.pages[0][(run.start - 1) // PAGE_SIZE]] = row
 
     def _can_go_on(self, segment: Segment) -> bool:
         is_plain = segment.sampling is not None and segment.num_results == 1
@@ -60,11 +64,12 @@ class Foresight:
             start = segment.start
             if not 0 < start == segment.stop - 1 == segment.num_stored or segment.scored:
                 break
-            last = (start - 1) // PAGE_SIZE
-            row = self._rows.get((start, segment.tokens[start], segment.pages[last]))
-            if row is None or (pages := self._runs[row].pages)[:last] != segment.pages[:last]:
+            last, table = (start - 1) // PAGE_SIZE, segment.pages[0]  # which tells the tokens
+            row = self._rows.get((start, segment.tokens[start], table[last]))
+            if row is None or self._runs[row].pages[0][:last] != table[:last]:
                 break
             foreseen.rows.append(row)
-            if pages[-1] != (own := segment.pages[start // PAGE_SIZE]):
-                foreseen.page_copies.append((pages[-1], own))
+            for written, own in zip(self._runs[row].pages, segment.pages, strict=True):
+                if written[-1] != own[start // PAGE_SIZE]:
+                    foreseen.page_copies.append((written[-1], own[start // PAGE_SIZE]))
         return foreseen

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import torch
 
-from lockstep.backends.cuda.batch import PAGE_SIZE
 from lockstep.backends.cuda.device import Device
 from lockstep.backends.cuda.kernels.launching import IS_INTERPRETED
 from lockstep.backends.cuda.team import Team
@@ -13,6 +12,7 @@ from lockstep.backends.loaded import LoadedBackend
 from lockstep.base.errors import ModelError, OptionError
 from lockstep.base.options import EngineOptions
 from lockstep.base.sizes import format_size
+from lockstep.engine.memory.layout import CacheLayout
 
 # What the driver takes later, for kernels and graphs. The interpreter has none.
 _RESERVED_BYTES = 0 if IS_INTERPRETED else 3 << 29
@@ -43,6 +43,7 @@ def refusing_overflow(options: EngineOptions) -> Iterator[None]:
 def count_pages(
     own_page_bytes: int,
     num_spare: int,
+    layout: CacheLayout,
     context: int,
     options: EngineOptions,
     team: Team,
@@ -56,15 +57,15 @@ def count_pages(
     most: int = min(team.collect(max(room - num_spare, room // 2)))
     page_bytes: int = sum(team.collect(own_page_bytes))
     if beside:
-        count = beside.num_pages
+        count = beside.cache.num_pages
     elif options.kv_cache_size is not None:
-        if (count := options.kv_cache_size // page_bytes) == 0:
+        if (count := options.kv_cache_size // page_bytes) < (least := layout.count_pages(1)):
             raise OptionError(
-                f"kv_cache_size must hold at least one page, which is {page_bytes} bytes "
+                f"kv_cache_size must hold at least one page, which is {least * page_bytes} bytes "
                 f"for this model, not {options.kv_cache_size}"
             )
     elif IS_INTERPRETED:
-        count = min(most, _INTERPRETED_CONTEXTS * -(-context // PAGE_SIZE))
+        count = min(most, _INTERPRETED_CONTEXTS * layout.count_pages(context))
     else:
         count = max(most - _SLACK_BYTES // own_page_bytes, most // 2)
         count //= 1 if options.speculate in (None, "ngram") else 2

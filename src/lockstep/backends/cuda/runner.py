@@ -9,13 +9,13 @@ from torch import Tensor
 
 from lockstep.backends.cuda import tiles
 from lockstep.backends.cuda.batch import Run
-from lockstep.backends.cuda.buffers import Buffers, pad_rows
+from lockstep.backends.cuda.buffers import MAX_RUNS, Buffers, pad_rows
 from lockstep.backends.cuda.kernels.launching import IS_INTERPRETED
 from lockstep.backends.cuda.kernels.pages import copy_pages
-from lockstep.backends.cuda.recorder import Op, record
+from lockstep.backends.cuda.lowering import Launch, Lowering
 from lockstep.backends.cuda.team import Team
 from lockstep.backends.cuda.weights import DeviceWeights
-from lockstep.models.spec import ModelSpec
+from lockstep.graph.graph import Graph
 
 
 class CopyPages(msgspec.Struct, tag=True):
@@ -39,12 +39,14 @@ Order = CopyPages | Compute | Read
 
 
 class Runner:
-    def __init__(
-        self, spec: ModelSpec, weights: DeviceWeights, buffers: Buffers, team: Team
-    ) -> None:
+    def __init__(self, graph: Graph, weights: DeviceWeights, buffers: Buffers, team: Team) -> None:
         self._buffers, self._team, self._device = buffers, team, buffers.device
-        body, tail, self.logits = record(spec, weights, buffers, team)
-        self._body, self._tail = _Stage(body), _Stage(tail)
+        lowered = Lowering(graph, weights, buffers, team)
+        self._body, self._tail, self.logits = (
+            _Stage(lowered.body),
+            _Stage(lowered.tail),
+            lowered.logits,
+        )
         team.take_gather_buffers()
 
     def warm_up(self) -> None:
@@ -61,8 +63,10 @@ class Runner:
         buffers = self._buffers
         match order:
             case CopyPages(pairs):
-                self._device.upload(np.array(pairs, np.int32).reshape(-1), buffers.page_pairs)
-                copy_pages(buffers.cache, buffers.page_pairs, len(pairs))
+                for start in range(0, len(pairs), MAX_RUNS):
+                    some = np.array(pairs[start : start + MAX_RUNS], np.int32)
+                    self._device.upload(some.reshape(-1), buffers.page_pairs)
+                    copy_pages(buffers.cache, buffers.page_pairs, len(some))
             case Compute(runs, takes_picks):
                 num_rows = pad_rows(sum(len(run.token_ids) for run in runs))
                 if num_rows > buffers.max_rows:  # the kernels would write past their buffers
@@ -79,10 +83,10 @@ class Runner:
 
 
 class _Stage:
-    def __init__(self, ops: list[Op]) -> None:
-        # First, to be freed first: the ops hold the team, and NCCL's end waits for its graphs'.
+    def __init__(self, launches: list[Launch]) -> None:
+        # First, to be freed first: launches hold the team, and NCCL's end waits for its graphs'.
         self._graphs: dict[int, Callable[[], None]] = {}
-        self._ops = ops
+        self._launches = launches
 
     def capture(
         self, max_rows: int, capture: Callable[[Callable[[], None]], Callable[[], None]]
@@ -96,5 +100,5 @@ class _Stage:
         if replay := self._graphs.get(num_rows):
             replay()
         else:
-            for op in self._ops:
-                op(num_rows)
+            for launch in self._launches:
+                launch(num_rows)

@@ -14,7 +14,9 @@ from lockstep.backends.stored import StoredWeights
 from lockstep.base.errors import ModelError
 from lockstep.base.progress import progress_bar
 from lockstep.checkpoint.tensors import BLOCKS, Tensor, Tensors
-from lockstep.models.spec import Matrix, Mixture, ModelSpec
+from lockstep.graph.graph import Graph
+from lockstep.graph.ops import Embed, Experts, RotateAndStore
+from lockstep.graph.weights import Matrix
 
 FLOAT_TYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 _BLOCK, _BLOCK_BYTES = BLOCKS["MXFP4"]
@@ -26,27 +28,19 @@ def padded(size: int, unit: int = tiles.DEPTH_STEP) -> int:
     return size + -size % unit
 
 
-def expert_stacks(mixture: Mixture) -> tuple[Stack, Stack]:
-    return tuple(x.up for x in mixture.experts), tuple(x.down for x in mixture.experts)
-
-
 class DeviceWeights:
     """Knows its size at once, and takes the memory in `load`."""
 
-    def __init__(self, spec: ModelSpec, tensors: Tensors) -> None:
+    def __init__(self, graph: Graph, tensors: Tensors) -> None:
         self.stored = StoredWeights(tensors, GATE_RUN)
-        tables = [(x,) for x in (spec.embedding, spec.position_embedding) if x]
-        stacks: list[Stack] = [*tables, (spec.head,)]
-        for layer in spec.layers:
-            stacks += [(layer.qkv,), (layer.attention_output,)]
-            if isinstance(layer.mlp, Mixture):
-                stacks += [(layer.mlp.router,), *expert_stacks(layer.mlp)]
-            else:
-                stacks += [(layer.mlp.up,), (layer.mlp.down,)]
+        tables = [(table,) for op in graph.all(Embed) for table in op.matrices]
+        stacks: list[Stack] = []
+        for op in graph.ops:
+            stacks += [op.ups, op.downs] if isinstance(op, Experts) else zip(op.matrices)
         self._formats = {stack: self._format_of(stack, stack in tables) for stack in stacks}
         self._loaded: dict[Stack, Weights] = {}
         self.num_bytes = sum(map(self._count_bytes, self._formats))
-        formats = Counter(self._formats[(layer.qkv,)] for layer in spec.layers)
+        formats = Counter(self._formats[(*op.x.matrices,)] for op in graph.all(RotateAndStore))
         # What the products' inputs are rounded to.
         self.input_format = formats.most_common()[0][0].replace("mxfp4", "bf16")
 
@@ -108,19 +102,18 @@ class DeviceWeights:
             if bias is not None:
                 own_bias = device.copy_of(self.stored.bias(matrix))
                 bias[index, : len(own_bias)] = own_bias
-        width = first.num_kept // (1 + first.gated)
-        return Weights(values, exponents, bias, width, first.gated)
+        return Weights(values, exponents, bias, len(first.columns), first.gated)
 
 
 def _take(some: Tensor, own: NDArray[np.bool_], device: Device) -> torch.Tensor:
-    """The bytes of those rows."""
+    """Returns the bytes of those rows."""
     return device.copy_of(np.ascontiguousarray(some.array[own]).view(np.uint8))
 
 
 def _repack_mxfp4(
     some: Tensor, own: NDArray[np.bool_], device: Device
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each row's codes and exponents, as `Weights` has them."""
+    """Returns each row's codes and exponents, as `Weights` has them."""
     packed = _take(some, own, device)
     if some.exponents:
         exponents = _take(some.exponents, own, device)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from lockstep.base.checks import shown
 from lockstep.base.errors import GenerationError
 from lockstep.engine.constraint import allows
+from lockstep.engine.memory.layout import CacheLayout
 from lockstep.engine.plan import Costs, Plan, Segment
 from lockstep.engine.request import Sampling, TokenScore
 
@@ -19,14 +20,11 @@ Decode = Callable[[Sequence[int]], str]  # only to quote an answer in an error
 class ScriptedBackend:
     costs = Costs(per_key=0.0, per_result=0.0)
 
-    def __init__(
-        self, next_token: NextToken, decode: Decode, page_size: int, num_pages: int
-    ) -> None:
+    def __init__(self, next_token: NextToken, decode: Decode, cache: CacheLayout) -> None:
         """The pages hold nothing, but the scheduler counts them as it does any others."""
         self._next_token = next_token
         self._decode = decode
-        self.page_size = page_size
-        self.num_pages = num_pages
+        self.cache = cache
 
     def run(self, plan: Plan) -> list[TokenScore]:
         return [self._pick(s, s.sampling) for s in plan.segments if s.sampling is not None]

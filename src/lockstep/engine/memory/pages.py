@@ -1,4 +1,4 @@
-"""Who holds which KV page, and the prefix cache: full pages, keyed on all tokens up to them.
+"""Counts each KV page's holders, and keeps the prefix cache: full pages, by all tokens up to them.
 
 Scored prompts also share the start of a page, since the choices of a question part anywhere. Other
 prompts do not: a client could then guess another's prompt one token at a time.
@@ -30,13 +30,8 @@ class CachedPage(msgspec.Struct, gc=False):  # or each full collection would wal
 
 
 class PagePool:
-    def __init__(
-        self, num_pages: int, page_size: int, prefix_cache: bool, short_context: int
-    ) -> None:
+    def __init__(self, num_pages: int) -> None:
         self.num_pages = num_pages
-        self.page_size = page_size
-        self.prefix_cache = prefix_cache
-        self.short_context = short_context  # see `TokenSequence`
         self._num_holders: list[int] = []  # grows as pages are first used
         self._free: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unheld, oldest first
@@ -47,9 +42,6 @@ class PagePool:
     @property
     def num_available(self) -> int:
         return self.num_pages - len(self._num_holders) + len(self._free) + len(self._idle)
-
-    def pages_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self.page_size)
 
     def num_holders(self, page: int) -> int:
         return self._num_holders[page]
@@ -67,13 +59,12 @@ class PagePool:
         self._num_holders[page] = 1
         return page
 
-    def hold(self, pages: list[int]) -> list[int]:
-        """Adds a holder to each page. Returns that holder's own list."""
+    def hold(self, pages: list[int]) -> None:
+        """Adds a holder to each page."""
         for page in pages:
             if self._num_holders[page] == 0:
                 del self._idle[page]
             self._num_holders[page] += 1
-        return pages.copy()
 
     def release(self, pages: list[int]) -> None:
         # Last page first: a prefix is of no use once an earlier page of it is evicted.
@@ -85,8 +76,11 @@ class PagePool:
                 else:
                     self._free.append(page)
 
+    def find(self, key: bytes) -> CachedPage | None:
+        return self._by_key.get(key)
+
     def match(self, keys: Iterable[bytes]) -> list[CachedPage]:
-        """The cached pages of the longest run of `keys` from the start."""
+        """Returns the cached pages of the longest run of `keys` from the start."""
         hits = []
         for key in keys:
             if (hit := self._by_key.get(key)) is None:
@@ -97,7 +91,7 @@ class PagePool:
     def match_scores(
         self, parent: bytes, token_ids: Sequence[int], num_alternatives: int
     ) -> tuple[CachedPage | None, int]:
-        """The scored page after `parent` that starts with the most of these ids, and how many."""
+        """Returns the scored page after `parent` that shares most of these ids, and how many."""
         siblings = self._scored_by_parent.get(parent, [])
         index = bisect.bisect(siblings, list(token_ids), key=CachedPage.scored_ids)
         best, most = None, 0
@@ -109,10 +103,14 @@ class PagePool:
         return best, most
 
     def publish(self, page: int, key: bytes) -> CachedPage:
-        """Offers a page that no longer changes. If an equal page is there, that one stays."""
-        if key not in self._by_key:
-            self._by_key[key] = self._by_page[page] = CachedPage(page, key)
-        return self._by_key[key]
+        """Offers a page that no longer changes, and returns the entry for its key."""
+        if (hit := self._by_key.get(key)) is None:
+            hit = self._by_key[key] = self._by_page[page] = CachedPage(page, key)
+        elif hit.page in self._idle:  # it could be evicted while this one is still in use
+            del self._idle[hit.page], self._by_page[hit.page]
+            self._free.append(hit.page)
+            hit.page, self._by_page[page] = page, hit
+        return hit
 
     def keep_scores(
         self,

@@ -43,7 +43,7 @@ class PromptLookup:
 
 
 def _longest_match(tokens: "array[int]") -> tuple[int, int]:
-    """The latest earlier place of a long run of the last tokens: its end and its length, or 0."""
+    """Returns the end and length of the latest earlier copy of the last tokens, or length 0."""
     data, size = tokens.tobytes(), tokens.itemsize
     end, found = len(tokens) - 1, 0
     for length in _MATCH_LENGTHS:
@@ -104,8 +104,9 @@ class DraftModel:
 
 def _mirrored(segment: Segment, picks: bool) -> Segment:
     """A step's last draft is never fed to this model, so if it was kept it has to be now."""
-    start = segment.start - segment.follows_draft
-    num_stored = start if segment.follows_draft else segment.num_stored
+    start, num_stored = segment.start, segment.num_stored
+    if segment.follows_draft:
+        start = num_stored = start - 1
     mirrored = Segment(segment.tokens, segment.pages, start, segment.stop, num_stored)
     mirrored.is_long = segment.is_long
     if picks:

@@ -5,8 +5,8 @@ from weakref import WeakKeyDictionary
 
 from lockstep.engine.choice import Choice
 from lockstep.engine.job import Job
+from lockstep.engine.memory.sequence import TokenSequence
 from lockstep.engine.plan import Plan
-from lockstep.engine.sequence import TokenSequence
 from lockstep.engine.speculation.policy import Draft
 
 # Once an answer has left what was expected, it gets this many drafts, and two more for each since.

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from lockstep.engine.choice import Choice
 from lockstep.engine.job import Job
+from lockstep.engine.memory.sequence import TokenSequence
 from lockstep.engine.plan import Costs, Plan, Segment
-from lockstep.engine.sequence import TokenSequence
 
 MAX_DRAFTS = 16
 _MAX_CHANCE = 0.97
@@ -58,7 +58,7 @@ class Drafter(Protocol):
         """Sees every plan, and gives each draft's first guess."""
 
     def guess(self, drafts: Sequence[Draft]) -> list[Guess | None]:
-        """The next guess for some of those drafts, which hold all their earlier ones."""
+        """Returns the next guess for some of those drafts, which hold all their earlier ones."""
 
 
 class Speculation:
@@ -93,7 +93,7 @@ class Speculation:
             draft.join(plan)
 
     def record(self, seconds: float) -> None:
-        """The time that the back end took. The least of many is what the machine's load spares."""
+        """Notes the back end's time. It keeps the least, which other load has disturbed least."""
         seconds = max(seconds, 1e-6)
         if self._num_tokens <= _FEW_TOKENS:
             self._least_seconds = min(self._least_seconds or seconds, seconds)
@@ -124,7 +124,8 @@ class Speculation:
                 self._rows += cost
                 self._tokens += chance
                 self._num_tokens += 1
-                growing += [draft] * (len(draft.token_ids) < MAX_DRAFTS)
+                if len(draft.token_ids) < MAX_DRAFTS:
+                    growing.append(draft)
         return growing
 
     def _is_worth_a_round(self, drafts: Sequence[Draft]) -> bool:
@@ -135,7 +136,7 @@ class Speculation:
         return is_worth
 
     def _pays(self, tokens: float, rows: float, overhead: float = 0) -> bool:
-        """Whether the step would give more tokens a second with these."""
+        """Returns whether the step would give more tokens a second with these."""
         # A step takes the time of reading the weights or that of its rows, whichever is far more.
         now = math.hypot(self._free_rows, self._rows) + self._overhead
         then = math.hypot(self._free_rows, self._rows + rows) + self._overhead + overhead

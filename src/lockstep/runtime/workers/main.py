@@ -49,7 +49,7 @@ def main(listener: int) -> NoReturn:
 def _load(recipe: str) -> tuple[EngineCore, Ready, Callable[[], str | None]]:
     blueprint = follow_recipe(recipe)
     options, helpers = blueprint.options, ThreadPoolExecutor(_NUM_COMPILERS)
-    grammars = GrammarCompiler(blueprint.source.tokenizer, blueprint.spec.vocab_size)
+    grammars = GrammarCompiler(blueprint.source.tokenizer, blueprint.graph.vocab_size)
     backend = load_backend(blueprint)
     capacity = Capacity.of(backend)
     model = build_model(blueprint, capacity)

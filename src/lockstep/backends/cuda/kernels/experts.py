@@ -58,7 +58,12 @@ def _route(
 
 
 def combine(
-    results: Tensor, shares: Tensor, residual: Tensor, out: Tensor, counts: Tensor, num_rows: int
+    results: Tensor,
+    shares: Tensor,
+    residual: Tensor | None,
+    out: Tensor,
+    counts: Tensor,
+    num_rows: int,
 ) -> None:
     """Adds a token's results, its best expert's first. Clears `counts` for the next layer."""
     width = out.shape[1]
@@ -87,7 +92,8 @@ def _combine(
         picks = rows * num_active + place
         share = tl.load(shares + picks, rows < num_rows, 0.0)
         sums += share * tl.load(results + picks * stride + columns, inside, 0.0)
-    sums += tl.load(residual + rows * stride + columns, inside, 0.0)
+    if residual is not None:
+        sums += tl.load(residual + rows * stride + columns, inside, 0.0)
     tl.store(out + rows * stride + columns, sums, inside)
     experts = tl.arange(0, triton.next_power_of_2(num_experts))
     tl.store(counts + experts, 0, (experts < num_experts) & (tl.program_id(0) == 0))

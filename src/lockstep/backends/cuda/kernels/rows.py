@@ -1,4 +1,4 @@
-"""Kernels that take a row at a time: looking rows up, and norms."""
+"""Kernels that take a row at a time: looking rows up, norms and scaling."""
 
 import triton
 import triton.language as tl
@@ -6,6 +6,8 @@ from torch import Tensor
 
 from lockstep.backends.cuda import tiles
 from lockstep.backends.cuda.kernels.launching import await_inputs, launch
+
+_SCALED_AT_ONCE = 1024
 
 
 def row_tile(width: int) -> tuple[int, int]:
@@ -99,3 +101,24 @@ def _normalize(
 @triton.jit
 def inverse_rms(rows: tl.tensor, width: tl.constexpr, epsilon: tl.constexpr) -> tl.tensor:
     return 1.0 / tl.sqrt_rn(tl.sum(rows * rows, 1, keep_dims=True) / width + epsilon)
+
+
+def scale(x: Tensor, factor: float, residual: Tensor | None, out: Tensor, num_rows: int) -> None:
+    """Writes `x * factor + residual`. All three have whole rows of one width."""
+    width = out.shape[1]
+    grid = (triton.cdiv(num_rows * width, _SCALED_AT_ONCE),)
+    launch(_scale, grid, x, residual, out, num_rows, factor, width, _SCALED_AT_ONCE)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _scale(
+    x: tl.tensor, residual: tl.tensor, out: tl.tensor, num_rows: tl.tensor,
+    factor: tl.constexpr, width: tl.constexpr, tile: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs()
+    places = tl.program_id(0).to(tl.int64) * tile + tl.arange(0, tile)
+    inside = places < num_rows.to(tl.int64) * width
+    scaled = tl.load(x + places, inside, 0.0) * factor
+    if residual is not None:
+        scaled += tl.load(residual + places, inside, 0.0)
+    tl.store(out + places, scaled.to(out.dtype.element_ty), inside)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from lockstep.backends.cpu.backend import CpuBackend
 from lockstep.engine.request import Request
-from lockstep.models.work import Work
+from lockstep.graph.work import Work
 from lockstep.tools.verify.model.subject import Subject
 from lockstep.tools.verify.rows import Trial
 
@@ -35,7 +35,7 @@ def instruction_set(subject: Subject, isa: str, before: str) -> Trial:
         return Trial([], "these kernels failed their check at load, and are not used", False)
     requests: Sequence[Request] = subject.cases
     if isa == "scalar":
-        work = Work.of(subject.spec)
+        work = Work.of(subject.graph)
         budget = _SCALAR_MULTIPLIES * backend.num_threads / (work.per_token + work.per_reading)
         requests = _within(requests, int(budget))
     return _trial(subject, requests, f"in place of {before}", True)

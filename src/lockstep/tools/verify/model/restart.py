@@ -71,7 +71,8 @@ def _answer(
         nonlocal num_tokens, victim
         for update in updates:
             inbox.put((update, engine.load.num_restarts))
-            num_tokens += len(update.tokens) * (update.request_id == requests[0].id)
+            if update.request_id == requests[0].id:
+                num_tokens += len(update.tokens)
         if victim and num_tokens >= _TOKENS_BEFORE_THE_KILL:
             with contextlib.suppress(psutil.NoSuchProcess):
                 victim.kill()

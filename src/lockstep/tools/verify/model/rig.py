@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from lockstep.base.errors import GenerationError
 from lockstep.engine.engine import Engine
-from lockstep.engine.plan import Backend, Plan, short_context_of
+from lockstep.engine.memory.sequence import TokenSequence
+from lockstep.engine.plan import Backend, Plan
 from lockstep.engine.request import Request, TokenScore, Update
-from lockstep.engine.sequence import TokenSequence
 from lockstep.engine.speculation.policy import Drafter
 from lockstep.tools.verify.rows import NotApplicableError
 
@@ -46,8 +46,7 @@ class _Watched:
 
     def __init__(self, backend: Backend, num_pages: int) -> None:
         self._backend = backend
-        self.page_size, self.num_pages, self.costs = backend.page_size, num_pages, backend.costs
-        self.short_context = short_context_of(backend)
+        self.cache, self.costs = backend.cache._replace(num_pages=num_pages), backend.costs
         self.steps: list[Step] = []
 
     def run(self, plan: Plan) -> list[TokenScore]:
@@ -69,12 +68,12 @@ class Rig:
         drafter: Drafter | None = None,
     ) -> None:
         require_pages(backend, num_pages or 0)
-        watched = _Watched(backend, num_pages or backend.num_pages)
+        watched = _Watched(backend, num_pages or backend.cache.num_pages)
         self._engine = Engine(watched, max_batch_tokens, prefix_cache, drafter)
         self.steps = watched.steps
 
     def together(self, requests: Sequence[Request], *, stagger: int = 0) -> Results:
-        """Each arrives `stagger` steps after the one before."""
+        """Answers them in one batch. Each arrives `stagger` steps after the one before."""
         engine, scheduler = self._engine, self._engine.scheduler
         outcomes: defaultdict[int, Outcome] = defaultdict(Outcome)
 
@@ -97,15 +96,12 @@ class Rig:
         return [result for request in requests for result in self.together([request])]
 
     def count_cached_pages(self, request: Request) -> int:
-        """Of its prompt."""
-        pool = self._engine.scheduler.pool
-        return len(pool.match(TokenSequence(request.prompt, pool).page_keys()))
-
-
-def count_pages(backend: Backend, num_tokens: int) -> int:
-    return -(-num_tokens // backend.page_size)
+        """Returns how many of its prompt's pages it could take from the cache."""
+        memory = self._engine.scheduler.memory
+        return memory.match(TokenSequence(request.prompt, memory.layout))
 
 
 def require_pages(backend: Backend, num_pages: int) -> None:
-    if num_pages > backend.num_pages:
-        raise NotApplicableError(f"it needs a KV cache of {num_pages * backend.page_size} tokens")
+    if num_pages > backend.cache.num_pages:
+        num_tokens = backend.cache.count_tokens(num_pages)
+        raise NotApplicableError(f"it needs a KV cache of {num_tokens} tokens")

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from lockstep.engine.request import Request, Sampling
 from lockstep.tools.verify.model.cases import NUM_ALTERNATIVES
-from lockstep.tools.verify.model.rig import Results, Rig, count_pages
+from lockstep.tools.verify.model.rig import Results, Rig
 from lockstep.tools.verify.model.subject import Subject
 from lockstep.tools.verify.rows import Trial
 
@@ -45,7 +45,7 @@ def scoring(subject: Subject) -> Trial:
 
 def cache_hits(subject: Subject) -> Trial:
     rig = subject.rig(prefix_cache=True)
-    cases = [case for case in subject.cases if len(case.prompt) > subject.backend.page_size]
+    cases = [case for case in subject.cases if len(case.prompt) > subject.backend.cache.page_size]
     # Each leaves the start of its prompt, or the whole of it.
     starts = [replace(case, prompt=case.prompt[:-10]) for case in cases[::2]] + cases[1::2]
     rig.together([replace(start, max_tokens=0) for start in starts])
@@ -59,7 +59,8 @@ def eviction(subject: Subject) -> Trial:
     """Two pairs take turns in a cache that is too small for both."""
     cases, backend = subject.cases, subject.backend
     first, second = [cases.greedy, cases.refrain_sampled], [cases.sampled, cases.refrain_greedy]
-    size = sum(count_pages(backend, len(x.prompt) + x.max_tokens) for x in second) + 1
+    size = sum(backend.cache.count_pages(len(x.prompt) + x.max_tokens) for x in second)
+    size += backend.cache.count_pages(1)
     rig = subject.rig(prefix_cache=True, num_pages=size)
     rig.together([replace(case, max_tokens=1) for case in first])
     num_before = sum(map(rig.count_cached_pages, first))
@@ -75,7 +76,8 @@ def preemption(subject: Subject) -> Trial:
     cases, backend = subject.cases, subject.backend
     results: Results = []
     for pair in [cases.greedy, cases.refrain_sampled], [cases.sampled, cases.refrain_greedy]:
-        size = sum(count_pages(backend, len(case.prompt)) for case in pair) + 1
+        size = sum(backend.cache.count_pages(len(case.prompt)) for case in pair)
+        size += backend.cache.count_pages(1)
         results += subject.rig(prefix_cache=True, num_pages=size).together(pair)
     count = sum(outcome.was_interrupted for _, outcome in results)
     evidence = f"{count} answers gave up their pages midway, and were resumed"

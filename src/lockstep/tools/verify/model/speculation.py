@@ -7,7 +7,7 @@ from lockstep.engine.request import TokenScore
 from lockstep.engine.speculation.drafters import DraftModel, PromptLookup
 from lockstep.loading.starting import load_drafter
 from lockstep.tools.verify.model.cases import is_sampled
-from lockstep.tools.verify.model.rig import Results, count_pages, require_pages
+from lockstep.tools.verify.model.rig import Results, require_pages
 from lockstep.tools.verify.model.subject import Subject
 from lockstep.tools.verify.rows import Trial
 
@@ -27,7 +27,7 @@ def draft_model(subject: Subject) -> Trial:
     if options.speculate not in (None, "ngram"):
         rig = subject.rig(drafter=load_drafter(subject.model, backend, options))
         return _trial(subject, rig.one_by_one(requests), f"by {options.speculate}: ")
-    size = max(count_pages(backend, len(x.prompt) + x.max_tokens) for x in requests)
+    size = max(backend.cache.count_pages(len(x.prompt) + x.max_tokens) for x in requests)
     require_pages(backend, 2 * size)
     drafter = DraftModel(_Understudy(backend, size), subject.model.max_context, _CLAIMED_ROUND_COST)
     rig = subject.rig(num_pages=size, drafter=drafter)
@@ -49,11 +49,14 @@ class _Understudy:
 
     def __init__(self, backend: Backend, num_pages: int) -> None:
         self._backend = backend
-        self.page_size, self.num_pages, self.costs = backend.page_size, num_pages, backend.costs
+        self.cache, self.costs = backend.cache._replace(num_pages=num_pages), backend.costs
 
     def run(self, plan: Plan) -> list[TokenScore]:
-        offset = self.num_pages
-        segments = [replace(s, pages=[page + offset for page in s.pages]) for s in plan.segments]
+        offset = self.cache.num_pages
+        segments = [
+            replace(s, pages=[[page + offset for page in table] for table in s.pages])
+            for s in plan.segments
+        ]
         copies = [(source + offset, target + offset) for source, target in plan.page_copies]
         picks = self._backend.run(Plan(segments, copies))
         return [

@@ -24,9 +24,9 @@ class Subject:
         blueprint = read_blueprint(name, options)
         self.name, self.options = name, blueprint.options
         self.backend = load_backend(blueprint)
-        self.spec = blueprint.spec
+        self.graph = blueprint.graph
         self.model = build_model(blueprint, Capacity.of(self.backend))
-        writer = cases.CaseWriter(self.model, blueprint.source.spec.max_context)
+        writer = cases.CaseWriter(self.model, blueprint.source.graph.max_context)
         self.cases, self.neighbours = writer.cases(), writer.neighbours()
         rig = self.rig()
         self.alone = {request.id: own.tokens for request, own in rig.one_by_one(self.cases)}

@@ -1,4 +1,4 @@
-"""RoPE from a GGUF file's settings, and from the tensors in which its converter left factors."""
+"""Reads RoPE from a GGUF file's settings, and from the tensors that hold some of its factors."""
 
 import math
 from dataclasses import replace
@@ -7,8 +7,9 @@ from typing import Any
 from lockstep.base.errors import ModelError
 from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.tensors import Tensors
-from lockstep.models.gguf_settings import Settings
-from lockstep.models.rope import Rope, make_rope, slowed
+from lockstep.graph.ops import Rope
+from lockstep.models.gguf.settings import Settings
+from lockstep.models.rope import make_rope, slowed
 
 # The converter also fills it from a config's attn_factor, which transformers does not apply.
 # llama.cpp reads it for none of these architectures.
@@ -46,7 +47,7 @@ def read_gguf_rope(
 
 
 def _read_scaling(settings: Settings, trained_context: int, yarn_truncates: bool) -> dict[str, Any]:
-    """As transformers would have it."""
+    """Returns the scaling in transformers' keys."""
     kind = settings.choice("rope.scaling.type", ["none", "linear", "yarn", "longrope"], "linear")
     factor_key = "rope.scaling.factor" if "rope.scaling.factor" in settings else "rope.scale_linear"
     settings.skip(factor_key)

@@ -1,0 +1,108 @@
+#include "ops/rotary.h"
+
+#include <algorithm>
+
+#include "base/precise.h"
+
+namespace lockstep {
+namespace {
+
+constexpr float kNoBias[kMaxHeadSize] = {};
+constexpr int kBlockPositions = 2 * kPageSize;  // whole pages, so that no two threads share one
+
+}  // namespace
+
+int Rotary::add_layer(RotaryLayer settings, int width) {
+  const int size = settings.head_size;
+  int num_kv_heads = 0;
+  if (settings.cache_layer) {
+    const CacheLayer& stored = cache_.layer(*settings.cache_layer);
+    num_kv_heads = stored.num_heads;
+    require(size == stored.head_size && settings.num_heads % num_kv_heads == 0,
+            "the queries do not suit the cache");
+  }
+  require(0 < size && size <= kMaxHeadSize, "unsupported head size");
+  require(width == (settings.num_heads + 2 * num_kv_heads) * size, "wrong projection width");
+  const Rope& rope = settings.rope;
+  require(2 * std::ssize(rope.frequencies) <= size, "too many RoPE frequencies");
+  require(rope.long_frequencies.empty() || rope.long_frequencies.size() == rope.frequencies.size(),
+          "each RoPE frequency needs a long one");
+  for (std::vector<float>* gains : {&settings.query_gains, &settings.key_gains}) {
+    if (gains->empty()) continue;
+    require(std::ssize(*gains) == size, "wrong norm width");
+    gains->resize(round_up(size, kLanes));
+  }
+  const auto angles = std::ranges::find(angles_, rope, &Angles::rope);
+  layers_.push_back({settings, num_kv_heads,
+                     angles == angles_.end() ? angles_.emplace_back(Angles{rope}) : *angles});
+  return static_cast<int>(layers_.size()) - 1;
+}
+
+void Rotary::begin_step(std::span<const Segment> segments) {
+  blocks_.clear();
+  int num_rows = 0;
+  for (const Segment& segment : segments) {
+    for (int start = segment.start; start < segment.stop;) {
+      const int stop = least(segment.stop, round_up(start + 1, kBlockPositions));
+      blocks_.push_back({&segment, num_rows, start, stop});
+      num_rows += stop - start;
+      start = stop;
+    }
+  }
+  for (Angles& angles : angles_) compute_angles(angles, num_rows);
+}
+
+void Rotary::compute_angles(Angles& angles, int num_rows) const {
+  const Rope& rope = angles.rope;
+  const size_t num_pairs = rope.frequencies.size();
+  angles.rows.resize(num_rows * 2 * num_pairs);
+  runtime_.pool.for_each(static_cast<int>(blocks_.size()), [&](int index, int) {
+    const Block& block = blocks_[index];
+    const bool is_long = block.segment->is_long && !rope.long_frequencies.empty();
+    const std::vector<float>& frequencies = is_long ? rope.long_frequencies : rope.frequencies;
+    float* row = angles.rows.data() + block.first_row * 2 * num_pairs;
+    for (int position = block.start; position < block.stop; ++position, row += 2 * num_pairs) {
+      for (size_t i = 0; i < num_pairs; ++i) {
+        // The angle is rounded to a float, as it was when these models were trained.
+        const auto [sin, cos] = precise::sincos(static_cast<float>(position) * frequencies[i]);
+        row[i] = static_cast<float>(cos) * rope.amplitude;
+        row[num_pairs + i] = static_cast<float>(sin) * rope.amplitude;
+      }
+    }
+  });
+}
+
+void Rotary::apply(int index, Rows& qkv) const {
+  const Layer& layer = layers_[index];
+  const int num_blocks = static_cast<int>(blocks_.size());
+  runtime_.pool.for_each(num_blocks * std::max(1, layer.num_kv_heads), [&](int task, int) {
+    apply_block(layer, blocks_[task % num_blocks], task / num_blocks, qkv);
+  });
+}
+
+void Rotary::apply_block(const Layer& layer, const Block& block, int kv_head, Rows& qkv) const {
+  const Kernels& kernels = runtime_.kernels;
+  const int size = layer.head_size, group = layer.num_heads / std::max(1, layer.num_kv_heads);
+  const int num_pairs = static_cast<int>(layer.rope.frequencies.size());
+  for (int position = block.start; position < block.stop; ++position) {
+    const int row = block.first_row + position - block.start;
+    const float* cos = layer.angles.rows.data() + static_cast<size_t>(row) * 2 * num_pairs;
+    const auto prepare = [&](float* head, const std::vector<float>& gains) {
+      if (!gains.empty()) {
+        kernels.normalize(head, {gains.data(), kNoBias, size, layer.epsilon, false}, head);
+      }
+      kernels.rotate(head, cos, cos + num_pairs, num_pairs);
+    };
+    for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
+      prepare(qkv.row(row) + head * size, layer.query_gains);
+    }
+    if (!layer.cache_layer || position < block.segment->num_stored) continue;
+    float* key = qkv.row(row) + (layer.num_heads + kv_head) * size;
+    prepare(key, layer.key_gains);
+    const auto& pages = block.segment->pages[cache_.layer(*layer.cache_layer).group];
+    cache_.store(kernels, pages[position / kPageSize], *layer.cache_layer, kv_head,
+                 position % kPageSize, key, key + layer.num_kv_heads * size);
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,130 @@
+"""Lowers a graph to a native program, by one table from op to kernel."""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from lockstep import _native
+from lockstep.backends.cpu.weights import PackedWeights
+from lockstep.graph import ops
+from lockstep.graph.buffers import assign_buffers
+from lockstep.graph.graph import Graph
+from lockstep.graph.memory import layers_of
+from lockstep.graph.weights import Matrix
+
+
+def cache_layers(graph: Graph) -> list[_native.CacheLayer]:
+    layers = layers_of(graph).values()
+    return [_native.CacheLayer(x.group, x.num_heads, x.head_size) for x in layers]
+
+
+class Lowering:
+    def __init__(self, graph: Graph, weights: PackedWeights, program: _native.Program) -> None:
+        """Adds the graph's ops to an empty program."""
+        self.products: list[Matrix] = []  # the matrices that it multiplies by, in order
+        self._weights, self._stored, self._program = weights, weights.stored, program
+        self._layers = {op: index for index, op in enumerate(layers_of(graph))}
+        self._buffers = assign_buffers(graph, attrgetter("width"), program.add_buffer)
+        for op in graph.ops:
+            KERNELS[type(op)](self, op)
+
+    def embed(self, op: ops.Embed) -> None:
+        table = self._weights[op.table], op.table.columns.start, op.table.num_outputs
+        positions = self._weights[op.positions] if op.positions else None
+        self._program.add_embedding(*table, op.scale, positions, self._buffers[op])
+
+    def norm(self, op: ops.Norm) -> None:
+        gains = self._stored.vector(op.gains)
+        bias = self._stored.vector(op.bias) if op.bias else np.zeros_like(gains)
+        settings = gains, bias, op.epsilon, op.bias is not None
+        self._program.add_norm(self._buffers[op.x], *settings, *self._ending(op))
+
+    def scale(self, op: ops.Scale) -> None:
+        self._program.add_scale(self._buffers[op.x], op.factor, *self._ending(op))
+
+    def linear(self, op: ops.Linear) -> None:
+        residual, output = self._ending(op)
+        for linear in self._linears(op.matrix, op.activation):
+            self._program.add_linear(self._buffers[op.x], linear, residual, output)
+            if op.matrix.gated:  # any second piece has the values, which multiply the gates
+                residual = output
+
+    def experts(self, op: ops.Experts) -> None:
+        mlps = [
+            (self._linears(up, op.activation), self._linears(down)[0])
+            for up, down in zip(op.ups, op.downs, strict=True)
+        ]
+        inputs = self._buffers[op.x], self._buffers[op.scores]
+        columns = _columns(op.ups[0].columns), _columns(op.downs[0].columns)
+        routing = op.num_active, op.renormalizes
+        self._program.add_mixture(*inputs, mlps, *routing, *columns, *self._ending(op))
+
+    def rotate_and_store(self, op: ops.RotateAndStore) -> None:
+        layer = _native.RotaryLayer(len(op.heads), op.head_size, self._layers.get(op))
+        if rope := op.rope:
+            layer.rope = _native.Rope(rope.frequencies, rope.amplitude, rope.long_frequencies)
+        if gains := [self._stored.vector(x).tolist() for x in op.gains]:
+            layer.query_gains, layer.key_gains, layer.epsilon = gains[0], gains[-1], op.epsilon
+        self._program.add_rotary(self._buffers[op], layer)
+
+    def attend(self, op: ops.Attend) -> None:
+        layer = _native.AttentionLayer(len(op.heads), self._layers[op.cache], op.scale)
+        layer.first_column = op.columns.start
+        if op.memory.window:
+            layer.window = op.memory.window
+        if op.sinks:
+            layer.sinks = self._stored.vector(op.sinks)[op.heads].tolist()
+        self._program.add_attention(self._buffers[op.queries], layer, self._buffers[op])
+
+    def gather(self, op: ops.Gather) -> None:
+        self._program.add_gather(self._buffers[op], _columns(op.own))
+
+    def select(self, op: ops.Select) -> None:
+        self._program.add_selection(self._buffers[op.x], self._buffers[op])
+
+    def head(self, op: ops.Head) -> None:
+        self._program.set_head(self._buffers[op.x], self._linears(op.matrix)[0], op.width)
+
+    def _ending(
+        self, op: ops.Norm | ops.Scale | ops.Linear | ops.Experts
+    ) -> tuple[int | None, int]:
+        """Returns the buffers of the residual and of the output."""
+        return self._buffers[op.residual] if op.residual else None, self._buffers[op]
+
+    def _linears(self, matrix: Matrix, activation_name: str = "identity") -> list[_native.Linear]:
+        """Returns a product for each piece. If gates and values are apart, there are two."""
+        pieces, activation = self._weights.pieces(matrix), _native.Activation[activation_name]
+        self.products += pieces
+        linears: list[_native.Linear] = []
+        column = matrix.columns.start
+        for piece in pieces:
+            weights = self._weights[piece], self._stored.bias(piece)
+            if matrix.gated and linears:
+                linear = _native.Linear(
+                    *weights, activation.beside_gate, multiplies_residual=True, first_column=column
+                )
+            else:
+                linear = _native.Linear(*weights, activation, piece.gated, first_column=column)
+            linears.append(linear)
+            column += 0 if matrix.gated else piece.num_kept
+        return linears
+
+
+KERNELS: dict[type[ops.Op], Callable[[Lowering, Any], None]] = {
+    ops.Embed: Lowering.embed,
+    ops.Norm: Lowering.norm,
+    ops.Scale: Lowering.scale,
+    ops.Linear: Lowering.linear,
+    ops.Experts: Lowering.experts,
+    ops.RotateAndStore: Lowering.rotate_and_store,
+    ops.Attend: Lowering.attend,
+    ops.Gather: Lowering.gather,
+    ops.Select: Lowering.select,
+    ops.Head: Lowering.head,
+}
+
+
+def _columns(own: range) -> _native.Columns:
+    return _native.Columns(own.start, own.stop)

@@ -1,0 +1,93 @@
+"""A run of tokens, how many of them are computed, and the page tables of their keys and values."""
+
+import functools
+import hashlib
+import sys
+from array import array
+from collections.abc import Iterable
+from copy import copy
+from typing import Self
+
+from lockstep.engine.memory.layout import CacheLayout
+
+
+@functools.lru_cache(maxsize=1)  # the choices of one prompt ask one after the other
+def _chain_keys(parent: bytes, content: bytes, page_bytes: int) -> tuple[bytes, ...]:
+    keys = [parent]
+    for stop in range(page_bytes, len(content) + 1, page_bytes):
+        keys.append(hashlib.sha256(keys[-1] + content[stop - page_bytes : stop]).digest())
+    return tuple(keys[1:])
+
+
+class TokenSequence:
+    """Only `MemoryManager` changes its pages and its counts.
+
+    With LongRoPE, a token that follows more than `short_context` others is predicted with the
+    long factors, for all of them. So a sequence that grows that long is computed again.
+    """
+
+    __slots__ = (
+        "_keys",
+        "_root",
+        "first_held",
+        "inherited_page",
+        "is_long",
+        "max_stop",
+        "num_computed",
+        "num_slots",
+        "num_stored",
+        "pages",
+        "tokens",
+    )
+
+    def __init__(
+        self, tokens: Iterable[int], layout: CacheLayout, salt: bytes = b"", is_scored: bool = False
+    ) -> None:
+        self.tokens = array("i", tokens)
+        # A table for each group. Entries before its `first_held` are pages that a sliding window
+        # has left: they keep the others in place, and may be another sequence's by now.
+        self.pages: list[list[int]] = [[] for _ in layout.windows]
+        self.first_held = [0] * len(layout.windows)
+        self.num_slots = 0  # the positions that every table reaches
+        self.num_computed = 0
+        # Ahead of num_computed after a cache hit, if a row is computed again for its logits.
+        self.num_stored = 0
+        # After a fork: the first group's partly filled page, which its siblings may hold too.
+        self.inherited_page: int | None = None
+        self._keys: list[bytes] = []
+        # Longer than a key, so that no salt can pose as the key of someone's earlier page.
+        self._root = hashlib.sha512(salt).digest()
+        self.is_long = False
+        self.max_stop = layout.short_context or sys.maxsize  # how far its present factors serve
+        if len(self.tokens) > self.max_stop and not is_scored:  # the first scores need short ones
+            self.switch_to_long()
+
+    @property
+    def num_pending(self) -> int:
+        return len(self.tokens) - self.num_computed
+
+    @property
+    def needs_long(self) -> bool:
+        return self.num_computed == self.max_stop < len(self.tokens)
+
+    def switch_to_long(self) -> None:
+        """Takes the long factors. Pages that were computed without them must be released first."""
+        self.is_long, self.max_stop = True, sys.maxsize
+        self._keys, self._root = [], self._root + b"long"
+
+    def page_keys(self, page_size: int) -> list[bytes]:
+        """Returns the cache key of each full page."""
+        start, stop = len(self._keys) * page_size, min(len(self.tokens), self.max_stop)
+        if stop - start >= page_size:
+            parent = self._keys[-1] if self._keys else self._root
+            content = self.tokens[start:stop].tobytes()
+            self._keys += _chain_keys(parent, content, page_size * self.tokens.itemsize)
+        return self._keys
+
+    def extended(self, token_id: int) -> Self:
+        """Returns a copy with one more token, which lists the same pages."""
+        child = copy(self)
+        child.tokens = self.tokens + array("i", [token_id])
+        child.pages = [table.copy() for table in self.pages]
+        child.first_held, child._keys = self.first_held.copy(), self._keys.copy()
+        return child

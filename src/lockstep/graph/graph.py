@@ -1,0 +1,102 @@
+"""The graph of a whole model, and the walk over it that every pass uses."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self, TypeVar
+
+from lockstep.graph.ops import Embed, Head, Op, Rope, Rotate, RotateAndStore, Select
+from lockstep.graph.weights import Matrix
+from lockstep.media.modalities import Layout
+
+SomeOp = TypeVar("SomeOp", bound=Op)
+
+
+@dataclass(frozen=True)
+class Graph:
+    head: Head
+    max_context: int
+    # Other spellings of the tensors' names: if a name is absent, each (old, new) is tried in it.
+    renames: tuple[tuple[str, str], ...] = ()
+    kv_dtype: str = "f16"  # the default
+    layout: Layout | None = None  # if the family's ids are not text
+    windows: tuple[int | None, ...] = (None,)  # of each KV cache group; see `memory.py`
+
+    @cached_property
+    def ops(self) -> list[Op]:
+        """Returns the ops in the order of running: first those on every row, then the rest."""
+        ops = ancestors([self.head])
+        return ancestors([*(op.x for op in ops if isinstance(op, Select)), self.head])
+
+    def all(self, kind: type[SomeOp]) -> list[SomeOp]:
+        return [op for op in self.ops if isinstance(op, kind)]
+
+    def rewrite(self, change: Callable[[Op], Op]) -> Self:
+        """Replaces each op by what `change` makes of it. Its inputs are replaced before it."""
+        new: dict[Op, Op] = {}
+        for op in self.ops:
+            new[op] = change(rewired(op, new))
+        return self.with_head(new[self.head])
+
+    def with_head(self, head: Op) -> Self:
+        assert isinstance(head, Head)
+        return replace(self, head=head)
+
+    @property
+    def matrices(self) -> list[Matrix]:
+        """Returns each matrix once, in the order of use."""
+        return list(dict.fromkeys(matrix for op in self.ops for matrix in op.matrices))
+
+    @cached_property
+    def embedding(self) -> Matrix:
+        return next(op.table for op in self.all(Embed) if not op.by_position)
+
+    @property
+    def vocab_size(self) -> int:
+        return self.embedding.num_outputs
+
+    @property
+    def is_tied(self) -> bool:
+        return self.head.matrix == self.embedding
+
+    @property
+    def ropes(self) -> list[Rope]:
+        return [op.rope for op in self.ops if isinstance(op, Rotate | RotateAndStore) and op.rope]
+
+    @property
+    def short_context(self) -> int:
+        """Returns the length past which LongRoPE's long factors apply, or 0 if none do."""
+        switching = (x for x in self.ropes if x.long_frequencies != x.frequencies)
+        return max((rope.short_context for rope in switching), default=0)
+
+    def __str__(self) -> str:
+        """Lists the ops, one to a line, with all that their results depend on."""
+        names = {op: f"%{index}" for index, op in enumerate(self.ops)}
+
+        def line(op: Op) -> str:
+            fields = (f"{k}={names[x] if isinstance(x, Op) else x}" for k, x in vars(op).items())
+            return f"{names[op]} = {type(op).__name__}({', '.join(fields)})"
+
+        return "\n".join(map(line, self.ops))
+
+
+def changed(op: SomeOp, **fields: Any) -> SomeOp:
+    """Returns a copy of an op with other values in those fields."""
+    return type(op)(**vars(op) | fields)
+
+
+def rewired(op: Op, new: Mapping[Op, Op]) -> Op:
+    """Returns a copy of an op that takes the new form of each input."""
+    return changed(op, **{name: new[x] for name, x in vars(op).items() if isinstance(x, Op)})
+
+
+def ancestors(roots: Iterable[Op]) -> list[Op]:
+    """Returns the roots and all that they depend on, each after its inputs."""
+    done: dict[Op, None] = {}
+    stack = list(roots)[::-1]  # not by recursion, since a model can be thousands of ops deep
+    while stack:
+        if waiting := [x for x in stack[-1].inputs if x not in done]:
+            stack += reversed(waiting)
+        else:
+            done[stack.pop()] = None
+    return list(done)

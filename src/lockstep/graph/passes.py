@@ -1,0 +1,32 @@
+"""Takes a family's graph to the one that back ends run, whatever their device."""
+
+from lockstep.graph.fusion import fuse
+from lockstep.graph.graph import Graph, ancestors, changed, rewired
+from lockstep.graph.memory import group_layers
+from lockstep.graph.ops import Attend, Op, Rope, Rotate, Select
+
+
+def prepare(graph: Graph, context: int) -> Graph:
+    """`context` is the most tokens that a sequence will have."""
+    return group_layers(_select_rows(fuse(_drop_long_rope(graph, context))), context)
+
+
+def _drop_long_rope(graph: Graph, context: int) -> Graph:
+    """Drops LongRoPE's long factors if no sequence is long enough for them."""
+
+    def shortened(op: Op) -> Op:
+        if isinstance(op, Rotate) and context <= op.rope.short_context:
+            return changed(op, rope=Rope(op.rope.frequencies, op.rope.amplitude))
+        return op
+
+    return graph.rewrite(shortened)
+
+
+def _select_rows(graph: Graph) -> Graph:
+    """Runs all that follows the last attention on only the rows whose logits are wanted."""
+    body = set(ancestors(graph.all(Attend)))
+    new: dict[Op, Op] = {op: Select(op) for op in body}
+    for op in graph.ops:
+        if op not in body:
+            new[op] = rewired(op, new)
+    return graph.with_head(new[graph.head])

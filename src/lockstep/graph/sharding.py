@@ -1,0 +1,109 @@
+"""The pass for tensor parallelism. Each rank gets whole outputs, so no sum crosses ranks."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lockstep.base.errors import OptionError
+from lockstep.graph.graph import Graph, changed
+from lockstep.graph.ops import Attend, Embed, Experts, Gather, Head, Linear, Op, RotateAndStore
+from lockstep.graph.weights import Matrix
+
+# Shares of this many columns waste nothing in any kernel.
+_ROUND_COLUMNS = 32
+
+
+def check_shardable(graph: Graph, num_ranks: int) -> None:
+    routers = _routers_of(graph)
+    widths = [x.width for op in graph.ops for x in op.active_matrices if x not in routers]
+    if num_ranks > (limit := min(*widths, *(op.num_heads for op in graph.all(Attend)))):
+        raise OptionError(
+            f"tp is {num_ranks}, but this model has heads and columns for at most {limit} ranks"
+        )
+
+
+def shard(graph: Graph, rank: int, num_ranks: int, *, shards_embedding: bool = True) -> Graph:
+    """Returns one rank's share of a fused graph. Norms, routers and positions stay whole."""
+    if num_ranks == 1:
+        return graph
+    routers = _routers_of(graph)
+    attends = {op.queries.inputs[0].matrices[0]: op for op in graph.all(Attend)}  # by projection
+    own_heads: dict[Op, tuple[range, range]] = {}  # of the projections that are sharded so far
+
+    def by_columns(matrix: Matrix) -> Matrix:
+        width = matrix.width
+        unit = _ROUND_COLUMNS if width >= 8 * num_ranks * _ROUND_COLUMNS else 1
+        units = _share(-(-width // unit), rank, num_ranks)
+        own = range(units.start * unit, min(units.stop * unit, width))
+        return _keeping(matrix, [own, _moved(own, width)] if matrix.gated else [own])
+
+    def by_heads(op: Linear, attend: Attend) -> Linear:
+        heads, kv_heads = _share_heads(attend, rank, num_ranks)
+        keys, size = _moved(kv_heads, attend.num_heads), attend.memory.head_size
+        own = [heads, keys, _moved(keys, attend.memory.num_heads)]
+        matrix = _keeping(op.matrix, [range(x.start * size, x.stop * size) for x in own])
+        op = changed(op, matrix=replace(matrix, by_heads=True))
+        own_heads[op] = heads, kv_heads
+        return op
+
+    def sharded(op: Op) -> Op:
+        match op:
+            case Embed(table) if shards_embedding:
+                return changed(op, table=by_columns(table))
+            case Head(_, matrix):
+                return changed(op, matrix=by_columns(matrix))
+            case Linear(_, matrix) if matrix in attends:
+                return by_heads(op, attends[matrix])
+            case Linear(_, matrix) if matrix not in routers:
+                matrix = by_columns(matrix)
+                return Gather(changed(op, matrix=matrix), matrix.columns)
+            case RotateAndStore(x, memory=memory):
+                heads, kv_heads = own_heads[x]
+                memory = memory and replace(memory, num_heads=len(kv_heads))
+                return changed(op, heads=heads, memory=memory)
+            case Attend():
+                return Gather(op, op.columns)
+            case Experts():
+                ups, downs = (tuple(map(by_columns, stack)) for stack in (op.ups, op.downs))
+                return Gather(changed(op, ups=ups, downs=downs), downs[0].columns)
+        return op
+
+    return graph.rewrite(sharded)
+
+
+def _routers_of(graph: Graph) -> set[Matrix]:
+    return {matrix for op in graph.all(Experts) for matrix in op.scores.matrices}
+
+
+def _share_heads(op: Attend, rank: int, num_ranks: int) -> tuple[range, range]:
+    """Returns a rank's query heads and KV heads.
+
+    With more ranks than KV heads, several hold the same one and share out its queries.
+    """
+    num_kv_heads = op.memory.num_heads
+    group = op.num_heads // num_kv_heads
+    if num_ranks <= num_kv_heads:
+        kv_heads = _share(num_kv_heads, rank, num_ranks)
+        return range(kv_heads.start * group, kv_heads.stop * group), kv_heads
+    holders = (_share(num_ranks, head, num_kv_heads) for head in range(num_kv_heads))
+    head, ranks = next(pair for pair in enumerate(holders) if rank in pair[1])
+    queries = _share(group, ranks.index(rank), len(ranks))
+    return _moved(queries, head * group), range(head, head + 1)
+
+
+def _share(count: int, index: int, num_shares: int) -> range:
+    """Cuts a count evenly. The first share is never the larger, since rank 0 also samples."""
+    return range(count * index // num_shares, count * (index + 1) // num_shares)
+
+
+def _moved(run: range, distance: int) -> range:
+    return range(run.start + distance, run.stop + distance)
+
+
+def _keeping(matrix: Matrix, outputs: Sequence[range]) -> Matrix:
+    """Keeps the runs of outputs that the matrix has. Each lies within one of its parts."""
+    parts, start = [], 0
+    for part in matrix.parts:
+        own = (run for run in outputs if start <= run.start < start + part.num_outputs)
+        parts.append(part._replace(kept=tuple(_moved(run, -start) for run in own)))
+        start += part.num_outputs
+    return replace(matrix, parts=tuple(parts))

@@ -1,0 +1,40 @@
+"""The pass that counts the arithmetic of a forward pass, in multiply-adds."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Self
+
+from lockstep.graph.graph import Graph, ancestors
+from lockstep.graph.ops import Attend, Op
+
+
+@dataclass(frozen=True)
+class Work:
+    per_token: int  # the matrices that every token passes
+    per_key: int  # attention, for each key that a token sees in all layers
+    windows: tuple[int | None, ...]  # of each layer
+    per_reading: int  # the last layer's rest and the head, for a token whose logits are wanted
+
+    @classmethod
+    def of(cls, graph: Graph) -> Self:
+        attends = graph.all(Attend)
+        per_token = _count_weights(ancestors(attends))
+        return cls(
+            per_token=per_token,
+            per_key=sum(2 * op.width for op in attends),
+            windows=tuple(op.memory.window for op in attends),
+            per_reading=_count_weights(graph.ops) - per_token,
+        )
+
+    def count_keys(self, positions: range) -> float:
+        """Returns how many keys those positions see together, in the mean over the layers."""
+        total = sum(
+            num_layers * min(position + 1, window or position + 1)
+            for window, num_layers in Counter(self.windows).items()
+            for position in positions
+        )
+        return total / len(self.windows)
+
+
+def _count_weights(ops: list[Op]) -> int:
+    return sum(matrix.num_weights for op in ops for matrix in op.active_matrices)

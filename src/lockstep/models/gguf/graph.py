@@ -1,0 +1,25 @@
+"""Builds the graph of a GGUF file with the same function as that of its checkpoint."""
+
+from lockstep.checkpoint.config import Config
+from lockstep.checkpoint.gguf import Gguf
+from lockstep.graph.graph import Graph, changed
+from lockstep.graph.ops import Attend
+from lockstep.models.family import all_families
+from lockstep.models.gguf.metadata import Metadata
+from lockstep.models.gguf.tensors import map_tensors
+
+
+def build_gguf_graph(gguf: Gguf) -> Graph:
+    known = {x.gguf.architecture: (x, x.gguf) for x in all_families().values() if x.gguf}
+    architecture = gguf.metadata.choice("general.architecture", sorted(known))
+    family, gguf_map = known[architecture]
+    metadata = Metadata(gguf, architecture)
+    if gguf_map.permutes_rope:
+        metadata.require("rope.dimension_count", metadata.heads.size)
+    values = gguf_map.config(metadata) | {"model_type": family.model_type}
+    graph = family.build(Config(metadata.filename, values))
+    if "attention.scale" in metadata:
+        scale = metadata.positive("attention.scale")
+        graph = graph.rewrite(lambda op: changed(op, scale=scale) if isinstance(op, Attend) else op)
+    metadata.refuse_unread()
+    return map_tensors(graph, gguf.tensors, gguf_map, metadata.heads)

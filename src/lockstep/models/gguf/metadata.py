@@ -1,0 +1,79 @@
+"""Reads a GGUF file's metadata into the keys that a `config.json` would have."""
+
+from typing import Any
+
+from lockstep.checkpoint.gguf import Gguf
+from lockstep.graph.ops import Rope
+from lockstep.models.gguf.rope import read_gguf_rope
+from lockstep.models.gguf.settings import Settings
+from lockstep.models.rope import GGUF_ROPE
+from lockstep.models.settings import MAX_LAYERS, divide, read_experts, read_heads
+
+
+class Metadata(Settings):
+    def __init__(self, gguf: Gguf, architecture: str) -> None:
+        super().__init__(gguf.metadata, architecture)
+        self._gguf = gguf
+        self.width = self.size("embedding_length")
+        self.num_layers = self.size("block_count", limit=MAX_LAYERS)
+        self.max_context = self.size("context_length")
+        keys = "attention.head_count", "attention.head_count_kv", "attention.key_length"
+        self.heads = read_heads(self, "embedding_length", *keys)
+        self.require("attention.value_length", self.heads.size)
+        # Some converters write both.
+        self.skip("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon")
+
+    def sizes(self) -> dict[str, Any]:
+        """Returns what every architecture has."""
+        num_tokens = len(self._gguf.metadata.array("tokenizer.ggml.tokens", str))
+        return {
+            "hidden_size": self.width,
+            "num_hidden_layers": self.num_layers,
+            "max_position_embeddings": self.max_context,
+            "num_attention_heads": self.heads.num_queries,
+            "num_key_value_heads": self.heads.num_kv,
+            "head_dim": self.heads.size,
+            "vocab_size": self.size("vocab_size", num_tokens),
+            "tie_word_embeddings": "output.weight" not in self._gguf.tensors,
+        }
+
+    def config(self, *, has_experts: bool = False, yarn_truncates: bool = True) -> dict[str, Any]:
+        """Returns all that `Decoder` reads."""
+        config = self.sizes() | {
+            "rms_norm_eps": self.positive("attention.layer_norm_rms_epsilon"),
+            GGUF_ROPE: self.rope(yarn_truncates),
+        }
+        if not has_experts:
+            return config | {"intermediate_size": self.size("feed_forward_length")}
+        count, num_active = read_experts(self, "expert_count", "expert_used_count", self.num_layers)
+        self.skip("feed_forward_length")
+        key = "expert_feed_forward_length"
+        width = self.size(key if key in self else "feed_forward_length")
+        return config | {
+            "num_local_experts": count,
+            "num_experts_per_tok": num_active,
+            "intermediate_size": width,
+            "moe_intermediate_size": width,
+        }
+
+    def require_whole_heads(self) -> None:
+        """Refuses grouped KV heads, and heads of any other size than their share of the width."""
+        self.require("attention.head_count_kv", self.heads.num_queries)
+        self.require(
+            "attention.key_length", divide(self, "embedding_length", "attention.head_count")
+        )
+
+    def rope(self, yarn_truncates: bool = True) -> Rope:
+        tensors, size = self._gguf.tensors, self.heads.size
+        return read_gguf_rope(self, tensors, size, self.max_context, yarn_truncates)
+
+    def windows(self, period: int) -> dict[str, Any]:
+        """Of each `period` layers, the last has no sliding window. With 0, all have it."""
+        if not self.values.get("attention.sliding_window"):
+            return {"sliding_window": None}
+        period = self.count("attention.sliding_window_pattern", period)
+        kinds = [
+            "full_attention" if period and (index + 1) % period == 0 else "sliding_attention"
+            for index in range(self.num_layers)
+        ]
+        return {"sliding_window": self.size("attention.sliding_window"), "layer_types": kinds}

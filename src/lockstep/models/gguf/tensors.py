@@ -1,0 +1,108 @@
+"""The pass that points a graph's weights at a GGUF file's tensors."""
+
+import re
+from dataclasses import replace
+
+from lockstep.checkpoint.tensors import Tensors
+from lockstep.graph.graph import Graph, changed
+from lockstep.graph.ops import Embed, Experts, Head, Linear, Op
+from lockstep.graph.weights import Matrix, Part, Vector
+from lockstep.models.family import GgufMap
+from lockstep.models.settings import Heads
+
+# By transformers' module, without its layer. A matrix of several parts goes by its first.
+_NAMES = {
+    "model.embed_tokens": "token_embd",
+    "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_qkv",
+    "self_attn.qkv_proj": "attn_qkv",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "self_attn.sinks": "attn_sinks",
+    "self_attn.o_proj": "attn_output",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp.gate_proj": "ffn_up",
+    "mlp.gate_up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+    "mlp.gate": "ffn_gate_inp",
+    "model.norm": "output_norm",
+    "lm_head": "output",
+}
+_IN_LAYER = re.compile(r"\.(\d+)\.(.*)")
+
+
+def map_tensors(graph: Graph, tensors: Tensors, gguf_map: GgufMap, heads: Heads) -> Graph:
+    """The converter has undone transposes, interleaving and Gemma's 1 + w, so they are dropped.
+
+    A file may fuse or split projections, and has a bias wherever the checkpoint had one.
+    """
+    names = _NAMES | dict(gguf_map.names)
+
+    def name_of(module: str) -> str:
+        found = _IN_LAYER.search(module)
+        return f"blk.{found[1]}.{names[found[2]]}" if found else names[module]
+
+    def with_parts(matrix: Matrix, parts: list[Part]) -> Matrix:
+        has_bias = any(f"{part.module}.bias" in tensors for part in parts)
+        return Matrix(tuple(parts), matrix.num_inputs, has_bias, gated=matrix.gated)
+
+    def qkv(layer: str) -> list[Part]:
+        paired = heads.size if gguf_map.permutes_rope else None
+        if f"{layer}.attn_qkv.weight" in tensors:
+            total = heads.query_width + 2 * heads.kv_width
+            whole = Part(f"{layer}.attn_qkv", total, paired_size=paired)
+            return [whole._replace(num_unpaired=heads.kv_width)]
+        return [
+            Part(f"{layer}.attn_q", heads.query_width, paired_size=paired),
+            Part(f"{layer}.attn_k", heads.kv_width, paired_size=paired),
+            Part(f"{layer}.attn_v", heads.kv_width),
+        ]
+
+    def gates_and_values(whole: Part, gate: str, up: str) -> list[Part]:
+        if f"{gate}.weight" not in tensors:
+            return [whole]
+        half = whole.num_outputs // 2
+        return [whole._replace(module=module, num_outputs=half) for module in (gate, up)]
+
+    def projection(matrix: Matrix) -> Matrix:
+        whole = Part(name_of(matrix.parts[0].module), matrix.num_outputs)
+        layer, _, role = whole.module.rpartition(".")
+        if role == "attn_qkv":
+            return with_parts(matrix, qkv(layer))
+        if role == "ffn_up":
+            return with_parts(matrix, gates_and_values(whole, f"{layer}.ffn_gate", whole.module))
+        return with_parts(matrix, [whole])
+
+    def table(matrix: Matrix) -> Matrix:
+        return replace(matrix, parts=(Part(name_of(matrix.parts[0].module), matrix.num_outputs),))
+
+    def experts(op: Experts) -> Op:
+        ffn = op.scores.matrices[0].parts[0].module.removesuffix("_gate_inp")
+        ups, downs = [], []
+        for index, (up, down) in enumerate(zip(op.ups, op.downs, strict=True)):
+            place = index, len(op.ups)
+            whole = Part(f"{ffn}_gate_up_exps", up.num_outputs, expert=place)
+            ups.append(
+                with_parts(up, gates_and_values(whole, f"{ffn}_gate_exps", f"{ffn}_up_exps"))
+            )
+            downs.append(with_parts(down, [Part(f"{ffn}_down_exps", down.width, expert=place)]))
+        return changed(op, ups=tuple(ups), downs=tuple(downs))
+
+    def mapped(op: Op) -> Op:
+        match op:
+            case Embed():
+                return changed(op, table=table(op.table))
+            case Head():
+                return changed(op, matrix=table(op.matrix))
+            case Linear():
+                return changed(op, matrix=projection(op.matrix))
+            case Experts():
+                return experts(op)
+        vectors = {
+            field: Vector(name_of(x.module), x.size, x.suffix or ".weight")
+            for field, x in vars(op).items()
+            if isinstance(x, Vector)
+        }
+        return changed(op, **vectors)
+
+    return replace(graph.rewrite(mapped), renames=())
