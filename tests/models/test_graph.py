@@ -137,11 +137,13 @@ def test_an_op_with_no_kernel_is_refused_by_name(save):
 
 def gemma3(num_layers, context=131072, **changes):
     values = {"model_type": "gemma3_text", "num_hidden_layers": num_layers, "sliding_window": 1024}
+    values["num_attention_heads"] = 16
     return prepare(build_graph(Config("", values | changes)), context)
 
 
-@pytest.mark.parametrize("num_kv_heads", [1, 4])
-@pytest.mark.parametrize("num_layers", [18, 26, 34, 48, 62])
+@pytest.mark.parametrize(
+    ("num_layers", "num_kv_heads"), [(18, 1), (26, 1), (34, 4), (48, 8), (62, 16)]
+)
 def test_gemmas_cache_is_under_a_third_at_32768_tokens_and_little_more_at_16(
     num_layers, num_kv_heads
 ):
