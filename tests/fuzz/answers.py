@@ -2,7 +2,7 @@
 
 import functools
 
-from support.formats import FORMATS, NOTE, TIME, WEATHER, chat_in, says
+from support.formats import FORMATS, NOTE, OTHER_FORMATS, TIME, WEATHER, chat_in, says
 
 MARK = "Ω"  # no format gives it a meaning
 _WORDS = [
@@ -30,10 +30,21 @@ _WORDS = [
     ),
     *('{"name": "weather", ', '{"name": "note", ', '"name": "time"}', '{"input": "', '"}}', "{}"),
     *('"arguments": ', '"parameters": ', '{"arguments": {}, ', '"id": '),
+    *(
+        "<function=",
+        "<parameter=city>",
+        "</parameter>",
+        "call:",
+        "weather(",
+        "city=",
+        "'",
+        ")",
+        ">",
+    ),
 ]
 _HEADER_WORDS = ["final", "analysis", "commentary", "assistant", "user", "json", " to=functions."]
 _CALLS = [("weather", '{"city": "Ω\\n"}'), ("time", "{}"), ("note", '{"input": "Ω"}')]
-_TAGGED = [name for name in FORMATS if name != "harmony"]
+_TAGGED = [name for name in FORMATS | OTHER_FORMATS if name != "harmony"]
 
 
 def tagged(choose, _):
@@ -47,7 +58,7 @@ def tagged(choose, _):
         return "called"
     # What looked like a call and was none is text. A result's tag may end the answer.
     _, whole = chat.stream(turn, said)
-    has_result = "tool_response>" in said or "TOOL_RESULTS]" in said
+    has_result = "tool_response" in said or "TOOL_RESULTS]" in said
     if not has_result and not any(delta.kind == "call" for delta in whole.deltas):
         assert "".join(delta.text for delta in whole.deltas).count(MARK) == said.count(MARK)
     return "answered"

@@ -39,6 +39,27 @@ def test_a_tool_loop_in_each_format(name, tmp_path):
             assert (OSLO[1] in prompt, "Sleet" in prompt) == (True, True)
 
 
+@pytest.mark.parametrize("name", ["qwen-xml", "gemma-4", "glm", "lfm", "deepseek-v4", "muse"])
+def test_a_required_call_that_is_not_json_comes_as_json_on_each_route(name, tmp_path):
+    texts = [says(name, OSLO, reasoning="Ask."), says(name, text="Cold.")]
+    thought = [("reasoning", "Ask.")] if name in ("gemma-4", "muse") else []
+    with serve_script(save_tokenizer(name, tmp_path), map(chat_in(name).ids, texts)) as server:
+        for ask in (create, streamed):
+            first = ask(server, input="Hi", tools=TOOLS, tool_choice="required")
+            second = ask(server, tools=TOOLS, return_token_ids=True, **result_of(first))
+            items = [item[:2] for item in gist(first) + gist(second)]
+            assert items == [*thought, OSLO, ("message", "Cold.")]
+            assert says(name, OSLO) in server.model.tokenizer.decode(second["prompt_token_ids"])
+        named = {"type": "function", "function": {"name": "weather"}}
+        body = {"messages": HELLO, "tools": [named | {"function": FUNCTION}], "tool_choice": named}
+        (whole,) = server.post(CHAT, **body).json()["choices"]
+        chunks = [x["choices"][0] for x in frames(server.post(CHAT, **body, stream=True))[:-1]]
+    for messages in ([whole["message"]], [chunk["delta"] for chunk in chunks]):
+        calls = [call["function"] for m in messages for call in m.get("tool_calls", ())]
+        assert "".join(call["arguments"] for call in calls) == OSLO[1]
+        assert not any(message.get("content") for message in messages)
+
+
 CALL = says("hermes", OSLO)
 
 

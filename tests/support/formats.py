@@ -3,6 +3,8 @@
 import datetime
 import functools
 import json
+import random
+import re
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
@@ -17,6 +19,7 @@ from lockstep.loading.generation_config import SAMPLER_DEFAULTS, find_eos_ids
 from lockstep.loading.model import Model
 from lockstep.text.conversation import Conversation, Tool
 from lockstep.text.prompts.chat import ChatTemplate
+from lockstep.text.prompts.sandbox import Template
 from lockstep.text.tokenizers.from_json import JsonTokenizer
 from lockstep.text.tokenizers.settings import TokenizerSettings
 
@@ -74,6 +77,118 @@ _MISTRAL_TOKENS = [
 ]
 _HARMONY = ["return", "start", "channel", "constrain", "message", "end", "call"]
 
+
+def _calling(call, before="", between="", after="", tools="{{ tools | tojson if tools }}"):
+    """A template in which `call` writes the function `f`."""
+    return (
+        tools + "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+        f"{{% for c in m.tool_calls %}}{{% set f = c.function %}}"
+        f"{{{{ {before!r} if loop.first else {between!r} }}}}{call}{{{{ {after!r} if loop.last }}}}"
+        "{% endfor %}<|im_end|>{% endfor %}<|im_start|>assistant\n"
+    )
+
+
+def _pairs(pair, separator=""):
+    after = f"{{{{ {separator!r} if not loop.last }}}}"
+    return "{% for k, v in f.arguments.items() %}" + pair + after + "{% endfor %}"
+
+
+_BARE = "{{ v if v is string else v | tojson }}"
+_IN_PYTHON = "{{ f.name }}(" + _pairs("{{ k }}={{ v | tojson }}", ", ") + ")"
+_GEMMA_VALUE = (
+    '{% macro value(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% elif v is mapping %}{{ "{" }}'
+    "{% for k, x in v | dictsort %}{{ k }}:{{ value(x) }}{{ ',' if not loop.last }}{% endfor %}}"
+    "{% elif v is sequence %}[{% for x in v %}{{ value(x) }}{{ ',' if not loop.last }}{% endfor %}]"
+    "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+)
+_DEEPSEEK = [
+    f"<｜tool▁{x}｜>" for x in ("calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end")
+]
+_LFM = ["<|tool_call_start|>", "<|tool_call_end|>"]
+_GLM = ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
+_GEMMA = ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "<|tool_response>"]
+# The formats that name the tool outside JSON. Each has what writes one call, the text before,
+# between and after the calls, the special tokens and the other added tokens.
+WRITTEN = {
+    "qwen-xml": (
+        "<tool_call>\n<function={{ f.name }}>\n"
+        + _pairs("<parameter={{ k }}>\n" + _BARE + "\n</parameter>\n")
+        + "</function>\n</tool_call>",
+        ("", "\n", ""),
+        [],
+        _TAGS,
+    ),
+    "gemma-4": (
+        _GEMMA_VALUE + "<|tool_call>call:{{ f.name }}{{ value(f.arguments) }}<tool_call|>",
+        ("", "", ""),
+        _GEMMA,
+        [],
+    ),
+    "glm": (
+        "<tool_call>{{ f.name }}"
+        + _pairs("<arg_key>{{ k }}</arg_key><arg_value>" + _BARE + "</arg_value>")
+        + "</tool_call>",
+        ("", "", ""),
+        [],
+        _TAGS + _GLM,
+    ),
+    "lfm": (_IN_PYTHON, (f"{_LFM[0]}[", ", ", f"]{_LFM[1]}"), _LFM, []),
+    "olmo-3": (_IN_PYTHON, ("<function_calls>", "\n", "</function_calls>"), [], []),
+    "pythonic": (_IN_PYTHON, ("[", ", ", "]"), [], []),
+    "deepseek-r1": (
+        f"{_DEEPSEEK[1]}function{_DEEPSEEK[2]}"
+        "{{ f.name }}\n```json\n{{ f.arguments | tojson }}\n```" + _DEEPSEEK[3],
+        (_DEEPSEEK[0], "\n", _DEEPSEEK[4]),
+        [],
+        _DEEPSEEK,
+    ),
+    "deepseek-v3.1": (
+        "{{ f.name }}".join(_DEEPSEEK[1:3]) + "{{ f.arguments | tojson }}" + _DEEPSEEK[3],
+        (_DEEPSEEK[0], "", _DEEPSEEK[4]),
+        _DEEPSEEK,
+        [],
+    ),
+    **{
+        name: (
+            '<｜DSML｜invoke name="{{ f.name }}">\n'
+            + _pairs(
+                '<｜DSML｜parameter name="{{ k }}" string="{{ (v is string) | tojson }}">'
+                + _BARE
+                + "</｜DSML｜parameter>\n"
+            )
+            + "</｜DSML｜invoke>",
+            (f"<｜DSML｜{block}>\n", "\n", f"\n</｜DSML｜{block}>"),
+            *tokens,
+        )
+        for name, block, tokens in [
+            ("deepseek-v3.2", "function_calls", ([], ["｜DSML｜"])),
+            ("deepseek-v4", "tool_calls", (["｜DSML｜"], [])),
+        ]
+    },
+    "functionary-3.1": (
+        "<function={{ f.name }}>{{ f.arguments | tojson }}</function>",
+        ("", "", ""),
+        [],
+        [],
+    ),
+    "functionary-3.2": (
+        "{# >>>all #}{{ f.name }}\n{{ f.arguments | tojson }}",
+        ("", ">>>", ""),
+        [],
+        [],
+    ),
+    "muse": (
+        "{# to=self #} to={{ f.name }}<|message|><atem:function_calls>\n"
+        '<atem:invoke name="{{ f.name }}">\n'
+        + _pairs('<atem:parameter name="{{ k }}">' + _BARE + "</atem:parameter>\n")
+        + "</atem:invoke>\n</atem:function_calls>",
+        ("", "<|eom|><|start|>assistant", ""),
+        ["<|start|>", "<|message|>", "<|eom|>"],
+        [],
+    ),
+}
+_CLOSED_LISTS = {"nemotron-2": "TOOLCALL", "apriel": "tool_calls"}
+
 # A template, the special tokens with the end of text first, and the other added tokens.
 FORMATS = {
     "described": (_PLAIN, _CHATML, []),
@@ -121,6 +236,17 @@ FORMATS = {
     "granite": (_GRANITE, _GRANITE_TOKENS, []),
     "granite-3.1": (_GRANITE.replace("available_", ""), _GRANITE_TOKENS, []),
     "harmony": (None, [f"<|{name}|>" for name in _HARMONY], []),
+}
+# More of the same, which have tests of their own.
+OTHER_FORMATS = {
+    **{
+        name: (_calling(call, *joints), _CHATML + special, tags)
+        for name, (call, joints, special, tags) in WRITTEN.items()
+    },
+    **{
+        name: (_calling("{{ f | tojson }}", f"<{tag}>[", ", ", f"]</{tag}>"), _CHATML, [])
+        for name, tag in _CLOSED_LISTS.items()
+    },
 }
 _LIST_OPENERS = {
     "mistral-list": "[TOOL_CALLS] ",
@@ -218,7 +344,7 @@ class Chat:
 
 @functools.cache
 def chat_in(name, source=None, **options):
-    template, special, tags = FORMATS[name]
+    template, special, tags = (FORMATS | OTHER_FORMATS)[name]
     settings = TokenizerSettings("settings", {"eos_token": special[0]})
     tokenizer = JsonTokenizer(make_tokenizer(special, tags), name, settings)
     return Chat(tokenizer, source or template, **options)
@@ -226,6 +352,30 @@ def chat_in(name, source=None, **options):
 
 def call(id, name, arguments):
     return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def wander(chat, turn, seed, words=(), limit=600):
+    """An answer that the masks allow, by a model that likes tags, punctuation and the words."""
+    rng, matcher, ids = random.Random(seed), chat.matcher(turn), []
+    tags = [*chat.tokenizer.added_ids, "</think>", "<think>", "<tool_call>", '{"name": "weather"']
+    liked = [chat.ids(text) for text in [*tags, *'"}]:,', "\n", "end", *words]]
+    mask = matcher.advance([])
+    while len(ids) < limit:
+        options = [id for id in range(chat.model.vocab_size) if allows(mask, id)]
+        wishes = [wish for wish in liked if wish[0] in options]
+        for id in rng.choice(wishes) if wishes and rng.random() < 0.6 else [rng.choice(options)]:
+            if not allows(mask, id):
+                break
+            if id in chat.model.eos_token_ids:
+                return ids
+            ids.append(id)
+            mask = matcher.advance([id])
+    return None
+
+
+def closers(name):
+    """The tags that end a value in this format, which no model would find by chance."""
+    return re.findall(r"</[^>]*parameter>", (FORMATS | OTHER_FORMATS)[name][0] or "")
 
 
 def says(name, *calls, text="", reasoning=None):
@@ -237,6 +387,8 @@ def says(name, *calls, text="", reasoning=None):
             f"commentary to=functions.{n} <|constrain|>json<|message|>{a}" for n, a in calls
         ]
         return "<|channel|>" + "<|end|><|start|>assistant<|channel|>".join(messages)
+    if name in WRITTEN:
+        return _says_written(name, calls, text, reasoning)
     if reasoning is not None and name.startswith("thinking"):
         text = "<think>\n" * (name != "thinking-opened") + f"{reasoning}\n</think>\n\n{text}"
     key = "parameters" if name == "llama" else "arguments"
@@ -245,13 +397,33 @@ def says(name, *calls, text="", reasoning=None):
         return text + "; ".join(objects)
     if name == "mistral":
         return text + "".join(f"[TOOL_CALLS]{n}[ARGS]{a}" for n, a in calls)
+    if (tag := _CLOSED_LISTS.get(name)) and calls:
+        return f"{text}<{tag}>[{', '.join(objects)}]</{tag}>"
     if name in _LIST_OPENERS and calls:
         return f"{text}{_LIST_OPENERS[name]}[{', '.join(objects)}]"
     return text + "\n".join(f"<tool_call>\n{o}\n</tool_call>" for o in objects)
 
 
+def _says_written(name, calls, text, reasoning):
+    call, (before, between, after), *_ = WRITTEN[name]
+    functions = [{"name": tool, "arguments": json.loads(arguments)} for tool, arguments in calls]
+    written = [_template(call).render({"f": function}) for function in functions]
+    if name in ("muse", "functionary-3.2"):
+        header = " to=user<|message|>" if name == "muse" else "all\n"
+        messages = [header + text] if text else []
+        if name == "muse" and reasoning is not None:
+            messages.insert(0, f" to=self<|message|>{reasoning}")
+        return between.join(messages + written)
+    if name == "gemma-4" and reasoning is not None:
+        text = f"<|channel>thought\n{reasoning}\n<channel|>{text}"
+    return text + (before + between.join(written) + after if calls else "")
+
+
+_template = functools.cache(Template)
+
+
 def save_tokenizer(name, folder):
-    template, special, tags = FORMATS[name]
+    template, special, tags = (FORMATS | OTHER_FORMATS)[name]
     make_tokenizer(special, tags).save(str(folder / "tokenizer.json"))
     settings = {"eos_token": special[0], "chat_template": template}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))

@@ -1,21 +1,31 @@
 """What a turn's grammar lets a model say, and that the parser reads the same into it."""
 
 import json
-import random
 import re
 from dataclasses import replace
 
 import pytest
 
 from lockstep import RequestError
-from lockstep.engine.constraint import allows
 from lockstep.text.answers import tool_schemas
 from lockstep.text.conversation import Tool
 from lockstep.text.grammars.grammar import Grammar
 from lockstep.text.prompts.messages import MAX_TOOLS
-from support.formats import CITY, FORMATS, NOTE, TIME, WEATHER, chat_in, says
+from support.formats import (
+    CITY,
+    FORMATS,
+    NOTE,
+    OTHER_FORMATS,
+    TIME,
+    WEATHER,
+    chat_in,
+    closers,
+    says,
+    wander,
+)
 
-EVERY_FORMAT = pytest.mark.parametrize("name", [name for name in FORMATS if name != "alternating"])
+NAMES = [name for name in FORMATS | OTHER_FORMATS if name != "alternating"]
+EVERY_FORMAT = pytest.mark.parametrize("name", NAMES)
 TOOLS = [WEATHER, TIME]
 STRICT = [replace(WEATHER, is_strict=True), TIME]
 OSLO, PARIS, NOW = ("weather", '{"city": "Oslo"}'), ("weather", '{"city": "Paris"}'), ("time", "{}")
@@ -60,8 +70,9 @@ def test_what_may_be_said(name, options, allowed):
     turn = chat.turn(**options)
     if name in ("llama", "harmony"):  # one call ends the answer
         allowed.discard("both")
-    # Llama's JSON is text unless it names a tool.
-    answers = {k: v for k, v in ANSWERS.items() if (name, k) != ("llama", "unknown")}
+    # With no tag, a call is text unless it names a tool.
+    is_untagged = name in ("llama", "pythonic")
+    answers = {k: v for k, v in ANSWERS.items() if not (is_untagged and k == "unknown")}
     for reasoning in ["a <tool_call> b", None][: 1 if name == "thinking-opened" else 2]:
         if name == "thinking-special" and reasoning:
             reasoning = "a b"
@@ -78,25 +89,6 @@ def test_a_grammar_is_used_only_where_it_is_needed(name):
     assert chat_in(name).turn(tools=[*TOOLS, NOTE]).grammar is None
 
 
-def wander(chat, turn, seed):
-    """An answer that the masks allow, by a model that likes tags and punctuation."""
-    rng, matcher, ids = random.Random(seed), chat.matcher(turn), []
-    tags = [*chat.tokenizer.added_ids, "</think>", "<think>", "<tool_call>", '{"name": "weather"']
-    liked = [chat.ids(text) for text in [*tags, *'"}]:,', "\n", "end"]]
-    mask = matcher.advance([])
-    while len(ids) < 600:
-        options = [id for id in range(chat.model.vocab_size) if allows(mask, id)]
-        wishes = [wish for wish in liked if wish[0] in options]
-        for id in rng.choice(wishes) if wishes and rng.random() < 0.6 else [rng.choice(options)]:
-            if not allows(mask, id):
-                break
-            if id in chat.model.eos_token_ids:
-                return ids
-            ids.append(id)
-            mask = matcher.advance([id])
-    return None
-
-
 @EVERY_FORMAT
 @pytest.mark.parametrize(
     "options",
@@ -110,7 +102,8 @@ def wander(chat, turn, seed):
 def test_whatever_the_masks_allow_is_read_as_what_was_asked(name, options):
     chat = chat_in(name)
     turn = chat.turn(tools=[STRICT[0], replace(TIME, is_strict=True), NOTE], **options)
-    answers = [ids for seed in range(12) if (ids := wander(chat, turn, seed)) is not None]
+    attempts = [wander(chat, turn, seed, closers(name)) for seed in range(12)]
+    answers = [ids for ids in attempts if ids is not None]
     assert len(answers) >= 8
     for ids in answers:
         items = [item for item in chat.items(turn, ids) if item[0] != "reasoning"]
@@ -138,7 +131,7 @@ def test_a_custom_tools_grammar_holds_for_its_input(name):
     assert "must match this grammar" in chat.tokenizer.decode(turn.prompt)
     inputs = []
     for seed in range(6):
-        tool, text = chat.items(turn, wander(chat, turn, seed))[-1]
+        tool, text = chat.items(turn, wander(chat, turn, seed, limit=3000))[-1]
         assert (tool, bool(re.fullmatch(r'begin\n(\+["a\\]*\n)+end', text))) == ("note", True)
         inputs.append(text)
     assert '"' in "".join(inputs)
@@ -272,7 +265,7 @@ def test_what_llamas_grammar_takes_for_text_is_no_call(start):
     assert (chat.may_say(turn, said), chat.items(turn, said)) == (True, [("text", said)])
 
 
-@pytest.mark.parametrize("name", ["thinking", "llama", "harmony"])
+@pytest.mark.parametrize("name", ["thinking", "llama", "harmony", "qwen-xml", "pythonic", "muse"])
 def test_the_most_tools_still_fit_a_grammar(name):
     names = [f"server_{index % 7}.tool_{index}_with_a_long_name" for index in range(MAX_TOOLS)]
     turn = chat_in(name).turn(tools=[Tool(tool, is_strict=True) for tool in names])

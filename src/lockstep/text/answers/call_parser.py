@@ -5,7 +5,9 @@ import json
 import re
 from dataclasses import dataclass, field
 
-from lockstep.text.answers.symbols import MismatchError, Step, SymbolParser
+from lockstep.text.answers.pair_parser import PairParser
+from lockstep.text.answers.symbols import MismatchError, Step
+from lockstep.text.answers.syntax import NAME, Syntax
 from lockstep.text.answers.tagged import (
     ARGUMENTS,
     CALL_END,
@@ -45,7 +47,7 @@ class Call:
         return self.is_whole and (self.tool.is_custom or _as_object(text) is not None)
 
 
-class CallParser(SymbolParser):
+class CallParser(PairParser):
     def __init__(self, tokenizer: Tokenizer, expected: Expected, tags: list[str]) -> None:
         self._expected = expected
         self._tools = expected.tools
@@ -54,9 +56,15 @@ class CallParser(SymbolParser):
         self._is_announced = False  # the current call has an opener, or has named a tool
         self._made: dict[tuple[str, str], Call] = {}  # by key
         self._called_names: set[str] = set()
+        calls = expected.calls
+        # A grammar would not have checked a call that lacks its opener.
+        strays = [calls.stray_opener] if calls.stray_opener and not self._is_constrained else []
+        self._call_openers = (*calls.openers, *strays)
+        if calls.pairs is not None:
+            self._pairs = calls.pairs
         if self._tools:
-            tags = [*tags, *expected.calls.openers, *expected.calls.inner_tags]
-        super().__init__(tokenizer, tags)
+            tags = [*tags, *self._call_openers, *calls.inner_tags]
+        super().__init__(tokenizer, tags, calls.pieces if self._tools or calls.addressing else ())
 
     def _calls(self) -> Step[bool]:
         """Reads from an opener on, and returns whether all that it read was calls."""
@@ -64,8 +72,10 @@ class CallParser(SymbolParser):
         self._is_called = False
         self._is_announced = has_tag = yield from self._openers()
         try:
+            if calls.syntax is not None:
+                yield from self._written_calls(calls.syntax)
             # Models write a list or a single call, whichever their template has.
-            if calls.shape in (Shape.LIST, Shape.NAMED) and (yield from self._accept("[")):
+            elif calls.shape in (Shape.LIST, Shape.NAMED) and (yield from self._accept("[")):
                 yield from self._list()
             elif ARGUMENTS in calls.inner_tags:
                 yield from self._named()
@@ -75,12 +85,14 @@ class CallParser(SymbolParser):
             if not self._is_called:
                 return False
         self._release()
+        if calls.syntax is not None:
+            return True
         while (yield from self._ahead()) in ("}", "]"):  # a list's end, or one too many
             self._next()
             self._release()
-        if (yield from self._accept(CALL_END if calls.shape is Shape.ENCLOSED else ";")):
+        if (yield from self._accept(calls.closer or ";")):
             self._release()
-        elif self._is_cut and CALL_END.startswith("".join(self._symbols)):
+        elif self._is_cut and (calls.closer or CALL_END).startswith("".join(self._symbols)):
             yield from self._span(len)
             self._release()
         return True
@@ -93,6 +105,46 @@ class CallParser(SymbolParser):
             unread.remove(symbol)
             self._next()
         return len(unread) < len(openers)
+
+    def _written_calls(self, syntax: Syntax) -> Step[None]:
+        if not (yield from self._phrase(syntax.start)):
+            raise MismatchError
+        while True:
+            yield from self._written_call()
+            self._release()
+            if not (yield from self._is_at(syntax.end)):
+                yield from self._phrase(syntax.between or ())
+            is_last = (yield from self._is_at(syntax.end)) or syntax.between is None
+            if is_last or not self._symbols[0]:
+                yield from self._phrase(syntax.end)
+                return
+            self._release()
+            self._is_called = False
+
+    def _written_call(self) -> Step[None]:
+        syntax, name = self._expected.calls.syntax, ""
+        assert syntax is not None
+        for piece in syntax.head:
+            if piece == NAME:
+                yield from self._ahead()
+                name = yield from self._span(_IN_NAME)
+            elif not (yield from self._phrase((piece,))):
+                raise MismatchError
+        if (tool := self._tools.get(name)) is None:
+            raise MismatchError
+        self._is_announced, pairs = True, syntax.pairs
+        if tool.grammar is not None:
+            key = pairs.up_to_string(INPUT) if pairs else ()
+            if not ((yield from self._phrase(key)) and (yield from self._mark("\n"))):
+                raise MismatchError
+            return (yield from self._bare_input(tool))
+        if pairs is None:
+            yield from self._arguments(tool)
+        elif (yield from self._is_at_pair(syntax.tail)) or (yield from self._is_at(syntax.tail)):
+            yield from self._call_from(tool, self._read_pairs(self._add_to_call, tool, syntax.tail))
+        else:
+            raise MismatchError
+        yield from self._phrase(syntax.tail)
 
     def _list(self) -> Step[None]:
         yield from self._object()
@@ -170,10 +222,14 @@ class CallParser(SymbolParser):
     def _arguments(self, tool: Tool) -> Step[None]:
         if (first := (yield from self._ahead())) not in ("{", '"'):
             raise MismatchError
+        # Arguments that come as a string were JSON-encoded twice.
+        steps = self._string(self._add_to_call) if first == '"' else self._inside_call(tool)
+        yield from self._call_from(tool, steps)
+
+    def _call_from(self, tool: Tool, arguments: Step[None]) -> Step[None]:
         self._begin_call(tool)
         try:
-            # Arguments that come as a string were JSON-encoded twice.
-            yield from self._string(self._add_to_call) if first == '"' else self._inside_call(tool)
+            yield from arguments
         except MismatchError:
             self._end_call(is_whole=False)
             self.is_cut_off = self._call.is_shown and not self._symbols[0]

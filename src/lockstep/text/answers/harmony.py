@@ -14,7 +14,7 @@ from lockstep.text.answers.rules import (
     restricts_calls,
 )
 from lockstep.text.conversation import Conversation, Phase, Tool
-from lockstep.text.grammars.grammar import Grammar
+from lockstep.text.grammars.grammar import Grammar, Notation
 from lockstep.text.prompts.harmony import (
     CALL,
     CHANNEL,
@@ -47,6 +47,8 @@ _HEADER = re.compile(
 
 
 class HarmonyFormat:
+    notation: Notation | None = None
+
     def __init__(
         self, tokenizer: Tokenizer, conversation: Conversation, prompt: Sequence[int]
     ) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Literal, Protocol
 
 from lockstep.text.conversation import Delta, Phase
-from lockstep.text.grammars.grammar import Grammar
+from lockstep.text.grammars.grammar import Grammar, Notation
 
 Kind = Literal["reasoning", "text", "call"]
 
@@ -55,6 +55,8 @@ class Parser(ABC):
 
 class AnswerFormat(Protocol):
     """The format of the answers to one prompt."""
+
+    notation: Notation | None  # of a call's arguments, if it is not JSON
 
     def grammar(self) -> Grammar | None:
         """Returns the grammar of the whole answer, or None if it is unconstrained."""

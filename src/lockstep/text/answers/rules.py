@@ -1,19 +1,24 @@
 """Builds the rules of the Lark grammars that hold an answer to its format."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from lockstep.text.conversation import Conversation, Tool
-from lockstep.text.grammars.grammar import Grammar
+from lockstep.text.grammars.grammar import Grammar, Notation
 from lockstep.text.tokenizers.base import Tokenizer
 
 ANY = "/(?s:.*)/"
+SPACE = r"/[\s\x1c-\x1f]*/"  # what str.isspace accepts, as in the parser
+# Bounded, or a model that has lost its way would write nothing else.
+GAP = r"/[ \n]{1,2}/?"
 
 
 class Rules:
     def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
         self._token_ids = tokenizer.added_ids
         self._lines: list[str] = []
+        self._terminals: dict[str, str] = {}  # by their bodies
         self._parts: dict[str, Grammar] = {}
         self._part_names: dict[str, str] = {}
 
@@ -21,7 +26,18 @@ class Rules:
         return tag in self._token_ids
 
     def tag(self, tag: str) -> str:
-        return f"<[{self._token_ids[tag]}]>" if self.is_token(tag) else literal(tag)
+        return " ".join(map(self._piece, self._pieces(tag)))
+
+    def _piece(self, text: str) -> str:
+        return f"<[{self._token_ids[text]}]>" if self.is_token(text) else literal(text)
+
+    def _pieces(self, tag: str) -> list[str]:
+        """Splits a tag that has no token at the special tokens in it, which match no text."""
+        pieces = [tag] if self.is_token(tag) else self.tokenizer.special_pattern.split(tag)
+        return list(filter(None, pieces))
+
+    def phrase(self, pieces: Iterable[str]) -> str:
+        return " ".join(GAP if piece.isspace() else self.tag(piece) for piece in pieces)
 
     def any_tag(self, tags: Sequence[str]) -> str:
         return self.tag(tags[0]) if len(tags) == 1 else either(map(self.tag, tags))
@@ -36,13 +52,30 @@ class Rules:
         self._lines.append(f"{(name := f'rule_{len(self._lines)}')}: {body}")
         return name
 
+    def declare(self) -> str:
+        """Returns the name of a rule that `define` is to give a body."""
+        return self.rule("")
+
+    def define(self, name: str, body: str) -> None:
+        self._lines[int(name.removeprefix("rule_"))] += body
+
     def any_of(self, bodies: Iterable[str]) -> str:
         """Returns a choice with a rule for each body, since the size of one rule is limited."""
         return self.rule(either([self.rule(body) for body in bodies]))
 
     def terminal(self, body: str) -> str:
-        self._lines.append(f"{(name := f'TEXT_{len(self._lines)}')}: {body}")
-        return name
+        if body not in self._terminals:
+            self._terminals[body] = f"TEXT_{len(self._lines)}"
+            self._lines.append(f"{self._terminals[body]}: {body}")
+        return self._terminals[body]
+
+    def closed(self, text: str, tag: str, padding: str = "") -> str:
+        """Returns a rule for what matches `text` and lacks the tag, and then for the tag."""
+        pieces = self._pieces(tag)
+        # The lexer never backtracks, so what is spelt of the tag belongs to the same lexeme.
+        spelt = "" if self.is_token(pieces[0]) else literal(pieces.pop(0))
+        lexeme = self.terminal(f"({text} & ~({holding(tag)})) {padding} {spelt}")
+        return " ".join([lexeme, *map(self._piece, pieces)])
 
     def text_without(self, *patterns: str) -> str:
         return self.terminal(" & ".join([ANY, *(f"~({pattern})" for pattern in patterns)]))
@@ -51,6 +84,8 @@ class Rules:
         """Returns a rule for text that matches none of `barred`, and the first `tag` after it."""
         if self.is_token(tag):
             return f"{self.text_without(holding(tag), *barred)} {self.tag(tag)}"
+        if len(self._pieces(tag)) > 1:
+            return self.closed(self.text_without(*barred), tag)
         # A lexer that is not lazy would take the start of the tag for more of the text.
         whole = " & ".join([f"({ANY} {literal(tag)})", *(f"~({pattern})" for pattern in barred)])
         terminal = self.terminal(whole)
@@ -90,8 +125,10 @@ def restricts_calls(conversation: Conversation) -> bool:
     )
 
 
-def arguments_grammar(tool: Tool, conversation: Conversation) -> Grammar:
-    if not tool.is_strict and conversation.tool_choice != "required":
-        return Grammar("json_schema", {"type": "object"})
-    schema = tool.parameters or {"additionalProperties": False}
-    return Grammar("json_schema", {"type": "object", **schema}, is_strict=tool.is_strict)
+def arguments_grammar(
+    tool: Tool, conversation: Conversation, notation: Notation | None = None
+) -> Grammar:
+    schema: Mapping[str, object] = {}
+    if tool.is_strict or conversation.tool_choice == "required":
+        schema = tool.parameters or {"additionalProperties": False}
+    return Grammar("json_schema", {"type": "object", **schema}, {}, tool.is_strict, notation)

@@ -6,7 +6,7 @@ It reads symbols: one character, a whole tag, or "" at the end.
 import re
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import TypeVar
 
 from lockstep.text.answers.parsing import Parser
@@ -19,7 +19,7 @@ Sink = Callable[[str], object]
 
 _ESCAPES = {"b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", '"': '"', "\\": "\\", "/": "/"}
 _HEX = frozenset("0123456789abcdefABCDEF")
-_IN_SCALAR = re.compile(r"[\w.+-]").fullmatch
+IN_SCALAR = re.compile(r"[\w.+-]").fullmatch
 
 
 class MismatchError(Exception):
@@ -29,11 +29,20 @@ class MismatchError(Exception):
 class SymbolParser(Parser):
     """Reads symbols, and the JSON that they spell."""
 
-    def __init__(self, tokenizer: Tokenizer, tags: list[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, tags: list[str], pieces: Iterable[str]) -> None:
+        """Takes the tags, and the pieces of fixed text that `_phrase` may be asked for."""
         super().__init__()
+        pieces = dict.fromkeys(pieces)
+        tags = [*tags, *(piece for piece in pieces if piece in tokenizer.added_ids)]
+        self._tag_pattern = any_of(tags)
+        self._spellings: dict[str, list[str]] = {}
         # A model that has a token for a tag and spells it out is quoting it.
         self.tags = [tag for tag in tags if tag in tokenizer.added_ids]
         self._spelt = [tag for tag in tags if tag not in self.tags]
+        # These special tokens are only parts of tags, as DeepSeek's DSML is, so they count as text.
+        specials = tokenizer.special_pattern.findall(" ".join([*self._spelt, *pieces]))
+        self._parts = set(specials).difference(tags)
+        self.tags += self._parts
         self._spelt_pattern = any_of(self._spelt)
         self._unsure = ""  # text that may be the start of a spelt-out tag
         self._symbols: deque[str] = deque()
@@ -55,6 +64,9 @@ class SymbolParser(Parser):
         next(self._steps, None)
 
     def add_tag(self, tag: str) -> None:
+        if tag in self._parts:
+            self.add_text(tag)
+            return
         self._symbols += [*self._unsure, tag]
         self._unsure = ""
         next(self._steps, None)
@@ -98,6 +110,48 @@ class SymbolParser(Parser):
         if not (yield from self._accept(symbol)):
             raise MismatchError
 
+    def _spelling(self, text: str) -> list[str]:
+        """Returns the symbols of a fixed text."""
+        if text not in self._spellings:
+            parts = enumerate(self._tag_pattern.split(text))
+            self._spellings[text] = [x for i, part in parts for x in ([part] if i % 2 else part)]
+        return self._spellings[text]
+
+    def _sees(self, text: str) -> Step[bool]:
+        """Returns whether the text comes next. A start of it that the limit cut off is dropped."""
+        for index, symbol in enumerate(self._spelling(text)):
+            while len(self._symbols) <= index:
+                yield
+            if self._symbols[index] != symbol:
+                if self._is_cut_in(text):
+                    yield from self._span(len)
+                return False
+        return True
+
+    def _is_cut_in(self, text: str) -> bool:
+        is_near_end = self._is_cut and len(self._symbols) <= len(text)
+        return is_near_end and text.startswith("".join(self._symbols))
+
+    def _mark(self, text: str) -> Step[bool]:
+        """Consumes the text if it comes next, with no white space before it."""
+        if is_there := (yield from self._sees(text)):
+            for _ in self._spelling(text):
+                self._next()
+        return is_there
+
+    def _is_at(self, phrase: Sequence[str]) -> Step[bool]:
+        """Consumes any white space, and returns whether the phrase's first piece comes next."""
+        yield from self._ahead()
+        return (yield from self._sees(next(filter(str.strip, phrase), "")))
+
+    def _phrase(self, phrase: Sequence[str]) -> Step[bool]:
+        """Consumes as many of the pieces as come, and returns whether that was all of them."""
+        for piece in filter(str.strip, phrase):
+            yield from self._ahead()
+            if not (yield from self._mark(piece)):
+                return False
+        return True
+
     def _inside(self) -> Step[str]:
         """Consumes the next symbol, or raises MismatchError at the end of the answer."""
         if not (yield from self._peek()):
@@ -107,17 +161,23 @@ class SymbolParser(Parser):
     def _string(self, sink: Sink) -> Step[None]:
         """Decodes a JSON string into `sink`. A bad escape stays as it is."""
         yield from self._expect('"')
+        yield from self._unescaped(sink, lambda: self._mark('"'), self._inside)
+
+    def _unescaped(
+        self,
+        sink: Sink,
+        closes: Callable[[], Step[bool]],
+        read: Callable[[], Step[str]],
+        quote: str = '"',
+    ) -> Step[None]:
+        """Decodes what `read` gives until `closes`. The `quote` may be escaped, as JSON's may."""
         high = ""  # the first half of a surrogate pair
-        while True:
-            symbol = text = yield from self._inside()
-            if symbol == "\\":
-                text = yield from self._escape()
+        while not (yield from closes()):
+            if (text := (yield from read())) == "\\":
+                text = quote if (yield from self._mark(quote)) else (yield from self._escape())
             pair, high = (high, text) if "\ud800" <= text < "\udc00" else (high + text, "")
-            if symbol == '"':
-                pair = pair[:-1]
             sink(pair.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace"))
-            if symbol == '"':
-                return
+        sink("\ufffd" if high else "")
 
     def _escape(self) -> Step[str]:
         if (letter := (yield from self._inside())) != "u":
@@ -135,7 +195,7 @@ class SymbolParser(Parser):
     def _value(self, sink: Sink, depth: int = 0) -> Step[None]:
         """Copies a JSON value, or the rest of one, to `sink`. It only counts the brackets."""
         if depth == 0 and (yield from self._ahead()) not in ("{", "[", '"'):
-            sink((yield from self._span(_IN_SCALAR)))
+            sink((yield from self._span(IN_SCALAR)))
             return
         in_string = False
         while True:

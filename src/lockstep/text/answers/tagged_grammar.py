@@ -2,8 +2,11 @@
 
 from typing import NamedTuple
 
+from lockstep.text.answers.pair_grammar import PairNotation
 from lockstep.text.answers.rules import (
     ANY,
+    GAP,
+    SPACE,
     Rules,
     arguments_grammar,
     either,
@@ -11,24 +14,22 @@ from lockstep.text.answers.rules import (
     literal,
     restricts_calls,
 )
+from lockstep.text.answers.syntax import Syntax, named
 from lockstep.text.answers.tagged import (
     ARGUMENTS,
-    CALL_END,
     CALL_ID,
     INPUT,
     INPUT_SCHEMA,
     RESULT,
+    CallFormat,
     Expected,
     Shape,
     Thinking,
 )
 from lockstep.text.conversation import Tool
-from lockstep.text.grammars.grammar import Grammar
+from lockstep.text.grammars.grammar import Grammar, Notation
 from lockstep.text.tokenizers.base import Tokenizer
 
-# Bounded, or a model that has lost its way would write nothing else.
-_GAP = r"/[ \n]{1,2}/?"
-_SPACE = r"/[\s\x1c-\x1f]*/"  # what str.isspace accepts, as in the parser
 _ID = "/[a-zA-Z0-9]{9}/"
 
 
@@ -45,6 +46,10 @@ def needs_grammar(expected: Expected) -> bool:
     return conversation.grammar is not None or is_limited or restricts_calls(conversation)
 
 
+def notation_of(tokenizer: Tokenizer, calls: CallFormat) -> Notation | None:
+    return PairNotation(tokenizer, calls.pairs) if calls.pairs else None
+
+
 def tagged_grammar(tokenizer: Tokenizer, expected: Expected) -> Grammar | None:
     conversation, thinking = expected.conversation, expected.thinking
     if not needs_grammar(expected):
@@ -52,20 +57,25 @@ def tagged_grammar(tokenizer: Tokenizer, expected: Expected) -> Grammar | None:
     if thinking is None and conversation.grammar is not None and not expected.tools:
         return conversation.grammar
     rules = Rules(tokenizer)
-    calls = _calls(rules, expected)
+    calls = call_rules(rules, expected)
     if thinking is None:
         return rules.grammar(_answer(rules, expected, calls, []))
     gap = literal(thinking.gap) if thinking.gap else ""
     opener, barred = "", []
     if not expected.is_thinking:
-        opener = rules.tag(thinking.opener)
-        barred.append(f"{_SPACE} {literal(thinking.opener)} {ANY}")
+        label = literal(thinking.label) if thinking.label else ""
+        opener = f"{_lead_gap(expected)} {rules.tag(thinking.opener)} {label}".strip()
+        barred.append(f"{SPACE} {literal(thinking.opener)} {ANY}")
     answer = rules.rule(_answer(rules, expected, calls, barred))
-    if expected.tools and expected.calls.shape is not Shape.BARE:
+    if expected.tools and not expected.calls.stands_alone:
         whole = _reasoning_with_calls(rules, expected, calls, thinking, f"{gap} {answer}")
     else:
         whole = f"{rules.text_until(thinking.closer)} {gap} {answer}"
     return rules.grammar(f"{opener} {whole} | {answer}" if opener else whole)
+
+
+def _lead_gap(expected: Expected) -> str:
+    return GAP if expected.calls.may_follow_space else ""
 
 
 def _reasoning_with_calls(
@@ -77,7 +87,7 @@ def _reasoning_with_calls(
     to_opener = rules.text_until_any(openers, holding(closer))
     to_closer = rules.text_until(closer, *with_opener)
     if expected.calls.shape is Shape.ENCLOSED:  # with no JSON after it, the tag is only mentioned
-        call = f'{_SPACE} "{{" {ANY}'
+        call = f'{SPACE} "{{" {ANY}'
         to_next = rules.text_until_any(openers, holding(closer), call)
         to_opener = rules.rule(f"{to_opener} ({to_next})*")
         after_mention = rules.text_until(closer, *with_opener, call)
@@ -96,44 +106,43 @@ def _reasoning_with_calls(
 def _answer(rules: Rules, expected: Expected, calls: _CallRules, barred: list[str]) -> str:
     """Returns a rule for what follows the reasoning. Free text matches none of `barred`."""
     conversation, openers = expected.conversation, expected.calls.openers
-    lead, endings = rules.any_tag(openers), []
+    lead, endings = f"{_lead_gap(expected)} {rules.any_tag(openers)}" if openers else "", []
+    if not openers and conversation.tools:
+        names = either(literal(tool.name) for tool in conversation.tools)
+        barred = [*barred, f'{SPACE} "[" {SPACE} {names} {SPACE} "(" {ANY}']
     if expected.calls.shape is Shape.BARE:
         lead = f"{lead}?" if rules.is_token(openers[0]) else ""
         names = either(literal(f'"{tool.name}"') for tool in conversation.tools)
-        pieces = ['"{"', f"({_typed(_SPACE)})?", _quoted("name"), '":"', names]
-        barred = [*barred, "".join(f"{_SPACE} {piece} " for piece in pieces) + ANY]
+        pieces = ['"{"', f"({_typed(SPACE)})?", _quoted("name"), '":"', names]
+        barred = [*barred, "".join(f"{SPACE} {piece} " for piece in pieces) + ANY]
     if conversation.tool_choice == "required":
         pass
     elif conversation.grammar is not None:
         endings.append(rules.part(conversation.grammar))
     else:
         leads = []
-        is_spelt = RESULT in expected.calls.result_tags and not rules.is_token(RESULT)
+        is_spelt = expected.calls.shape is Shape.ENCLOSED and not rules.is_token(RESULT)
         if is_spelt and expected.tools and not conversation.follows_result:
             # The parser takes JSON after this tag for a call that was opened wrongly.
-            misplaced = f"{_SPACE} {literal(RESULT)} {_SPACE}"
+            misplaced = f"{SPACE} {literal(RESULT)} {SPACE}"
             leads, barred = [rules.terminal(misplaced)], [*barred, f'{misplaced} "{{" {ANY}']
         endings.append(rules.text_without(*map(holding, openers), *barred))
-        if expected.tools and expected.calls.shape is not Shape.BARE:
+        if expected.tools and not expected.calls.stands_alone:
             lead = either([*leads, rules.text_until_any(openers, *barred)])
     if expected.tools:
         endings.append(f"{lead} {either(filter(None, calls))}")
     return either(endings)
 
 
-def _calls(rules: Rules, expected: Expected) -> _CallRules:
-    opener = rules.tag(expected.calls.openers[0])
-    before, between, after = {
-        Shape.ENCLOSED: (_GAP, f"{_GAP} {opener} {_GAP}", ""),
-        Shape.BARE: ("", "", ""),
-        Shape.LIST: ('" "? "["', '"," " "?', '"]"'),
-        Shape.NAMED: ("", opener, ""),
-    }[expected.calls.shape]
+def call_rules(rules: Rules, expected: Expected) -> _CallRules:
+    before, between, after = _joints(rules, expected.calls)
+    if expected.calls.syntax and not (expected.calls.openers or expected.calls.addressing):
+        return _untagged_calls(rules, expected, between, after)
     tools = expected.tools.values()
     usual = bare = ""
     if each := [_call(rules, expected, tool) for tool in tools if tool.grammar is None]:
         call = rules.any_of(each)
-        if between and expected.conversation.parallel_calls:
+        if between is not None and expected.conversation.parallel_calls:
             before += f" ({call} {between})*"
         usual = rules.rule(f"{before} {call} {after}")
     if each := [_call(rules, expected, tool) for tool in tools if tool.grammar is not None]:
@@ -141,15 +150,73 @@ def _calls(rules: Rules, expected: Expected) -> _CallRules:
     return _CallRules(usual, bare)
 
 
+def _joints(rules: Rules, calls: CallFormat) -> tuple[str, str | None, str]:
+    """Returns rules for what comes before the calls, between two of them and after the last."""
+    opener = rules.tag(calls.openers[0]) if calls.openers else ""
+    if (syntax := calls.syntax) is not None:
+        start, end = rules.phrase(syntax.start), rules.phrase(syntax.end)
+        if syntax.between is None:
+            return start, f"{end} {GAP} {opener} {start}", end
+        return start, rules.phrase(syntax.between), end
+    joints: dict[Shape, tuple[str, str | None, str]] = {
+        Shape.ENCLOSED: (GAP, f"{GAP} {opener} {GAP}", ""),
+        Shape.BARE: ("", None, ""),
+        Shape.LIST: ('" "? "["', '"," " "?', f'"]" {rules.tag(calls.closer)}'),
+        Shape.NAMED: ("", opener, ""),
+    }
+    return joints[calls.shape]
+
+
+def _untagged_calls(rules: Rules, expected: Expected, between: str | None, end: str) -> _CallRules:
+    """Returns rules for a list of Python's calls, which may begin as text does.
+
+    The lexer never backtracks. So the list's start, up to the first `(`, is one lexeme beside free
+    text, and is cut after the `[` beside a JSON answer.
+    """
+    syntax, text = expected.calls.syntax, expected.conversation.grammar
+    assert syntax is not None
+    is_json = text is not None and text.kind == "json_schema"
+    usual, later, bare = [], [], []
+    for tool in expected.tools.values():
+        head, rest = literal(f"{tool.name}("), _after_head(rules, expected, syntax, tool)
+        first = f'"[" {head}' if is_json else literal(f"[{tool.name}(")
+        if tool.grammar is None:
+            usual.append(f"{first} {rest}")
+            later.append(f"{head} {rest}")
+        else:
+            bare.append(f"{first} {rest}")
+    calls = ""
+    if usual:
+        more = f"({between} {rules.any_of(later)})*" if expected.conversation.parallel_calls else ""
+        calls = rules.rule(f"{rules.any_of(usual)} {more} {end}")
+    return _CallRules(calls, rules.any_of(bare) if bare else "")
+
+
+def _after_head(rules: Rules, expected: Expected, syntax: Syntax, tool: Tool) -> str:
+    content, pairs = _content(rules, expected, tool), syntax.pairs
+    if tool.grammar is not None:
+        key = pairs.up_to_string(INPUT) if pairs else ()
+        return f'{rules.phrase(key)} "\\n" {content}'
+    return f"{'' if pairs else GAP} {content} {rules.phrase(syntax.tail)}"
+
+
+def _content(rules: Rules, expected: Expected, tool: Tool) -> str:
+    notation = notation_of(rules.tokenizer, expected.calls)
+    if tool.is_custom:
+        return rules.part(tool.grammar or Grammar("json_schema", INPUT_SCHEMA, notation=notation))
+    return rules.part(arguments_grammar(tool, expected.conversation, notation))
+
+
 def _call(rules: Rules, expected: Expected, tool: Tool) -> str:
     """Returns a rule for one call.
 
     A tool's own grammar knows nothing of JSON's escapes, so its input is unquoted, and comes last.
     """
-    if tool.is_custom:
-        content = rules.part(tool.grammar or Grammar("json_schema", INPUT_SCHEMA))
-    else:
-        content = rules.part(arguments_grammar(tool, expected.conversation))
+    if (syntax := expected.calls.syntax) is not None:
+        pieces = named(syntax.head, tool.name)
+        start = rules.phrase(pieces[:-1] if pieces[-1].isspace() else pieces)
+        return f"{start} {_after_head(rules, expected, syntax, tool)}"
+    content = _content(rules, expected, tool)
     if expected.calls.shape is Shape.NAMED:
         call_id = f"({rules.tag(CALL_ID)} {_ID})?" if rules.is_token(CALL_ID) else ""
         return f"{literal(tool.name)} {call_id} {rules.tag(ARGUMENTS)} {content}"
@@ -165,7 +232,7 @@ def _call(rules: Rules, expected: Expected, tool: Tool) -> str:
     if expected.calls.has_ids:
         tail = f'("," " "? {_key("id")} " "? /"\\w{{9}}"/)? {tail}'
     if expected.calls.shape is Shape.ENCLOSED:
-        tail += f" {_GAP} {rules.tag(CALL_END)}"
+        tail += f" {GAP} {rules.tag(expected.calls.closer)}"
     return f'{head} {_key(key)} " "? {content} {tail}'
 
 

@@ -8,7 +8,7 @@ from lockstep.text.answers.call_parser import Call, CallParser, EndOfAnswerError
 from lockstep.text.answers.parsing import Parser
 from lockstep.text.answers.symbols import MismatchError, Step
 from lockstep.text.answers.tagged import RESULT, Expected, Shape
-from lockstep.text.answers.tagged_grammar import tagged_grammar
+from lockstep.text.answers.tagged_grammar import notation_of, tagged_grammar
 from lockstep.text.grammars.grammar import Grammar
 from lockstep.text.tokenizers.base import Tokenizer
 
@@ -17,6 +17,7 @@ class TaggedFormat:
     def __init__(self, tokenizer: Tokenizer, expected: Expected) -> None:
         self._tokenizer = tokenizer
         self._expected = expected
+        self.notation = notation_of(tokenizer, expected.calls)
 
     def grammar(self) -> Grammar | None:
         return tagged_grammar(self._tokenizer, self._expected)
@@ -64,10 +65,12 @@ class _TaggedParser(CallParser):
             raise MismatchError
         return (yield from super()._inside())
 
-    def _reasoning(self, opener: str, closer: str, gap: str) -> Step[None]:
+    def _reasoning(self, opener: str, closer: str, gap: str, label: str) -> Step[None]:
         if not self.is_reasoning and not (yield from self._accept(opener)):
             return
         self.is_reasoning = True
+        if not self._expected.is_thinking:
+            yield from self._mark(label)
         yield from self._ahead()
         self._thought.clear()
         while (symbol := (yield from self._ahead())) not in (closer, ""):
@@ -98,7 +101,7 @@ class _TaggedParser(CallParser):
     def _draft(self) -> Step[bool]:
         """Reads calls in the reasoning. If none is valid, it consumes nothing and returns False."""
         # A grammar cannot tell Llama's calls from other JSON, so it would not have checked them.
-        is_unchecked = self._is_constrained and self._expected.calls.shape is Shape.BARE
+        is_unchecked = self._is_constrained and self._expected.calls.stands_alone
         if is_unchecked or not self._is_at_opener():
             return False
         start, num_earlier = len(self._thought), len(self._made)
@@ -128,9 +131,7 @@ class _TaggedParser(CallParser):
     def _calls_and_text(self) -> Step[None]:
         conversation = self._expected.conversation
         # Text that has a grammar is never broken up, and Llama's calls stand alone.
-        calls_come_first = (
-            conversation.grammar is not None or self._expected.calls.shape is Shape.BARE
-        )
+        calls_come_first = conversation.grammar is not None or self._expected.calls.stands_alone
         yield from self._misplaced_result_tag()
         while self._tools and (yield from self._ahead()):
             self._is_announced = False
@@ -154,7 +155,8 @@ class _TaggedParser(CallParser):
 
     def _misplaced_result_tag(self) -> Step[None]:
         """Skips a <tool_response> with which a small model has wrongly opened its answer."""
-        if RESULT not in self._result_tags or RESULT in self.tags:
+        is_hermes = self._expected.calls.shape is Shape.ENCLOSED
+        if not is_hermes or RESULT not in self._result_tags or RESULT in self.tags:
             return
         self._is_in_result_tags = yield from self._accept(RESULT)
         if not self._is_in_result_tags:
@@ -184,7 +186,8 @@ class _TaggedParser(CallParser):
 
     def _is_at_opener(self) -> bool:
         calls, symbol = self._expected.calls, self._symbols[0]
-        is_opener = symbol in calls.openers or (symbol == "{" and calls.shape is Shape.BARE)
+        bracket = "{" if calls.shape is Shape.BARE else "["
+        is_opener = symbol in self._call_openers or (calls.stands_alone and symbol == bracket)
         return is_opener and bool(self._tools)
 
     def _follows_call(self) -> bool:

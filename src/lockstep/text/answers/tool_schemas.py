@@ -10,7 +10,7 @@ from lockstep.text.answers.parsing import AnswerFormat
 from lockstep.text.answers.rules import arguments_grammar
 from lockstep.text.conversation import Conversation, Tool
 from lockstep.text.grammars.compiler import GrammarCompiler
-from lockstep.text.grammars.grammar import Grammar, GrammarLimitError, Schema
+from lockstep.text.grammars.grammar import Grammar, GrammarLimitError, Notation, Schema
 from lockstep.text.grammars.loosening import loosen
 
 # The limit on compiling the tools one by one, each of which has a limit of its own too.
@@ -35,7 +35,7 @@ def enforceable_grammar(
         raise
     except RequestError:
         search = _Search(compiler)
-        faults = list(search.faults(conversation))
+        faults = list(search.faults(conversation, answers.notation))
         if not faults:
             raise
         name, _, cause = faults[0]
@@ -56,10 +56,12 @@ class _Search:
         self._compiler = compiler
         self._deadline = time.thread_time() + MAX_SEARCH_CPU_SECONDS
 
-    def faults(self, conversation: Conversation) -> Iterator[tuple[str, Grammar, RequestError]]:
+    def faults(
+        self, conversation: Conversation, notation: Notation | None
+    ) -> Iterator[tuple[str, Grammar, RequestError]]:
         """Yields the name, schema and error of each faulty tool. Raises if that tool is strict."""
         for tool in conversation.callable_tools:
-            own = _own_grammar(tool, conversation)
+            own = _own_grammar(tool, conversation, notation)
             if own is not None and (error := self._fault(own)):
                 if tool.is_strict or tool.is_custom or isinstance(error, GrammarLimitError):
                     raise RequestError(f"the tool {tool.name!r}: {error}")
@@ -68,7 +70,7 @@ class _Search:
     def loosened(self, grammar: Grammar, max_tries: int) -> Grammar:
         def of_object(schema: Schema) -> Grammar:
             keywords = schema if isinstance(schema, dict) else {}
-            return Grammar("json_schema", {"type": "object", **keywords})
+            return Grammar("json_schema", {"type": "object", **keywords}, notation=grammar.notation)
 
         def compiles(schema: Schema) -> bool:
             return self._fault(of_object(schema)) is None
@@ -85,9 +87,11 @@ class _Search:
         return None
 
 
-def _own_grammar(tool: Tool, conversation: Conversation) -> Grammar | None:
+def _own_grammar(
+    tool: Tool, conversation: Conversation, notation: Notation | None
+) -> Grammar | None:
     if tool.is_custom:
         return tool.grammar
     if not tool.is_strict and conversation.tool_choice != "required":
         return None
-    return arguments_grammar(tool, conversation)
+    return arguments_grammar(tool, conversation, notation)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from lockstep.base.checks import Checker
 from lockstep.base.errors import RequestError, one_line
@@ -24,6 +24,16 @@ class GrammarLimitError(RequestError):
     """A grammar is too large or too complex."""
 
 
+class Notation(Protocol):
+    """A way other than JSON to write the values that a schema allows."""
+
+    @property
+    def key(self) -> str: ...
+
+    def lark(self, schema: dict[str, Any]) -> str:
+        """Returns the grammar of a narrowed schema, or raises RequestError."""
+
+
 @dataclass(frozen=True)
 class Grammar:
     kind: Kind | Literal["gbnf"]
@@ -31,13 +41,15 @@ class Grammar:
     # A Lark grammar refers to each of these as @name. Parts of parts share the one set of names.
     parts: Mapping[str, "Grammar"] = field(default_factory=dict)
     is_strict: bool = False  # a schema's `format` is enforced or refused, and never ignored
+    notation: Notation | None = None  # of a schema's values, if it is not JSON
 
     @cached_property
     def key(self) -> str:
         """Returns a key that is equal for equal grammars. The order of properties counts."""
         source = self.source if isinstance(self.source, str) else _dump("the schema", self.source)
         parts = "".join(f"{name} {part.key}" for name, part in self.parts.items())
-        return f"{self.kind} {self.is_strict} {len(source)} {len(self.parts)} {source}{parts}"
+        kind = self.kind if self.notation is None else self.notation.key
+        return f"{kind} {self.is_strict} {len(source)} {len(self.parts)} {source}{parts}"
 
 
 def check_size(name: str, text: str, limit: int = MAX_GRAMMAR_CHARS) -> None:

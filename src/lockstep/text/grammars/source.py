@@ -54,7 +54,10 @@ class _Describer:
 
     def describe(self, grammar: Grammar) -> dict[str, Any]:
         if grammar.kind == "json_schema":
-            return {"json_schema": self._enforceable(grammar.source, grammar.is_strict)}
+            schema = self._enforceable(grammar.source, grammar.is_strict)
+            if grammar.notation is not None:
+                return {"lark_grammar": grammar.notation.lark(schema)}
+            return {"json_schema": schema}
         text = _check.text("the grammar", grammar.source)
         self._count(len(text))
         if grammar.kind == "lark":

@@ -72,6 +72,44 @@ FORMATS: dict[str, dict[str, Any]] = {
     # No regex can tell all regexes, so these have no group within a group.
     "regex": {"pattern": rf"^({_REGEX_ITEM}|\((\?:)?({_REGEX_ITEM})*\){_REGEX_COUNT})*$"},
 }
+_LABEL = r"[a-zA-Z\d]([a-zA-Z\d-]{0,61}[a-zA-Z\d])?"
+_OCTET, _HEXTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)", r"[\da-fA-F]{1,4}"
+_CLOCK = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
+# llguidance knows these formats only within JSON. Each pattern allows the usual forms of one.
+FORMAT_PATTERNS = {
+    "duration": rf"^P(\d+W|{_CLOCK}|(\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({_CLOCK})?)$",
+    "email": rf"^[\w%+-]+(\.[\w%+-]+)*@{_LABEL}(\.{_LABEL})+$",
+    "hostname": rf"^{_LABEL}(\.{_LABEL})*$",
+    "ipv4": rf"^{_OCTET}(\.{_OCTET}){{3}}$",
+    "ipv6": (
+        rf"^({_HEXTET}(:{_HEXTET}){{7}}"
+        rf"|({_HEXTET}(:{_HEXTET}){{0,2}})?::({_HEXTET}(:{_HEXTET}){{0,3}})?)$"
+    ),
+    "uri": (
+        rf"^[a-zA-Z][a-zA-Z\d+.-]*:(//[\w.~-]*(:\d+)?|({_SEGMENT}|:)+)"
+        rf"(/({_SEGMENT}|:)*)*{_AFTER_PATH}$"
+    ),
+    "uuid": r"^[\da-fA-F]{8}(-[\da-fA-F]{4}){3}-[\da-fA-F]{12}$",
+}
+
+
+def whole_text_regex(pattern: str) -> str:
+    """Returns a regex for the whole of each text in which the pattern finds a match."""
+    choices, depth, start = [], 0, 0
+    for token in _TOKEN.finditer(pattern):
+        depth += {"(": 1, ")": -1}.get(token[0], 0)
+        if depth == 0 and token[0] == "|":
+            choices.append(pattern[start : token.start()])
+            start = token.end()
+    return "|".join(map(_unanchored, [*choices, pattern[start:]]))
+
+
+def _unanchored(choice: str) -> str:
+    """Leaves any inner anchor where it is, which llguidance then refuses."""
+    body = choice.removesuffix("$")
+    has_end = body != choice and (len(body) - len(body.rstrip("\\"))) % 2 == 0
+    before, after = "" if choice.startswith("^") else "(?s:.*)", "" if has_end else "(?s:.*)"
+    return f"{before}(?:{(body if has_end else choice).removeprefix('^')}){after}"
 
 
 def without_look_ahead(pattern: str) -> list[str]:

@@ -11,15 +11,19 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from lockstep.base.errors import ModelError, RequestError, one_line
+from lockstep.text.answers.addressed import AddressedFormat
 from lockstep.text.answers.harmony import HarmonyFormat
 from lockstep.text.answers.parsing import AnswerFormat
 from lockstep.text.answers.tagged import (
     CALL,
     CALL_END,
+    FUNCTIONARY_3_2,
     HERMES,
+    MUSE,
     RESULT,
     SMOLLM3_THINKING,
     THINKINGS,
+    CallFormat,
     Expected,
     Thinking,
 )
@@ -38,8 +42,7 @@ _SAMPLE = "70419285"  # a message that no template holds, and that no change of 
 _DROPS_QUESTION = "the chat template leaves out the user's message, which it gets in `messages`"
 _UNKNOWN_CALLS = (
     "this model cannot be given `tools`, calls or their results: its chat template has a format "
-    "for tool calls that Lockstep cannot read "
-    "(it reads harmony, Hermes, Llama 3, Mistral and Granite 3)"
+    "for tool calls that Lockstep cannot read (docs/tools.md lists those that it can)"
 )
 
 
@@ -135,9 +138,9 @@ class ChatTemplate:
                 try:
                     return own._write(conversation, own._tool_support, check_length)
                 except _RefusalError:  # Hermes 3's, for one, fails on a parameter that may be null
-                    if self._imitates_harmony:
+                    if self._imitates_harmony or self._addressed:
                         raise
-            elif own._has_own_format:
+            elif own._has_own_format or self._addressed:
                 raise RequestError(_UNKNOWN_CALLS)
             if self._imitates_harmony:
                 raise RequestError("the chat template has no place for tools; harmony needs none")
@@ -153,7 +156,7 @@ class ChatTemplate:
         uses_tools = conversation.uses_tools
         given = self._input(conversation, support)
         check_length(texts := all_text(given))
-        guard = Guard(self._tokenizer.special_ids, texts + (self.source or ""))
+        guard = Guard([*self._tokenizer.special_ids, *self._tags], texts + (self.source or ""))
         guarded = self._fit(self._protect(given, guard), conversation.ending, uses_tools, support)
         check_length(text := guard.restore(guarded))
 
@@ -176,6 +179,8 @@ class ChatTemplate:
             if message["role"] == "developer" and "developer" not in (self.source or ""):
                 message["role"] = "system"
             if self._imitates_harmony and "reasoning_content" in message and not message["content"]:
+                message["thinking"] = message["reasoning_content"]
+            if self._is_lfm and "reasoning_content" in message:
                 message["thinking"] = message["reasoning_content"]
         values: Json = {}
         if (effort := conversation.reasoning_effort) is not None:
@@ -200,8 +205,8 @@ class ChatTemplate:
         if uses_tools and support is None:
             knows = RESULT in self._tokenizer.added_ids or RESULT in (self.source or "")
             messages, tools = fitting.write_out_tools(messages, tools, knows_results=knows), []
-        elif support is not None and support.calls is not None and not support.prints_calls:
-            messages = fitting.write_out_calls(messages, support.calls, support.result_role)
+        elif support is not None:
+            messages = fitting.fill_in(messages, tools, support)
         # Some templates print only one system message, and some none after a call.
         is_at_risk = uses_tools or len(fitting.instructions(messages)) > 1
         refusals = []
@@ -222,16 +227,22 @@ class ChatTemplate:
     ) -> AnswerFormat:
         if self._imitates_harmony and ids:
             return HarmonyFormat(self._tokenizer, conversation, ids)
+        calls = support.calls if support and support.calls else self._addressed or HERMES
+        if calls.addressing is not None:
+            return AddressedFormat(self._tokenizer, Expected(conversation, calls, None, False))
         thinking, is_thinking = self._thinking, False
+        if thinking is not None and (support or conversation.grammar):  # only then is it used
+            known = support or self._tool_support
+            if known is not None and known.thinking_gap is not None:
+                thinking = thinking._replace(gap=known.thinking_gap)
         if thinking is not None:
             is_open = conversation.ending == "open"
             said = conversation.messages[-1]["content"] if is_open else ""
-            is_thinking = text.rstrip().endswith(thinking.opener) or (
+            is_thinking = text.rstrip().endswith(thinking.opener + thinking.label) or (
                 said.lstrip().startswith(thinking.opener) and thinking.closer not in said
             )
             if not is_thinking and (said or text.rstrip().endswith(thinking.closer)):
                 thinking = None
-        calls = support.calls if support and support.calls else HERMES
         return TaggedFormat(self._tokenizer, Expected(conversation, calls, thinking, is_thinking))
 
     def _render(self, given: _Input, ending: Ending) -> str:
@@ -337,6 +348,19 @@ class ChatTemplate:
     @cached_property
     def _imitates_harmony(self) -> bool:
         return harmony.is_harmony(self._tokenizer) and harmony.MESSAGE in (self.source or "")
+
+    @cached_property
+    def _addressed(self) -> CallFormat | None:
+        """Returns the format if its answers have headers, which they do even without tools."""
+        source = self.source or ""
+        if "to=self" in source and "<|eom|>" in source:
+            return MUSE
+        return FUNCTIONARY_3_2 if ">>>all" in source else None
+
+    @cached_property
+    def _is_lfm(self) -> bool:
+        """Returns whether it is one of LFM's, which read earlier reasoning as `thinking`."""
+        return "<|tool_call_start|>" in (self.source or "")
 
     @cached_property
     def _thinking(self) -> Thinking | None:

@@ -16,7 +16,7 @@ _MISTRAL_ID = re.compile(r"[a-zA-Z0-9]{9}")
 # SmolLM3's template takes these out of the system message.
 _SWITCH = re.compile("/no_think|/think|/system_override")
 _FILLER = "Noted."  # Ministral refuses an empty message
-_HERMES_TOOLS = """\
+_TOOLS = """\
 # Tools
 
 You can call these functions, each of which is described by a line of JSON:
@@ -24,9 +24,11 @@ You can call these functions, each of which is described by a line of JSON:
 {tools}
 </tools>
 
+{how}"""
+_HOW_IN_HERMES = """\
 To call one, write its name and its arguments as a JSON object between these tags:
 <tool_call>
-{{"name": "the function's name", "arguments": {{"a parameter's name": "its value"}}}}
+{"name": "the function's name", "arguments": {"a parameter's name": "its value"}}
 </tool_call>
 Its result will come back between <tool_response> and </tool_response>."""
 # Without it, SmolLM2 repeats the result or the call. Words that invite another call bring that
@@ -78,20 +80,37 @@ def write_out_tools(messages: list[Json], tools: list[Json], *, knows_results: b
             written.append({"role": "user", "content": "\n".join(results) + advice})
         else:
             written += (_write_out_calls(message, HERMES) for message in group)
-    if not tools:
-        return written
-    about = _HERMES_TOOLS.format(tools="\n".join(map(_json, tools)))
-    if written[0]["role"] in _INSTRUCTING:
-        return [_joined(written[0], {"content": about}), *written[1:]]
-    return [{"role": "system", "content": about}, *written]
+    return _with_tools(written, tools, _HOW_IN_HERMES)
 
 
-def write_out_calls(messages: list[Json], calls: CallFormat, result_role: str) -> list[Json]:
-    """Moves calls into the assistant's text, for a template that prints only the tools."""
+def fill_in(messages: list[Json], tools: list[Json], support: ToolSupport) -> list[Json]:
+    """Writes into the messages' text whichever of calls and tools the template does not print."""
+    if (calls := support.calls) is None:
+        return messages
+    if not support.prints_calls:
+        return [
+            m | {"role": support.result_role} if m["role"] == "tool" else _write_out_calls(m, calls)
+            for m in messages
+        ]
+    if not support.prints_tools:
+        example = {"name": "function_name", "arguments": {"parameter_name": "its value"}}
+        how = f"To call one, write exactly this form:\n{_written(calls, [example])}"
+        messages = _with_tools(messages, tools, how)
     return [
-        m | {"role": result_role} if m["role"] == "tool" else _write_out_calls(m, calls)
+        m | {"content": (m["content"] if support.takes_remarks else "") or support.no_text}
+        if "tool_calls" in m
+        else m
         for m in messages
     ]
+
+
+def _with_tools(messages: list[Json], tools: list[Json], how: str) -> list[Json]:
+    if not tools:
+        return messages
+    about = _TOOLS.format(tools="\n".join(map(_json, tools)), how=how)
+    if messages[0]["role"] in _INSTRUCTING:
+        return [_joined(messages[0], {"content": about}), *messages[1:]]
+    return [{"role": "system", "content": about}, *messages]
 
 
 def simplifications(messages: list[Json]) -> Iterator[list[Json]]:
@@ -164,6 +183,8 @@ def _call(call: Json, support: ToolSupport | None) -> Json:
     if call["type"] == "custom" and not _is_harmony(support):
         text = _json({INPUT: text})
     arguments = text if support is not None and support.takes_text else _parsed(text)
+    if support and support.calls and support.calls.pairs and isinstance(arguments, str):
+        arguments = {"arguments": text}  # these templates loop over the keys
     function = {"name": call["function"]["name"], "arguments": arguments}
     return {"type": "function", "function": function}
 
@@ -201,13 +222,18 @@ def _one_call_each(messages: list[Json]) -> Iterator[Json]:
 def _write_out_calls(message: Json, format: CallFormat) -> Json:
     if "tool_calls" not in message:
         return message
-    opener, functions = format.openers[0], [call["function"] for call in message["tool_calls"]]
-    if format.shape is Shape.LIST:
-        calls = [opener + _json(functions)]
-    else:
-        calls = [f"{opener}\n{_json(function)}\n{CALL_END}" for function in functions]
+    calls = _written(format, [call["function"] for call in message["tool_calls"]])
     kept = {key: value for key, value in message.items() if key != "tool_calls"}
-    return kept | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+    return kept | {"content": "\n".join(filter(None, [message["content"], calls]))}
+
+
+def _written(calls: CallFormat, functions: list[Json]) -> str:
+    opener = "".join(calls.openers[:1])
+    if calls.syntax is not None:
+        return calls.syntax.write(opener, functions)
+    if calls.shape is Shape.LIST:
+        return opener + _json(functions)
+    return "\n".join(f"{opener}\n{_json(function)}\n{CALL_END}" for function in functions)
 
 
 def _joined(first: Json, second: Json) -> Json:

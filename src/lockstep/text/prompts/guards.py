@@ -8,14 +8,15 @@ import re
 from collections.abc import Collection
 
 from lockstep.base.errors import RequestError
-from lockstep.text.answers.tagged import CALL_FORMATS, RESULT, RESULT_END, THINKINGS
+from lockstep.text.answers.tagged import CALL_FORMATS, DSML, RESULT, RESULT_END, THINKINGS
 from lockstep.text.tokenizers.base import Tags, Tokenizer, any_of
 
 THINKING_TAGS = frozenset(tag for thinking in THINKINGS for tag in thinking[:2])
 _KNOWN_TAGS = {
     *THINKING_TAGS,
     *(tag for calls in CALL_FORMATS for tag in (*calls.openers, *calls.inner_tags)),
-    *(RESULT, RESULT_END, "<tools>", "</tools>"),
+    *(piece for calls in CALL_FORMATS for piece in calls.pieces if piece.startswith("<")),
+    *(RESULT, RESULT_END, DSML, "<tools>", "</tools>"),
 }
 _BRACKETED = re.compile(r"<\S+>|\[\S+\]")
 _BARRED = re.compile(r"<[|｜].+[|｜]>")
