@@ -167,6 +167,7 @@ def test_a_bare_value_takes_its_type_from_the_schema(rule, written, value):
         ("gemma-4", says("gemma-4", NOW) + "<|tool_response>response", [NOW]),
         ("pythonic", " [weather(city = 'Oslo'), time( ),]", [OSLO, NOW]),
         ("pythonic", "[weather(city='It's \\'\\u00e9')]", [("weather", '{"city": "It\'s \'é"}')]),
+        ("pythonic", "[weather(city=New York )]", [("weather", '{"city": "New York"}')]),
         ("pythonic", "[1, 2] and [time()]", [("text", "[1, 2] and [time()]")]),
         ("muse", "<|message|>Hi", [("text", "Hi")]),
     ],
@@ -284,6 +285,14 @@ def test_a_broken_draft_ends_where_the_next_begins():
     broken = "<tool_call>\n<function=weather>\n<parameter=city>\nNo."
     found = chat.items(chat.turn(tools=TOOLS), broken + says("qwen-xml", OSLO))
     assert found == [("reasoning", broken), OSLO]
+
+
+def test_a_call_with_no_tag_stays_reasoning():
+    chat, said = (
+        chat_in("pythonic", OTHER_FORMATS["pythonic"][0] + "<think>"),
+        says("pythonic", NOW),
+    )
+    assert chat.items(chat.turn(tools=TOOLS), said) == [("reasoning", said)]
 
 
 @pytest.mark.parametrize("name", ["gemma-4", "muse"])

@@ -152,9 +152,16 @@ class PairParser(SymbolParser):
         if (yield from self._is_at_quote()):
             return (yield from _as_json(self._quoted_string, sink))
         word = yield from self._span(IN_SCALAR)
-        if not (word in _JSON_WORDS or _NUMBER(word)):
+        if word in _JSON_WORDS or _NUMBER(word):
+            sink(_JSON_WORDS.get(word, word))
+        elif word[:1].isalpha() and not self._pairs.closer:
+            # A model may leave out the quotes, as vLLM's template for Llama 3.2 does.
+            word += yield from self._span(lambda symbol: len(symbol) == 1 and symbol not in ",)]}")
+            if not self._symbols[0]:
+                raise MismatchError
+            sink(_quoted(word.rstrip()))
+        else:
             raise MismatchError
-        sink(_JSON_WORDS.get(word, word))
 
     def _is_at_quote(self) -> Step[bool]:
         if (yield from self._ahead()) in ("'", '"'):

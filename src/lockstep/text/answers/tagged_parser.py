@@ -102,7 +102,8 @@ class _TaggedParser(CallParser):
         """Reads calls in the reasoning. If none is valid, it consumes nothing and returns False."""
         # A grammar cannot tell Llama's calls from other JSON, so it would not have checked them.
         is_unchecked = self._is_constrained and self._expected.calls.stands_alone
-        if is_unchecked or not self._is_at_opener():
+        # With no opener to end it, each broken draft would be read to the end of the reasoning.
+        if is_unchecked or not self._expected.calls.openers or not self._is_at_opener():
             return False
         start, num_earlier = len(self._thought), len(self._made)
         try:
