@@ -59,11 +59,14 @@ def share_of_the_cores():
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """The folder of a model in tiny.VARIANTS, or mixed.gguf. To change files, use `model_copy`."""
+    """The folder of a model in tiny.VARIANTS, or a file in blocks.MIXES.
+
+    To change files, use `model_copy`.
+    """
 
     @functools.cache
     def folder_of(variant):
-        if variant == "mixed.gguf":
+        if variant in blocks.MIXES:
             return blocks.save_mixed(
                 folder_of("llama-blocks"), tmp_path_factory.mktemp("gguf") / variant
             )

@@ -20,6 +20,7 @@ FAST_ISAS = ISAS[1:] or ISAS
 TINY = ["llama", "llama-llama3", "llama-yarn", "gpt2", "neox"]
 OTHERS = [
     ("mixed.gguf", "stored"),
+    ("small-types.gguf", "stored"),
     (tiny.MXFP4, "stored"),
     ("qwen3-moe", "q4"),
     ("gemma3", "stored"),

@@ -31,6 +31,7 @@ MODELS = [
     ("llama", "q4"),
     ("llama", "bf16x2"),
     ("mixed.gguf", "stored"),
+    ("small-types.gguf", "stored"),
     ("gpt2", "stored"),
     ("gpt2-rescaled", "q8"),
     ("imagegpt", "stored"),

@@ -112,6 +112,15 @@ inline Ints look_up(const uint8_t* table, Ints x) {
   return {_mm256_shuffle_epi8(both, x.lo), _mm256_shuffle_epi8(both, x.hi)};
 }
 
+// Each 16 bits of `indices` pick an entry.
+template <int num_entries>
+inline Ints look_up_shorts(const uint16_t* entries, Ints indices) {
+  const auto gather = [words = reinterpret_cast<const int*>(entries)](Ints x) -> Ints {
+    return {_mm256_i32gather_epi32(words, x.lo, 2), _mm256_i32gather_epi32(words, x.hi, 2)};
+  };
+  return (gather(indices & 0xffffu) & 0xffffu) ^ (gather(indices >> 16) << 16);
+}
+
 // Lane i takes the value of lane i ^ span.
 template <int span>
 inline Vec exchange(Vec x) {

@@ -88,7 +88,7 @@ class PreparedRows {
   }
 
  private:
-  using Head = std::conditional_t<is_rotated(format), BlockScale, UnitOf<8>>;
+  using Head = std::conditional_t<is_rotated(format), BlockScale, UnitOf<Format::q8_0>>;
   using Group = int16_t[kGroupSize];
 
   Head& head(size_t k, int row) const {
@@ -196,8 +196,8 @@ constexpr Product kWinogradProduct = {kWinogradTileRows, product<format>().group
 constexpr Kernels with_winograd(Kernels kernels) {
   kernels.name = "avx2zen";
   for_each_format([&]<Format format>(FormatTag<format>) {
-    if constexpr (is_rotated(format) || format == Format::q8_0) {
-      constexpr Format kAs = is_rotated(format) ? Format::q8 : format;
+    if constexpr (is_rotated(format) || format == Format::q8_0 || format == Format::iq4_nl) {
+      constexpr Format kAs = is_rotated(format) ? Format::q8 : Format::q8_0;
       Product& product = kernels.products[index_of(format)];
       product.expansion = {kMinWinogradRows, widened_bytes<kAs>, widen_panel<format>,
                            &kWinogradProduct<kAs>};

@@ -66,6 +66,20 @@ inline Ints look_up(const uint8_t* table, Ints x) {
   return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_128(table)), x.v);
 }
 
+// Each 16 bits of `indices` pick an entry. A permutation covers 64, and each further bit of an
+// index chooses between two results.
+template <int num_entries>
+inline Ints look_up_shorts(const uint16_t* entries, Ints indices) {
+  if constexpr (num_entries == 64) {
+    return _mm512_permutex2var_epi16(load_ints(entries).v, indices.v, load_ints(entries + 32).v);
+  } else {
+    constexpr int kHalf = num_entries / 2;
+    return _mm512_mask_blend_epi16(_mm512_test_epi16_mask(indices.v, _mm512_set1_epi16(kHalf)),
+                                   look_up_shorts<kHalf>(entries, indices).v,
+                                   look_up_shorts<kHalf>(entries + kHalf, indices).v);
+  }
+}
+
 // Lane i takes the value of lane i ^ span.
 template <int span>
 inline Vec exchange(Vec x) {

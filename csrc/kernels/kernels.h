@@ -47,11 +47,11 @@ struct BlockScale {
   int32_t offset;  // -128 times the sum of the levels: cancels the 128 added to the weights
 };
 
-template <class Level, class Offset = int32_t>
+template <class Level, class Offset = int32_t, int num_totals = 1>
 struct RowUnit {
   Level levels[kUnitSize];
   float scale;
-  float total;        // the scale times the sum of the levels, for the weights' minimum
+  float totals[num_totals];  // the scale times the sum of a run's levels, for the weights' minimum
   Offset offsets[2];  // where each run's integer sum starts: less what the weights' zero will add
 };
 

@@ -112,6 +112,18 @@ inline Ints look_up(const uint8_t* table, Ints x) {
                vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_u32(x.q[i]))));
 }
 
+// Each 16 bits of `indices` pick an entry.
+template <int num_entries>
+inline Ints look_up_shorts(const uint16_t* entries, Ints indices) {
+  const auto gather = [entries](uint32x4_t words) {
+    const uint16x8_t x = vreinterpretq_u16_u32(words);
+    return vreinterpretq_u32_u16(uint16x8_t{entries[x[0]], entries[x[1]], entries[x[2]],
+                                            entries[x[3]], entries[x[4]], entries[x[5]],
+                                            entries[x[6]], entries[x[7]]});
+  };
+  EACH_QUARTER(Ints, gather(indices.q[i]));
+}
+
 // Lane i takes the value of lane i ^ span.
 template <int span>
 inline Vec exchange(Vec x) {

@@ -122,8 +122,6 @@ void quantize_rows(const float* rows, size_t stride, const Tile& tile) {
         RowUnit<int8_t>& unit = unit_at(tile, row, begin + i);
         std::copy_n(levels + i, kUnitSize, unit.levels);
         unit.scale = scale;
-        unit.total =
-            scale * static_cast<float>(std::accumulate(unit.levels, unit.levels + kUnitSize, 0));
       }
     }
   }
@@ -154,7 +152,9 @@ void multiply_levels(const Tile& tile, const Panel& panel, float* sums) {
         float& sum = sums[row * kPanelColumns + column];
         sum = fused(static_cast<float>(dots[row]), scale * unit.scale, sum);
         if (layout.has_minimum) {
-          sum = fused(read_scale<format>(panel.data, begin, column, true), unit.total, sum);
+          const int8_t* levels = unit.levels + begin % kUnitSize;
+          const float total = static_cast<float>(std::accumulate(levels, levels + kPiece, 0));
+          sum = fused(read_scale<format>(panel.data, begin, column, true), unit.scale * total, sum);
         }
       }
     }

@@ -10,6 +10,14 @@
 namespace lockstep {
 namespace {
 
+// With more rows than this, a panel's indices are looked up before it is multiplied.
+constexpr int kCodebookTileRows = 4;
+
+template <Format format, int tile_rows = kGgufTileRows>
+constexpr Product kGgufProduct = {tile_rows, 2 * sizeof(UnitOf<format>), quantize_units<format>,
+                                  multiply_gguf<format, tile_rows>,
+                                  spin_integers<layout_of(format).value_bits()>};
+
 template <Format format>
 constexpr Product product() {
   if constexpr (holds_floats(format)) {
@@ -17,15 +25,21 @@ constexpr Product product() {
             format == Format::bf16x2 ? round_rows<float> : nullptr, multiply_floats<format>,
             spin_floats};
   } else if constexpr (is_rotated(format)) {
-    constexpr Expansion kToQ8{8 * kRotatedTileRows, q8_panel_bytes, expand_to_q8<format>};
+    constexpr Expansion kToQ8{8 * kRotatedTileRows, expanded_bytes<Format::q8>,
+                              expand_to_q8<format>};
     return {kRotatedTileRows,      kGroupSize * sizeof(Level<8>) + sizeof(BlockScale),
             quantize_rotated,      multiply_rotated<format>,
             spin_integers<8>,      format == Format::q8 ? Expansion{} : kToQ8,
             rounding_error<format>};
+  } else if constexpr (layout_of(format).has_codebook()) {
+    constexpr Format kTarget =
+        layout_of(format).run == 16 ? Format::expanded16 : Format::expanded32;
+    Product direct = kGgufProduct<format, kCodebookTileRows>;
+    direct.expansion = {kCodebookTileRows + 1, expanded_bytes<kTarget>,
+                        expand_codebook<format, kTarget>, &kGgufProduct<kTarget>};
+    return direct;
   } else {
-    constexpr int kBits = layout_of(format).value_bits();
-    return {kGgufTileRows, 2 * sizeof(UnitOf<kBits>), quantize_units<format>, multiply_gguf<format>,
-            spin_integers<kBits>};
+    return kGgufProduct<format>;
   }
 }
 

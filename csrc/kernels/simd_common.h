@@ -53,8 +53,9 @@ inline void for_each_vec(int count, Body body) {
   if (i < count) body(i, first_lanes(count - i));
 }
 
-template <int bits>
-using UnitOf = RowUnit<Level<bits>, decltype(run_offset<bits>(0, Ints()))>;
+template <Format format, int bits = layout_of(format).value_bits()>
+using UnitOf = RowUnit<Level<bits>, decltype(run_offset<bits>(0, Ints())),
+                       layout_of(format).has_minimum ? kUnitSize / layout_of(format).run : 1>;
 
 template <int n>
 struct Constant {

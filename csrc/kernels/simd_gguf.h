@@ -6,14 +6,31 @@
 namespace lockstep {
 namespace {
 
+// The scales, or the minimums, of 16 columns for one run.
+template <Format format>
+inline Vec load_scales(const std::byte* header, int run, int half, bool of_minimum = false) {
+  constexpr Layout layout = layout_of(format);
+  const std::byte* factors = header + layout.factors_at(run, of_minimum);
+  if constexpr (layout.has_float_scales()) return from_bits(load_ints(factors + half * 64));
+  if constexpr (layout.has_exponents)
+    return from_bits(load_bytes(factors + half * kLanes) << 24 >> 1);
+  const Vec shared = load_halves(header + of_minimum * layout.kHalvesBytes + half * 32);
+  if constexpr (!layout.has_factors()) return shared;
+  const Ints bytes = load_bytes(factors + half * kLanes);
+  if constexpr (layout.factor_bits == 8) return shared * to_floats(bytes);
+  const Vec nibbles = to_floats(bytes >> (run & 1) * 4 & Ints(15u));
+  if constexpr (layout.factor_origin == 0) return shared * nibbles;
+  return shared * fused(nibbles, layout.factor_step, layout.factor_origin);
+}
+
 // The weights' scales and minimums for one run.
 template <Format format, int num_halves>
 class RunScales {
  public:
   RunScales(const std::byte* header, int run, int first_half) {
     UNROLLED for (int h = 0; h < num_halves; ++h) {
-      scales_[h] = read(header, run, first_half + h, false);
-      minimums_[h] = read(header, run, first_half + h, kLayout.has_minimum);
+      scales_[h] = load_scales<format>(header, run, first_half + h);
+      minimums_[h] = load_scales<format>(header, run, first_half + h, kLayout.has_minimum);
     }
   }
 
@@ -26,23 +43,12 @@ class RunScales {
       sums[h] = kLayout.has_binary_scales
                     ? fused(from_bits(dot) - input.scale, scales_[h], sums[h])
                     : fused(to_floats(dot), scales_[h] * input.scale, sums[h]);
-      if (kLayout.has_minimum) sums[h] = fused(minimums_[h], input.total, sums[h]);
+      if constexpr (kLayout.has_minimum) sums[h] = fused(minimums_[h], input.totals[run], sums[h]);
     }
   }
 
  private:
   static constexpr Layout kLayout = layout_of(format);
-
-  static Vec read(const std::byte* header, int run, int half, bool of_minimum) {
-    if constexpr (kLayout.has_exponents) {
-      const Ints exponents = load_bytes(header + kLayout.factors_at(run, false) + half * kLanes);
-      return from_bits(exponents << 24 >> 1);
-    }
-    const Vec shared = load_halves(header + of_minimum * kLayout.kHalvesBytes + half * 32);
-    if constexpr (!kLayout.has_factors()) return shared;
-    return shared *
-           to_floats(load_bytes(header + kLayout.factors_at(run, of_minimum) + half * kLanes));
-  }
 
   Vec scales_[num_halves], minimums_[num_halves];
 };
@@ -56,7 +62,7 @@ template <Format format, int num_rows, class Fetch, int num_halves = Fetch::kHal
   static_assert(kBits == 8 || (layout.run / 2 << (kBits - 1)) * 127 <= INT16_MAX,
                 "half a run's centred products must fit 16 bits; see short_dots.h");
   const std::byte* data = panel.data;
-  const auto* inputs = reinterpret_cast<const UnitOf<kBits>*>(tile.data);
+  const auto* inputs = reinterpret_cast<const UnitOf<format>*>(tile.data);
   Vec sums[num_rows][num_halves];
   UNROLLED for (int r = 0; r < num_rows; ++r) {
     UNROLLED for (int h = 0; h < num_halves; ++h) sums[r][h] = 0.0f;
@@ -67,6 +73,13 @@ template <Format format, int num_rows, class Fetch, int num_halves = Fetch::kHal
     fetcher.template follow<layout.header_bytes()>();
 #pragma GCC unroll 1
     for (int unit = 0; unit < layout.block / kUnitSize; ++unit) {
+      [[maybe_unused]] alignas(64) std::byte looked_up[kQuadsPerUnit * layout.kLineBytes];
+      if constexpr (layout.has_codebook()) {
+        UNROLLED for (int h = 0; h < num_halves; ++h)
+            expand_unit<format>(data, first_half + h, looked_up);
+      }
+      constexpr Format kReadAs = layout.has_codebook() ? Format::q8_0 : format;
+      const std::byte* levels = layout.has_codebook() ? looked_up : data;
       UNROLLED for (int run = 0; run < kRuns; ++run) {
         Ints dots[num_rows][num_halves];
         UNROLLED for (int r = 0; r < num_rows; ++r) {
@@ -76,12 +89,13 @@ template <Format format, int num_rows, class Fetch, int num_halves = Fetch::kHal
         UNROLLED for (int quad = run * kQuads; quad < (run + 1) * kQuads; ++quad) {
           if (quad < layout.bits) fetcher.follow();
           add_quad<kBits>(
-              dots, [&](int h) { return load_bytes_of<format>(data, first_half + h, quad); },
+              dots, [&](int h) { return load_bytes_of<kReadAs>(levels, first_half + h, quad); },
               [&](int r) { return inputs[r].levels + 4 * quad; });
         }
         const RunScales<format, num_halves> scales(header, unit * kRuns + run, first_half);
         UNROLLED for (int r = 0; r < num_rows; ++r) scales.add(sums[r], dots[r], inputs[r], run);
       }
+      fetcher.template follow<layout.unit_bytes() - layout.high_bits_at()>();
       data += layout.unit_bytes();
       inputs += num_rows;
     }
@@ -92,12 +106,37 @@ template <Format format, int num_rows, class Fetch, int num_halves = Fetch::kHal
   }
 }
 
-template <Format format>
+template <Format format, int max_rows>
 void multiply_gguf(const Tile& tile, const Panel& panel, float* sums) {
-  for_each_pass<kGgufTileRows, kIntegerAccumulators>(
+  // Memory does not hold back look-ups in a codebook, or an expanded panel, which is in the cache.
+  constexpr bool kMayFeed =
+      !layout_of(format).has_codebook() && !layout_of(format).has_float_scales();
+  for_each_pass<max_rows, kIntegerAccumulators, kMayFeed>(
       tile, panel, [&](auto rows, auto fetcher, int half) {
         gguf_pass<format, rows.value>(tile, panel, fetcher, half, sums);
       });
+}
+
+// Looks a panel's indices up once, for all the tiles that will multiply it.
+template <Format format, Format target>
+[[gnu::flatten]] void expand_codebook(const std::byte* panel, int depth, std::byte* expanded) {
+  constexpr Layout from = layout_of(format), to = layout_of(target);
+  static_assert(from.block == to.block && from.run == to.run && from.zero == to.zero);
+  for (int left = depth; left > 0; left -= from.block) {
+    UNROLLED for (int run = 0; run < from.block / from.run; ++run) {
+      float* scales = reinterpret_cast<float*>(expanded + to.factors_at(run, false));
+      UNROLLED for (int h = 0; h < 2; ++h)
+          store(scales + h * kLanes, load_scales<format>(panel, run, h));
+    }
+    panel += from.header_bytes();
+    expanded += to.header_bytes();
+#pragma GCC unroll 1
+    for (int unit = 0; unit < from.block / kUnitSize; ++unit) {
+      UNROLLED for (int h = 0; h < 2; ++h) expand_unit<format>(panel, h, expanded);
+      panel += from.unit_bytes();
+      expanded += to.unit_bytes();
+    }
+  }
 }
 
 }  // namespace

@@ -85,11 +85,11 @@ class InOrderFeed {
 };
 
 // Calls pass(Constant<rows>, fetcher, first_half) until both halves of the panel are covered.
-template <int max_rows, int num_accumulators>
+template <int max_rows, int num_accumulators, bool may_feed = true>
 inline void for_each_pass(const Tile& tile, const Panel& panel, auto pass) {
   with_constant<max_rows>(tile.num_rows, [&]<int num_rows>(Constant<num_rows> rows) {
     constexpr int kHalves = halves_per_pass(num_rows, num_accumulators);
-    if constexpr (kHalves == 2) {
+    if constexpr (may_feed && kHalves == 2) {
       // Few rows, if they are all there are, are fastest on the hardware's prefetcher.
       if (panel.pace >= 128 && num_rows <= panel.most_fed_rows) {
         if (panel.num_streams > 1) return pass(rows, StreamsFeed(panel), 0);

@@ -88,7 +88,7 @@ void quantize_rotated(const float* rows, size_t stride, const Tile& tile) {
 template <Format format>
 void quantize_units(const float* rows, size_t stride, const Tile& tile) {
   constexpr Layout layout = layout_of(format);
-  auto* units = reinterpret_cast<UnitOf<layout.value_bits()>*>(tile.data);
+  auto* units = reinterpret_cast<UnitOf<format>*>(tile.data);
   for (int row = 0; row < tile.num_rows; ++row) {
     for (int begin = 0; begin < tile.depth; begin += kUnitSize) {
       const float* values = rows + row * stride + begin;
@@ -97,21 +97,21 @@ void quantize_units(const float* rows, size_t stride, const Tile& tile) {
       const Ints first = levels_of(values, range), second = levels_of(values + kLanes, range);
       store_levels(unit.levels, first);
       store_levels(unit.levels + kLanes, second);
-      const auto sum = [](Ints levels) { return static_cast<int32_t>(sum_lanes(levels)); };
       // See RunScales::add.
       unit.scale = layout.has_binary_scales ? range.scale * kRoundingShift : range.scale;
       const uint32_t start = layout.has_binary_scales ? to_bits(unit.scale) : 0;
-      const auto offset = [&](Ints levels, int32_t total) {
-        return run_offset<layout.value_bits()>(static_cast<int32_t>(start - layout.zero * total),
-                                               levels);
+      const auto sum_run = [&](int run, Ints levels) {
+        const int32_t total = static_cast<int32_t>(sum_lanes(levels));
+        unit.offsets[run] = run_offset<layout.value_bits()>(
+            static_cast<int32_t>(start - layout.zero * total), levels);
+        if constexpr (layout.has_minimum)
+          unit.totals[run] = range.scale * static_cast<float>(total);
       };
       if constexpr (layout.run == kUnitSize) {
-        const int32_t both = sum(first + second);
-        unit.offsets[0] = offset(first + second, both);
-        if (layout.has_minimum) unit.total = range.scale * static_cast<float>(both);
+        sum_run(0, first + second);
       } else {
-        unit.offsets[0] = offset(first, sum(first));
-        unit.offsets[1] = offset(second, sum(second));
+        sum_run(0, first);
+        sum_run(1, second);
       }
     }
   }

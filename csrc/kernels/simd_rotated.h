@@ -5,15 +5,15 @@
 // run_offset, which makes what the first and the last of those take.
 #pragma once
 
+#include "kernels/codebooks.h"
 #include "kernels/simd_matmul.h"
 
 namespace lockstep {
 namespace {
 
-template <int bits>
-inline Ints load_quad(const std::byte* unit, int half, int quad) {
-  const auto line = [=](int i) { return load_ints(unit + i * Layout::kLineBytes + half * 64); };
-  return quad_of<bits>(line, quad);
+// Returns a function that loads 16 columns' words of a unit's line.
+inline auto lines_of(const std::byte* unit, int half) {
+  return [=](int i) { return load_ints(unit + i * Layout::kLineBytes + half * 64); };
 }
 
 // Row by row, so that only the weights stay in registers beside the sums.
@@ -39,10 +39,10 @@ inline Vec block_scales(const std::byte* header, int half) {
 // The bytes that four steps' levels stand for.
 template <Format format>
 inline Ints load_bytes_of(const std::byte* unit, int half, int quad) {
-  const Ints levels = load_quad<layout_of(format).bits>(unit, half, quad);
-  if constexpr (format == Format::q4) return look_up(kQ4Bytes, levels);
-  if constexpr (format == Format::mxfp4) return look_up(kMxfp4Bytes, levels);
-  if constexpr (format == Format::q6) return (levels << 2) ^ Ints(kQ6Origin * 0x01010101u);
+  constexpr Layout layout = layout_of(format);
+  const Ints levels = quad_of<layout.bits>(lines_of(unit, half), quad);
+  if constexpr (layout.has_table()) return look_up(layout.table, levels);
+  if constexpr (format == Format::q6) return (levels << 2) ^ Ints(kQ6Origin * kEachByte);
   return levels;
 }
 
@@ -101,7 +101,29 @@ void multiply_rotated(const Tile& tile, const Panel& panel, float* sums) {
       });
 }
 
-size_t q8_panel_bytes(int depth) { return panel_bytes_of(Format::q8, depth); }
+// Writes the bytes that 16 columns' levels stand for, in a unit of 8 bits.
+template <Format format>
+inline void expand_unit(const std::byte* unit, int half, std::byte* expanded) {
+  static constexpr Layout layout = layout_of(format);
+  const auto write = [=](int quad, Ints bytes) {
+    store(reinterpret_cast<float*>(expanded + quad * layout.kLineBytes + half * 64),
+          from_bits(bytes));
+  };
+  if constexpr (layout.has_codebook()) {
+    read_codebook_unit<format>(
+        lines_of(unit, half),
+        [=] { return load_bytes(unit + layout.high_bits_at() + half * kLanes); },
+        [=](int quad, Ints levels) { write(quad, look_up(layout.table, levels)); });
+  } else {
+    UNROLLED for (int quad = 0; quad < kQuadsPerUnit; ++quad)
+        write(quad, load_bytes_of<format>(unit, half, quad));
+  }
+}
+
+template <Format format>
+size_t expanded_bytes(int depth) {
+  return panel_bytes_of(format, depth);
+}
 
 template <Format format>
 void expand_to_q8(const std::byte* panel, int depth, std::byte* expanded) {
@@ -110,12 +132,7 @@ void expand_to_q8(const std::byte* panel, int depth, std::byte* expanded) {
     const std::byte *header = panel + from.header_at(k), *unit = panel + from.unit_at(k);
     if (k % kBlockSize == 0)
       __builtin_memcpy(expanded + to.header_at(k), header, to.header_bytes());
-    UNROLLED for (int half = 0; half < 2; ++half) {
-      UNROLLED for (int quad = 0; quad < kQuadsPerUnit; ++quad) {
-        std::byte* line = expanded + to.unit_at(k) + quad * to.kLineBytes + half * 64;
-        store(reinterpret_cast<float*>(line), from_bits(load_bytes_of<format>(unit, half, quad)));
-      }
-    }
+    UNROLLED for (int h = 0; h < 2; ++h) expand_unit<format>(unit, h, expanded + to.unit_at(k));
   }
 }
 

@@ -58,6 +58,15 @@ class Format(enum.Enum):
     q5_k = 13
     q6_k = 14
     mxfp4 = 15
+    iq4_nl = 16
+    iq4_xs = 17
+    q3_k = 18
+    q2_k = 19
+    iq3_s = 20
+    iq3_xxs = 21
+    iq2_s = 22
+    iq2_xs = 23
+    iq2_xxs = 24
     @property
     def holds_floats(self) -> bool: ...
     @property

@@ -279,18 +279,19 @@ def test_the_header_is_read_as_the_package_reads_it(tmp_path):
     }
 
 
-def test_blocks_are_handed_on_as_a_view_of_their_bytes(write):
+@pytest.mark.parametrize("types", [list(BLOCKS)[::2], list(BLOCKS)[1::2]])
+def test_blocks_are_handed_on_as_a_view_of_their_bytes(write, types):
     written = {}
 
     def encode(name, floats):
-        kind = Type[list(BLOCKS)[len(written) % len(BLOCKS)]]
+        kind = Type[types[len(written) % len(types)]]
         shape = gguf.quant_shape_to_byte_shape(floats.shape, kind)
         data = np.random.RandomState(len(written)).randint(0, 256, shape, np.uint8)
         written[name] = kind, data, floats.shape
         return kind, data
 
     tensors = opened(write("llama-blocks", encode=encode)).tensors
-    assert len(written) >= len(BLOCKS)
+    assert len(written) >= len(types)
     for name, (kind, data, shape) in written.items():
         tensor = tensors.get(name, shape)
         assert (tensor.dtype, tensor.array.dtype) == (kind.name.lower(), np.uint8)

@@ -18,9 +18,10 @@ def logprobs_of(model):
         return np.array(llm.score(tiny.token_ids(0, 300))[0].logprobs[1:])
 
 
-def test_a_mixed_file_differs_from_its_expansion_by_8_bit_activations(tiny_model, tmp_path):
-    expanded = blocks.save_mixed(tiny_model("llama-blocks"), tmp_path / "f32.gguf", expanded=True)
-    error = np.abs(logprobs_of(tiny_model("mixed.gguf")) - logprobs_of(expanded)).mean()
+@pytest.mark.parametrize("name", blocks.MIXES)
+def test_a_mixed_file_differs_from_its_expansion_by_8_bit_activations(tiny_model, tmp_path, name):
+    expanded = blocks.save_mixed(tiny_model("llama-blocks"), tmp_path / name, expanded=True)
+    error = np.abs(logprobs_of(tiny_model(name)) - logprobs_of(expanded)).mean()
     # The bounds that test_families.py sets for that precision.
     assert 2**-7 / 20 < error < 2**-7 * 10
 

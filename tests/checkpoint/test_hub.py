@@ -143,7 +143,7 @@ def gguf_hub(hub, tiny_model):
     (hub.folder / "BF16").mkdir(parents=True)
     tiny_gguf.save(tiny_model("llama"), hub.folder / "BF16/tiny-BF16.gguf", split_max_tensors=12)
     tiny_gguf.save(tiny_model("llama-wide-heads"), hub.folder / "tiny-f16.gguf")
-    for name in ("mmproj-tiny-f16.gguf", "tiny-IQ4_XS.gguf"):
+    for name in ("mmproj-tiny-f16.gguf", "tiny-IQ1_S.gguf"):
         (hub.folder / name).touch()
     return hub
 
@@ -168,9 +168,9 @@ def test_without_the_hub_an_earlier_gguf_serves(gguf_hub, tmp_path, monkeypatch,
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        ("org/tiny", "has 3 GGUF files; give org/tiny:TYPE with one of BF16, IQ4_XS, F16$"),
-        ("org/tiny:Q8_0", "has no GGUF files for 'Q8_0'; .* BF16, IQ4_XS, F16$"),
-        ("org/tiny:iq4_xs", "tiny-IQ4_XS.gguf is stored as IQ4_XS"),
+        ("org/tiny", "has 3 GGUF files; give org/tiny:TYPE with one of BF16, IQ1_S, F16$"),
+        ("org/tiny:Q8_0", "has no GGUF files for 'Q8_0'; .* BF16, IQ1_S, F16$"),
+        ("org/tiny:iq1_s", "tiny-IQ1_S.gguf is stored as IQ1_S"),
     ],
 )
 def test_a_choice_that_cannot_be_made_downloads_nothing(gguf_hub, model, message):

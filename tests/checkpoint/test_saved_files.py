@@ -1,5 +1,6 @@
 """Model folders as people really save them, and as failed downloads leave them."""
 
+import itertools
 import json
 import math
 import subprocess
@@ -11,7 +12,7 @@ import transformers
 
 from lockstep import LLM, ModelError
 from lockstep.checkpoint.gguf_header import read_header
-from support import tiny, tiny_gguf
+from support import blocks, tiny, tiny_gguf
 from support.formats import HELLO
 
 TEXT = "It's 2024, cafe\u0301 # # 🐔\r\n\n  <|endoftext|><|end|> a<new>b"
@@ -162,17 +163,18 @@ def test_a_weight_that_is_no_number_is_named(tiny_model, tmp_path, variant, name
         LLM(folder, quantize=quantize)
 
 
-def test_a_scale_that_is_no_number_is_named_in_each_gguf_type(tiny_model, tmp_path):
-    original, path = tiny_model("mixed.gguf"), tmp_path / "x.gguf"
-    entries = {e.dtype: (n, e) for n, e in read_header(original)[1].items() if n.startswith("blk")}
-    quantised = {dtype: each for dtype, each in entries.items() if dtype.startswith("Q")}
-    assert len(quantised) > 5
-    for dtype, (name, entry) in quantised.items():
-        data, at = bytearray(original.read_bytes()), entry.offset + 208 * (dtype == "Q6_K")
-        data[at : at + 2] = np.float16("nan").tobytes()
-        path.write_bytes(data)
-        with pytest.raises(ModelError, match=f"{name} holds NaN"):
-            LLM(path)
+@pytest.mark.parametrize("mix", blocks.MIXES)
+def test_a_scale_that_is_no_number_is_named_in_each_gguf_type(tiny_model, tmp_path, mix):
+    original, path = tiny_model(mix), tmp_path / "x.gguf"
+    entries = {e.dtype.lower(): (n, e) for n, e in read_header(original)[1].items()}
+    for dtype in sorted(set(blocks.MIXES[mix].values())):
+        name, entry = entries[dtype]
+        for offset, value in itertools.product(blocks.SCALES[dtype], ["nan", "-inf"]):
+            data, at = bytearray(original.read_bytes()), entry.offset + offset
+            data[at : at + 2] = np.float16(value).tobytes()
+            path.write_bytes(data)
+            with pytest.raises(ModelError, match=f"{name} holds NaN"):
+                LLM(path)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Each quantised format by itself: its values, its products, and its bits on every kernel."""
 
+from pathlib import Path
+
 import gguf
 import numpy as np
 import pytest
@@ -9,13 +11,17 @@ from support.blocks import GGUF_TYPES, random_blocks
 
 ISAS = _native.available_isas()
 ROTATED = ["q8", "q6", "q4"]
+CODEBOOKS = ["iq3_s", "iq3_xxs", "iq2_s", "iq2_xs", "iq2_xxs"]
 NUM_COLUMNS = 45
 HEIGHTS = [*range(1, 18), 40, 200]
 
 
 def depth_for(name):
     """Ends within a group, or within a block, where the format allows."""
-    return 768 if name.endswith("_k") else 416 if name in GGUF_TYPES else 441
+    if name not in GGUF_TYPES:
+        return 441
+    block_size, _ = gguf.GGML_QUANT_SIZES[GGUF_TYPES[name]]
+    return 768 if block_size == 256 else 416
 
 
 def pack(runtime, name, rows, depth):
@@ -52,6 +58,10 @@ def values_of(runtime, matrix, num_columns):
     return np.array([matrix.read_column(runtime, i) for i in range(num_columns)], np.float32)
 
 
+def shapes_of(entries):
+    return set(map(tuple, np.unique(entries / entries[:, :1], axis=0)))
+
+
 @pytest.fixture(scope="module")
 def runtime():
     return _native.Runtime(ISAS[-1], 2)
@@ -64,13 +74,31 @@ def test_values_equal_the_gguf_packages(runtime, name):
     assert np.array_equal(ours, gguf.dequantize(rows, GGUF_TYPES[name]))
 
 
+@pytest.mark.parametrize("name", CODEBOOKS)
+def test_every_entry_of_a_codebook_is_the_gguf_packages(runtime, name):
+    rows = random_blocks(name, NUM_COLUMNS, 4096, seed=4)
+    expected = gguf.dequantize(rows, GGUF_TYPES[name])
+    assert np.array_equal(values_of(runtime, pack(runtime, name, rows, 4096), NUM_COLUMNS), expected)
+    # Entries that are multiples of each other count as one here, since their scale is unknown.
+    grid = getattr(gguf.quants, name.upper()).grid[0, 0]
+    assert shapes_of(np.abs(expected).reshape(-1, grid.shape[1])) == shapes_of(grid)
+
+
+@pytest.mark.parametrize("name", GGUF_TYPES)
+def test_a_type_takes_the_bits_that_the_manual_says(name):
+    block_size, block_bytes = gguf.GGML_QUANT_SIZES[GGUF_TYPES[name]]
+    in_memory = 8 * _native.Matrix.packed_bytes(_native.Format[name], 32, 256) / (32 * 256)
+    row = f"| {name.upper()} | {8 * block_bytes / block_size:g} | {in_memory:g} |"
+    assert row in (Path(__file__).parents[2] / "docs/quantization.md").read_text()
+
+
 @pytest.mark.parametrize("name", GGUF_TYPES)
 def test_gguf_products_are_those_of_the_values_with_rounded_activations(runtime, name):
     depth, rows = depth_for(name), stored_rows(name)
     weights = gguf.dequantize(rows, GGUF_TYPES[name]).astype(np.float64)
     units = inputs(depth).reshape(-1, 32)
     largest = np.abs(units).max(1, keepdims=True).clip(1e-30)
-    if name in ("q8_0", "q5_0", "q5_1", "mxfp4"):
+    if name in ("q8_0", "q5_0", "q5_1", "mxfp4") or name.startswith("iq"):
         levels, scales = np.rint(units * (np.float32(127) / largest)), np.float64(largest) / 127
     else:
         scales = 2 ** np.ceil(np.log2(np.float64(largest) / 127))

@@ -59,6 +59,7 @@ def ranks():
         ("llama", "q4", 3),  # more ranks than KV heads
         ("llama-tied-biased", "q4", 2),
         ("mixed.gguf", "stored", 3),
+        ("small-types.gguf", "stored", 2),
         ("gpt2", "q8", 2),  # 3 heads
         ("imagegpt", "q4", 2),  # its head has a row less than its embedding
         ("neox", "stored", 2),

@@ -14,9 +14,12 @@ _INFINITY = {"f32": 0x7F800000, "f16": 0x7C00, "bf16": 0x7F80}
 _NAN_EXPONENT = 0xFF
 # Which of a block's 16-bit words are scales in f16.
 _SCALES = {
-    **dict.fromkeys(["q8_0", "q4_0", "q5_0"], slice(0, 1)),
+    **dict.fromkeys(["q8_0", "q4_0", "q5_0", "iq4_nl", "iq4_xs"], slice(0, 1)),
+    **dict.fromkeys(["iq3_s", "iq3_xxs", "iq2_s", "iq2_xs", "iq2_xxs"], slice(0, 1)),
     **dict.fromkeys(["q4_1", "q5_1", "q4_k", "q5_k"], slice(0, 2)),
     "q6_k": slice(104, 105),
+    "q3_k": slice(54, 55),
+    "q2_k": slice(40, 42),
 }
 
 

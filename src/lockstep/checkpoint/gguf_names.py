@@ -12,7 +12,7 @@ from lockstep.checkpoint.safetensors_files import has_safetensors
 
 _SHARD = re.compile(r"-\d{5}-of-(?!00000)(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _TYPE = re.compile(r"(?<![a-z0-9])(?:[it]?q\d(?:_\w+)?|b?fp?(?:16|32)|(?:mx|nv)fp4\w*)\b", re.I)
-_UNREADABLE_TYPE = re.compile(r"[it]q|q[123]|nv|q4_0_\d", re.IGNORECASE)
+_UNREADABLE_TYPE = re.compile(r"iq1|tq|q1|q2_0|nv|q4_0_\d", re.IGNORECASE)
 
 
 def choose_gguf(files: ModelFiles) -> str | None:
