@@ -112,7 +112,7 @@ def test_other_tensor_types_are_refused_by_their_names(tmp_path):
         ("llama.rope.freq_base", float("nan"), "llama.rope.freq_base in x.gguf must be"),
         ("tokenizer.chat_template", 1, "chat_template in x.gguf must be a string"),
         ("tokenizer.ggml.model", "t5", "not 't5'"),
-        ("tokenizer.ggml.pre", "falcon", "not 'falcon'"),
+        ("tokenizer.ggml.pre", "falcon", "sets tokenizer.ggml.pre to 'falcon'"),
         ("tokenizer.ggml.pre", None, "lacks tokenizer.ggml.pre"),
         ("tokenizer.ggml.normalizer.lowercase", True, "sets tokenizer.ggml.normalizer.lowercase"),
         ("tokenizer.ggml.metaspace.prepend_scheme", "first", "prepend_scheme in x.gguf must be"),

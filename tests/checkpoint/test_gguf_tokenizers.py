@@ -9,6 +9,7 @@ from gguf import TokenType
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lockstep import ModelError
 from lockstep.base.disk_cache import DiskCache
 from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.files import open_model
@@ -112,11 +113,71 @@ def test_real_vocabularies_give_their_own_ids(model, pre):
         ("qwen2", ["I", "'LL", " goOn", " ", *"1234", ".(", "x", "\n\n", "y"]),
         ("gpt-4o", ["I'LL", " go", "On", " ", "123", "4", ".(", "x", "\n\n", "y"]),
         ("tekken", ["I", "'LL", " go", "On", " ", *"1234", ".(", "x", "\n\n", "y"]),
+        ("tekken-num3", ["go", "On", " ", "1", "234", "567", ".", "12", "345"]),
+        ("qwen2", ["ไม", "่", " ", "1", "2"]),
+        ("qwen35", ["ไม่", " ", "1", "2", ".\n", "I", "'LL"]),
+        ("minicpm5", ["a", "  ", "123", "4"]),
+        ("seed-coder", ["a", ".", "\n", "1", "2"]),
+        ("ufakzeka", ["Ali", "'den", " ", "1", "2"]),
+        ("deepseek-llm", ["I", "'", "LL", " мир", " ", "1234", "你好", "。", "\n", "\n"]),
+        ("deepseek-v3", ["a", ".b", " ", "123", "4", "你好かな", "é", ".\n"]),
+        ("poro-chat", ["I'LL", " go12", ".(", "x"]),
+        ("viking", ["I'LL", " go", "1", "2", ".(", "x"]),
+        ("superbpe", ["go on, ", "1", "234", "567", " x"]),
     ],
 )
 def test_the_named_split_cuts_the_words(byte_level, pre, words):
     cut = build(byte_level, pre=pre)._tokenizer.pre_tokenizer.pre_tokenize_str("".join(words))
     assert ["".join(words)[start:stop] for _, (start, stop) in cut] == words
+
+
+def test_qwen_3_5_is_cut_as_transformers_cuts_it(byte_level):
+    ours = build(byte_level, pre="qwen35")._tokenizer
+    theirs = transformers.Qwen3_5Tokenizer().backend_tokenizer
+
+    def words_of(tokenizer, text):
+        return tokenizer.pre_tokenizer.pre_tokenize_str(tokenizer.normalizer.normalize_str(text))
+
+    @given(texts("ไม่", "नमस्ते", "\u0301"))
+    def check(text):
+        assert words_of(ours, text) == words_of(theirs, text)
+
+    check()
+
+
+@pytest.fixture(scope="module")
+def gemma4(pieces):
+    """SentencePiece's vocabulary with merges, some of which join words or lines."""
+    more = dict.fromkeys(["\n", "\n\n", "▁▁", "e▁", "▁the▁"], TokenType.NORMAL)
+    metadata = with_tokens(pieces, more | {"<|turn>": TokenType.CONTROL})
+    tokens = metadata["tokenizer.ggml.tokens"]
+    pairs = [(token[:cut], token[cut:]) for token in tokens for cut in range(1, len(token))]
+    merges = [" ".join(pair) for pair in pairs if set(pair) <= set(tokens)]
+    own = {"model": "gemma4", "merges": merges, "add_space_prefix": False}
+    return metadata | {f"tokenizer.ggml.{key}": value for key, value in own.items()}
+
+
+def test_gemma_4_gives_the_ids_that_transformers_gives(gemma4):
+    ours = build(gemma4, add_bos_token=False)  # as early conversions have it
+    theirs = transformers.GemmaTokenizer(
+        {text: id for id, text in enumerate(gemma4["tokenizer.ggml.tokens"])},
+        [tuple(merge.split(" ")) for merge in gemma4["tokenizer.ggml.merges"]],
+        extra_special_tokens=["<|turn>"],
+    )
+    assert ours.encode(" the \n\n<|turn>") == [1, 404, 401, 405]
+
+    @given(texts("<|turn>", tiny.PROSE[:200]))
+    def check(text):
+        assert ours.encode(text) == [1, *theirs.encode(text, add_special_tokens=False)]
+        assert ours.decode(ours.encode(text)[1:]) == text
+
+    check()
+
+
+def test_gemma_4_without_a_byte_token_is_refused(gemma4):
+    tokens = ["<other>" if x == "<0xE4>" else x for x in gemma4["tokenizer.ggml.tokens"]]
+    with pytest.raises(ModelError, match="lacks the byte token <0xE4>"):
+        build(gemma4, tokens=tokens)
 
 
 def test_llama_3_takes_a_whole_word_that_no_merge_makes(byte_level):

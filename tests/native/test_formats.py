@@ -78,7 +78,9 @@ def test_values_equal_the_gguf_packages(runtime, name):
 def test_every_entry_of_a_codebook_is_the_gguf_packages(runtime, name):
     rows = random_blocks(name, NUM_COLUMNS, 4096, seed=4)
     expected = gguf.dequantize(rows, GGUF_TYPES[name])
-    assert np.array_equal(values_of(runtime, pack(runtime, name, rows, 4096), NUM_COLUMNS), expected)
+    assert np.array_equal(
+        values_of(runtime, pack(runtime, name, rows, 4096), NUM_COLUMNS), expected
+    )
     # Entries that are multiples of each other count as one here, since their scale is unknown.
     grid = getattr(gguf.quants, name.upper()).grid[0, 0]
     assert shapes_of(np.abs(expected).reshape(-1, grid.shape[1])) == shapes_of(grid)

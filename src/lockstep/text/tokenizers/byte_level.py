@@ -1,4 +1,4 @@
-"""Builds a byte-level BPE tokenizer from its parts, for files that do not hold a whole one."""
+"""Builds a BPE tokenizer from its parts, for files that do not hold a whole one."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,17 +12,23 @@ from lockstep.text.tokenizers.settings import TokenizerSettings
 from lockstep.text.tokenizers.splits import Split
 
 
-def build_byte_level(
-    ids: dict[str, int], merges: list[tuple[str, str]], split: Split, filename: str
+def build_bpe(
+    ids: dict[str, int], merges: list[tuple[str, str]], filename: str, **options: Any
 ) -> tokenizers.Tokenizer:
+    """Returns a tokenizer that only merges. `options` are those of the library's BPE model."""
     # The library panics on some of these.
     if bad := next((pair for pair in merges if pair[0] + pair[1] not in ids), None):
         raise ModelError(f"{filename} merges {shown(bad[0])} and {shown(bad[1])} into no token")
     try:
-        model = tokenizers.models.BPE(ids, merges, ignore_merges=split.prefers_whole_words)
+        return tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, **options))
     except Exception as error:  # the library raises nothing narrower
         raise ModelError(f"the merges in {filename} are damaged: {one_line(error)}") from None
-    tokenizer = tokenizers.Tokenizer(model)
+
+
+def build_byte_level(
+    ids: dict[str, int], merges: list[tuple[str, str]], split: Split, filename: str
+) -> tokenizers.Tokenizer:
+    tokenizer = build_bpe(ids, merges, filename, ignore_merges=split.prefers_whole_words)
     if split.composes:
         tokenizer.normalizer = normalizers.NFC()
     stages: list[Any] = [

@@ -4,11 +4,13 @@ import struct
 from typing import Any
 
 import tokenizers
+from tokenizers import decoders, normalizers
 
+from lockstep.base.checks import shown
 from lockstep.base.errors import ModelError
 from lockstep.checkpoint.config import Config
 from lockstep.text.tokenizers.base import Tokenizer
-from lockstep.text.tokenizers.byte_level import add_ends, build_byte_level
+from lockstep.text.tokenizers.byte_level import add_ends, build_bpe, build_byte_level
 from lockstep.text.tokenizers.from_json import JsonTokenizer
 from lockstep.text.tokenizers.gguf_vocabulary import Kind, Vocabulary
 from lockstep.text.tokenizers.settings import TokenizerSettings
@@ -16,7 +18,7 @@ from lockstep.text.tokenizers.splits import SPLIT_OF_ARCHITECTURE, SPLITS, Split
 
 
 def build_tokenizer(vocabulary: Vocabulary, digest: str) -> Tokenizer:
-    builders = {"gpt2": _byte_level, "llama": _sentencepiece}
+    builders = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4}
     return builders[vocabulary.metadata.choice("tokenizer.ggml.model", builders)](
         vocabulary, digest
     )
@@ -26,11 +28,13 @@ def _settings(
     vocabulary: Vocabulary, *, adds_bos: bool, adds_space: bool, **more: Any
 ) -> TokenizerSettings:
     metadata = vocabulary.metadata
-    values = {name: vocabulary.texts[id] for name, id in vocabulary.named_ids.items()} | more
+    values: dict[str, Any] = {
+        name: vocabulary.texts[id] for name, id in vocabulary.named_ids.items()
+    }
     values["add_bos_token"] = metadata.flag("tokenizer.ggml.add_bos_token", adds_bos)
     values["add_eos_token"] = metadata.flag("tokenizer.ggml.add_eos_token", False)
     values["add_prefix_space"] = metadata.flag("tokenizer.ggml.add_space_prefix", adds_space)
-    settings = TokenizerSettings(metadata.filename, values)
+    settings = TokenizerSettings(metadata.filename, values | more)
     settings.added_tokens = vocabulary.added_tokens
     return settings
 
@@ -38,19 +42,54 @@ def _settings(
 def _byte_level(vocabulary: Vocabulary, digest: str) -> Tokenizer:
     metadata = vocabulary.metadata
     usual = SPLIT_OF_ARCHITECTURE.get(metadata.text("general.architecture"))
-    split = SPLITS[metadata.choice("tokenizer.ggml.pre", SPLITS, usual)]
+    name = metadata.text("tokenizer.ggml.pre", usual)
+    if name not in SPLITS:  # they are too many to list
+        raise ModelError(
+            f"{metadata.filename} sets tokenizer.ggml.pre to {shown(name)}, "
+            "a pre-tokenizer that Lockstep does not support"
+        )
     metadata.require("tokenizer.ggml.metaspace.prepend_scheme", "never")
+    split = SPLITS[name]._replace(composes=_composes(metadata, SPLITS[name]))
+    tokenizer = build_byte_level(*_ids_and_merges(vocabulary), split, metadata.filename)
+    settings = _settings(vocabulary, adds_bos=split.adds_bos, adds_space=False)
+    return _with_added_tokens(tokenizer, vocabulary, digest, settings)
+
+
+def _gemma4(vocabulary: Vocabulary, digest: str) -> Tokenizer:
+    """Builds BPE with SentencePiece's spelling of spaces and bytes, and no split into words."""
+    metadata = vocabulary.metadata
+    metadata.require("tokenizer.ggml.add_space_prefix", False)
+    ids, merges = _ids_and_merges(vocabulary)
+    if lost := [piece for byte in range(256) if (piece := f"<0x{byte:02X}>") not in ids]:
+        raise ModelError(f"{metadata.filename} lacks the byte token {lost[0]}")
+    tokenizer = build_bpe(ids, merges, metadata.filename, byte_fallback=True)
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+    # Early conversions say that there is no BOS. llama.cpp overrules them too.
+    settings = _settings(vocabulary, adds_bos=True, adds_space=False, add_bos_token=True)
+    return _with_added_tokens(tokenizer, vocabulary, digest, settings)
+
+
+def _ids_and_merges(vocabulary: Vocabulary) -> tuple[dict[str, int], list[tuple[str, str]]]:
+    merges = vocabulary.metadata.array("tokenizer.ggml.merges", str)
     ids = {text: id for id, text in enumerate(vocabulary.texts)}
-    merges = [merge.partition(" ")[::2] for merge in metadata.array("tokenizer.ggml.merges", str)]
-    split = split._replace(composes=_composes(metadata, split))
-    tokenizer = build_byte_level(ids, merges, split, metadata.filename)
+    return ids, [merge.partition(" ")[::2] for merge in merges]
+
+
+def _with_added_tokens(
+    tokenizer: tokenizers.Tokenizer,
+    vocabulary: Vocabulary,
+    digest: str,
+    settings: TokenizerSettings,
+) -> Tokenizer:
     tokenizer.add_tokens(
         [
             tokenizers.AddedToken(token.text, special=token.is_special, normalized=False)
             for token in vocabulary.added_tokens.values()
         ]
     )
-    settings = _settings(vocabulary, adds_bos=split.adds_bos, adds_space=False)
     add_ends(tokenizer, vocabulary.named_ids, settings)
     return JsonTokenizer(tokenizer, digest, settings)
 
