@@ -22,6 +22,8 @@ add_library(core OBJECT
   csrc/kernels/reference.cpp
   csrc/ops/attention.cpp
   csrc/ops/attention_plan.cpp
+  csrc/ops/convolution.cpp
+  csrc/ops/delta_rule.cpp
   csrc/ops/experts.cpp
   csrc/ops/gguf_blocks.cpp
   csrc/ops/limits.cpp

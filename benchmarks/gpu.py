@@ -129,8 +129,7 @@ class Lockstep:
         multiplies = len(passed) * work.per_token + num_out * work.per_reading
         multiplies += work.count_keys(passed) * work.per_key
         num_steps = num_out * max(1, num_requests / MAX_RUNNING)
-        cache = self._backend.cache
-        token_bytes = self._backend.page_bytes * len(cache.windows) / cache.page_size
+        token_bytes = self._backend.token_bytes
         num_bytes = num_steps * 2 * (work.per_token + work.per_reading)
         num_bytes += num_requests * work.count_keys(range(num_in - 1, passed.stop)) * token_bytes
         least, limit = max(

@@ -45,9 +45,7 @@ def stall_and_memory(model: str, quantize: str | None, seed: int) -> tuple[float
 def sizes(model: str, quantize: str | None) -> tuple[int, float]:
     """Bytes of weights, and of KV cache for each token."""
     _, backend = load(model, EngineOptions(quantize=quantize))
-    return backend.weight_bytes, backend.page_bytes * len(
-        backend.cache.windows
-    ) / backend.cache.page_size
+    return backend.weight_bytes, backend.token_bytes
 
 
 def seconds_to_first_token(model: str, quantize: str | None) -> float:

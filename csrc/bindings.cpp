@@ -261,6 +261,10 @@ class SegmentReader {
         .num_drafts = get<int>(item, num_drafts_),
         .sampler = sampler,
         .is_long = get<bool>(item, is_long_)};
+    if (const nb::object use = item.attr(state_); !use.is_none()) {
+      segment.state = {get<int>(use, slot_), get<int>(use, position_), get<int>(use, commit_),
+                       get<Copies>(use, snapshots_)};
+    }
     if (const auto masks = get<std::optional<Masks>>(item, masks_)) {
       require(masks->itemsize() == sizeof(uint32_t) && masks->size() > 0, "masks are 32-bit words");
       segment.masks = {static_cast<const uint32_t*>(masks->data()), masks->size()};
@@ -281,14 +285,16 @@ class SegmentReader {
                    stop_ = name("stop"), num_stored_ = name("num_stored"), scored_ = name("scored"),
                    num_score_alternatives_ = name("num_score_alternatives"),
                    num_drafts_ = name("num_drafts"), masks_ = name("masks"),
-                   is_long_ = name("is_long");
+                   is_long_ = name("is_long"), state_ = name("state"), slot_ = name("slot"),
+                   position_ = name("position"), commit_ = name("commit"),
+                   snapshots_ = name("snapshots");
   // An array cannot grow while it is held here.
   std::vector<Vector<const int32_t>> tokens_held_;
   std::vector<Masks> masks_held_;
 };
 
-nb::list step(Program& program, nb::list items, nb::list samplers,
-              const std::vector<std::pair<int, int>>& page_copies) {
+nb::list step(Program& program, nb::list items, nb::list samplers, Copies page_copies,
+              Copies state_copies) {
   require(items.size() == samplers.size(), "each segment needs a sampler or None");
   SegmentReader reader;
   std::vector<Segment> segments;
@@ -299,7 +305,7 @@ nb::list step(Program& program, nb::list items, nb::list samplers,
   {
     const nb::gil_scoped_release release;
     const FloatMode mode;
-    scores = program.step(segments, page_copies);
+    scores = program.step(segments, std::move(page_copies), std::move(state_copies));
   }
   nb::list results;
   for (const TokenScore& score : scores) {
@@ -319,6 +325,7 @@ void bind_program(nb::module_& m) {
       .value("quick_gelu", Activation::quick_gelu)
       .value("capped_silu", Activation::capped_silu)
       .value("capped_plus_one", Activation::capped_plus_one)
+      .value("sigmoid", Activation::sigmoid)
       .def_prop_ro("beside_gate", beside_gate);
   nb::class_<CacheLayer>(m, "CacheLayer")
       .def(nb::init<int, int, int>(), "group"_a, "num_heads"_a, "head_size"_a);
@@ -348,10 +355,28 @@ void bind_program(nb::module_& m) {
       .def_rw("window", &AttentionLayer::window)
       .def_rw("sinks", &AttentionLayer::sinks)
       .def_rw("first_column", &AttentionLayer::first_column);
+  nb::class_<Convolution>(m, "Convolution")
+      .def_static("state_floats", Convolution::state_floats, "width"_a, "num_taps"_a)
+      .def(
+          "__init__",
+          [](Convolution* self, const Floats& weights, int width, Activation activation,
+             size_t offset) {
+            require(width > 0, "a convolution cannot be empty");
+            new (self) Convolution(span_of(weights), width, activation, offset);
+          },
+          "weights"_a, "width"_a, "activation"_a, "offset"_a);
+  nb::class_<DeltaShape>(m, "DeltaShape")
+      .def(nb::init<int, int, int, int, bool, Columns>(), "num_key_heads"_a, "num_value_heads"_a,
+           "key_size"_a, "value_size"_a, "is_tiled"_a, "heads"_a);
+  nb::class_<DeltaRule>(m, "DeltaRule")
+      .def_static("state_floats", DeltaRule::state_floats, "shape"_a)
+      .def(nb::init<const DeltaShape&, std::vector<float>, std::vector<float>, size_t>(), "shape"_a,
+           "rates"_a, "biases"_a, "offset"_a);
   nb::class_<Program>(m, "Program")
       .def(nb::init<Runtime&, const std::vector<CacheLayer>&, Format, int, RankGroup*>(),
            "runtime"_a, "layers"_a, "kv_format"_a, "num_pages"_a, "group"_a.none() = nb::none(),
            nb::keep_alive<1, 2>(), nb::keep_alive<1, 6>())
+      .def("add_states", &Program::add_states, "num_slots"_a, "slot_floats"_a)
       .def("add_buffer", &Program::add_buffer, "width"_a)
       .def("add_embedding", &Program::add_embedding, "tokens"_a, "first_token"_a, "vocab_size"_a,
            "scale"_a, "positions"_a.none(), "output"_a, nb::keep_alive<1, 2>(),
@@ -371,6 +396,10 @@ void bind_program(nb::module_& m) {
            "renormalizes"_a, "inner_columns"_a, "output_columns"_a, "residual"_a.none(), "output"_a,
            nb::keep_alive<1, 4>())
       .def("add_scale", &Program::add_scale, "input"_a, "factor"_a, "residual"_a.none(), "output"_a)
+      .def("add_gate", &Program::add_gate, "input"_a, "gates"_a, "activation"_a,
+           "residual"_a.none(), "output"_a)
+      .def("add_convolution", &Program::add_convolution, "input"_a, "layer"_a, "output"_a)
+      .def("add_delta_rule", &Program::add_delta_rule, "qkv"_a, "gates"_a, "layer"_a, "output"_a)
       .def("add_rotary", &Program::add_rotary, "qkv"_a, "settings"_a)
       .def("add_attention", &Program::add_attention, "queries"_a, "settings"_a, "output"_a)
       .def("add_gather", &Program::add_gather, "buffer"_a, "own"_a)
@@ -379,7 +408,7 @@ void bind_program(nb::module_& m) {
            nb::keep_alive<1, 3>())
       .def("calibrate_with", &Program::calibrate_with, "fill"_a)
       .def("follow", &Program::follow, Computing())
-      .def("step", step, "segments"_a, "samplers"_a, "page_copies"_a);
+      .def("step", step, "segments"_a, "samplers"_a, "page_copies"_a, "state_copies"_a = Copies());
 }
 
 }  // namespace
@@ -392,6 +421,7 @@ NB_MODULE(_native, m) {
   m.attr("ARITHMETIC_VERSION") = kArithmeticVersion;
   m.attr("PAGE_SIZE") = kPageSize;
   m.attr("PANEL_COLUMNS") = kPanelColumns;
+  m.attr("MAX_TAPS") = kMaxTaps;
   m.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
   bind_runtime(m);
   bind_ranks(m);

@@ -28,6 +28,8 @@ OTHERS = [
     ("granite", "q4"),
     ("granite-moe", "stored"),
     ("smollm3", "q8"),
+    ("qwen3.5", "stored"),
+    ("qwen3-next", "q4"),
 ]
 PUBLISHED = [oracle.SMOLLM, oracle.GPT2, oracle.PYTHIA]
 

@@ -47,6 +47,8 @@ MODELS = [
     ("phi3-longrope", "stored"),
     (tiny.MXFP4, "stored"),
     ("granite-moe", "q8"),
+    ("qwen3.5", "stored"),
+    ("qwen3-next", "q4"),
     ("smollm3-windowed", "stored"),
 ]
 STEM = tiny.token_ids(0, 530)

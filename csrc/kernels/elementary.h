@@ -64,8 +64,17 @@ inline T activate(Activation activation, T x) {
     case Activation::capped_silu: x = smaller(T(7.0f), x); [[fallthrough]];
     case Activation::quick_gelu: return x / (T(1.0f) + exponential(x * T(-1.702f)));
     case Activation::capped_plus_one: return larger(T(-7.0f), smaller(T(7.0f), x)) + T(1.0f);
+    case Activation::sigmoid: return T(1.0f) / (T(1.0f) + exponential(T(0.0f) - x));
   }
   return x;
+}
+
+// log(1 + e^x), from the series of log(1 + t) = 2 atanh(t / (2 + t)).
+inline float softplus(float x) {
+  constexpr float kSeries[] = {2.0f / 15, 2.0f / 13, 2.0f / 11, 2.0f / 9,
+                               2.0f / 7,  2.0f / 5,  2.0f / 3,  2.0f};
+  const float t = exponential(-magnitude(x)), s = t / (2.0f + t);
+  return fused(s, polynomial(s * s, kSeries), larger(0.0f, x));
 }
 
 // The q8 level, -127 to 127, nearest to x / scale.

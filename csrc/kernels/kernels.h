@@ -14,8 +14,9 @@ constexpr int kPageSize = kLanes;  // tokens in a KV page
 constexpr int kSplitSize = 256;    // keys that attention reduces from an empty state
 constexpr int kPagesPerSplit = kSplitSize / kPageSize;
 constexpr int kMaxHeadSize = 512;
+constexpr int kMaxTaps = 16;  // of a convolution
 
-// The last two are gpt-oss's, for gates and for what they multiply.
+// The capped ones are gpt-oss's, for gates and for what they multiply.
 enum class Activation {
   identity,
   relu,
@@ -24,7 +25,8 @@ enum class Activation {
   gelu_tanh,
   quick_gelu,
   capped_silu,
-  capped_plus_one
+  capped_plus_one,
+  sigmoid
 };
 
 // Some rows of a product's left side, for one call of `multiply`. Floats stay where they are,
@@ -130,6 +132,12 @@ struct Split {
   std::byte* partials;                 // one for each row, partial_bytes(head_size) apart
 };
 
+// One head of the gated delta rule. Its matrix is strips of 16 columns: [strips][key_size][16].
+struct DeltaSizes {
+  int key_size;  // padded to a multiple of 16
+  int value_size;
+};
+
 struct Noise {
   uint32_t first, second;
 };
@@ -145,6 +153,15 @@ struct Kernels {
   void (*normalize)(const float* row, const Norm& norm, float* output);
   // Turns each pair (head[i], head[i + count]) by the angle with cos[i] and sin[i].
   void (*rotate)(float* head, const float* cos, const float* sin, int count);
+  // output = row * activation(gates).
+  void (*gate)(const float* row, const float* gates, int width, Activation activation,
+               float* output);
+  // Each output is one chain over the taps. `weights` is [taps][width].
+  void (*convolve)(const float* const* taps, const float* weights, int num_taps, int width,
+                   Activation activation, float* output);
+  // Takes `matrix` through some DeltaTokens. Unless null, `results` gets a row for each.
+  void (*delta_rule)(const DeltaSizes& sizes, const float* tokens, int num_tokens, float* matrix,
+                     float* results, size_t stride);
   // May write up to the next multiple of 16.
   void (*to_halves)(const float* values, int count, uint16_t* halves);
   // Indexed by Format: f32 or f16.
@@ -187,6 +204,25 @@ constexpr size_t rounded_stride(const Tile& tile) {
 constexpr int tile_scale_bytes(const Tile& tile) {
   return round_up(ceil_div(tile.depth, kBlockSize) * tile.num_rows * int{sizeof(BlockScale)}, 64);
 }
+
+constexpr size_t matrix_floats(const DeltaSizes& sizes) {
+  return static_cast<size_t>(sizes.key_size) * round_up(sizes.value_size, kLanes);
+}
+constexpr size_t token_floats(const DeltaSizes& sizes) {
+  return 2 * sizes.key_size + round_up(sizes.value_size, kLanes) + kLanes;
+}
+
+// Where the parts lie in the floats that one token gives one head.
+template <class Float>
+struct DeltaToken {
+  DeltaToken(Float* data, const DeltaSizes& sizes)
+      : query(data),
+        key(query + sizes.key_size),
+        value(key + sizes.key_size),
+        decay(value + round_up(sizes.value_size, kLanes)),
+        beta(decay + 1) {}
+  Float *query, *key, *value, *decay, *beta;
+};
 
 constexpr size_t partial_bytes(int head_size) {
   return sizeof(Partial) + head_size * sizeof(float);

@@ -41,6 +41,40 @@ void rotate(float* head, const float* cos, const float* sin, int count) {
   }
 }
 
+void gate(const float* row, const float* gates, int width, Activation activation, float* output) {
+  for (int i = 0; i < width; ++i) output[i] = row[i] * activate(activation, gates[i]);
+}
+
+void convolve(const float* const* taps, const float* weights, int num_taps, int width,
+              Activation activation, float* output) {
+  for (int i = 0; i < width; ++i) {
+    float sum = 0;
+    for (int tap = 0; tap < num_taps; ++tap)
+      sum = fused(taps[tap][i], weights[tap * width + i], sum);
+    output[i] = activate(activation, sum);
+  }
+}
+
+// The matrix decays, moves what it recalls for the key towards the value, and answers the query.
+void delta_rule(const DeltaSizes& sizes, const float* tokens, int num_tokens, float* matrix,
+                float* results, size_t stride) {
+  for (int t = 0; t < num_tokens; ++t) {
+    const DeltaToken<const float> token(tokens + t * token_floats(sizes), sizes);
+    for (int j = 0; j < sizes.value_size; ++j) {
+      float* column = matrix + j / kLanes * kLanes * sizes.key_size + j % kLanes;
+      RowSum known, result;
+      for (int i = 0; i < sizes.key_size; ++i)
+        known.add_product(i, column[i * kLanes], token.key[i]);
+      const float change = (token.value[j] - known.total() * *token.decay) * *token.beta;
+      for (int i = 0; i < sizes.key_size; ++i) {
+        column[i * kLanes] = fused(token.key[i], change, column[i * kLanes] * *token.decay);
+        result.add_product(i, column[i * kLanes], token.query[i]);
+      }
+      if (results) results[t * stride + j] = result.total();
+    }
+  }
+}
+
 void to_halves(const float* values, int count, uint16_t* halves) {
   std::transform(values, values + count, halves, to_half);
 }
@@ -130,6 +164,9 @@ constexpr Kernels scalar_kernels() {
       .hadamard = hadamard,
       .normalize = normalize,
       .rotate = rotate,
+      .gate = gate,
+      .convolve = convolve,
+      .delta_rule = delta_rule,
       .to_halves = to_halves,
       .attend = {attend<Format::f32>, attend<Format::f16>},
       .merge = merge,

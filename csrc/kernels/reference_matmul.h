@@ -14,7 +14,10 @@ namespace {
 class RowSum {
  public:
   void add(int i, float x) { lanes_[i % kLanes] += x; }
-  void add_square(int i, float x) { lanes_[i % kLanes] = fused(x, x, lanes_[i % kLanes]); }
+  void add_product(int i, float x, float y) {
+    lanes_[i % kLanes] = fused(x, y, lanes_[i % kLanes]);
+  }
+  void add_square(int i, float x) { add_product(i, x, x); }
   float total() {
     for (int half = kLanes / 2; half > 0; half /= 2) {
       for (int i = 0; i < half; ++i) lanes_[i] += lanes_[i + half];

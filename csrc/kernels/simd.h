@@ -5,6 +5,7 @@
 #include "kernels/simd_gguf.h"
 #include "kernels/simd_limits.h"
 #include "kernels/simd_quantize.h"
+#include "kernels/simd_recurrent.h"
 #include "kernels/simd_rotated.h"
 
 namespace lockstep {
@@ -51,6 +52,9 @@ constexpr Kernels simd_kernels() {
       .hadamard = hadamard,
       .normalize = normalize,
       .rotate = rotate,
+      .gate = gate,
+      .convolve = convolve,
+      .delta_rule = delta_rule,
       .to_halves = to_halves,
       .attend = {attend<Format::f32>, attend<Format::f16>},
       .merge = merge,

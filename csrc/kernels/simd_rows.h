@@ -1,4 +1,5 @@
-// Vector kernels that walk one row: norms, RoPE and the sampler's passes over the vocabulary.
+// Vector kernels that walk one row: norms, RoPE, gates and the sampler's passes over the
+// vocabulary.
 #pragma once
 
 #include "kernels/simd_common.h"
@@ -31,6 +32,12 @@ void rotate(float* head, const float* cos, const float* sin, int count) {
     const Vec c = load(cos + i, lanes), s = load(sin + i, lanes);
     store(head + i, x * c - y * s, lanes);
     store(head + count + i, y * c + x * s, lanes);
+  });
+}
+
+void gate(const float* row, const float* gates, int width, Activation activation, float* output) {
+  for_each_vec(width, [&](int i, auto lanes) {
+    store(output + i, load(row + i, lanes) * activate(activation, load(gates + i, lanes)), lanes);
   });
 }
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/floats.h"
+#include "kernels/elementary.h"
 
 namespace lockstep {
 namespace {
@@ -72,18 +72,21 @@ void Program::add_norm(int input, std::vector<float> weight, std::vector<float> 
                        bool centered, std::optional<int> residual, int output) {
   Rows &in = buffers_.at(input), &out = buffers_.at(output);
   const Rows* addend = residual_for(residual, out);
-  require(in.width() == out.width() && std::ssize(weight) == in.width(), "wrong norm width");
+  const int size = static_cast<int>(weight.size());
+  require(in.width() == out.width() && size > 0 && in.width() % size == 0, "wrong norm width");
   weight.resize(in.padded_width());
   bias.resize(in.padded_width());
-  ops_.push_back([this, weight, bias, epsilon, centered, addend, &in, &out] {
+  ops_.push_back([this, size, weight, bias, epsilon, centered, addend, &in, &out] {
     require(!addend || addend->num_rows() == in.num_rows(), "wrong residual height");
-    const Norm norm{weight.data(), bias.data(), in.width(), epsilon, centered};
+    const Norm norm{weight.data(), bias.data(), size, epsilon, centered};
     out.resize(in.num_rows());
     for_each_row(runtime_, in.num_rows(), [&](int row) {
       float* normed = out.row(row);
-      runtime_.kernels.normalize(in.row(row), norm, normed);
+      for (int first = 0; first < in.width(); first += size) {
+        runtime_.kernels.normalize(in.row(row) + first, norm, normed + first);
+      }
       if (!addend) return;
-      std::transform(normed, normed + norm.width, addend->row(row), normed, std::plus());
+      std::transform(normed, normed + in.width(), addend->row(row), normed, std::plus());
     });
   });
 }
@@ -101,6 +104,57 @@ void Program::add_scale(int input, float factor, std::optional<int> residual, in
                      [factor](float x) { return x * factor; });
       if (addend) std::transform(begin, end, addend->row(row), begin, std::plus());
     });
+  });
+}
+
+void Program::add_gate(int input, int gates, Activation activation, std::optional<int> residual,
+                       int output) {
+  Rows &in = buffers_.at(input), &by = buffers_.at(gates), &out = buffers_.at(output);
+  const Rows* addend = residual_for(residual, out);
+  require(in.width() == out.width() && (by.width() == 1 || by.width() == in.width()),
+          "wrong gate width");
+  ops_.push_back([this, activation, addend, &in, &by, &out] {
+    require(by.num_rows() == in.num_rows() && (!addend || addend->num_rows() == in.num_rows()),
+            "wrong height of gates or residual");
+    out.resize(in.num_rows());
+    for_each_row(runtime_, in.num_rows(), [&](int row) {
+      float *begin = out.row(row), *end = begin + out.width();
+      if (by.width() == 1) {
+        const float factor = activate(activation, *by.row(row));
+        std::transform(in.row(row), in.row(row) + in.width(), begin,
+                       [factor](float x) { return x * factor; });
+      } else {
+        runtime_.kernels.gate(in.row(row), by.row(row), in.width(), activation, begin);
+      }
+      if (addend) std::transform(begin, end, addend->row(row), begin, std::plus());
+    });
+  });
+}
+
+void Program::add_convolution(int input, Convolution layer, int output) {
+  Rows &in = buffers_.at(input), &out = buffers_.at(output);
+  require(in.width() == layer.width() && out.width() == layer.width(), "wrong convolution width");
+  require(layer.state_end() <= states_.slot_floats(), "a state lies outside its slot");
+  ops_.push_back([this, layer, &in, &out]() mutable {
+    require(in.num_rows() == std::ssize(step_.tokens), "a convolution needs every row");
+    out.resize(in.num_rows());
+    layer.apply(runtime_, step_.segments, states_, in, out);
+  });
+}
+
+void Program::add_delta_rule(int qkv, int gates, DeltaRule layer, int output) {
+  Rows &in = buffers_.at(qkv), &by = buffers_.at(gates), &out = buffers_.at(output);
+  const DeltaShape& shape = layer.shape();
+  require(out.width() == shape.num_value_heads * shape.value_size &&
+              in.width() == 2 * shape.num_key_heads * shape.key_size + out.width() &&
+              by.width() == 2 * shape.num_value_heads,
+          "wrong width of a delta rule");
+  require(layer.state_end() <= states_.slot_floats(), "a state lies outside its slot");
+  ops_.push_back([this, layer, &in, &by, &out] {
+    require(in.num_rows() == std::ssize(step_.tokens) && by.num_rows() == in.num_rows(),
+            "a delta rule needs every row");
+    out.resize(in.num_rows());
+    layer.apply(runtime_, step_.segments, states_, in, by, out, delta_scratch_);
   });
 }
 
@@ -247,6 +301,23 @@ void Program::check_page(int page) const {
   require(0 <= page && page < cache_.num_pages(), "no such page");
 }
 
+void Program::check_slot(int slot) const {
+  require(0 <= slot && slot < states_.num_slots(), "no such state");
+}
+
+void Program::check_state(const Segment& s) const {
+  const StateUse& use = s.state;
+  check_slot(use.slot);
+  require(0 <= use.position && use.position <= least(s.start, use.commit) && use.commit <= s.stop &&
+              s.start - use.position <= kMaxUncommitted && s.stop - use.commit <= kMaxUncommitted,
+          "a state is too far from its segment");
+  for (const auto& [position, slot] : use.snapshots) {
+    check_slot(slot);
+    require(slot != use.slot && use.position < position && position <= use.commit,
+            "wrong snapshot");
+  }
+}
+
 void Program::check(const Segment& s) const {
   const int num_tokens = static_cast<int>(s.tokens.size());
   require(0 <= s.start && s.start < s.stop && s.stop <= least(num_tokens, max_position_),
@@ -265,11 +336,12 @@ void Program::check(const Segment& s) const {
     require(std::ssize(table) >= ceil_div(s.stop, kPageSize), "a segment lacks pages");
     for (const int page : table) check_page(page);
   }
+  if (states_.num_slots() > 0) check_state(s);
   samplers_[0].check(s.tokens, s.sampler);
 }
 
-std::vector<TokenScore> Program::step(std::span<const Segment> segments,
-                                      std::span<const std::pair<int, int>> page_copies) {
+std::vector<TokenScore> Program::step(std::span<const Segment> segments, Copies page_copies,
+                                      Copies state_copies) {
   require(head_.has_value() && (!group_ || group_->rank() == 0), "this program cannot lead");
   for (auto* list : {&step_.tokens, &step_.positions, &step_.read_rows}) list->clear();
   readings_.clear();
@@ -289,8 +361,13 @@ std::vector<TokenScore> Program::step(std::span<const Segment> segments,
     check_page(source);
     check_page(target);
   }
+  for (const auto& [source, target] : state_copies) {
+    check_slot(source);
+    check_slot(target);
+  }
   step_.segments = segments;
-  step_.page_copies = page_copies;
+  step_.page_copies = std::move(page_copies);
+  step_.state_copies = std::move(state_copies);
   if (group_) {
     step_.write(words_);
     group_->broadcast(words_);
@@ -299,9 +376,20 @@ std::vector<TokenScore> Program::step(std::span<const Segment> segments,
   return read_logits();
 }
 
+void Program::copy_state(int source, int target) {
+  constexpr size_t kChunk = 1 << 16;
+  const size_t size = states_.slot_floats();
+  runtime_.pool.for_each(static_cast<int>((size + kChunk - 1) / kChunk), [&](int task, int) {
+    const size_t first = task * kChunk;
+    std::copy_n(states_.slot(source) + first, std::min(kChunk, size - first),
+                states_.slot(target) + first);
+  });
+}
+
 void Program::run_ops() {
   // In order, since one copy's source may be a later copy's target.
   for (const auto& [source, target] : step_.page_copies) cache_.copy_page(source, target);
+  for (const auto& [source, target] : step_.state_copies) copy_state(source, target);
   rotary_.begin_step(step_.segments);
   attention_.begin_step(step_.segments);
   for (const auto& op : ops_) op();

@@ -7,6 +7,8 @@
 #include <utility>
 
 #include "ops/attention.h"
+#include "ops/convolution.h"
+#include "ops/delta_rule.h"
 #include "ops/experts.h"
 #include "ops/rotary.h"
 #include "ops/step.h"
@@ -24,15 +26,23 @@ class Program {
   Program(Runtime& runtime, const std::vector<CacheLayer>& layers, Format kv_format, int num_pages,
           RankGroup* group = nullptr);
 
+  // Comes before any recurrent layer is added.
+  void add_states(int num_slots, size_t slot_floats) { states_ = {num_slots, slot_floats}; }
   int add_buffer(int width);
   // `tokens` has the vocabulary's rows from `first_token` on.
   void add_embedding(const Matrix& tokens, int first_token, int vocab_size, float scale,
                      std::optional<Matrix> positions, int output);
+  // Normalises each run of as many columns as `weight` has.
   void add_norm(int input, std::vector<float> weight, std::vector<float> bias, float epsilon,
                 bool centered, std::optional<int> residual, int output);
   void add_linear(int input, Linear linear, std::optional<int> residual, int output);
   // output = input * factor + any residual.
   void add_scale(int input, float factor, std::optional<int> residual, int output);
+  // output = input * activation(gates) + any residual. One column of gates serves a whole row.
+  void add_gate(int input, int gates, Activation activation, std::optional<int> residual,
+                int output);
+  void add_convolution(int input, Convolution layer, int output);
+  void add_delta_rule(int qkv, int gates, DeltaRule layer, int output);
   void add_mixture(int input, int scores, std::vector<Mlp> mlps, int num_active, bool renormalizes,
                    Columns inner_columns, Columns output_columns, std::optional<int> residual,
                    int output);
@@ -50,10 +60,10 @@ class Program {
   // That gets the product's number, counted in the order of adding.
   void calibrate_with(std::function<void(int)> fill) { fill_ = std::move(fill); }
 
-  // Copies pages as (source, target), then computes the segments. Returns, segment by segment, the
+  // Copies pages and states, then computes the segments. Returns, segment by segment, the
   // scores that were asked for and then the sampled tokens.
-  std::vector<TokenScore> step(std::span<const Segment> segments,
-                               std::span<const std::pair<int, int>> page_copies);
+  std::vector<TokenScore> step(std::span<const Segment> segments, Copies page_copies,
+                               Copies state_copies = {});
   // On every rank but the first: waits for its next step, and takes part in it.
   void follow();
 
@@ -65,7 +75,10 @@ class Program {
   };
 
   void check(const Segment& segment) const;
+  void check_state(const Segment& segment) const;
   void check_page(int page) const;
+  void check_slot(int slot) const;
+  void copy_state(int source, int target);
   const Rows* residual_for(std::optional<int> residual, const Rows& output) const;
   int append(Linear linear, int input_width, int output_width);
   void link(Linear& dense);
@@ -78,6 +91,7 @@ class Program {
   Runtime& runtime_;
   RankGroup* group_;
   KvCache cache_;
+  StatePool states_;
   Rotary rotary_;
   Attention attention_;
   std::deque<Rows> buffers_;  // a deque, since ops hold references
@@ -91,6 +105,7 @@ class Program {
   int vocab_size_ = 0, num_logits_ = 0, max_position_ = 1 << 24;
   Rows logits_{0};
   LinearScratch scratch_;
+  std::vector<Memory> delta_scratch_;
   std::vector<Sampler> samplers_;  // one for each thread
 
   // The current step.

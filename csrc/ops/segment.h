@@ -3,11 +3,22 @@
 
 #include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
 namespace lockstep {
 
 struct SamplerOptions;
+
+// The most tokens that a recurrent layer keeps beside its state, as MAX_UNCOMMITTED in Python.
+constexpr int kMaxUncommitted = 8;
+
+struct StateUse {
+  int slot = -1;
+  int position = 0;  // of the slot's state. The tokens from there to `start` are replayed.
+  int commit = 0;    // its position after the step
+  std::vector<std::pair<int, int>> snapshots = {};  // (position, slot), in (position, commit]
+};
 
 struct Segment {
   std::span<const int32_t> tokens;          // every token known so far
@@ -19,6 +30,7 @@ struct Segment {
   const SamplerOptions* sampler;         // picks the next token, unless null
   std::span<const uint32_t> masks = {};  // for each pick, a bit for each token that it may be
   bool is_long = false;                  // the sequence uses LongRoPE's long factors
+  StateUse state = {};                   // for a model with recurrent layers
 
   bool picks(int position) const { return sampler && position >= stop - num_drafts; }
 };

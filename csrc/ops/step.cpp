@@ -10,6 +10,10 @@ void Step::write(std::vector<int32_t>& words) const {
     put_size(list.size());
     words.insert(words.end(), list.begin(), list.end());
   };
+  const auto put_pairs = [&](const Copies& pairs) {
+    put_size(pairs.size());
+    for (const auto& [first, second] : pairs) words.insert(words.end(), {first, second});
+  };
   for (const auto* list : {&tokens, &positions, &read_rows}) put_list(*list);
   put_size(segments.size());
   for (const Segment& segment : segments) {
@@ -17,9 +21,11 @@ void Step::write(std::vector<int32_t>& words) const {
     words.push_back(segment.is_long);
     put_size(segment.pages.size());
     for (const auto& table : segment.pages) put_list(table);
+    words.insert(words.end(), {segment.state.slot, segment.state.position, segment.state.commit});
+    put_pairs(segment.state.snapshots);
   }
-  put_size(page_copies.size());
-  for (const auto& [source, target] : page_copies) words.insert(words.end(), {source, target});
+  put_pairs(page_copies);
+  put_pairs(state_copies);
 }
 
 void Step::read(std::span<const int32_t> words) {
@@ -29,6 +35,13 @@ void Step::read(std::span<const int32_t> words) {
     list.assign(next, next + size);
     next += size;
   };
+  const auto take_pairs = [&](Copies& pairs) {
+    pairs.resize(*next++);
+    for (auto& [first, second] : pairs) {
+      first = *next++;
+      second = *next++;
+    }
+  };
   for (auto* list : {&tokens, &positions, &read_rows}) take_list(*list);
   read_segments_.resize(*next++);
   for (Segment& segment : read_segments_) {
@@ -36,14 +49,13 @@ void Step::read(std::span<const int32_t> words) {
     segment.is_long = *next++;
     segment.pages.resize(*next++);
     for (auto& table : segment.pages) take_list(table);
+    StateUse& state = segment.state;
+    for (int* word : {&state.slot, &state.position, &state.commit}) *word = *next++;
+    take_pairs(state.snapshots);
   }
-  read_copies_.resize(*next++);
-  for (auto& [source, target] : read_copies_) {
-    source = *next++;
-    target = *next++;
-  }
+  take_pairs(page_copies);
+  take_pairs(state_copies);
   segments = read_segments_;
-  page_copies = read_copies_;
 }
 
 }  // namespace lockstep

@@ -14,6 +14,7 @@ ARITHMETIC_VERSION: int
 PAGE_SIZE: int
 PANEL_COLUMNS: int
 MAX_HEAD_SIZE: int
+MAX_TAPS: int
 
 _Floats: TypeAlias = NDArray[np.float32]
 _Ids: TypeAlias = NDArray[np.int32] | array[int]
@@ -129,6 +130,7 @@ class Activation(enum.Enum):
     quick_gelu = 5
     capped_silu = 6
     capped_plus_one = 7
+    sigmoid = 8
     @property
     def beside_gate(self) -> Activation: ...
 
@@ -166,6 +168,31 @@ class CacheLayer:
 
 def page_bytes(layers: Sequence[CacheLayer], format: Format) -> int: ...
 
+class Convolution:
+    @staticmethod
+    def state_floats(width: int, num_taps: int) -> int: ...
+    def __init__(
+        self, weights: _Floats, width: int, activation: Activation, offset: int
+    ) -> None: ...
+
+class DeltaShape:
+    def __init__(
+        self,
+        num_key_heads: int,
+        num_value_heads: int,
+        key_size: int,
+        value_size: int,
+        is_tiled: bool,
+        heads: Columns,
+    ) -> None: ...
+
+class DeltaRule:
+    @staticmethod
+    def state_floats(shape: DeltaShape) -> int: ...
+    def __init__(
+        self, shape: DeltaShape, rates: Sequence[float], biases: Sequence[float], offset: int
+    ) -> None: ...
+
 class Program:
     def __init__(
         self,
@@ -175,6 +202,7 @@ class Program:
         num_pages: int,
         group: RankGroup | None = None,
     ) -> None: ...
+    def add_states(self, num_slots: int, slot_floats: int) -> None: ...
     def add_buffer(self, width: int) -> int: ...
     def add_embedding(
         self,
@@ -209,6 +237,11 @@ class Program:
         output: int,
     ) -> None: ...
     def add_scale(self, input: int, factor: float, residual: int | None, output: int) -> None: ...
+    def add_gate(
+        self, input: int, gates: int, activation: Activation, residual: int | None, output: int
+    ) -> None: ...
+    def add_convolution(self, input: int, layer: Convolution, output: int) -> None: ...
+    def add_delta_rule(self, qkv: int, gates: int, layer: DeltaRule, output: int) -> None: ...
     def add_rotary(self, qkv: int, settings: RotaryLayer) -> None: ...
     def add_attention(self, queries: int, settings: AttentionLayer, output: int) -> None: ...
     def add_gather(self, buffer: int, own: Columns) -> None: ...
@@ -221,4 +254,5 @@ class Program:
         segments: list[Segment],
         samplers: list[SamplerOptions | None],
         page_copies: Sequence[tuple[int, int]],
+        state_copies: Sequence[tuple[int, int]] = ...,
     ) -> list[tuple[int, float, tuple[tuple[int, float], ...]]]: ...

@@ -49,10 +49,12 @@ def write(tiny_model, tmp_path):
 # These have settings that GGUF's converter does not write.
 UNWRITABLE = {"llama-yarn-mscale", "gpt2-rescaled", "mistral", "qwen2-windowed"}
 UNWRITABLE |= {"qwen3-moe-sparser", "gemma3-rescaled", "imagegpt", "smollm3-windowed"}
+# In these it rounds or reorders something: see the next test, and models/test_delta_net.py.
+INEXACT = {"llama-llama3", "qwen3.5", "qwen3.5-moe", "qwen3-next"}
 
 
 @pytest.mark.parametrize(
-    "variant", [*sorted(tiny.VARIANTS.keys() - UNWRITABLE - {"llama-llama3"}), tiny.MXFP4]
+    "variant", [*sorted(tiny.VARIANTS.keys() - UNWRITABLE - INEXACT), tiny.MXFP4]
 )
 def test_a_file_gives_the_bits_of_its_checkpoint(tiny_model, write, variant):
     assert scores(write(variant)) == scores(tiny_model(variant))

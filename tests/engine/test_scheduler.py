@@ -9,6 +9,7 @@ from lockstep.engine.budget import SLOW_MODEL_STRETCH, TARGET_STEP_SECONDS
 from lockstep.engine.engine import Engine
 from lockstep.engine.limits import EXTRA_PLACES, MAX_RUNNING
 from lockstep.engine.memory.layout import CacheLayout
+from lockstep.engine.memory.states import MAX_UNCOMMITTED
 from lockstep.engine.plan import Costs
 from lockstep.engine.request import BeamSettings, Request, Sampling, TokenScore
 from lockstep.engine.speculation.drafters import DraftModel, PromptLookup
@@ -23,8 +24,9 @@ class PageChecker:
     seconds_to_read_weights = 0.02
     costs = Costs(per_key=0.0002, per_result=0.15)
 
-    def __init__(self, num_pages, short_context=0, windows=(None,)):
-        self.cache = CacheLayout(PAGE, num_pages, windows, short_context=short_context)
+    def __init__(self, num_pages, short_context=0, windows=(None,), num_states=0):
+        self.cache = CacheLayout(PAGE, num_pages, windows, 1, num_states, short_context)
+        self.states = [None] * num_states  # the hash of the committed tokens, and those after them
         self.slots = [[None] * PAGE for _ in range(num_pages)]
         self.plans = []
         self.seconds = 0.0
@@ -34,6 +36,10 @@ class PageChecker:
         for source, target in plan.page_copies:
             self.slots[target] = self.slots[source].copy()
         hashes = [self._hashes(segment) for segment in plan.segments]
+        for source, target in plan.state_copies:
+            self.states[target] = self.states[source]
+        if self.states:
+            self._check_states(plan.segments, hashes)
         written = [
             (table[position // PAGE], position % PAGE, (group, own[position]))
             for segment, own in zip(plan.segments, hashes, strict=True)
@@ -68,6 +74,21 @@ class PageChecker:
                 results.append(TokenScore(state % 11, -state, best))
             self.seconds += sum(0.003 + 0.000001 * p for p in range(segment.start, segment.stop))
         return results
+
+    def _check_states(self, segments, hashes):
+        uses = [segment.state for segment in segments]
+        slots = [slot for use in uses for _, slot in [*use.snapshots, (None, use.slot)]]
+        assert len(set(slots)) == len(slots)
+        for segment, use, own in zip(segments, uses, hashes, strict=True):
+            assert use.position <= segment.start <= use.position + MAX_UNCOMMITTED
+            assert use.commit <= segment.stop <= use.commit + MAX_UNCOMMITTED
+            if use.position:
+                count = segment.start + 1 - use.position
+                assert self.states[use.slot][:count] == own[use.position - 1 : segment.start]
+            for position, slot in use.snapshots:
+                assert use.position < position <= use.commit
+                self.states[slot] = [own[position - 1]]
+            self.states[use.slot] = own[use.commit - 1 :]
 
     @staticmethod
     def _hashes(segment):
@@ -105,23 +126,28 @@ def plain(id, prompt, max_tokens, num_prompt_alternatives=None):
     return Request(id, prompt, max_tokens, Sampling(), num_prompt_alternatives)
 
 
-@pytest.mark.parametrize("windows", [(None,), (5,), (None, 8, 8), (9, 1)], ids=str)
+@pytest.mark.parametrize(
+    ("windows", "num_states"),
+    [((None,), 0), ((5,), 0), ((None, 8, 8), 0), ((9, 1), 0), ((None,), 3), ((None, 8), 12)],
+    ids=str,
+)
 @pytest.mark.parametrize(
     ("seed", "short_context"), [*((seed, 0) for seed in range(30)), *enumerate(range(1, 31))]
 )
-def test_random_arrivals_cancellations_and_preemptions(seed, short_context, windows):
+def test_random_arrivals_cancellations_and_preemptions(seed, short_context, windows, num_states):
     rng = random.Random(seed)
     arrivals = [(rng.randrange(150), random_request(rng, id)) for id in range(60)]
     cancellations = [(step + rng.randrange(30), r.id) for step, r in rng.sample(arrivals, 12)]
     chunk = rng.choice([1, 2, 5, 16, 100])
     layout = CacheLayout(PAGE, 0, windows, chunk)
     least = max(layout.count_pages(22 + 30), layout.count_beam_pages(22, 10, 3))
-    backend = PageChecker(least + rng.choice([0, 1, 2, 8, 43]), short_context, windows)
+    backend = PageChecker(least + rng.choice([0, 1, 2, 8, 43]), short_context, windows, num_states)
     drafter = rng.choice([None, PromptLookup(), DraftModel(Sloppy(0), 100, 0.05)])
     engine = Engine(backend, chunk, seed % 5 > 0, drafter)
     updates = drive(engine, arrivals, cancellations)
 
     assert engine.scheduler.memory.pool.num_available == backend.cache.num_pages
+    assert not num_states or engine.scheduler.memory.states.pool.num_available == num_states
     cancelled_at = {id: step for step, id in cancellations}
     for arrival, request in arrivals:
         plainest = Engine(PageChecker(20, short_context), 100, prefix_cache=False)
@@ -198,7 +224,36 @@ def test_a_prefix_whose_window_was_evicted_is_computed_again_but_the_end_is_kept
     engine = Engine(PageChecker(25 + 9, windows=(None, 8)), 16, prefix_cache=True)
     prompts = [[*range(100)], [*range(100), 7], [*range(41), 7]]
     updates = [drive(engine, [(0, plain(id, ids, 1))])[id] for id, ids in enumerate(prompts)]
-    assert [update.num_cached_tokens for (update,) in updates] == [0, 100, 0]
+    assert [update.num_cached_tokens for (update,) in updates] == [0, 100, 8]
+
+
+@pytest.mark.parametrize(
+    ("windows", "num_states"), [((None, 8, 8), 0), ((104,), 0), ((None,), 4)], ids=str
+)
+def test_a_shared_prefix_stays_in_a_busy_cache(windows, num_states):
+    backend = PageChecker(90, windows=windows, num_states=num_states)
+    prompts = [[*range(100), *[200 + id] * 100] for id in range(20)]
+    drive(Engine(backend, 16, True), [(0, plain(id, ids, 5)) for id, ids in enumerate(prompts)])
+    # The second prompt is the first to show where they part.
+    assert backend.num_rows <= 2 * 100 + 20 * 104
+
+
+@pytest.mark.parametrize(("windows", "num_states"), [((None, 8, 8), 0), ((None,), 8)], ids=str)
+def test_a_second_question_goes_on_from_the_end_of_the_system_prompt(windows, num_states):
+    engine = Engine(PageChecker(90, windows=windows, num_states=num_states), 16, True)
+    for id in range(2):
+        prompt = [*range(20, 119), 12, *[200 + id] * 100]
+        updates = drive(engine, [(0, Request(id, prompt, 1, Sampling(stop_token_ids=(12,))))])
+    assert updates[1][0].num_cached_tokens == 100
+
+
+def test_a_long_answer_keeps_only_its_latest_snapshot():
+    engine = Engine(PageChecker(200, num_states=6), 16, True)
+    drive(engine, [(0, plain(0, [9] * 50, 1))])
+    answer = drive(engine, [(0, plain(1, [*range(20)], 300))])[1]
+    turn = [*range(20), *(update.tokens[0].token_id for update in answer), 7]
+    for id, (prompt, least) in enumerate([(turn, 320 - 2 * PAGE), ([9] * 50, 40)], 2):
+        assert drive(engine, [(0, plain(id, prompt, 1))])[id][0].num_cached_tokens >= least
 
 
 def test_a_scored_prompts_last_page_is_not_taken_for_another_groups():

@@ -12,7 +12,8 @@ import torch
 import triton
 
 from lockstep.backends.cuda import tiles
-from lockstep.backends.cuda.kernels import attention, experts, matmul, pages, rope, rows
+from lockstep.backends.cuda.kernels import attention, experts, matmul, pages, recurrent, rope, rows
+from lockstep.graph.ops import DeltaHeads
 from support import gpu
 from support.gpu_models import load_on_gpu
 
@@ -131,6 +132,11 @@ def test_the_other_kernels_compile_and_wait_for_their_inputs():
         rows.look_up(narrow, COLUMN, x, 1, 1.0)
         rows.normalize(x, empty(4096), None, 1e-5, None, narrow, 1)
         rows.scale(x, 0.5, x, x, 1)
+        rows.scale(x, 1.0, None, narrow, 1, x, "sigmoid")
+        words, states, qkv = empty(8, dtype=I32), empty(2, 1 << 20), empty(1, 8192)
+        recurrent.convolve(qkv, empty(4, 8192), "silu", qkv, words, words, COLUMN, states, 0, 1)
+        heads = DeltaHeads(16, 32, 128, 128, False), range(32)
+        recurrent.scan(qkv, empty(1, 64), empty(2, 32), *heads, x, words, words, states, 0, 1)
         rope.compute_angles(COLUMN, empty(64), 1.0, angles, 1)
         stored = empty(1, 32, 128, dtype=F16), empty(1, 2, 8, 16, 128, dtype=F16)
         rope.rotate_and_store(empty(1, 6144), empty(2, 128), 1e-6, angles, COLUMN, *stored, 128, 1)
@@ -142,7 +148,7 @@ def test_the_other_kernels_compile_and_wait_for_their_inputs():
         experts.combine(x, shares, x, x, routes.counts, 1)
         pages.copy_pages(empty(2, 2, 2, 8, 16, 128, dtype=F16), routes.counts, 1)
 
-    assert len(compiled(launch_all)) == 8
+    assert len(compiled(launch_all)) == 12
 
 
 @pytest.mark.skipif(not EVERY_TILE, reason="slow to compile; set LOCKSTEP_ALL_TILES=1")
@@ -164,7 +170,7 @@ def test_fp32_weights_and_caches_and_the_widest_heads_compile():
         *[("gpt2", "float32"), ("gpt2-rescaled", "bfloat16"), ("imagegpt", "float16")],
         *[("neox", "float16"), ("qwen2-windowed", "bfloat16"), ("qwen3-moe-sparser", "bfloat16")],
         *[("gemma3", "bfloat16"), ("phi3-longrope", "bfloat16"), ("gpt-oss", "mxfp4")],
-        ("granite-moe", "bfloat16"),
+        *[("granite-moe", "bfloat16"), ("qwen3-next", "bfloat16")],
     ],
 )
 def test_each_family_compiles_as_it_is_launched(small_model, variant, dtype):

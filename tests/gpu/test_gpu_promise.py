@@ -59,7 +59,7 @@ def computed(monkeypatch):
     return orders
 
 
-@pytest.mark.parametrize("model", [("llama",), ("gpt-oss", "mxfp4")])
+@pytest.mark.parametrize("model", [("llama",), ("gpt-oss", "mxfp4"), ("qwen3.5",)])
 def test_batches_chunks_and_cache_hits_change_nothing(small_model, model):
     loaded, backend = load_on_gpu(small_model(*model), max_batch_tokens=32)
     choices = RequestBuilder(loaded).choices
@@ -92,6 +92,27 @@ def test_a_sliding_window_reuses_its_pages_while_steps_are_computed_ahead(small_
         for prompt, answer in zip(prompts, answers, strict=True):
             (scores,) = plain.score(prompt + answer.token_ids)
             assert bits(scores.logprobs[len(prompt) :]) == bits(answer.logprobs)
+
+
+def test_recurrent_states_go_through_snapshots_drafts_and_beams(small_model, monkeypatch):
+    monkeypatch.setattr("lockstep.engine.speculation.policy._LEAST_FREE_ROWS", 1000)
+    (loaded, backend), (_, twin) = (load_on_gpu(small_model("qwen3.5")) for _ in range(2))
+    builder, prompt = RequestBuilder(loaded), tiny.token_ids(1, 28)
+    (first,) = builder.choices(prompt, sampled(14))
+    (plain,) = run(Engine(backend, 16, False), [(0, first)])
+    tokens = [token.token_id for token in plain["tokens"]]
+    (second,) = builder.choices(prompt + tokens, sampled(2))
+    beams = builder.beam_search(prompt[:18], 2, 1.0, SamplingParams(max_tokens=3))
+    alone = [run(Engine(backend, 16, False), [(0, x)])[0] for x in (second, beams)]
+
+    engine = Engine(backend, 16, True, DraftModel(twin, tiny.CONTEXT, round_cost=0))
+    assert bits(run(engine, [(0, first)])) == bits([plain])
+    assert engine.scheduler.num_accepted > 0
+    updates = drive(engine, [(0, second), (0, beams)])
+    assert [updates[x.id][0].num_cached_tokens for x in (second, beams)] == [32, 16]
+    assert bits([outcome(x, updates[x.id]) for x in (second, beams)]) == bits(alone)
+    wrong = replace(first, expected=[*tokens[:3], tokens[3] ^ 1, *tokens[4:]])
+    assert bits(run(Engine(backend, 16, False), [(0, wrong)])) == bits([plain])
 
 
 def test_short_and_long_sequences_share_steps_and_one_crosses_longropes_switch(tmp_path):

@@ -32,6 +32,9 @@ BASES = {
     "phi3-longrope": _WINDOW
     | {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 10},
     "gpt-oss": _WINDOW,
+    "qwen3.5": _SMALL | {"num_hidden_layers": 2},
+    "qwen3.5-moe": _SMALL | {"num_hidden_layers": 2},
+    "qwen3-next": _SMALL | {"num_hidden_layers": 2},
     "granite": _SMALL,
     "granite-moe": _SMALL,
     "smollm3-windowed": _WINDOW | {"num_hidden_layers": 2, "no_rope_layers": [0, 1]},

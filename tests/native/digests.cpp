@@ -141,7 +141,17 @@ class Model {
     }
     program_.add_mixture(summed, scores, mlps, 2, kv_format == Format::f32, {0, 30}, {0, kWidth},
                          normed, mixed);
-    program_.add_selection(mixed, picked);
+    const DeltaShape heads{2, 4, 18, 24, kv_format == Format::f32, {0, 4}};
+    const size_t ring = Convolution::state_floats(kWidth, 4);
+    const int gates = buffer(8), scanned = buffer(96), gated = buffer(96);
+    program_.add_states(1, ring + DeltaRule::state_floats(heads));
+    program_.add_convolution(mixed, {floats(4 * kWidth, 1), kWidth, activation, 0}, summed);
+    program_.add_linear(mixed, {matrix(8, kWidth), {}}, std::nullopt, gates);
+    program_.add_delta_rule(summed, gates, {heads, {-0.01f, -0.3f, -2, -9}, floats(4, 2), ring},
+                            scanned);
+    program_.add_gate(scanned, scanned, Activation::sigmoid, std::nullopt, gated);
+    program_.add_linear(gated, {matrix(kWidth, 96), {}}, mixed, summed);
+    program_.add_selection(summed, picked);
     program_.set_head(picked, {embedding, {}}, kVocab);
   }
 
@@ -162,9 +172,10 @@ class Model {
       const int start = static_cast<int>(tokens.size());
       const int stop = step == 14 ? kNumTokens - 15 : start + (step > 14 ? 1 : step);
       while (std::ssize(tokens) < stop) tokens.push_back(static_cast<int32_t>(next() % kVocab));
-      const Segment segment{
+      Segment segment{
           tokens, {pages},           start, stop, start, start + 1, least(start + 2, stop), 2,
           0,      &options[step % 4]};
+      segment.state = {0, start, stop};
       for (const TokenScore& score : program_.step({&segment, 1}, {})) {
         require(std::isfinite(score.logprob), "a NaN would hide a difference");
         hash = (hash ^ score.token_id ^ uint64_t{to_bits(score.logprob)} << 20) * 0x100000001b3;

@@ -9,6 +9,7 @@ def audit_pages(scheduler):
     holders = Counter()
     for job in [*scheduler.running.values(), *scheduler.waiting.jobs.values()]:
         for sequence in job.sequences:
+            holders.update(sequence.pinned)
             groups = zip(sequence.pages, sequence.first_held, layout.windows, strict=True)
             for table, first, window in groups:
                 holders.update(table[first:])

@@ -5,10 +5,13 @@ from lockstep.loading.model import load
 from support import tensor_cores, tiny  # noqa: F401
 
 _SIZES = {"hidden_size": 48, "intermediate_size": 27, "n_embd": 27, "n_inner": 40}
+_DELTA = {"num_hidden_layers": 2, "linear_num_value_heads": 4, "linear_value_head_dim": 36}
 _OWN_SIZES = {
     "gemma3": {"num_hidden_layers": 2, "sliding_window_pattern": 2, "sliding_window": 5},
     "gpt-oss": {"hidden_size": 32, "intermediate_size": 96, "sliding_window": 5},
     "smollm3-windowed": {"num_hidden_layers": 2, "no_rope_layers": [0, 1]},
+    "qwen3.5": _DELTA,
+    "qwen3-next": _DELTA,
     "neox": {"hidden_size": 40},
     "phi3-longrope": {"hidden_size": 84, "num_attention_heads": 3, "num_key_value_heads": 1},
     "qwen3-moe-sparser": {"num_hidden_layers": 2, "mlp_only_layers": []},

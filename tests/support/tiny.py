@@ -79,6 +79,18 @@ _GRANITE = _LLAMA | {
     "logits_scaling": 1.5,
 }
 _SMOLLM3 = _LLAMA | {"model_type": "smollm3", "num_hidden_layers": 5, "pad_token_id": None}
+_QWEN35 = _LLAMA | {
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 3,
+    "full_attention_interval": 2,
+    "head_dim": 40,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 20,
+}
+_SHARED_EXPERT = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 45}
+_SHARED_EXPERT |= {"shared_expert_intermediate_size": 50}
 
 
 def _with_rope(**parameters):
@@ -142,6 +154,9 @@ VARIANTS = {
         },
     },
     "gpt-oss": _GPT_OSS,
+    "qwen3.5": _QWEN35 | {"tie_word_embeddings": True},
+    "qwen3.5-moe": _QWEN35 | _SHARED_EXPERT | {"model_type": "qwen3_5_moe_text"},
+    "qwen3-next": _QWEN35 | _SHARED_EXPERT | {"model_type": "qwen3_next", "attention_bias": True},
     "granite": _GRANITE,
     "granite-moe": _GRANITE
     | {"model_type": "granitemoe", "intermediate_size": 45, "tie_word_embeddings": True}
@@ -177,7 +192,10 @@ def save(variant, folder, changes=None, **save_options):
         is_gain = weight.ndim == 1 and name.endswith("weight")
         if name.endswith(("sinks", "experts.gate_up_proj")) and config.model_type == "gpt_oss":
             integers *= 4  # so that some pass the cap of 7
-        values = integers / 2**14 + (is_gain and config.model_type != "gemma3_text")
+        adds_one = config.model_type.startswith(("gemma3", "qwen3_5", "qwen3_next"))
+        values = integers / 2**14 + (is_gain and (not adds_one or "linear_attn" in name))
+        if name.endswith("A_log"):  # so that some heads forget within tokens, and others slowly
+            values = integers / 2**10 - 3
         weight.data = torch.from_numpy(values).float().to(dtype)
     model.save_pretrained(folder, **save_options)
     _save_tokenizer(folder)

@@ -11,6 +11,8 @@ import transformers
 from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 
+from support import tiny_delta
+
 _ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
     "gpt2": gguf.MODEL_ARCH.GPT2,
@@ -25,6 +27,9 @@ _ARCHITECTURES = {
     "granite": gguf.MODEL_ARCH.GRANITE,
     "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE,
     "smollm3": gguf.MODEL_ARCH.SMOLLM3,
+    "qwen3_5_text": gguf.MODEL_ARCH.QWEN35,
+    "qwen3_5_moe_text": gguf.MODEL_ARCH.QWEN35MOE,
+    "qwen3_next": gguf.MODEL_ARCH.QWEN3NEXT,
 }
 _PERMUTED = ("llama", "mistral", "granite", "granitemoe", "smollm3")
 _TYPES = {"torch.float32": Type.F32, "torch.float16": Type.F16, "torch.bfloat16": Type.BF16}
@@ -63,6 +68,8 @@ def save(folder, path, encode=None, *, metadata=(), edit=None, **writer_options)
     (stored_type,) = {_TYPES[str(x.dtype)] for x in stored.values() if x.is_floating_point()}
     arrays = {k: (x.float() if x.is_floating_point() else x).numpy() for k, x in stored.items()}
     tensors = _rope_divisors(config)
+    if hasattr(config, "linear_num_key_heads"):
+        tensors |= tiny_delta.take_tensors(arrays, config)
     for name, array in _stack_experts(_split_experts(arrays)).items():
         name = names.get_name(name.replace("sinks", "sinks.weight"), (".weight", ".bias"))
         tensors[name] = np.ascontiguousarray(_reorder(name, array, config))
@@ -71,7 +78,7 @@ def save(folder, path, encode=None, *, metadata=(), edit=None, **writer_options)
     for name, floats in tensors.items():
         if floats.dtype == np.uint8:
             writer.add_tensor(name, floats, raw_dtype=Type.MXFP4)
-        elif floats.ndim == 1 or name.endswith(".bias"):
+        elif floats.ndim == 1 or name.endswith((".bias", "conv1d.weight")):
             writer.add_tensor(name, floats)
         else:
             kind, data = (encode and encode(name, floats)) or as_type(stored_type)(name, floats)
@@ -107,7 +114,7 @@ def _settings(config):
     rope, head_size = config.rope_parameters, _head_size(config)
     rope = rope.get("full_attention", rope)
     settings |= {
-        "feed_forward_length": config.intermediate_size,
+        "feed_forward_length": getattr(config, "intermediate_size", None),
         "rope.freq_base": float(rope["rope_theta"]),
         "rope.dimension_count": int(head_size * rope.get("partial_rotary_factor", 1)),
     }
@@ -126,6 +133,8 @@ def _settings(config):
         settings["expert_feed_forward_length"] = size
         settings["expert_count"] = config.num_experts
         settings["expert_used_count"] = config.num_experts_per_tok
+    if hasattr(config, "linear_num_key_heads"):
+        settings |= tiny_delta.settings(config)
     if config.model_type == "smollm3":
         settings["attention.rope_pattern"] = [bool(flag) for flag in config.no_rope_layers]
     if config.model_type == "granitemoe":
@@ -205,7 +214,8 @@ def _reorder(name, floats, config):
     size, rows = _head_size(config), np.arange(len(floats))
     if config.model_type == "gpt2":
         return floats.T if name.startswith("blk.") else floats
-    if config.model_type == "gemma3_text" and name.endswith("norm.weight"):
+    adds_one = config.model_type == "gemma3_text" or hasattr(config, "linear_num_key_heads")
+    if adds_one and name.endswith("norm.weight"):
         return floats + 1
     if config.model_type in _PERMUTED and re.search(r"\.attn_[qk]\.", name):
         head, within = np.divmod(rows, size)

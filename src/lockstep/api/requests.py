@@ -201,6 +201,11 @@ class RequestBuilder:
                 f"{width} beams of {max_tokens} tokens may need {cache.count_tokens(num_pages)} "
                 f"tokens of KV cache, and it holds {cache.count_tokens(cache.num_pages)}"
             )
+        if 0 < cache.num_states < width:
+            raise RequestError(
+                f"{width} beams need as many recurrent states, and the KV cache holds "
+                f"{cache.num_states}; raise --kv-cache-size"
+            )
         sampling = Sampling(
             stop_token_ids=self._stop_ids(params), barred_pairs=conventions.barred_pairs
         )

@@ -8,7 +8,9 @@ from lockstep.base.options import EngineOptions
 from lockstep.engine.memory.layout import CacheLayout
 from lockstep.engine.plan import Backend
 from lockstep.graph.graph import Graph
-from lockstep.graph.ops import Embed, Norm, Op
+from lockstep.graph.ops import Attend, Embed, Op
+
+SPARE_STATES = 2  # so that even the smallest cache runs a sequence, and keeps a snapshot
 
 
 class LoadedBackend(Backend, Protocol):
@@ -17,7 +19,8 @@ class LoadedBackend(Backend, Protocol):
     graph: Graph
     arithmetic: dict[str, Any]  # everything of the back end's that changes the bits
     weight_bytes: int
-    page_bytes: int
+    page_bytes: int  # what a page takes of `kv_cache_size`
+    token_bytes: float  # of keys and values, in all layers
 
     @property
     def kernels(self) -> str:
@@ -30,12 +33,26 @@ class LoadedBackend(Backend, Protocol):
 
 def check_kernels(graph: Graph, kernels: Container[type[Op]], device: str) -> None:
     """Refuses an op that the back end's table lacks, or that runs only when it is fused."""
+    if not graph.all(Attend):
+        raise ModelError("layer_types has no layer with attention, which the KV cache needs")
     for op in graph.ops:
-        is_partial_norm = isinstance(op, Norm) and op.gains.size < op.width
-        if type(op) not in kernels or is_partial_norm or (isinstance(op, Embed) and op.by_position):
+        if type(op) not in kernels or (isinstance(op, Embed) and op.by_position):
             raise ModelError(f"device {device} has no kernel for this model's {type(op).__name__}")
 
 
 def cache_layout(graph: Graph, options: EngineOptions, page_size: int) -> CacheLayout:
     """Returns the layout of a model's KV cache, with no pages yet."""
-    return CacheLayout(page_size, 0, graph.windows, options.max_batch_tokens, graph.short_context)
+    return CacheLayout(
+        page_size, 0, graph.windows, options.max_batch_tokens, short_context=graph.short_context
+    )
+
+
+def add_states(
+    layout: CacheLayout, page_bytes: int, state_bytes: int, beside: LoadedBackend | None
+) -> CacheLayout:
+    """Gives recurrent states as much memory as the pages have, and a few slots more."""
+    if not state_bytes:
+        return layout
+    if beside:
+        return layout._replace(num_states=beside.cache.num_states)
+    return layout._replace(num_states=SPARE_STATES + layout.num_pages * page_bytes // state_bytes)

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from lockstep.base import exact
 from lockstep.checkpoint.tensors import Tensor, Tensors
 from lockstep.graph.weights import Matrix, Part, Vector
 
 # A large tensor is read in slices, so that the file and its packed copy are not both in memory.
 _SLICE_BYTES = 32 << 20
+_MAX_LOG = 88  # of a float
 
 
 class StoredWeights:
@@ -27,7 +29,7 @@ class StoredWeights:
         """Returns the stored tensors, with a row for each output."""
         order = -1 if matrix.transposed else 1
         tensors = [
-            self._get(part, part.suffixes[0], (part.num_outputs, matrix.num_inputs)[::order])
+            self._get(part, part.suffixes[0], (part.num_stored, matrix.num_inputs)[::order])
             for part in matrix.parts
         ]
         return [tensor.transposed() if matrix.transposed else tensor for tensor in tensors]
@@ -47,15 +49,19 @@ class StoredWeights:
         """Returns the bias in the order of the columns, or an empty one."""
         if not matrix.has_bias:
             return np.zeros(0, np.float32)
-        tensors = [self._get(p, p.suffixes[1], (p.num_outputs,)) for p in matrix.parts]
+        tensors = [self._get(p, p.suffixes[1], (p.num_stored,)) for p in matrix.parts]
         columns, values = self._columns_of(matrix), np.concatenate([*map(_take_floats, tensors)])
         bias = np.zeros(self.count_columns(matrix), np.float32)
         bias[columns[columns >= 0]] = values[columns >= 0]
         return bias
 
     def vector(self, vector: Vector) -> NDArray[np.float32]:
-        stored = _take_floats(self._tensors.get(vector.module + vector.suffix, (vector.size,)))
-        return stored + np.float32(1) if vector.adds_one else stored
+        """Returns the values that the model uses. A convolution's are [taps, channels], flat."""
+        shape = (vector.size, vector.num_taps) if vector.num_taps > 1 else (vector.size,)
+        stored = _take_floats(self._tensors.get(vector.module + vector.suffix, shape)).T.ravel()
+        if vector.form == "-exp(w)":
+            return np.array([-exact.exp(min(x, _MAX_LOG)) for x in stored.tolist()], np.float32)
+        return stored + np.float32(1) if vector.form == "1 + w" else stored
 
     def _get(self, part: Part, suffix: str, shape: tuple[int, ...]) -> Tensor:
         if part.expert is None:

@@ -13,6 +13,10 @@ def log(x: float) -> float:
     return float(_CONTEXT.ln(Decimal.from_float(x)))
 
 
+def exp(x: float) -> float:
+    return float(_CONTEXT.exp(Decimal.from_float(x)))
+
+
 def power(base: float, exponent: float) -> float:
     """Returns `base ** exponent` for a positive base."""
     log_base = _CONTEXT.ln(Decimal.from_float(base))

@@ -122,6 +122,11 @@ class Tensors:
         """Beyond experts in MXFP4, which were trained so."""
         return bool(self.block_types - {"MXFP4"})
 
+    def pass_over(self, prefixes: tuple[str, ...]) -> None:
+        """Forgets the tensors whose names start so."""
+        self._entries = {k: x for k, x in self._entries.items() if not k.startswith(prefixes)}
+        self.unused &= self._entries.keys()
+
     def __contains__(self, name: str) -> bool:
         return self.find(name) is not None
 
@@ -192,7 +197,8 @@ class Tensors:
             raise ModelError(
                 f"{found} is stored as {entry.dtype}; Lockstep reads {dtypes_in_words}"
             )
-        if entry.shape != shape:
+        # GGUF drops axes of length 1.
+        if [size for size in entry.shape if size != 1] != [size for size in shape if size != 1]:
             raise ModelError(
                 f"{found} has shape {entry.shape}, but {self._settings_name} implies {shape}"
             )

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from lockstep.base import exact
 from lockstep.engine.job import Job
+from lockstep.engine.memory.checkpoints import Match
 from lockstep.engine.memory.manager import MemoryManager
 from lockstep.engine.memory.sequence import TokenSequence
 from lockstep.engine.plan import Segment
@@ -57,11 +58,14 @@ class BeamSearch(Job):
             len(self.request.prompt), num_new_tokens, len(self.sequences)
         )
 
-    def match(self) -> int:
-        return self.memory.match(self.sequences[0], self._num_shared_pages)
+    def match(self) -> Match:
+        latest = min(
+            self._num_shared_pages * self.memory.page_size, len(self.sequences[0].tokens) - 1
+        )
+        return self.memory.match(self.sequences[0], latest)
 
-    def start(self, num_matched: int) -> None:
-        super().start(num_matched)
+    def start(self, match: Match) -> None:
+        super().start(match)
         self._offers.clear()
         self.sequences, self._followers = self.sequences[:1], self.sequences[1:]
         self._start_followers()

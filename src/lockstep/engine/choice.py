@@ -4,6 +4,7 @@ import hashlib
 
 from lockstep.engine.constraint import Mask
 from lockstep.engine.job import Job
+from lockstep.engine.memory.checkpoints import Match
 from lockstep.engine.memory.manager import MemoryManager
 from lockstep.engine.memory.pages import MAX_CACHED_ALTERNATIVES, CachedPage
 from lockstep.engine.memory.sequence import TokenSequence
@@ -50,15 +51,17 @@ class Choice(Job):
     def is_scoring(self) -> bool:
         return len(self._prompt_scores) < self._num_wanted_scores
 
-    def match(self) -> int:
+    def match(self) -> Match:
         """A page without scores is of no use for scoring, since its rows are computed anyway."""
-        limit = len(self._scored_pages()) if self.is_scoring else None
-        return self.memory.match(self.sequences[0], limit)
+        if not self.is_scoring:
+            return super().match()
+        num_scored = len(self._scored_pages()) * self.memory.page_size
+        return self.memory.match(self.sequences[0], latest=num_scored - 1)
 
-    def first_page_wanted(self, num_matched: int) -> int:
+    def wanted_keys(self, match: Match) -> list[bytes]:
         if self.is_scoring and self._num_alternatives > MAX_CACHED_ALTERNATIVES:
-            return super().match()  # no other job will leave scores that are worth waiting for
-        return num_matched
+            match = super().match()  # no other job will leave scores that are worth waiting for
+        return super().wanted_keys(match)
 
     def _scored_pages(self) -> list[CachedPage]:
         """Returns the cached pages from the start that have their scores, here or in the cache."""
@@ -68,10 +71,11 @@ class Choice(Job):
             count += 1
         return hits[:count]
 
-    def start(self, num_matched: int) -> None:
-        super().start(num_matched)
+    def start(self, match: Match) -> None:
+        super().start(match)
         self._follows_draft = False
         (sequence,) = self.sequences
+        self.memory.pin_prefix(sequence, self._max_length)
         if self.is_scoring:
             for index, hit in enumerate(hits := self._scored_pages()):
                 span = self._scores_of_page(index)

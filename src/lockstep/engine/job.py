@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 
+from lockstep.engine.memory.checkpoints import Match
 from lockstep.engine.memory.manager import MemoryManager
 from lockstep.engine.memory.sequence import TokenSequence
 from lockstep.engine.plan import Segment
@@ -59,18 +60,18 @@ class Job(ABC):
     def num_pending(self) -> int:
         return sum(sequence.num_pending for sequence in self.sequences)
 
-    def match(self) -> int:
-        """Returns how many of its first pages it can take from the prefix cache."""
+    def match(self) -> Match:
+        """Returns what it can take from the prefix cache."""
         return self.memory.match(self.sequences[0])
 
-    def first_page_wanted(self, num_matched: int) -> int:
-        """Returns the first page of which the cache could have more to give than it has."""
-        return num_matched
+    def wanted_keys(self, match: Match) -> list[bytes]:
+        """Returns the keys of what is worth waiting for, if another job is about to cache it."""
+        return self.memory.wanted_keys(self.sequences[0], match)
 
-    def start(self, num_matched: int) -> None:
-        """Begins, or begins again after preemption, on the first sequence's cached pages."""
-        lead = self.sequences[0]
-        self.memory.start(lead, num_matched)
+    def start(self, match: Match) -> None:
+        """Begins, or begins again after preemption, on the first sequence's cached prefix."""
+        lead, request = self.sequences[0], self.request
+        self.memory.start(lead, match, request.prompt, request.sampling.stop_token_ids)
         self.started_at = self.started_at or time.monotonic()
         if len(lead.tokens) == len(self.request.prompt):
             self.num_cached_tokens = lead.num_computed

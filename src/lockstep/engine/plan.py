@@ -1,7 +1,7 @@
 """The contract between the scheduler and a back end."""
 
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import msgspec
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.engine.memory.layout import CacheLayout
+from lockstep.engine.memory.states import StateUse
 from lockstep.engine.request import Sampling, TokenScore
 
 
@@ -30,6 +31,7 @@ class Segment(msgspec.Struct, gc=False):  # several times as quick to make as a 
     # A row for each pick: bit id % 32 of word id // 32 is set if that token may be picked.
     masks: NDArray[np.uint32] | NDArray[np.int32] | None = None
     is_long: bool = False  # its rows and its pages use LongRoPE's long factors
+    state: StateUse | None = None  # if the model has recurrent layers
     failure: str | None = None  # set by a back end that can say why it gave a NaN
 
     @property
@@ -41,6 +43,7 @@ class Segment(msgspec.Struct, gc=False):  # several times as quick to make as a 
 class Plan:
     segments: list[Segment]
     page_copies: list[tuple[int, int]]  # (source, target), done in order before the segments
+    state_copies: list[tuple[int, int]] = field(default_factory=list)  # likewise, of slots
 
 
 @dataclass(frozen=True)

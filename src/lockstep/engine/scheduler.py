@@ -55,8 +55,7 @@ class Scheduler:
             job.release()
 
     def plan(self) -> Plan:
-        self._plan, self.owners = Plan([], []), []
-        self.memory.page_copies = self._plan.page_copies
+        self._plan, self.owners = self.memory.begin_plan(), []
         if self.memory.layout.short_context:
             self._restart_long()
         self._grow_running()
@@ -72,6 +71,7 @@ class Scheduler:
             prompts.sort(key=lambda job: job.num_pending)
         for job in prompts:
             self._schedule_prompt(job)
+        self.memory.finish_plan(self._plan, (sequence for _, sequence in self.owners))
         return self._plan
 
     def apply(self, results: list[TokenScore]) -> list[Update]:
@@ -105,8 +105,9 @@ class Scheduler:
 
     def fail_planned(self, message: str) -> list[Update]:
         """Ends the requests of the last plan, which could not run."""
-        # Page copies were lost too, even those of jobs that got no tokens in this step.
-        jobs = self.running.values() if self._plan.page_copies else (job for job, _ in self.owners)
+        # Copies were lost too, even those of jobs that got no tokens in this step.
+        has_copies = self._plan.page_copies or self._plan.state_copies
+        jobs = self.running.values() if has_copies else (job for job, _ in self.owners)
         request_ids = dict.fromkeys(job.request.id for job in jobs)
         for request_id in request_ids:
             self.remove(request_id)
@@ -122,12 +123,9 @@ class Scheduler:
             self.waiting.add(self.running.pop(job.request.id), in_front=True)
 
     def _grow_running(self) -> None:
-        memory = self.memory
         for job in [job for job in self.running.values() if job.may_grow()]:
             request_id = job.request.id
-            while request_id in self.running and not memory.has_room(
-                memory.count_to_grow(job.sequences)
-            ):
+            while request_id in self.running and not self.memory.can_grow(job.sequences):
                 self._preempt_youngest()
             if request_id in self.running:
                 self._grow(job)
@@ -168,38 +166,29 @@ class Scheduler:
         """Adds to `prompts` until, their longest aside, they could fill a step."""
         if not self.waiting or self._budget.is_spent:
             return
-        upcoming = {key for job in prompts for key in self._upcoming_keys(job)}
+        upcoming = {key for job in prompts for key in self.memory.upcoming_keys(job.sequences[0])}
         num_pending = sum(job.num_pending for job in prompts)
         longest = max((job.num_pending for job in prompts), default=0)
         admitted = []
         for job in self.waiting.candidates(self.running.values()):
             if num_pending - longest >= self._budget.max_tokens:
                 break
-            lead, num_matched = job.sequences[0], job.match()
-            keys, index = self.memory.keys_of(lead), job.first_page_wanted(num_matched)
-            if index < len(keys) and keys[index] in upcoming:
-                continue  # a running job is about to cache that page: let it do the work once
-            num_needed = job.num_pages_to_start() - self.memory.count_in_use(lead, num_matched)
-            # Room for each running job to grow keeps the newcomer from being preempted at once.
-            if not self.memory.has_room(num_needed, num_neighbours=len(self.running)):
+            lead, match = job.sequences[0], job.match()
+            if not upcoming.isdisjoint(job.wanted_keys(match)):
+                continue  # a running job is about to cache that: let it do the work once
+            num_pages = job.num_pages_to_start()
+            if not self.memory.can_start(lead, match, num_pages, job.width, len(self.running)):
                 break
             admitted.append(job)
             self.running[job.request.id] = job
-            job.start(num_matched)
+            job.start(match)
             self._grow(job)
             prompts.append(job)
-            upcoming.update(self._upcoming_keys(job))
+            upcoming.update(self.memory.upcoming_keys(lead))
             num_pending += job.num_pending
             longest = max(longest, job.num_pending)
         for job in admitted:  # not before, since the candidates come from the lines as they are
             self.waiting.remove(job.request.id)
-
-    def _upcoming_keys(self, job: Job) -> list[bytes]:
-        """Returns the keys of the pages that the job's next row fills and scores."""
-        lead, size = job.sequences[0], self.memory.page_size
-        return self.memory.keys_of(lead)[
-            lead.num_computed // size : (lead.num_computed + 1) // size + 1
-        ]
 
 
 def _job_for(request: Request, memory: MemoryManager) -> Job:

@@ -14,6 +14,7 @@ from lockstep.graph.ops import (
     Attend,
     Embed,
     Experts,
+    Gate,
     Linear,
     Norm,
     Op,
@@ -40,7 +41,7 @@ def fuse(graph: Graph) -> Graph:
                 return changed(x, matrix=replace(x.matrix, gated=gated), activation=activation)
             case Add(x, Linear(activation="identity", residual=None) as y):
                 return changed(y, residual=x)
-            case Add(x, (Norm(residual=None) | Scale(residual=None) | Experts(residual=None)) as y):
+            case Add(x, (Norm() | Scale() | Gate() | Experts()) as y) if y.residual is None:
                 return changed(y, residual=x)
             case Add(x, y):
                 return Scale(y, 1.0, residual=x)

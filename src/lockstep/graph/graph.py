@@ -5,7 +5,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
-from lockstep.graph.ops import Embed, Head, Op, Rope, Rotate, RotateAndStore, Select
+from lockstep.graph.ops import (
+    Attend,
+    Embed,
+    Head,
+    Linear,
+    Op,
+    Rope,
+    Rotate,
+    RotateAndStore,
+    Scan,
+    Select,
+)
 from lockstep.graph.weights import Matrix
 from lockstep.media.modalities import Layout
 
@@ -46,6 +57,15 @@ class Graph:
     def matrices(self) -> list[Matrix]:
         """Returns each matrix once, in the order of use."""
         return list(dict.fromkeys(matrix for op in self.ops for matrix in op.matrices))
+
+    @property
+    def mixers(self) -> list[Op]:
+        """Returns the op of each layer in which a token meets the earlier ones."""
+        return [op for op in self.ops if isinstance(op, Attend | Scan)]
+
+    @property
+    def small_matrices(self) -> set[Matrix]:
+        return {op.matrix for op in self.all(Linear) if op.is_small}
 
     @cached_property
     def embedding(self) -> Matrix:

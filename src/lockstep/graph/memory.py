@@ -11,7 +11,7 @@ from dataclasses import replace
 from math import inf
 
 from lockstep.graph.graph import Graph, changed
-from lockstep.graph.ops import Op, Paged, RotateAndStore
+from lockstep.graph.ops import Convolve, Op, Paged, RotateAndStore, Scan
 
 # More would waste less of each page, but every step passes each group's table to the back end.
 _MAX_GROUPS = 8
@@ -20,6 +20,11 @@ _MAX_GROUPS = 8
 def layers_of(graph: Graph) -> dict[Op, Paged]:
     """Returns the ops that write to the KV cache, in order, each with its share of it."""
     return {op: op.memory for op in graph.all(RotateAndStore) if op.memory}
+
+
+def recurrent_layers(graph: Graph) -> list[Convolve | Scan]:
+    """Returns the ops that keep a state for each sequence, in place of pages."""
+    return [op for op in graph.ops if isinstance(op, Convolve | Scan)]
 
 
 def group_layers(graph: Graph, context: int) -> Graph:

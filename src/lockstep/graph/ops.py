@@ -4,7 +4,7 @@ A field marked "fused" is set by `fusion.py`, and never by a block.
 """
 
 from dataclasses import dataclass, field
-from typing import dataclass_transform
+from typing import NamedTuple, dataclass_transform
 
 from lockstep.graph.weights import Matrix, Vector
 
@@ -89,6 +89,7 @@ class Linear(Op):
 
     x: Op
     matrix: Matrix
+    is_small: bool = False  # as a router is: it is never quantised, and every rank has it whole
     activation: str = "identity"  # fused
     residual: Op | None = None  # fused
 
@@ -166,6 +167,15 @@ class Activate(Op):
         return self.x.width // 2 if self.gated else self.x.width
 
 
+class Gate(Op):
+    """Computes `x * activation(gates) + residual`. One column of gates serves a whole row."""
+
+    x: Op
+    gates: Op
+    activation: str
+    residual: Op | None = None  # fused
+
+
 class Rotate(Op):
     """Applies RoPE to each head."""
 
@@ -225,6 +235,46 @@ class Attend(Op):
     def columns(self) -> range:
         """Returns the columns of those heads."""
         size = self.memory.head_size
+        return range(self.heads.start * size, self.heads.stop * size)
+
+
+class Convolve(Op):
+    """Convolves each channel over the last few tokens, which are its state, and activates it."""
+
+    x: Op
+    taps: Vector
+    activation: str
+
+
+class DeltaHeads(NamedTuple):
+    num_keys: int
+    num_values: int
+    key_size: int
+    value_size: int
+    is_tiled: bool  # value head h uses key head `h % num_keys`, and not that of its run
+
+
+class Scan(Op):
+    """Runs the gated delta rule over the tokens. Each value head's state is a matrix.
+
+    `x` is queries, keys and values. `gates` is each head's b and then each head's a: a token writes
+    with strength `sigmoid(b)`, after a decay of `exp(rate * softplus(a + bias))`.
+    """
+
+    x: Op
+    gates: Op
+    shape: DeltaHeads
+    rates: Vector
+    biases: Vector
+    heads: range  # this rank's value heads
+
+    @property
+    def width(self) -> int:
+        return self.shape.num_values * self.shape.value_size
+
+    @property
+    def columns(self) -> range:
+        size = self.shape.value_size
         return range(self.heads.start * size, self.heads.stop * size)
 
 

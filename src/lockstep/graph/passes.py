@@ -3,7 +3,7 @@
 from lockstep.graph.fusion import fuse
 from lockstep.graph.graph import Graph, ancestors, changed, rewired
 from lockstep.graph.memory import group_layers
-from lockstep.graph.ops import Attend, Op, Rope, Rotate, Select
+from lockstep.graph.ops import Op, Rope, Rotate, Select
 
 
 def prepare(graph: Graph, context: int) -> Graph:
@@ -23,8 +23,8 @@ def _drop_long_rope(graph: Graph, context: int) -> Graph:
 
 
 def _select_rows(graph: Graph) -> Graph:
-    """Runs all that follows the last attention on only the rows whose logits are wanted."""
-    body = set(ancestors(graph.all(Attend)))
+    """Runs all that follows the last mixer on only the rows whose logits are wanted."""
+    body = set(ancestors(graph.mixers))
     new: dict[Op, Op] = {op: Select(op) for op in body}
     for op in graph.ops:
         if op not in body:

@@ -5,7 +5,17 @@ from dataclasses import replace
 
 from lockstep.base.errors import OptionError
 from lockstep.graph.graph import Graph, changed
-from lockstep.graph.ops import Attend, Embed, Experts, Gather, Head, Linear, Op, RotateAndStore
+from lockstep.graph.ops import (
+    Attend,
+    Embed,
+    Experts,
+    Gather,
+    Head,
+    Linear,
+    Op,
+    RotateAndStore,
+    Scan,
+)
 from lockstep.graph.weights import Matrix
 
 # Shares of this many columns waste nothing in any kernel.
@@ -13,19 +23,20 @@ _ROUND_COLUMNS = 32
 
 
 def check_shardable(graph: Graph, num_ranks: int) -> None:
-    routers = _routers_of(graph)
-    widths = [x.width for op in graph.ops for x in op.active_matrices if x not in routers]
-    if num_ranks > (limit := min(*widths, *(op.num_heads for op in graph.all(Attend)))):
+    small = graph.small_matrices
+    widths = [x.width for op in graph.ops for x in op.active_matrices if x not in small]
+    heads = [len(op.heads) for op in graph.ops if isinstance(op, Attend | Scan)]
+    if num_ranks > (limit := min(widths + heads)):
         raise OptionError(
             f"tp is {num_ranks}, but this model has heads and columns for at most {limit} ranks"
         )
 
 
 def shard(graph: Graph, rank: int, num_ranks: int, *, shards_embedding: bool = True) -> Graph:
-    """Returns one rank's share of a fused graph. Norms, routers and positions stay whole."""
+    """Returns one rank's share of a fused graph. Norms and other small weights stay whole."""
     if num_ranks == 1:
         return graph
-    routers = _routers_of(graph)
+    small = graph.small_matrices
     attends = {op.queries.inputs[0].matrices[0]: op for op in graph.all(Attend)}  # by projection
     own_heads: dict[Op, tuple[range, range]] = {}  # of the projections that are sharded so far
 
@@ -53,7 +64,7 @@ def shard(graph: Graph, rank: int, num_ranks: int, *, shards_embedding: bool = T
                 return changed(op, matrix=by_columns(matrix))
             case Linear(_, matrix) if matrix in attends:
                 return by_heads(op, attends[matrix])
-            case Linear(_, matrix) if matrix not in routers:
+            case Linear(_, matrix) if matrix not in small:
                 matrix = by_columns(matrix)
                 return Gather(changed(op, matrix=matrix), matrix.columns)
             case RotateAndStore(x, memory=memory):
@@ -62,16 +73,15 @@ def shard(graph: Graph, rank: int, num_ranks: int, *, shards_embedding: bool = T
                 return changed(op, heads=heads, memory=memory)
             case Attend():
                 return Gather(op, op.columns)
+            case Scan():
+                op = changed(op, heads=_share(len(op.heads), rank, num_ranks))
+                return Gather(op, op.columns)
             case Experts():
                 ups, downs = (tuple(map(by_columns, stack)) for stack in (op.ups, op.downs))
                 return Gather(changed(op, ups=ups, downs=downs), downs[0].columns)
         return op
 
     return graph.rewrite(sharded)
-
-
-def _routers_of(graph: Graph) -> set[Matrix]:
-    return {matrix for op in graph.all(Experts) for matrix in op.scores.matrices}
 
 
 def _share_heads(op: Attend, rank: int, num_ranks: int) -> tuple[range, range]:
@@ -100,10 +110,11 @@ def _moved(run: range, distance: int) -> range:
 
 
 def _keeping(matrix: Matrix, outputs: Sequence[range]) -> Matrix:
-    """Keeps the runs of outputs that the matrix has. Each lies within one of its parts."""
+    """Keeps those of the outputs that the matrix has."""
     parts, start = [], 0
     for part in matrix.parts:
-        own = (run for run in outputs if start <= run.start < start + part.num_outputs)
-        parts.append(part._replace(kept=tuple(_moved(run, -start) for run in own)))
-        start += part.num_outputs
+        end = start + part.num_outputs
+        own = (range(max(run.start, start) - start, min(run.stop, end) - start) for run in outputs)
+        parts.append(part._replace(kept=tuple(filter(None, own)) or (range(0),)))
+        start = end
     return replace(matrix, parts=tuple(parts))

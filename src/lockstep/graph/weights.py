@@ -1,7 +1,8 @@
 """Says where in a checkpoint each weight is, and how its rows are ordered there."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,17 @@ class Vector(NamedTuple):
     module: str
     size: int
     suffix: str = ".weight"  # follows the module in the tensor's name
-    adds_one: bool = False  # the model uses 1 + the stored values
+    form: Literal["w", "1 + w", "-exp(w)"] = "w"  # what the model makes of each stored value
+    num_taps: int = 1  # a convolution's: it has so many values for each of `size` channels
+
+
+class Runs(NamedTuple):
+    """Some of a tensor's rows: a run of `size` at `start`, and another every `period` rows."""
+
+    start: int
+    size: int
+    period: int
+    num_stored: int  # all of the tensor's rows
 
 
 class Part(NamedTuple):
@@ -30,15 +41,24 @@ class Part(NamedTuple):
     # If set, the tensors hold all experts along a first axis: this one's index, and their number.
     expert: tuple[int, int] | None = None
     suffixes: tuple[str, str] = (".weight", ".bias")  # follow the module in its tensors' names
+    runs: Runs | None = None  # if set, the only rows of the tensor that are its outputs
     kept: tuple[range, ...] = ()  # if any, the only outputs that this rank holds
 
     @property
     def num_kept(self) -> int:
-        return sum(map(len, self.kept)) or self.num_outputs
+        return sum(map(len, self.kept)) if self.kept else self.num_outputs
+
+    @property
+    def num_stored(self) -> int:
+        return self.runs.num_stored if self.runs else self.num_outputs
 
     def output_order(self) -> NDArray[np.int32]:
-        """Returns the output that each stored row computes."""
+        """Returns the output that each stored row computes, or -1."""
         outputs = np.arange(self.num_outputs, dtype=np.int32)
+        if runs := self.runs:
+            order = np.full(runs.num_stored, -1, np.int32)
+            order[runs.start + outputs // runs.size * runs.period + outputs % runs.size] = outputs
+            return order
         if self.interleaved_head_size is not None:
             return outputs.reshape(3, -1, self.interleaved_head_size).swapaxes(0, 1).ravel()
         if self.paired_size is not None:
@@ -82,14 +102,19 @@ class Matrix:
         """Returns the columns of the product that this rank computes."""
         if self.by_heads:
             return range(self.num_kept)
-        start = min((kept.start for kept in self.parts[0].kept), default=0)
+        start = 0
+        for part in self.parts:
+            if part.num_kept:
+                start += min((kept.start for kept in part.kept), default=0)
+                break
+            start += part.num_outputs
         return range(start, start + (self.num_kept // 2 if self.gated else self.num_kept))
 
     def output_order(self) -> NDArray[np.int32]:
         """Returns each stored row's place among the kept outputs, or -1, for all parts in turn."""
         orders, start = [], 0
         for part in self.parts:
-            places = np.full(part.num_outputs, -1, np.int32)
+            places = np.full(part.num_outputs + 1, -1, np.int32)  # the last is for a row of -1
             for kept in part.kept or [range(part.num_outputs)]:
                 places[kept.start : kept.stop] = np.arange(start, start + len(kept))
                 start += len(kept)
@@ -100,3 +125,12 @@ class Matrix:
 def single(module: str, num_outputs: int, num_inputs: int, has_bias: bool = False) -> Matrix:
     """Returns the matrix of one of torch's `Linear` or `Embedding` modules."""
     return Matrix((Part(module, num_outputs),), num_inputs, has_bias)
+
+
+def runs_of(module: str, sizes: Sequence[int], count: int) -> list[Part]:
+    """Returns the parts of a tensor whose rows are a run of each size in turn, `count` times."""
+    period = sum(sizes)
+    return [
+        Part(module, count * size, runs=Runs(sum(sizes[:index]), size, period, count * period))
+        for index, size in enumerate(sizes)
+    ]

@@ -18,7 +18,7 @@ class Work:
     @classmethod
     def of(cls, graph: Graph) -> Self:
         attends = graph.all(Attend)
-        per_token = _count_weights(ancestors(attends))
+        per_token = _count_weights(ancestors(graph.mixers))
         return cls(
             per_token=per_token,
             per_key=sum(2 * op.width for op in attends),

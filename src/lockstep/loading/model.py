@@ -12,7 +12,7 @@ from lockstep.base.errors import OptionError
 from lockstep.base.options import EngineOptions
 from lockstep.base.sizes import format_size
 from lockstep.engine.memory.layout import CacheLayout
-from lockstep.graph.memory import join_groups
+from lockstep.graph.memory import join_groups, recurrent_layers
 from lockstep.loading.blueprint import Blueprint, loading, read_blueprint
 from lockstep.loading.fingerprints import settle_fingerprint
 from lockstep.loading.ranks import start_ranks
@@ -71,12 +71,16 @@ class Capacity(NamedTuple):
     page_size: int
     num_pages: int
     page_bytes: int
+    num_states: int = 0
 
     @classmethod
     def of(cls, backend: LoadedBackend) -> Self:
-        return cls(
-            backend.arithmetic, backend.cache.page_size, backend.cache.num_pages, backend.page_bytes
+        size, count, num_states = (
+            backend.cache.page_size,
+            backend.cache.num_pages,
+            backend.cache.num_states,
         )
+        return cls(backend.arithmetic, size, count, backend.page_bytes, num_states)
 
 
 def load(
@@ -88,6 +92,8 @@ def load(
     """Loads a model. One that is `beside` another shares its threads and its page tables."""
     blueprint = read_blueprint(model, options, modalities, is_draft=beside is not None)
     if beside:
+        if recurrent_layers(blueprint.graph) and not beside.cache.num_states:
+            raise OptionError(f"{model} has recurrent layers, so it drafts only for such models")
         blueprint = replace(blueprint, graph=join_groups(blueprint.graph, beside.cache.windows))
     backend = load_backend(blueprint, beside)
     return build_model(blueprint, Capacity.of(backend)), backend
@@ -114,7 +120,8 @@ def _load_on_cpu(blueprint: Blueprint, beside: CpuBackend | None) -> CpuBackend:
 
 def build_model(blueprint: Blueprint, capacity: Capacity) -> Model:
     source, graph, options = blueprint.source, blueprint.graph, blueprint.options
-    cache = cache_layout(graph, options, capacity.page_size)._replace(num_pages=capacity.num_pages)
+    cache = cache_layout(graph, options, capacity.page_size)
+    cache = cache._replace(num_pages=capacity.num_pages, num_states=capacity.num_states)
     if options.max_context is not None and options.max_context > cache.max_tokens:
         size = format_size(capacity.num_pages * capacity.page_bytes)
         raise OptionError(

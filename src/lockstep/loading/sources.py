@@ -16,7 +16,6 @@ from lockstep.checkpoint.gguf_names import choose_gguf
 from lockstep.checkpoint.safetensors_files import read_safetensors
 from lockstep.checkpoint.tensors import Tensors
 from lockstep.graph.graph import Graph
-from lockstep.graph.ops import Attend
 from lockstep.loading.generation_config import find_eos_ids, read_sampling_defaults
 from lockstep.loading.gguf_generation import read_gguf_generation
 from lockstep.loading.text_source import TextSource, read_text_source
@@ -72,7 +71,7 @@ class Source(TextSource):
     def _check_all_used(self) -> None:
         if not self.is_gguf:
             config = Config("config.json", self.config)
-            refuse_unused(self.tensors.unused, config, len(self.graph.all(Attend)))
+            refuse_unused(self.tensors.unused, config, len(self.graph.mixers))
         elif unused := self.tensors.unused:  # there, a tensor's presence is what says to apply it
             raise ModelError(f"the model has {min(unused)}, which Lockstep does not support")
 

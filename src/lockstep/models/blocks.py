@@ -13,6 +13,7 @@ from lockstep.graph.ops import (
     Attend,
     Embed,
     Experts,
+    Gate,
     Head,
     Linear,
     Norm,
@@ -23,7 +24,7 @@ from lockstep.graph.ops import (
     Split,
     Store,
 )
-from lockstep.graph.weights import Matrix, Part, Vector, single
+from lockstep.graph.weights import Matrix, Part, Vector, runs_of, single
 from lockstep.models.rope import read_rope
 from lockstep.models.settings import MAX_LAYERS, Heads, read_activation, read_heads
 
@@ -35,6 +36,10 @@ class MlpWeights(NamedTuple):
 
 def linear(x: Op, module: str, num_outputs: int, has_bias: bool = False) -> Op:
     return Linear(x, single(module, num_outputs, x.width, has_bias))
+
+
+def router(x: Op, module: str, num_outputs: int, has_bias: bool = False) -> Op:
+    return Linear(x, single(module, num_outputs, x.width, has_bias), is_small=True)
 
 
 def layer_norm(x: Op, module: str, epsilon: float) -> Op:
@@ -96,7 +101,7 @@ class Decoder:
         return Embed(self._embedding)
 
     def rms_norm(self, x: Op, module: str, size: int | None = None) -> Op:
-        gains = Vector(module, size or x.width, adds_one=self._norms_add_one)
+        gains = Vector(module, size or x.width, form="1 + w" if self._norms_add_one else "w")
         return Norm(x, gains, self._epsilon)
 
     def attention(
@@ -110,15 +115,23 @@ class Decoder:
         has_qk_norm: bool = False,
         has_qkv_bias: bool = False,
         has_sinks: bool = False,
+        has_gate: bool = False,
         is_fused: bool = False,
     ) -> Op:
-        """`is_fused` says that the three projections are stored as one."""
+        """`is_fused` says that the three projections are stored as one.
+
+        With `has_gate`, each head's query is followed by a sigmoid gate on its output.
+        """
         heads = self.heads
         widths = {"q": heads.query_width, "k": heads.kv_width, "v": heads.kv_width}
         if is_fused:
             widths = {"qkv": sum(widths.values())}
         parts = tuple(Part(f"{module}.{name}_proj", width) for name, width in widths.items())
-        qkv = Linear(x, Matrix(parts, x.width, has_qkv_bias or self._attention_bias))
+        if has_gate:
+            query, gate = runs_of(f"{module}.q_proj", [heads.size] * 2, heads.num_queries)
+            parts = query, *parts[1:]
+        has_bias = has_qkv_bias or self._attention_bias
+        qkv = Linear(x, Matrix(parts, x.width, has_bias))
 
         def qk_norm(x: Op, name: str) -> Op:
             return self.rms_norm(x, f"{module}.{name}_norm", heads.size)
@@ -126,11 +139,16 @@ class Decoder:
         norm = qk_norm if has_qk_norm else None
         sinks = Vector(f"{module}.sinks", heads.num_queries, suffix="") if has_sinks else None
         mixed = attend(qkv, heads, rope, scale=scale, window=window, head_norm=norm, sinks=sinks)
+        if has_gate:
+            mixed = Gate(mixed, Linear(x, Matrix((gate,), x.width, has_bias)), "sigmoid")
         return linear(mixed, f"{module}.o_proj", self.width, self._attention_bias)
 
-    def mlp(self, x: Op, module: str, *, is_fused: bool = False) -> Op:
+    def mlp(
+        self, x: Op, module: str, *, inner_width: int | None = None, is_fused: bool = False
+    ) -> Op:
         """Applies a gated MLP. `is_fused` says that its gates and values are stored as one."""
-        up, down = self.mlp_weights(module, self._config.size("intermediate_size"), self._mlp_bias)
+        inner_width = inner_width or self._config.size("intermediate_size")
+        up, down = self.mlp_weights(module, inner_width, self._mlp_bias)
         if is_fused:
             up = replace(up, parts=(Part(f"{module}.gate_up_proj", up.num_outputs),))
         return Linear(Activate(Linear(x, up), self._activation, gated=True), down)

@@ -47,6 +47,15 @@ def check_common(config: Config) -> None:
         config.require("transformers_weights", "model.safetensors")
 
 
+def read_text_config(config: Config, model_type: str, is_tied: bool) -> Config:
+    """Returns the text model's part of the config of a model that also reads images."""
+    text = config.section("text_config")
+    text.require("model_type", model_type)
+    check_common(text)
+    is_tied = config.flag("tie_word_embeddings", is_tied)
+    return text.with_values(model_type=model_type, tie_word_embeddings=is_tied)
+
+
 def read_activation(config: Config, key: str, default: str) -> str:
     return _ACTIVATIONS[config.choice(key, _ACTIVATIONS, default)]
 
@@ -70,14 +79,19 @@ def read_experts(
     return count, config.size(active_key, limit=count)
 
 
-def read_windows(config: Config, is_windowed: Callable[[int], bool]) -> list[int | None]:
-    """Returns each layer's window. `is_windowed` says which have one, unless `layer_types` does."""
+def read_layer_types(config: Config, kind: str, by_default: Callable[[int], bool]) -> list[bool]:
+    """Returns which layers are of that kind, and not full attention, as `layer_types` has it."""
     num_layers = config.size("num_hidden_layers", limit=MAX_LAYERS)
     if "layer_types" not in config:
-        windowed = ["sliding_window" in config and is_windowed(i) for i in range(num_layers)]
-    else:
-        kinds = config.choices("layer_types", ["full_attention", "sliding_attention"], num_layers)
-        windowed = [kind == "sliding_attention" for kind in kinds]
+        return [by_default(index) for index in range(num_layers)]
+    return [x == kind for x in config.choices("layer_types", ["full_attention", kind], num_layers)]
+
+
+def read_windows(config: Config, is_windowed: Callable[[int], bool]) -> list[int | None]:
+    """Returns each layer's window. `is_windowed` says which have one, unless `layer_types` does."""
+    windowed = read_layer_types(
+        config, "sliding_attention", lambda index: "sliding_window" in config and is_windowed(index)
+    )
     return [config.size("sliding_window") if each else None for each in windowed]
 
 

@@ -110,8 +110,7 @@ class EngineBench:
         seconds, num_steps = _time_to_end(engine)
         total = num_requests * num_tokens
         num_keys = num_requests * self._work.count_keys(range(depth, depth + num_tokens))
-        cache = self.backend.cache
-        kv_bytes = num_keys * self.backend.page_bytes * len(cache.windows) / cache.page_size
+        kv_bytes = num_keys * self.backend.token_bytes
         return Run(
             total,
             seconds,

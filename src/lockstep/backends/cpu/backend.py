@@ -9,12 +9,12 @@ from typing import Any, NoReturn
 
 from lockstep import _native
 from lockstep.backends.cpu.calibration import calibrate
-from lockstep.backends.cpu.lowering import KERNELS, Lowering, cache_layers
+from lockstep.backends.cpu.lowering import KERNELS, Lowering, cache_layers, state_sizes
 from lockstep.backends.cpu.sampler import native_options
 from lockstep.backends.cpu.self_check import best_sound_isa
 from lockstep.backends.cpu.team import Team
 from lockstep.backends.cpu.weights import PackedWeights
-from lockstep.backends.loaded import cache_layout, check_kernels
+from lockstep.backends.loaded import SPARE_STATES, add_states, cache_layout, check_kernels
 from lockstep.base import machine
 from lockstep.base.disk_cache import DiskCache
 from lockstep.base.errors import ModelError, OptionError, one_line
@@ -26,7 +26,7 @@ from lockstep.engine.plan import Costs, Plan
 from lockstep.engine.request import Sampling, TokenScore
 from lockstep.graph.buffers import assign_buffers
 from lockstep.graph.graph import Graph
-from lockstep.graph.ops import Attend, Experts
+from lockstep.graph.ops import Attend, Convolve, Experts, Scan
 from lockstep.graph.sharding import check_shardable, shard
 from lockstep.graph.work import Work
 
@@ -43,8 +43,13 @@ def check_supported(graph: Graph, options: EngineOptions, is_quantized: bool) ->
     machine.choose_isa(options.isa)
     check_kernels(graph, KERNELS, "cpu")
     check_shardable(graph, options.tp)
-    if (size := max(op.memory.head_size for op in graph.all(Attend))) > _native.MAX_HEAD_SIZE:
+    sizes = [op.memory.head_size for op in graph.all(Attend)]
+    if (size := max(sizes + [op.shape.key_size for op in graph.all(Scan)])) > _native.MAX_HEAD_SIZE:
         raise ModelError(f"the head size is {size}; the limit is {_native.MAX_HEAD_SIZE}")
+    if (
+        taps := max((op.taps.num_taps for op in graph.all(Convolve)), default=0)
+    ) > _native.MAX_TAPS:
+        raise ModelError(f"a convolution has {taps} taps; the limit is {_native.MAX_TAPS}")
     num_weights = sum(matrix.num_weights for matrix in graph.matrices)
     least_bits = 4 if is_quantized or options.quantize == "q4" else 8 if options.quantize else 16
     _memory_left_after(num_weights * least_bits // 8, graph, options, least_bits == 16)
@@ -96,11 +101,15 @@ class CpuBackend:
         self.num_threads = sum(team.collect(num_threads))
         self.weight_bytes = sum(team.collect(weights.num_bytes))
         self.step_bytes = sum(team.collect(weights.step_bytes))
-        self.page_bytes = sum(team.collect(_native.page_bytes(cache_layers(own), kv_format)))
+        kv_bytes = sum(team.collect(_native.page_bytes(cache_layers(own), kv_format)))
+        self._state_bytes = sum(team.collect(4 * sum(state_sizes(own).values())))
+        self.page_bytes = 2 * kv_bytes if self._state_bytes else kv_bytes  # see `add_states`
+        self.token_bytes = kv_bytes * len(graph.windows) / _native.PAGE_SIZE
         # The first rank decides, before any of them takes memory.
         layout = cache_layout(graph, options, _native.PAGE_SIZE)
         num_pages = 0 if team.rank else self._count_pages(layout, options, beside)
-        self.cache: CacheLayout = layout._replace(num_pages=team.collect(num_pages)[0])
+        layout = layout._replace(num_pages=team.collect(num_pages)[0])
+        self.cache: CacheLayout = add_states(layout, kv_bytes, self._state_bytes, beside)
 
         with team.on_own_node():
             runtime = beside._runtime if beside else self._start_threads(num_threads)
@@ -109,7 +118,7 @@ class CpuBackend:
         self._program = _native.Program(
             runtime, cache_layers(own), kv_format, self.cache.num_pages, team.group
         )
-        Lowering(own, weights, self._program)
+        Lowering(own, weights, self._program, self.cache.num_states)
         self._options: dict[int, _native.SamplerOptions] = {}  # by the id() of a live Sampling
         team.collect(0)  # so that a rank that cannot load fails the load
 
@@ -135,7 +144,8 @@ class CpuBackend:
             None if (own := s.sampling) is None else known.get(id(own)) or self._convert(own)
             for s in plan.segments
         ]
-        results = self.team.lead(self._program.step, plan.segments, samplers, plan.page_copies)
+        copies = plan.page_copies, plan.state_copies
+        results = self.team.lead(self._program.step, plan.segments, samplers, *copies)
         return list(map(tuple.__new__, repeat(TokenScore), results))  # with no call of Python code
 
     def follow(self) -> NoReturn:
@@ -160,12 +170,12 @@ class CpuBackend:
     ) -> int:
         graph, as_floats = self.graph, self.weight_format.holds_floats
         memory_left = _memory_left_after(self.weight_bytes, graph, options, as_floats)
+        memory_left -= SPARE_STATES * self._state_bytes
         if self._memory_share.is_restart:  # pages take memory only as they are used
             memory_left = sys.maxsize
         if beside:
-            if (
-                both := beside.cache.num_pages * (self.page_bytes + beside.page_bytes)
-            ) > memory_left:
+            both = beside.cache.num_pages * (self.page_bytes + beside.page_bytes)
+            if both > memory_left:
                 raise OptionError(
                     f"with the draft model's, the KV caches take {format_size(both)}, and "
                     f"{format_size(memory_left)} of memory is left; lower kv_cache_size"

@@ -10,6 +10,7 @@ from lockstep import _native
 from lockstep.backends.cpu.lowering import Lowering, cache_layers
 from lockstep.backends.cpu.team import Team
 from lockstep.backends.cpu.weights import PackedWeights
+from lockstep.engine.memory.states import StateUse
 from lockstep.engine.plan import Segment
 from lockstep.graph.graph import Graph
 from lockstep.graph.weights import Matrix
@@ -30,13 +31,14 @@ def calibrate(
     pages = [list(range(group * length, (group + 1) * length)) for group in range(num_groups)]
     cache = cache_layers(graph), _native.Format.f32, num_groups * length
     program = _native.Program(runtime, *cache, team.group)
-    products = Lowering(graph, weights, program).products
+    products = Lowering(graph, weights, program, num_states=1).products
     program.calibrate_with(lambda index: fill(products[index]))
     tokens = array("i", (_scatter(index + 1) % graph.vocab_size for index in range(count + 1)))
     if team.rank > 0:
         program.follow()
     else:
         segment = Segment(tokens, pages, 0, count, num_stored=0, scored=range(1, count + 1))
+        segment.state = StateUse(slot=0, position=0, commit=count, snapshots=[])
         program.step([segment], [None], [])
 
 

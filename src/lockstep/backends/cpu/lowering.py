@@ -1,6 +1,7 @@
 """Lowers a graph to a native program, by one table from op to kernel."""
 
 from collections.abc import Callable
+from itertools import accumulate
 from operator import attrgetter
 from typing import Any
 
@@ -11,7 +12,7 @@ from lockstep.backends.cpu.weights import PackedWeights
 from lockstep.graph import ops
 from lockstep.graph.buffers import assign_buffers
 from lockstep.graph.graph import Graph
-from lockstep.graph.memory import layers_of
+from lockstep.graph.memory import layers_of, recurrent_layers
 from lockstep.graph.weights import Matrix
 
 
@@ -20,13 +21,29 @@ def cache_layers(graph: Graph) -> list[_native.CacheLayer]:
     return [_native.CacheLayer(x.group, x.num_heads, x.head_size) for x in layers]
 
 
+def state_sizes(graph: Graph) -> dict[ops.Op, int]:
+    """Returns how many floats each recurrent layer takes of a slot."""
+    return {
+        op: _native.DeltaRule.state_floats(_delta_shape(op))
+        if isinstance(op, ops.Scan)
+        else _native.Convolution.state_floats(op.width, op.taps.num_taps)
+        for op in recurrent_layers(graph)
+    }
+
+
 class Lowering:
-    def __init__(self, graph: Graph, weights: PackedWeights, program: _native.Program) -> None:
+    def __init__(
+        self, graph: Graph, weights: PackedWeights, program: _native.Program, num_states: int
+    ) -> None:
         """Adds the graph's ops to an empty program."""
         self.products: list[Matrix] = []  # the matrices that it multiplies by, in order
         self._weights, self._stored, self._program = weights, weights.stored, program
         self._layers = {op: index for index, op in enumerate(layers_of(graph))}
         self._buffers = assign_buffers(graph, attrgetter("width"), program.add_buffer)
+        sizes = state_sizes(graph)
+        self._offsets = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
+        if sizes:
+            program.add_states(num_states, sum(sizes.values()))
         for op in graph.ops:
             KERNELS[type(op)](self, op)
 
@@ -43,6 +60,10 @@ class Lowering:
 
     def scale(self, op: ops.Scale) -> None:
         self._program.add_scale(self._buffers[op.x], op.factor, *self._ending(op))
+
+    def gate(self, op: ops.Gate) -> None:
+        inputs = self._buffers[op.x], self._buffers[op.gates]
+        self._program.add_gate(*inputs, _native.Activation[op.activation], *self._ending(op))
 
     def linear(self, op: ops.Linear) -> None:
         residual, output = self._ending(op)
@@ -78,6 +99,17 @@ class Lowering:
             layer.sinks = self._stored.vector(op.sinks)[op.heads].tolist()
         self._program.add_attention(self._buffers[op.queries], layer, self._buffers[op])
 
+    def convolve(self, op: ops.Convolve) -> None:
+        taps, activation = self._stored.vector(op.taps), _native.Activation[op.activation]
+        layer = _native.Convolution(taps, op.width, activation, self._offsets[op])
+        self._program.add_convolution(self._buffers[op.x], layer, self._buffers[op])
+
+    def scan(self, op: ops.Scan) -> None:
+        rates, biases = (self._stored.vector(x).tolist() for x in (op.rates, op.biases))
+        layer = _native.DeltaRule(_delta_shape(op), rates, biases, self._offsets[op])
+        inputs = self._buffers[op.x], self._buffers[op.gates]
+        self._program.add_delta_rule(*inputs, layer, self._buffers[op])
+
     def gather(self, op: ops.Gather) -> None:
         self._program.add_gather(self._buffers[op], _columns(op.own))
 
@@ -88,7 +120,7 @@ class Lowering:
         self._program.set_head(self._buffers[op.x], self._linears(op.matrix)[0], op.width)
 
     def _ending(
-        self, op: ops.Norm | ops.Scale | ops.Linear | ops.Experts
+        self, op: ops.Norm | ops.Scale | ops.Gate | ops.Linear | ops.Experts
     ) -> tuple[int | None, int]:
         """Returns the buffers of the residual and of the output."""
         return self._buffers[op.residual] if op.residual else None, self._buffers[op]
@@ -116,14 +148,21 @@ KERNELS: dict[type[ops.Op], Callable[[Lowering, Any], None]] = {
     ops.Embed: Lowering.embed,
     ops.Norm: Lowering.norm,
     ops.Scale: Lowering.scale,
+    ops.Gate: Lowering.gate,
     ops.Linear: Lowering.linear,
     ops.Experts: Lowering.experts,
     ops.RotateAndStore: Lowering.rotate_and_store,
     ops.Attend: Lowering.attend,
+    ops.Convolve: Lowering.convolve,
+    ops.Scan: Lowering.scan,
     ops.Gather: Lowering.gather,
     ops.Select: Lowering.select,
     ops.Head: Lowering.head,
 }
+
+
+def _delta_shape(op: ops.Scan) -> _native.DeltaShape:
+    return _native.DeltaShape(*op.shape, _columns(op.heads))
 
 
 def _columns(own: range) -> _native.Columns:

@@ -13,13 +13,19 @@ from lockstep.backends.cuda import tiles
 from lockstep.backends.cuda.batch import PAGE_SIZE, Run
 from lockstep.backends.cuda.buffers import Buffers
 from lockstep.backends.cuda.foresight import Foresight
-from lockstep.backends.cuda.lowering import KERNELS
+from lockstep.backends.cuda.lowering import KERNELS, state_sizes
 from lockstep.backends.cuda.memory import check_weights_fit, count_pages, refusing_overflow
 from lockstep.backends.cuda.runner import Compute, CopyPages, Order, Read, Runner
 from lockstep.backends.cuda.sampling.sampler import Batch, Sampler
 from lockstep.backends.cuda.team import Team
 from lockstep.backends.cuda.weights import FLOAT_TYPES, DeviceWeights
-from lockstep.backends.loaded import LoadedBackend, cache_layout, check_kernels
+from lockstep.backends.loaded import (
+    SPARE_STATES,
+    LoadedBackend,
+    add_states,
+    cache_layout,
+    check_kernels,
+)
 from lockstep.base.errors import BackendLostError, OptionError, one_line
 from lockstep.base.options import EngineOptions
 from lockstep.checkpoint.tensors import Tensors
@@ -65,7 +71,6 @@ class CudaBackend:
         self.weight_bytes: int = sum(team.collect(weights.num_bytes))
         check_weights_fit(weights.num_bytes, self._device)
         context = options.max_context or graph.max_context
-        layout, num_groups = cache_layout(graph, options, PAGE_SIZE), len(graph.windows)
         # A draft model also catches up on a token of each sequence.
         max_rows = options.max_batch_tokens + (MAX_RUNNING + EXTRA_PLACES if beside else 0)
 
@@ -79,19 +84,38 @@ class CudaBackend:
             self._max_read_rows = buffers.max_read_rows
             self._sampler = Sampler(graph.vocab_size, buffers.max_read_rows, self._device.place)
             self._fed = self._device.zeros(buffers.max_read_rows, dtype=torch.int32)
-            self.page_bytes: int = sum(team.collect(buffers.page_bytes))
-            # With drafts, the next plan is seldom the plain one.
-            num_spare = 0 if beside or options.speculate else buffers.max_read_rows * num_groups
-            num_pages = count_pages(
-                buffers.page_bytes, num_spare, layout, context, options, team, beside
-            )
-            self.cache = layout._replace(num_pages=num_pages)
-            spare = range(num_pages, num_pages + min(num_spare, num_pages))
-            self._foresight = Foresight(spare, num_groups, context)
-            buffers.take_pages(spare.stop)
+            self._take_cache(own, buffers, options, beside)
             self._runner.warm_up()
             self._warm_up_sampler()
         team.collect(0)  # so that a rank that cannot load fails the load
+
+    def _take_cache(
+        self, own: Graph, buffers: Buffers, options: EngineOptions, beside: LoadedBackend | None
+    ) -> None:
+        """Gives the memory that is left to the pages and the states."""
+        graph, team, state_floats = self.graph, self.team, sum(state_sizes(own).values())
+        layout, context = (
+            cache_layout(graph, options, PAGE_SIZE),
+            options.max_context or graph.max_context,
+        )
+        kv_bytes, state_bytes = (
+            sum(team.collect(x)) for x in (buffers.page_bytes, 4 * state_floats)
+        )
+        own_bytes = (
+            2 * buffers.page_bytes if state_bytes else buffers.page_bytes
+        )  # see `add_states`
+        self.page_bytes: int = sum(team.collect(own_bytes))
+        self.token_bytes: float = kv_bytes * len(graph.windows) / PAGE_SIZE
+        # With drafts, the next plan is seldom the plain one, and a wrong guess would spoil a state.
+        looks_ahead = not (beside or options.speculate or state_bytes)
+        num_ahead = buffers.max_read_rows * len(graph.windows) if looks_ahead else 0
+        num_spare = num_ahead + SPARE_STATES * -(-state_bytes // self.page_bytes)
+        num_pages = count_pages(own_bytes, num_spare, layout, context, options, team, beside)
+        self.cache = add_states(layout._replace(num_pages=num_pages), kv_bytes, state_bytes, beside)
+        spare = range(num_pages, num_pages + min(num_ahead, num_pages))
+        self._foresight = Foresight(spare, len(graph.windows), context)
+        buffers.take_pages(spare.stop)
+        buffers.take_states(self.cache.num_states, state_floats)
 
     @property
     def kernels(self) -> str:
@@ -123,6 +147,8 @@ class CudaBackend:
         first_rows, copies = self._foresight.match(plan)
         if copies:
             self._give(CopyPages(copies))
+        if plan.state_copies:
+            self._give(CopyPages(plan.state_copies, of_states=True))
         foreseen, others = plan.segments[: len(first_rows)], plan.segments[len(first_rows) :]
         batches = self._sample(foreseen, first_rows)
         if others:
@@ -164,7 +190,9 @@ class CudaBackend:
 
 def _run_of(segment: Segment) -> Run:
     token_ids = segment.tokens[segment.start : segment.stop].tolist()
-    return Run(token_ids, segment.pages, segment.start, segment.num_stored, segment.is_long)
+    return Run(
+        token_ids, segment.pages, segment.start, segment.num_stored, segment.is_long, segment.state
+    )
 
 
 def _rows_to_read(

@@ -1,8 +1,10 @@
 """A step's rows, pages and attention tasks, as the one array of words that the kernels read.
 
-    directories   for each view and each kernel of attention: where its tasks start, and how many
-    rows          token, position, row of LongRoPE's angles, and each group's slot or -1
+    directories   for each view and each kernel of attention: where its tasks start, and how many;
+                  then the same for the recurrent layers
+    rows          token, position, row of LongRoPE's angles, run, and each group's slot or -1
     for each view the pages that each run sees, and the tasks; see `_Task`
+    states        see `StateTask`
 
 The first two have fixed places and the rest is found from them, so one graph serves any batch.
 """
@@ -18,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.backends.cuda import tiles
+from lockstep.engine.memory.states import StateUse
 
 PAGE_SIZE = 16
 DIRECTORY_WORDS = 6
@@ -31,6 +34,7 @@ class Run(NamedTuple):
     start: int
     num_stored: int
     is_long: bool = False
+    state: StateUse | None = None
 
 
 class View(NamedTuple):
@@ -55,6 +59,19 @@ class _Task(NamedTuple):
     end_key: int = 0
 
 
+class StateTask(NamedTuple):
+    """One run's way through a recurrent layer."""
+
+    first_row: int
+    start: int
+    stop: int
+    slot: int
+    position: int  # of the slot's state
+    saves: int  # where its pairs of a position and a slot are: the snapshots, and last the commit
+    num_saves: int
+
+
+STATE_WORDS = len(StateTask._fields)
 TASK_WORDS = len(_Task._fields)
 _PAGES_WORD = _Task._fields.index("pages")
 
@@ -71,7 +88,7 @@ class BatchLayout:
 
     @property
     def first_row_word(self) -> int:
-        return DIRECTORY_WORDS * len(self.views)
+        return DIRECTORY_WORDS * len(self.views) + 2
 
     @cached_property
     def num_cache_groups(self) -> int:
@@ -79,13 +96,19 @@ class BatchLayout:
 
     @property
     def row_words(self) -> int:
-        return 3 + self.num_cache_groups
+        return 4 + self.num_cache_groups
 
     def count_words(self, max_runs: int, max_pages_of_run: int) -> int:
         max_whole = max_runs + self.max_rows * self.group // self.prefill.queries
         max_tasks = max_whole + self.max_partials + self.max_partials // 2  # parts and merges
         view_words = max_runs * max_pages_of_run + max_tasks * TASK_WORDS
-        return self.first_row_word + self.max_rows * self.row_words + len(self.views) * view_words
+        state_words = max_runs * (STATE_WORDS + 4) + 2 * self.max_rows  # a save for each page
+        return (
+            self.first_row_word
+            + state_words
+            + self.max_rows * self.row_words
+            + len(self.views) * view_words
+        )
 
     def pack(self, runs: Sequence[Run], num_rows: int) -> NDArray[np.int32]:
         """Returns the words. Rows past those of the runs store nothing and attend to nothing."""
@@ -102,20 +125,39 @@ class BatchLayout:
                 own[_PAGES_WORD::TASK_WORDS] = tables[own[_PAGES_WORD::TASK_WORDS]]
                 directories.extend((len(words), len(own) // TASK_WORDS))
                 words.frombytes(own.tobytes())
+        directories.extend(self._pack_states(words, runs))
         words[: self.first_row_word] = directories
         return np.frombuffer(words, np.int32)
 
     def _pack_rows(self, words: "array[int]", runs: Sequence[Run], num_rows: int) -> None:
         row, num_groups = 0, self.num_cache_groups
-        for token_ids, pages, start, num_stored, is_long in runs:
+        for index, (token_ids, pages, start, num_stored, is_long, _) in enumerate(runs):
             first_angles, tables = self.max_rows if is_long else 0, pages[:num_groups]
             for position, token_id in enumerate(token_ids, start):
-                words.extend((token_id, position, first_angles + row))
+                words.extend((token_id, position, first_angles + row, index))
                 page, offset = divmod(position, PAGE_SIZE)
                 for table in tables:
                     words.append(table[page] * PAGE_SIZE + offset if position >= num_stored else -1)
                 row += 1
-        words.extend([0, 0, 0, *[-1] * num_groups] * (num_rows - row))
+        words.extend([0, 0, 0, -1, *[-1] * num_groups] * (num_rows - row))
+
+    @staticmethod
+    def _pack_states(words: "array[int]", runs: Sequence[Run]) -> tuple[int, int]:
+        """Returns where the tasks start, and how many there are."""
+        tasks, row = [], 0
+        for run in runs:
+            if use := run.state:
+                saves, stop = (
+                    [*use.snapshots, (use.commit, use.slot)],
+                    run.start + len(run.token_ids),
+                )
+                tasks.append(
+                    StateTask(row, run.start, stop, use.slot, use.position, len(words), len(saves))
+                )
+                words.extend(chain.from_iterable(saves))
+            row += len(run.token_ids)
+        words.extend(chain.from_iterable(tasks))
+        return len(words) - len(tasks) * STATE_WORDS, len(tasks)
 
     @staticmethod
     def _pack_pages(

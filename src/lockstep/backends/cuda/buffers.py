@@ -53,7 +53,9 @@ class Buffers:
         self.words = device.zeros(num_words, dtype=torch.int32)
         rows = self.words[self.layout.first_row_word :][: self.max_rows * self.layout.row_words]
         columns = rows.view(-1, self.layout.row_words).unbind(1)
-        self.token_ids, self.positions, self.angle_rows, *self.slots = columns
+        self.token_ids, self.positions, self.angle_rows, self.row_runs, *self.slots = columns
+        self.state_directory = self.words[self.layout.first_row_word - 2 :]
+        self.states = device.zeros(0, 0)  # [slots, floats]
         self.page_pairs = device.zeros(2 * MAX_RUNS, dtype=torch.int32)
         self.read_rows = device.zeros(self.max_read_rows, dtype=torch.int32)
 
@@ -69,6 +71,9 @@ class Buffers:
         """Allocates the cache, last of all, from the memory that is left. It must start finite."""
         num_layers, _, *page = self.cache.shape
         self.cache = self.device.zeros(num_layers, count, *page, dtype=self.cache.dtype)
+
+    def take_states(self, count: int, num_floats: int) -> None:
+        self.states = self.device.zeros(count, num_floats)
 
     def directory(self, cache_group: int, window: int | None) -> torch.Tensor:
         return self.words[DIRECTORY_WORDS * self.layout.views.index(View(cache_group, window)) :]

@@ -6,7 +6,7 @@ from lockstep.base.errors import ModelError, OptionError
 from lockstep.base.options import EngineOptions
 from lockstep.graph.graph import Graph
 from lockstep.graph.memory import layers_of
-from lockstep.graph.ops import Attend
+from lockstep.graph.ops import Attend, Scan
 from lockstep.graph.sharding import check_shardable
 
 MAX_HEAD_SIZE = 256
@@ -30,5 +30,6 @@ def check_supported(graph: Graph, options: EngineOptions) -> None:
         raise ModelError("device cuda has no kernel for layers whose heads differ in shape")
     if len(layers_of(graph)) < len(attends):
         raise ModelError("device cuda has no kernel for layers that share their keys and values")
-    if (size := attends[0].memory.head_size) > MAX_HEAD_SIZE:
+    sizes = [op.memory.head_size for op in attends] + [op.shape.key_size for op in graph.all(Scan)]
+    if (size := max(sizes, default=0)) > MAX_HEAD_SIZE:
         raise ModelError(f"the head size is {size}; with device cuda the limit is {MAX_HEAD_SIZE}")

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,12 +10,13 @@ import torch
 from torch import Tensor
 
 from lockstep.backends.cuda.buffers import Buffers
-from lockstep.backends.cuda.kernels import attention, experts, matmul, rope, rows
+from lockstep.backends.cuda.kernels import attention, experts, matmul, recurrent, rope, rows
 from lockstep.backends.cuda.team import Team
 from lockstep.backends.cuda.weights import FLOAT_TYPES, DeviceWeights, padded
 from lockstep.graph import ops
 from lockstep.graph.buffers import assign_buffers, owner_of
 from lockstep.graph.graph import Graph, ancestors, changed, rewired
+from lockstep.graph.memory import recurrent_layers
 from lockstep.graph.weights import Vector
 
 Launch = Callable[[int], None]  # takes the number of rows
@@ -26,6 +28,16 @@ class _Shape(NamedTuple):
     max_rows: int
     width: int
     dtype: torch.dtype
+
+
+def state_sizes(graph: Graph) -> dict[ops.Op, int]:
+    """Returns how many floats each recurrent layer takes of a slot."""
+    return {
+        op: recurrent.count_scan_floats(op.shape, len(op.heads))
+        if isinstance(op, ops.Scan)
+        else recurrent.count_convolution_floats(op.width, op.taps.num_taps)
+        for op in recurrent_layers(graph)
+    }
 
 
 class Lowering:
@@ -40,6 +52,8 @@ class Lowering:
         self._scratch: dict[tuple[int, ...], tuple[Tensor, ...]] = {}
 
         graph = _round_shared_inputs(graph)
+        sizes = state_sizes(graph)
+        self._offsets = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
         body = set(ancestors(op.x for op in graph.all(ops.Select)))
         narrow = _only_multiplied(graph)
 
@@ -64,11 +78,17 @@ class Lowering:
     def norm(self, op: ops.Norm) -> None:
         x, residual, out = self._buffers[op.x], self._residual(op), self._buffers[op]
         gains, bias = self._upload(op.gains), op.bias and self._upload(op.bias)
-        self._add(lambda n: rows.normalize(x, gains, bias, op.epsilon, residual, out, n))
+        num_runs = op.width // op.gains.size
+        self._add(lambda n: rows.normalize(x, gains, bias, op.epsilon, residual, out, n, num_runs))
 
     def scale(self, op: ops.Scale) -> None:
         x, residual, out = self._buffers[op.x], self._residual(op), self._buffers[op]
         self._add(lambda n: rows.scale(x, op.factor, residual, out, n))
+
+    def gate(self, op: ops.Gate) -> None:
+        x, residual, out = self._buffers[op.x], self._residual(op), self._buffers[op]
+        gates = self._own(op.gates, range(op.gates.width))
+        self._add(lambda n: rows.scale(x, 1.0, residual, out, n, gates, op.activation))
 
     def linear(self, op: ops.Linear) -> None:
         x, weights, own = self._buffers[op.x], self._weights[op.matrix], op.matrix.columns
@@ -124,6 +144,19 @@ class Lowering:
 
         self._add(launch)
 
+    def convolve(self, op: ops.Convolve) -> None:
+        shared, offset, taps = self._shared, self._offsets[op], self._upload(op.taps)
+        layer = self._buffers[op.x], taps.view(-1, op.width), op.activation, self._buffers[op]
+        tasks = shared.words, shared.state_directory, shared.row_runs
+        self._add(lambda n: recurrent.convolve(*layer, *tasks, shared.states, offset, n))
+
+    def scan(self, op: ops.Scan) -> None:
+        shared, offset = self._shared, self._offsets[op]
+        settings = torch.stack([self._upload(op.rates), self._upload(op.biases)])
+        inputs = self._buffers[op.x], self._buffers[op.gates], settings, op.shape, op.heads
+        rest = self._buffers[op], shared.words, shared.state_directory
+        self._add(lambda n: recurrent.scan(*inputs, *rest, shared.states, offset, n))
+
     def gather(self, op: ops.Gather) -> None:
         self._gather(self._buffers[op], op.own, op.width)
 
@@ -138,7 +171,7 @@ class Lowering:
     def _own(self, op: ops.Op, columns: range) -> Tensor:
         return self._buffers[op][:, columns.start : columns.stop]
 
-    def _residual(self, op: ops.Norm | ops.Scale) -> Tensor | None:
+    def _residual(self, op: ops.Norm | ops.Scale | ops.Gate) -> Tensor | None:
         return op.residual and self._buffers[op.residual]
 
     def _upload(self, vector: Vector) -> Tensor:
@@ -187,10 +220,13 @@ KERNELS: dict[type[ops.Op], Callable[[Lowering, Any], None]] = {
     ops.Embed: Lowering.embed,
     ops.Norm: Lowering.norm,
     ops.Scale: Lowering.scale,
+    ops.Gate: Lowering.gate,
     ops.Linear: Lowering.linear,
     ops.Experts: Lowering.experts,
     ops.RotateAndStore: Lowering.rotate_and_store,
     ops.Attend: Lowering.attend,
+    ops.Convolve: Lowering.convolve,
+    ops.Scan: Lowering.scan,
     ops.Gather: Lowering.gather,
     ops.Select: Lowering.select,
     ops.Head: Lowering.head,

@@ -20,6 +20,7 @@ from lockstep.graph.graph import Graph
 
 class CopyPages(msgspec.Struct, tag=True):
     pairs: list[tuple[int, int]]
+    of_states: bool = False  # the pairs are slots
 
 
 class Compute(msgspec.Struct, tag=True):
@@ -55,6 +56,8 @@ class Runner:
         if not IS_INTERPRETED:
             self._device.upload(buffers.layout.pack([], buffers.max_rows), buffers.words)
             copy_pages(buffers.cache, buffers.page_pairs, 0)
+            if len(buffers.states):
+                copy_pages(buffers.states[None], buffers.page_pairs, 0)
             self._body.capture(buffers.max_rows, self._device.capture)
             self._tail.capture(buffers.max_read_rows, self._device.capture)
             self._device.wait()
@@ -62,11 +65,12 @@ class Runner:
     def obey(self, order: Order, picks: Tensor | None = None) -> None:
         buffers = self._buffers
         match order:
-            case CopyPages(pairs):
+            case CopyPages(pairs, of_states):
+                pool = buffers.states[None] if of_states else buffers.cache
                 for start in range(0, len(pairs), MAX_RUNS):
                     some = np.array(pairs[start : start + MAX_RUNS], np.int32)
                     self._device.upload(some.reshape(-1), buffers.page_pairs)
-                    copy_pages(buffers.cache, buffers.page_pairs, len(some))
+                    copy_pages(pool, buffers.page_pairs, len(some))
             case Compute(runs, takes_picks):
                 num_rows = pad_rows(sum(len(run.token_ids) for run in runs))
                 if num_rows > buffers.max_rows:  # the kernels would write past their buffers

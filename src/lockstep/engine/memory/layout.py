@@ -13,6 +13,7 @@ class CacheLayout(NamedTuple):
     # A sequence has a page table for each group of layers. These are their sliding windows.
     windows: tuple[int | None, ...] = (None,)
     step_tokens: int = 1  # the most that a step computes
+    num_states: int = 0  # slots for recurrent layers, if there are any
     short_context: int = 0  # the most tokens that LongRoPE's short factors serve, if it has any
 
     def table_length(self, num_tokens: int) -> int:

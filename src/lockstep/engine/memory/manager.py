@@ -2,48 +2,70 @@
 
 A sequence holds a run of pages in each group. Without a sliding window that is all of them. With
 one, the run moves along as the sequence is computed, and what it leaves behind stays in the prefix
-cache until the pool needs it.
+cache until the pool needs it. Recurrent layers have a state in place of pages; see `states.py`.
 """
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 
+from lockstep.engine.memory.checkpoints import Match, choose_checkpoints
 from lockstep.engine.memory.layout import CacheLayout
 from lockstep.engine.memory.pages import CachedPage, PagePool
 from lockstep.engine.memory.sequence import TokenSequence
+from lockstep.engine.memory.states import MAX_UNCOMMITTED, SequenceState, States
+from lockstep.engine.plan import Plan
+
+_CHECKPOINT = b"checkpoint"  # follows a page's key, among those that jobs wait for
 
 
 class MemoryManager:
     def __init__(self, layout: CacheLayout, prefix_cache: bool) -> None:
         self.layout, self.page_size = layout, layout.page_size
         self.pool = PagePool(layout.num_pages)
-        self.page_copies: list[tuple[int, int]] = []  # (source, target), for the next step to do
+        self.states = States(layout.num_states, layout.page_size) if layout.num_states else None
+        self._page_copies: list[tuple[int, int]] = []
         self._prefix_cache = prefix_cache
         self._max_held = [layout.max_held(window) for window in layout.windows]
         # What follows a page's key in each group. The first group's pages also keep the scores.
         self._tags = [b"", *(bytes([group]) for group in range(1, len(layout.windows)))]
 
-    def has_room(self, num_pages: int, num_neighbours: int = 0) -> bool:
-        """Returns whether there are so many pages, and then enough for each neighbour to grow."""
-        return num_pages + num_neighbours * len(self._tags) <= self.pool.num_available
+    def begin_plan(self) -> Plan:
+        """Returns an empty plan, which gets the copies that are needed from now on."""
+        plan = Plan([], [])
+        self._page_copies = plan.page_copies
+        if self.states:
+            self.states.copies = plan.state_copies
+        return plan
+
+    def finish_plan(self, plan: Plan, sequences: Iterable[TokenSequence]) -> None:
+        """Adds what the segments of these sequences do with their states."""
+        if self.states:
+            for segment, sequence in zip(plan.segments, sequences, strict=True):
+                assert sequence.state
+                segment.state = self.states.plan(
+                    sequence.state, self.keys_of(sequence), segment.stop
+                )
 
     def keys_of(self, sequence: TokenSequence) -> list[bytes]:
         """Returns the key of each full page, or none if the prefix cache is off."""
         return sequence.page_keys(self.page_size) if self._prefix_cache else []
 
-    def match(self, sequence: TokenSequence, limit: int | None = None) -> int:
-        """Returns after how many pages, up to `limit`, every group can go on from the cache."""
-        keys = self.keys_of(sequence)[:limit]
-        count, before = len(keys), None
-        while count != before:  # a shorter prefix needs earlier pages of each window
-            before = count
-            for window, tag in zip(self.layout.windows, self._tags, strict=True):
-                count = self._match_group(keys, count, window, tag)
-        return count
+    def match(self, sequence: TokenSequence, latest: int | None = None) -> Match:
+        """Finds the longest cached prefix. The row at `latest` must still be computed."""
+        latest = len(sequence.tokens) - 1 if latest is None else latest
+        keys = self.keys_of(sequence)[: (latest + 1) // self.page_size]
+        # With pages alone, the last row before a hit can be computed again.
+        found = min(len(keys), max(0, latest) // self.page_size) if self.states else len(keys)
+        groups = list(zip(self.layout.windows, self._tags, strict=True))
+        for tag in (tag for window, tag in groups if window is None):
+            found = len(self.pool.match(key + tag for key in keys[:found]))
+        usable, before = found, None
+        while usable != before:  # a shorter prefix needs earlier pages of each window
+            before, usable = usable, self.states.match(keys, usable) if self.states else usable
+            for window, tag in groups:
+                usable = self._match_window(keys, usable, window, tag) if window else usable
+        return Match(usable, found if None in self.layout.windows else usable)
 
-    def _match_group(self, keys: list[bytes], count: int, window: int | None, tag: bytes) -> int:
-        if window is None:
-            return len(self.pool.match(key + tag for key in keys[:count]))
+    def _match_window(self, keys: list[bytes], count: int, window: int, tag: bytes) -> int:
         index = count
         while index > self.layout.first_needed(window, count * self.page_size):
             index -= 1
@@ -51,20 +73,70 @@ class MemoryManager:
                 count = index
         return count
 
-    def count_in_use(self, sequence: TokenSequence, num_matched: int) -> int:
-        """Returns how many pages of a match are held already, and so cost nothing."""
-        hits = self._hits(sequence, num_matched)
-        return sum(1 for pages in hits for page in pages if self.pool.num_holders(page))
+    def wanted_keys(self, sequence: TokenSequence, match: Match) -> list[bytes]:
+        """Returns the keys of what would make a match longer: the next page, or a checkpoint."""
+        keys = self.keys_of(sequence)
+        checkpoints = [key + _CHECKPOINT for key in keys[match.usable : match.found]]
+        return keys[match.found : match.found + 1] + checkpoints
 
-    def start(self, sequence: TokenSequence, num_matched: int) -> None:
-        """Gives a sequence that has no pages those of its match."""
-        self._start_on(sequence, self._hits(sequence, num_matched), num_matched)
+    def upcoming_keys(self, sequence: TokenSequence) -> list[bytes]:
+        """Returns those of the pages that its next row fills and scores, and of its checkpoints."""
+        keys, position, size = self.keys_of(sequence), sequence.num_computed, self.page_size
+        counts = (x for x in sequence.checkpoints if position < x * size and x <= len(keys))
+        checkpoints = [keys[count - 1] + _CHECKPOINT for count in counts]
+        return keys[position // size : (position + 1) // size + 1] + checkpoints
+
+    def can_start(
+        self, sequence: TokenSequence, match: Match, num_pages: int, width: int, num_running: int
+    ) -> bool:
+        """Returns whether a job of so many sequences fits. It takes `num_pages` with no hits.
+
+        Room for each running job to grow keeps the newcomer from being preempted at once.
+        """
+        num_held, hits = 0, self._hits(sequence, match.usable)
+        for window, pages in zip(self.layout.windows, hits, strict=True):
+            self.pool.touch(pages)  # so that they outlast the wait
+            # A page that the window leaves within the prompt has to be replaced by a new one.
+            num_staying = match.usable - self.layout.first_needed(window, len(sequence.tokens))
+            staying = pages[max(0, len(pages) - num_staying) :]
+            num_held += sum(1 for page in staying if self.pool.num_holders(page))
+        return self._has_room(num_pages - num_held + num_running * len(self._tags), width)
+
+    def _has_room(self, num_pages: int, num_states: int = 0) -> bool:
+        if self.states and num_states > self.states.pool.num_available:
+            return False
+        return num_pages <= self.pool.num_available
+
+    def start(
+        self, sequence: TokenSequence, match: Match, prompt: Sequence[int], end_ids: Collection[int]
+    ) -> None:
+        """Gives a sequence that has no memory that of its match. `end_ids` end a chat's turns."""
+        count = match.usable
+        self._start_on(sequence, self._hits(sequence, count), count)
+        sequence.checkpoints = choose_checkpoints(self.layout, prompt, end_ids, match)
+        if self.states:
+            slot = self.states.start(self.keys_of(sequence)[count - 1] if count else None)
+            place = slot, sequence.num_stored, len(prompt) // self.page_size
+            sequence.state = SequenceState(*place, sequence.checkpoints)
+
+    def pin_prefix(self, sequence: TokenSequence, max_tokens: int) -> None:
+        """Right after `start`, holds the windows' matched pages for as long as the sequence runs.
+
+        Other prompts are likely to go on from there too. It must still fit the cache by itself.
+        """
+        groups = zip(self.layout.windows, sequence.pages, sequence.first_held, strict=True)
+        pages = [page for window, table, first in groups if window for page in table[first:]]
+        if pages and len(pages) + self.layout.count_pages(max_tokens) <= self.layout.num_pages:
+            self.pool.hold(pages)
+            sequence.pinned = pages
 
     def start_from(self, sequence: TokenSequence, source: TokenSequence) -> None:
-        """Gives it those of another, which has computed whole pages of the same tokens."""
+        """Gives it that of another, which has computed whole pages of the same tokens."""
         count = source.num_computed // self.page_size
         held = zip(source.pages, source.first_held, strict=True)
         self._start_on(sequence, [table[first:count] for table, first in held], count)
+        if self.states and source.state:
+            sequence.state = self.states.fork(source.state)
 
     def _hits(self, sequence: TokenSequence, count: int) -> list[list[int]]:
         keys, position = self.keys_of(sequence), count * self.page_size
@@ -86,22 +158,24 @@ class MemoryManager:
     def copy_start_of_page(self, sequence: TokenSequence, key: bytes, num_tokens: int) -> bool:
         """Right after `start`, adds the first tokens of a cached page. Returns whether it could."""
         originals = [hit.page for hit in self.pool.match(key + tag for tag in self._tags)]
-        if len(originals) < len(self._tags) or not self.has_room(2 * len(originals)):
+        if len(originals) < len(self._tags) or not self._has_room(2 * len(originals)):
             return False
         self.pool.hold(originals)  # or one group's copy could land on the next group's original
         for table, original in zip(sequence.pages, originals, strict=True):
             table.append(self.pool.allocate())
-            self.page_copies.append((original, table[-1]))
+            self._page_copies.append((original, table[-1]))
         self.pool.release(originals)
         sequence.num_stored += num_tokens
         return True
 
-    def count_to_grow(self, sequences: Sequence[TokenSequence]) -> int:
-        """Returns how many pages `grow` would take for all of them."""
+    def can_grow(self, sequences: Sequence[TokenSequence]) -> bool:
+        """Returns whether there is room to `grow` all of them."""
         count = sum(sum(self._missing(x, len(x.tokens))) for x in sequences)
         # Of the forks that share a partly filled page, all but the last must copy it.
-        sharers = Counter(x.inherited_page for x in sequences if x.inherited_page is not None)
-        return count + (sharers.total() - len(sharers)) * len(self._tags)
+        shared = [x.inherited_page for x in sequences if x.inherited_page is not None]
+        count += (len(shared) - len(set(shared))) * len(self._tags)
+        slots = [x.state.slot for x in sequences if x.state]  # likewise
+        return self._has_room(count, len(slots) - len(set(slots)))
 
     def grow(self, sequence: TokenSequence) -> None:
         """Takes pages for the known tokens, and copies a partly filled page that is shared."""
@@ -110,13 +184,17 @@ class MemoryManager:
             for table in sequence.pages:
                 shared, table[-1] = table[-1], self.pool.allocate()
                 self.pool.release([shared])
-                self.page_copies.append((shared, table[-1]))
+                self._page_copies.append((shared, table[-1]))
         self._extend(sequence, len(sequence.tokens))
+        if self.states and sequence.state:
+            self.states.grow(sequence.state)
 
     def reserve(self, sequence: TokenSequence, num_tokens: int) -> bool:
         """Takes pages for draft tokens too, if there is room. Returns whether there was."""
+        if self.states and num_tokens - len(sequence.tokens) > MAX_UNCOMMITTED:
+            return False
         if num_tokens > sequence.num_slots:
-            if not self.has_room(sum(self._missing(sequence, num_tokens))):
+            if not self._has_room(sum(self._missing(sequence, num_tokens))):
                 return False
             self._extend(sequence, num_tokens)
         return True
@@ -149,12 +227,21 @@ class MemoryManager:
             for index, key in enumerate(self.keys_of(sequence)[start:end], start):
                 self.publish(sequence, index, key)
             for group, window in enumerate(self.layout.windows):
-                if (first := self.layout.first_needed(window, stop)) > sequence.first_held[group]:
-                    self.pool.release(sequence.pages[group][sequence.first_held[group] : first])
-                    sequence.first_held[group] = first
+                if window:
+                    self._slide(sequence, group, window, stop)
+        if self.states and sequence.state and sequence.state.pending:
+            self.states.commit(sequence.state, self.keys_of(sequence))
         sequence.num_computed = stop
         if stop > sequence.num_stored:
             sequence.num_stored = stop
+
+    def _slide(self, sequence: TokenSequence, group: int, window: int, position: int) -> None:
+        table, old = sequence.pages[group], sequence.first_held[group]
+        new = sequence.first_held[group] = self.layout.first_needed(window, position)
+        for count in sequence.checkpoints:
+            first = self.layout.first_needed(window, count * self.page_size)
+            self.pool.touch(table[max(old, first) : min(new, count)])
+        self.pool.leave(table[old:new])
 
     def publish(self, sequence: TokenSequence, index: int, key: bytes) -> CachedPage:
         """Offers each group's page, which no longer changes. Returns the first group's entry."""
@@ -169,11 +256,19 @@ class MemoryManager:
             self.pool.hold(table[first:])
         if sequence.num_stored % self.page_size:
             child.inherited_page = child.pages[0][-1]
+        if self.states and sequence.state:
+            child.state = self.states.fork(sequence.state)
         return child
 
     def release(self, sequence: TokenSequence) -> None:
-        """Gives up the pages. The tokens stay, so the sequence can be computed again."""
-        for table, first in zip(sequence.pages, sequence.first_held, strict=True):
-            self.pool.release(table[first:])
-        self._start_on(sequence, [[] for _ in self._tags], 0)
-        sequence.inherited_page = None
+        """Gives up its memory. The tokens stay, so the sequence can be computed again."""
+        groups = zip(sequence.pages, sequence.first_held, strict=True)
+        held = [(i, table[i]) for table, first in groups for i in range(first, len(table))]
+        self.pool.release([page for _, page in sorted(held)])  # so that all groups lose their ends
+        self.pool.release(sequence.pinned)
+        sequence.pinned = []
+        sequence.pages, sequence.first_held = [[] for _ in self._tags], [0] * len(self._tags)
+        sequence.num_slots = sequence.num_stored = sequence.num_computed = 0
+        if self.states and sequence.state:
+            self.states.release(sequence.state)
+        sequence.inherited_page = sequence.state = None

@@ -21,6 +21,7 @@ class CachedPage(msgspec.Struct, gc=False):  # or each full collection would wal
     key: bytes
     scores: tuple[TokenScore, ...] = ()  # of the page's tokens, if a prompt was scored here
     parent: bytes | None = None  # the key of the page before it, once it has scores
+    is_wanted: bool = False  # a prompt has gone on from it, or is likely to
 
     def has_scores(self, num_alternatives: int) -> bool:
         return bool(self.scores) and len(self.scores[0].alternatives) >= num_alternatives
@@ -76,6 +77,21 @@ class PagePool:
                 else:
                     self._free.append(page)
 
+    def touch(self, pages: list[int]) -> None:
+        """Notes that a prompt wants these pages, which makes them the last to be evicted."""
+        for page in reversed(pages):
+            if hit := self._by_page.get(page):
+                hit.is_wanted = True
+            if page in self._idle:
+                self._idle.move_to_end(page)
+
+    def leave(self, pages: list[int]) -> None:
+        """Releases pages that a window has left. Unless wanted, they are evicted first."""
+        self.release(pages)
+        for page in pages:
+            if page in self._idle and not self._by_page[page].is_wanted:
+                self._idle.move_to_end(page, last=False)
+
     def find(self, key: bytes) -> CachedPage | None:
         return self._by_key.get(key)
 
@@ -111,6 +127,13 @@ class PagePool:
             self._free.append(hit.page)
             hit.page, self._by_page[page] = page, hit
         return hit
+
+    def discard(self, key: bytes) -> None:
+        """Takes a page out of the cache now, unless it is in use."""
+        if (hit := self._by_key.get(key)) and hit.page in self._idle:
+            del self._idle[hit.page]
+            self._forget(self._by_page.pop(hit.page))
+            self._free.append(hit.page)
 
     def keep_scores(
         self,

@@ -9,6 +9,7 @@ from copy import copy
 from typing import Self
 
 from lockstep.engine.memory.layout import CacheLayout
+from lockstep.engine.memory.states import SequenceState
 
 
 @functools.lru_cache(maxsize=1)  # the choices of one prompt ask one after the other
@@ -29,6 +30,7 @@ class TokenSequence:
     __slots__ = (
         "_keys",
         "_root",
+        "checkpoints",
         "first_held",
         "inherited_page",
         "is_long",
@@ -37,6 +39,8 @@ class TokenSequence:
         "num_slots",
         "num_stored",
         "pages",
+        "pinned",
+        "state",
         "tokens",
     )
 
@@ -48,12 +52,15 @@ class TokenSequence:
         # has left: they keep the others in place, and may be another sequence's by now.
         self.pages: list[list[int]] = [[] for _ in layout.windows]
         self.first_held = [0] * len(layout.windows)
+        self.pinned: list[int] = []  # held a second time; see `MemoryManager.pin_prefix`
         self.num_slots = 0  # the positions that every table reaches
         self.num_computed = 0
         # Ahead of num_computed after a cache hit, if a row is computed again for its logits.
         self.num_stored = 0
         # After a fork: the first group's partly filled page, which its siblings may hold too.
         self.inherited_page: int | None = None
+        self.checkpoints: list[int] = []  # see `checkpoints.py`
+        self.state: SequenceState | None = None  # while it runs, if there are recurrent layers
         self._keys: list[bytes] = []
         # Longer than a key, so that no salt can pose as the key of someone's earlier page.
         self._root = hashlib.sha512(salt).digest()

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from lockstep.base.errors import one_line
+from lockstep.engine.memory.states import StateUse
 from lockstep.engine.plan import Backend, Plan, Segment
 from lockstep.engine.request import TokenScore
 from lockstep.engine.speculation.policy import Draft, Guess
@@ -62,7 +63,7 @@ class DraftModel:
 
     def __init__(self, backend: Backend, max_context: int, round_cost: float) -> None:
         self._backend: Backend | None = backend  # None once it has failed
-        self._max_context = max_context
+        self._max_context, self._has_states = max_context, backend.cache.num_states > 0
         self.round_cost = round_cost
 
     def begin(self, plan: Plan, drafts: Sequence[Draft]) -> list[Guess | None]:
@@ -72,7 +73,8 @@ class DraftModel:
             for index, segment in enumerate(plan.segments)
             if segment.stop <= self._max_context
         }
-        picks = self._run(Plan(list(segments.values()), plan.page_copies))
+        state_copies = plan.state_copies if self._has_states else []
+        picks = self._run(Plan(list(segments.values()), plan.page_copies, state_copies))
         by_index = dict(zip((i for i in segments if i in drafting), picks, strict=True))
         return [_as_guess(by_index[d.index]) if d.index in by_index else None for d in drafts]
 
@@ -87,6 +89,7 @@ class DraftModel:
                     start=stop - 1,
                     stop=stop,
                     num_stored=stop - 1,
+                    state=_uncommitted(draft.segment.state),
                     masks=draft.job.masks(first=len(draft.token_ids)),
                 )
         picks = dict(zip(segments, self._run(Plan(list(segments.values()), [])), strict=True))
@@ -108,10 +111,15 @@ def _mirrored(segment: Segment, picks: bool) -> Segment:
     if segment.follows_draft:
         start = num_stored = start - 1
     mirrored = Segment(segment.tokens, segment.pages, start, segment.stop, num_stored)
-    mirrored.is_long = segment.is_long
+    mirrored.is_long, mirrored.state = segment.is_long, segment.state
     if picks:
         mirrored.sampling, mirrored.masks = segment.sampling, segment.masks
     return mirrored
+
+
+def _uncommitted(use: StateUse | None) -> StateUse | None:
+    """Returns the use of a state that a step has committed already, for the draft tokens after."""
+    return use and StateUse(use.slot, use.commit, use.commit, [])
 
 
 def _as_guess(pick: TokenScore) -> Guess | None:

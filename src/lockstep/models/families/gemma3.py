@@ -10,7 +10,7 @@ from lockstep.models.blocks import Decoder
 from lockstep.models.family import Family, GgufMap
 from lockstep.models.gguf.metadata import Metadata
 from lockstep.models.rope import read_global_and_local_rope
-from lockstep.models.settings import check_common, read_activation, read_windows
+from lockstep.models.settings import read_activation, read_text_config, read_windows
 
 # The published configs leave out whatever has these values.
 _DEFAULTS = {"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216}
@@ -43,10 +43,7 @@ def gemma3_text(config: Config) -> Graph:
 
 def gemma3(config: Config) -> Graph:
     """Finds the text model beside a vision tower, as two versions of transformers save it."""
-    tied = config.flag("tie_word_embeddings", True)
-    text = config.section("text_config").with_values(tie_word_embeddings=tied)
-    text.require("model_type", "gemma3_text")
-    check_common(text)
+    text = read_text_config(config, "gemma3_text", is_tied=True)
     renames = ("model.", "language_model.model."), ("model.", "model.language_model.")
     return replace(gemma3_text(text), renames=(*renames, ("lm_head.", "language_model.lm_head.")))
 

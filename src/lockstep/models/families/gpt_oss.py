@@ -5,7 +5,7 @@ from typing import Any
 from lockstep.checkpoint.config import Config
 from lockstep.graph.graph import Graph
 from lockstep.graph.weights import Matrix, Part
-from lockstep.models.blocks import Decoder, MlpWeights, linear
+from lockstep.models.blocks import Decoder, MlpWeights, router
 from lockstep.models.family import Family, GgufMap
 from lockstep.models.gguf.metadata import Metadata
 from lockstep.models.settings import read_experts, read_windows
@@ -38,7 +38,7 @@ def gpt_oss(config: Config) -> Graph:
         h = model.rms_norm(x, f"{layer}.input_layernorm")
         x += model.attention(h, f"{layer}.self_attn", model.rope, window=window, has_sinks=True)
         h = model.rms_norm(x, f"{layer}.post_attention_layernorm")
-        scores = linear(h, f"{layer}.mlp.router", count, has_bias=True)
+        scores = router(h, f"{layer}.mlp.router", count, has_bias=True)
         mlps = [_expert(config, f"{layer}.mlp.experts", (index, count)) for index in range(count)]
         x += model.experts(h, scores, mlps, active)
     return model.predict(model.rms_norm(x, "model.norm"))

@@ -7,7 +7,7 @@ from typing import Any
 from lockstep.checkpoint.config import Config
 from lockstep.graph.graph import Graph
 from lockstep.graph.ops import Op
-from lockstep.models.blocks import Decoder, linear, stacked_experts
+from lockstep.models.blocks import Decoder, router, stacked_experts
 from lockstep.models.family import Family, GgufMap
 from lockstep.models.gguf.metadata import Metadata
 from lockstep.models.settings import read_experts
@@ -45,7 +45,7 @@ def _experts(model: Decoder, config: Config, x: Op, module: str) -> Op:
     count, top = read_experts(config, "num_local_experts", "num_experts_per_tok", len(model.layers))
     up, down = f"{module}.input_linear", f"{module}.output_linear"
     mlps = stacked_experts(up, down, count, model.width, config.size("intermediate_size"))
-    return model.experts(x, linear(x, f"{module}.router.layer", count), mlps, top)
+    return model.experts(x, router(x, f"{module}.router.layer", count), mlps, top)
 
 
 def _from_gguf(metadata: Metadata, has_experts: bool = False) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 from lockstep.checkpoint.config import Config
 from lockstep.graph.graph import Graph
 from lockstep.graph.ops import Op
-from lockstep.models.blocks import Decoder, linear
+from lockstep.models.blocks import Decoder, router
 from lockstep.models.family import Family, GgufMap
 from lockstep.models.gguf.metadata import Metadata
 from lockstep.models.settings import read_experts, read_shared_window, read_windows
@@ -46,7 +46,7 @@ def _experts(model: Decoder, config: Config, x: Op, module: str) -> Op:
     count, num_active = read_experts(config, count_key, "num_experts_per_tok", len(model.layers))
     width = config.size("moe_intermediate_size")
     mlps = [model.mlp_weights(f"{module}.experts.{index}", width) for index in range(count)]
-    scores = linear(x, f"{module}.gate", count)
+    scores = router(x, f"{module}.gate", count)
     return model.experts(x, scores, mlps, num_active, config.flag("norm_topk_prob", False))
 
 

@@ -22,4 +22,5 @@ def build_gguf_graph(gguf: Gguf) -> Graph:
         scale = metadata.positive("attention.scale")
         graph = graph.rewrite(lambda op: changed(op, scale=scale) if isinstance(op, Attend) else op)
     metadata.refuse_unread()
+    gguf.tensors.pass_over(tuple(f"blk.{index}." for index in metadata.mtp_layers))
     return map_tensors(graph, gguf.tensors, gguf_map, metadata.heads)

@@ -13,15 +13,20 @@ from lockstep.models.settings import MAX_LAYERS, divide, read_experts, read_head
 class Metadata(Settings):
     def __init__(self, gguf: Gguf, architecture: str) -> None:
         super().__init__(gguf.metadata, architecture)
-        self._gguf = gguf
+        self._gguf, self.architecture = gguf, architecture
         self.width = self.size("embedding_length")
-        self.num_layers = self.size("block_count", limit=MAX_LAYERS)
+        num_blocks = self.size("block_count", limit=MAX_LAYERS)
+        self.num_layers = max(1, num_blocks - self.count("nextn_predict_layers", 0))
+        self.mtp_layers = range(self.num_layers, num_blocks)
         self.max_context = self.size("context_length")
         keys = "attention.head_count", "attention.head_count_kv", "attention.key_length"
         self.heads = read_heads(self, "embedding_length", *keys)
         self.require("attention.value_length", self.heads.size)
         # Some converters write both.
         self.skip("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon")
+
+    def has_tensor(self, module: str) -> bool:
+        return f"{module}.weight" in self._gguf.tensors
 
     def sizes(self) -> dict[str, Any]:
         """Returns what every architecture has."""
@@ -34,7 +39,7 @@ class Metadata(Settings):
             "num_key_value_heads": self.heads.num_kv,
             "head_dim": self.heads.size,
             "vocab_size": self.size("vocab_size", num_tokens),
-            "tie_word_embeddings": "output.weight" not in self._gguf.tensors,
+            "tie_word_embeddings": not self.has_tensor("output"),
         }
 
     def config(self, *, has_experts: bool = False, yarn_truncates: bool = True) -> dict[str, Any]:

@@ -168,10 +168,10 @@ def _multiply(
         gates, gated_values = tl.split(tl.permute(runs, (0, 1, 3, 2)))
         if activation == "capped_silu":
             gated_values = tl.clamp(gated_values, -7.0, 7.0, tl.PropagateNan.ALL) + 1.0
-        results = _activate(gates, activation) * gated_values
+        results = activate(gates, activation) * gated_values
         results = tl.reshape(results, (tile_rows, tile_columns // 2))
     else:
-        results = _activate(sums, activation)
+        results = activate(sums, activation)
     starts = rows.to(tl.int64)[:, None] * out_stride
     _store(results, residual, out, starts, is_row, column_tile * results.shape[1], width)
 
@@ -210,11 +210,13 @@ def _find_expert(
 
 
 @triton.jit
-def _activate(x: tl.tensor, name: tl.constexpr) -> tl.tensor:
+def activate(x: tl.tensor, name: tl.constexpr) -> tl.tensor:
     if name == "relu":
         x = tl.maximum(x, 0.0, tl.PropagateNan.ALL)
     elif name == "silu":
         x = x / (1.0 + tl.exp(-x))
+    elif name == "sigmoid":
+        x = 1.0 / (1.0 + tl.exp(-x))
     elif name == "gelu":
         x = x * (0.5 + 0.5 * tl.erf(x * 0.7071067811865476))
     elif name == "gelu_tanh":  # (1 + tanh u) / 2 is the logistic function of 2u

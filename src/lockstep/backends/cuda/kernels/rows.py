@@ -1,4 +1,4 @@
-"""Kernels that take a row at a time: looking rows up, norms and scaling."""
+"""Kernels that take a row at a time: looking rows up, norms, scales and gates."""
 
 import triton
 import triton.language as tl
@@ -6,6 +6,7 @@ from torch import Tensor
 
 from lockstep.backends.cuda import tiles
 from lockstep.backends.cuda.kernels.launching import await_inputs, launch
+from lockstep.backends.cuda.kernels.matmul import activate
 
 _SCALED_AT_ONCE = 1024
 
@@ -63,14 +64,16 @@ def normalize(
     residual: Tensor | None,
     out: Tensor,
     num_rows: int,
+    num_runs: int = 1,  # in each row, that are normalised apart
 ) -> None:
     """Applies a layer norm if there is a bias, and otherwise an RMS norm."""
     tile_rows, tile_columns = row_tile(len(gains))
+    num_rows *= num_runs
     launch(
         _normalize,
         (triton.cdiv(num_rows, tile_rows),),
         *(x, gains, bias, residual, out, num_rows),
-        *(epsilon, len(gains), x.stride(0), tile_rows, tile_columns),
+        *(epsilon, len(gains), x.stride(0), num_runs, tile_rows, tile_columns),
         num_warps=8,
     )
 
@@ -79,13 +82,14 @@ def normalize(
 def _normalize(
     x: tl.tensor, gains: tl.tensor, bias: tl.tensor, residual: tl.tensor, out: tl.tensor,
     num_rows: tl.tensor,
-    epsilon: tl.constexpr, width: tl.constexpr, stride: tl.constexpr, tile_rows: tl.constexpr,
-    tile_columns: tl.constexpr,
+    epsilon: tl.constexpr, width: tl.constexpr, stride: tl.constexpr, num_runs: tl.constexpr,
+    tile_rows: tl.constexpr, tile_columns: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     rows = tl.program_id(0) * tile_rows + tl.arange(0, tile_rows)[:, None]
     columns = tl.arange(0, tile_columns)[None, :]
-    offsets, inside = rows.to(tl.int64) * stride + columns, (rows < num_rows) & (columns < width)
+    offsets = (rows // num_runs).to(tl.int64) * stride + rows % num_runs * width + columns
+    inside = (rows < num_rows) & (columns < width)
     row = tl.load(x + offsets, inside, 0.0)
     if bias is not None:
         row = tl.where(inside, row - tl.sum(row, 1, keep_dims=True) / width, 0.0)
@@ -103,22 +107,31 @@ def inverse_rms(rows: tl.tensor, width: tl.constexpr, epsilon: tl.constexpr) -> 
     return 1.0 / tl.sqrt_rn(tl.sum(rows * rows, 1, keep_dims=True) / width + epsilon)
 
 
-def scale(x: Tensor, factor: float, residual: Tensor | None, out: Tensor, num_rows: int) -> None:
-    """Writes `x * factor + residual`. All three have whole rows of one width."""
+def scale(
+    x: Tensor, factor: float, residual: Tensor | None, out: Tensor, num_rows: int,
+    gates: Tensor | None = None, activation: str = "identity",
+) -> None:  # fmt: skip
+    """Writes `x * factor * activation(gates) + residual`. Gates may be a single column."""
     width = out.shape[1]
     grid = (triton.cdiv(num_rows * width, _SCALED_AT_ONCE),)
-    launch(_scale, grid, x, residual, out, num_rows, factor, width, _SCALED_AT_ONCE)
+    gate_layout = (0, False) if gates is None else (gates.stride(0), gates.shape[1] > 1)
+    settings = factor, activation, *gate_layout, width, _SCALED_AT_ONCE
+    launch(_scale, grid, x, gates, residual, out, num_rows, *settings)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _scale(
-    x: tl.tensor, residual: tl.tensor, out: tl.tensor, num_rows: tl.tensor,
-    factor: tl.constexpr, width: tl.constexpr, tile: tl.constexpr,
+    x: tl.tensor, gates: tl.tensor, residual: tl.tensor, out: tl.tensor, num_rows: tl.tensor,
+    factor: tl.constexpr, activation: tl.constexpr, gates_stride: tl.constexpr,
+    gates_each_column: tl.constexpr, width: tl.constexpr, tile: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     places = tl.program_id(0).to(tl.int64) * tile + tl.arange(0, tile)
     inside = places < num_rows.to(tl.int64) * width
     scaled = tl.load(x + places, inside, 0.0) * factor
+    if gates is not None:
+        gates += places if gates_each_column else places // width * gates_stride
+        scaled *= activate(tl.load(gates, inside, 0.0), activation)
     if residual is not None:
         scaled += tl.load(residual + places, inside, 0.0)
     tl.store(out + places, scaled.to(out.dtype.element_ty), inside)

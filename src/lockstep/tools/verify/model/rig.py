@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from lockstep.base.errors import GenerationError
 from lockstep.engine.engine import Engine
+from lockstep.engine.memory.layout import CacheLayout
 from lockstep.engine.memory.sequence import TokenSequence
 from lockstep.engine.plan import Backend, Plan
 from lockstep.engine.request import Request, TokenScore, Update
@@ -44,9 +45,10 @@ class Step(NamedTuple):
 class _Watched:
     """A back end with as many pages as an axis wants, which notes the shape of each step."""
 
-    def __init__(self, backend: Backend, num_pages: int) -> None:
+    def __init__(self, backend: Backend, num_pages: int | None) -> None:
         self._backend = backend
-        self.cache, self.costs = backend.cache._replace(num_pages=num_pages), backend.costs
+        self.cache = smaller_cache(backend, num_pages) if num_pages else backend.cache
+        self.costs = backend.costs
         self.steps: list[Step] = []
 
     def run(self, plan: Plan) -> list[TokenScore]:
@@ -68,7 +70,7 @@ class Rig:
         drafter: Drafter | None = None,
     ) -> None:
         require_pages(backend, num_pages or 0)
-        watched = _Watched(backend, num_pages or backend.cache.num_pages)
+        watched = _Watched(backend, num_pages)
         self._engine = Engine(watched, max_batch_tokens, prefix_cache, drafter)
         self.steps = watched.steps
 
@@ -98,7 +100,12 @@ class Rig:
     def count_cached_pages(self, request: Request) -> int:
         """Returns how many of its prompt's pages it could take from the cache."""
         memory = self._engine.scheduler.memory
-        return memory.match(TokenSequence(request.prompt, memory.layout))
+        return memory.match(TokenSequence(request.prompt, memory.layout)).usable
+
+
+def smaller_cache(backend: Backend, num_pages: int) -> CacheLayout:
+    """Returns a layout with so many pages, which leaves half of any states for a draft model."""
+    return backend.cache._replace(num_pages=num_pages, num_states=backend.cache.num_states // 2)
 
 
 def require_pages(backend: Backend, num_pages: int) -> None:

@@ -7,7 +7,7 @@ from lockstep.engine.request import TokenScore
 from lockstep.engine.speculation.drafters import DraftModel, PromptLookup
 from lockstep.loading.starting import load_drafter
 from lockstep.tools.verify.model.cases import is_sampled
-from lockstep.tools.verify.model.rig import Results, require_pages
+from lockstep.tools.verify.model.rig import Results, require_pages, smaller_cache
 from lockstep.tools.verify.model.subject import Subject
 from lockstep.tools.verify.rows import Trial
 
@@ -49,16 +49,21 @@ class _Understudy:
 
     def __init__(self, backend: Backend, num_pages: int) -> None:
         self._backend = backend
-        self.cache, self.costs = backend.cache._replace(num_pages=num_pages), backend.costs
+        self.cache, self.costs = smaller_cache(backend, num_pages), backend.costs
 
     def run(self, plan: Plan) -> list[TokenScore]:
-        offset = self.cache.num_pages
+        offset, first_slot = self.cache.num_pages, self.cache.num_states
         segments = [
             replace(s, pages=[[page + offset for page in table] for table in s.pages])
             for s in plan.segments
         ]
         copies = [(source + offset, target + offset) for source, target in plan.page_copies]
-        picks = self._backend.run(Plan(segments, copies))
+        state_copies = [(a + first_slot, b + first_slot) for a, b in plan.state_copies]
+        for segment in segments:
+            if use := segment.state:
+                snapshots = [(position, slot + first_slot) for position, slot in use.snapshots]
+                segment.state = use._replace(slot=use.slot + first_slot, snapshots=snapshots)
+        picks = self._backend.run(Plan(segments, copies, state_copies))
         return [
             pick if s.stop % _SPOILED_EVERY else pick._replace(token_id=int(pick.token_id == 0))
             for s, pick in zip((s for s in segments if s.sampling), picks, strict=True)

@@ -1,0 +1,99 @@
+"""Recurrent layers' memory: a slot for each running sequence, and snapshots for the prefix cache.
+
+A state stands for one position, so a prefix is a hit only where a snapshot was taken. They are
+taken at the end of a page, inside a step: at a prompt's checkpoints, and as an answer goes on.
+"""
+
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lockstep.engine.memory.pages import PagePool
+
+# Draft tokens wait beside a state, and the next step replays those that were right.
+MAX_UNCOMMITTED = 8
+
+_ANSWER_INTERVAL = 2  # in pages. Only an answer's latest snapshot is kept.
+
+
+class StateUse(NamedTuple):
+    """What a segment does with its sequence's state. The native module reads it by name."""
+
+    slot: int
+    position: int  # of the state, which is empty at 0; the tokens up to `start` are replayed
+    commit: int  # its position after the step
+    snapshots: list[tuple[int, int]]  # the positions to save, each with its slot
+
+
+@dataclass
+class SequenceState:
+    slot: int
+    position: int
+    prompt_pages: int
+    checkpoints: list[int]  # its sequence's
+    pending: dict[int, int] = field(default_factory=dict)  # this step's slots, by numbers of pages
+    answer_key: bytes | None = None  # of the answer's latest snapshot
+
+
+class States:
+    def __init__(self, num_slots: int, page_size: int) -> None:
+        self.pool, self._page_size = PagePool(num_slots), page_size
+        self.copies: list[tuple[int, int]] = []  # (source, target), for the next step to do
+
+    def match(self, keys: Sequence[bytes], count: int) -> int:
+        """Returns the most pages, up to `count`, that a snapshot follows."""
+        while count > 0 and self.pool.find(keys[count - 1]) is None:
+            count -= 1
+        return count
+
+    def start(self, key: bytes | None) -> int:
+        """Returns a slot that begins as a copy of that snapshot, or else empty."""
+        if key is None:
+            return self.pool.allocate()
+        hit = self.pool.find(key)
+        assert hit
+        self.pool.touch([hit.page])
+        if (slot := self.pool.allocate()) != hit.page:
+            self.copies.append((hit.page, slot))
+        return slot
+
+    def fork(self, state: SequenceState) -> SequenceState:
+        """Shares the slot until `grow` copies it."""
+        self.pool.hold([state.slot])
+        return copy(state)
+
+    def grow(self, state: SequenceState) -> None:
+        if self.pool.num_holders(shared := state.slot) > 1:
+            state.slot = self.pool.allocate()
+            self.pool.release([shared])
+            self.copies.append((shared, state.slot))
+
+    def plan(self, state: SequenceState, keys: Sequence[bytes], stop: int) -> StateUse:
+        """Brings a state up to `stop`, with whichever snapshots on the way there are slots for."""
+        first, last = state.position // self._page_size + 1, stop // self._page_size
+        state.pending = {}
+        if first <= last <= len(keys):
+            counts = [count for count in state.checkpoints if first <= count <= last]
+            if (count := last - last % _ANSWER_INTERVAL) >= max(first, state.prompt_pages + 1):
+                counts.append(count)
+            for count in dict.fromkeys(counts):
+                if self.pool.num_available and self.pool.find(keys[count - 1]) is None:
+                    state.pending[count] = self.pool.allocate()
+        snapshots = [(count * self._page_size, slot) for count, slot in state.pending.items()]
+        position, state.position = state.position, stop
+        return StateUse(state.slot, position, stop, snapshots)
+
+    def commit(self, state: SequenceState, keys: Sequence[bytes]) -> None:
+        """Puts the snapshots that the step took into the cache."""
+        for count, slot in state.pending.items():
+            self.pool.publish(slot, key := keys[count - 1])
+            self.pool.release([slot])
+            if count not in state.checkpoints:
+                if state.answer_key:
+                    self.pool.discard(state.answer_key)
+                state.answer_key = key
+        state.pending = {}
+
+    def release(self, state: SequenceState) -> None:
+        self.pool.release([state.slot, *state.pending.values()])
