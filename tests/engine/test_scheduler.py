@@ -247,6 +247,35 @@ def test_a_second_question_goes_on_from_the_end_of_the_system_prompt(windows, nu
     assert updates[1][0].num_cached_tokens == 100
 
 
+@pytest.mark.parametrize("num_states", [4, 16])
+@pytest.mark.parametrize("num_own", [0, 20])
+@pytest.mark.parametrize("num_before", [0, 20])
+def test_a_shared_prefix_stays_while_answers_want_every_slot(num_states, num_own, num_before):
+    backend = PageChecker(2000, num_states=num_states)
+    others = [(0, plain(100 + id, [700 + id], 10 + id)) for id in range(num_before)]
+    sharing = [(3, plain(id, [*range(400), *[500 + id] * num_own], 20 + id)) for id in range(40)]
+    drive(Engine(backend, 512, True), others + sharing)
+    assert sum(start == 0 and stop > 1 for plan in backend.plans for start, stop in plan) <= 3
+
+
+def test_prefixes_that_nobody_shares_leave_most_slots_to_answers():
+    backend = PageChecker(2000, num_states=16)
+    engine = Engine(backend, 512, True)
+    for max_tokens in (1, 50):
+        drive(engine, [(0, plain(id, [id] * 40, max_tokens)) for id in range(40)])
+        widest, backend.plans = max(map(len, backend.plans[2:])), []
+    assert widest >= 12
+
+
+@pytest.mark.parametrize("num_states", [3, 4])
+def test_a_chat_that_drops_its_answers_needs_few_slots(num_states):
+    engine, prompt = Engine(PageChecker(200, num_states=num_states), 16, True), []
+    for id in range(6):
+        num_old, prompt = len(prompt), prompt + [20 + id] * 40
+        updates = drive(engine, [(0, plain(id, prompt, 50))])
+        assert updates[id][0].num_cached_tokens == max(0, num_old - 8)
+
+
 def test_a_long_answer_keeps_only_its_latest_snapshot():
     engine = Engine(PageChecker(200, num_states=6), 16, True)
     drive(engine, [(0, plain(0, [9] * 50, 1))])

@@ -75,7 +75,7 @@ class Choice(Job):
         super().start(match)
         self._follows_draft = False
         (sequence,) = self.sequences
-        self.memory.pin_prefix(sequence, self._max_length)
+        self.memory.pin_prefix(sequence, match, self._max_length)
         if self.is_scoring:
             for index, hit in enumerate(hits := self._scored_pages()):
                 span = self._scores_of_page(index)

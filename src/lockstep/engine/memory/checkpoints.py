@@ -21,6 +21,11 @@ class Match(NamedTuple):
     usable: int
     found: int  # in the groups with full attention; more, if a window or a snapshot is missing
 
+    @property
+    def wants_checkpoint(self) -> bool:
+        """Returns whether it parts from a cached prompt well past the place that it can use."""
+        return self.found - self.usable >= _LEAST_SAVED_PAGES
+
 
 def choose_checkpoints(
     layout: CacheLayout, prompt: Sequence[int], end_ids: Collection[int], match: Match
@@ -35,6 +40,6 @@ def choose_checkpoints(
     if ends := [prompt.index(end_id) for end_id in end_ids if end_id in prompt]:
         positions.append(min(ends) + 1)
     counts = {position // layout.page_size for position in positions}
-    if match.found - match.usable >= _LEAST_SAVED_PAGES:  # one has parted there already
+    if match.wants_checkpoint:
         counts.add(match.found)
     return sorted(count for count in counts if count > match.usable)

@@ -100,7 +100,10 @@ class MemoryManager:
             num_staying = match.usable - self.layout.first_needed(window, len(sequence.tokens))
             staying = pages[max(0, len(pages) - num_staying) :]
             num_held += sum(1 for page in staying if self.pool.num_holders(page))
-        return self._has_room(num_pages - num_held + num_running * len(self._tags), width)
+        num_states = width
+        if self.states and num_running and match.wants_checkpoint and self.states.can_pin:
+            num_states += 1  # for the snapshot that spares the next job this work
+        return self._has_room(num_pages - num_held + num_running * len(self._tags), num_states)
 
     def _has_room(self, num_pages: int, num_states: int = 0) -> bool:
         if self.states and num_states > self.states.pool.num_available:
@@ -119,11 +122,16 @@ class MemoryManager:
             place = slot, sequence.num_stored, len(prompt) // self.page_size
             sequence.state = SequenceState(*place, sequence.checkpoints)
 
-    def pin_prefix(self, sequence: TokenSequence, max_tokens: int) -> None:
-        """Right after `start`, holds the windows' matched pages for as long as the sequence runs.
+    def pin_prefix(self, sequence: TokenSequence, match: Match, max_tokens: int) -> None:
+        """Right after `start`, holds the matched snapshot and windows while the sequence runs.
 
         Other prompts are likely to go on from there too. It must still fit the cache by itself.
         """
+        if self.states and sequence.state:
+            if match.wants_checkpoint:
+                sequence.state.shared_pages = min(match.found, sequence.state.prompt_pages)
+            elif match.usable:
+                self.states.pin(sequence.state, self.keys_of(sequence)[match.usable - 1])
         groups = zip(self.layout.windows, sequence.pages, sequence.first_held, strict=True)
         pages = [page for window, table, first in groups if window for page in table[first:]]
         if pages and len(pages) + self.layout.count_pages(max_tokens) <= self.layout.num_pages:

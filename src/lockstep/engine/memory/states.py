@@ -2,8 +2,12 @@
 
 A state stands for one position, so a prefix is a hit only where a snapshot was taken. They are
 taken at the end of a page, inside a step: at a prompt's checkpoints, and as an answer goes on.
+
+Running sequences could take every slot, and then each would compute a shared prefix again. So a
+sequence pins that prefix's snapshot for as long as it runs.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, field
@@ -15,6 +19,7 @@ from lockstep.engine.memory.pages import PagePool
 MAX_UNCOMMITTED = 8
 
 _ANSWER_INTERVAL = 2  # in pages. Only an answer's latest snapshot is kept.
+_MOST_PINNED_SHARE = 0.25  # of the slots
 
 
 class StateUse(NamedTuple):
@@ -34,12 +39,20 @@ class SequenceState:
     checkpoints: list[int]  # its sequence's
     pending: dict[int, int] = field(default_factory=dict)  # this step's slots, by numbers of pages
     answer_key: bytes | None = None  # of the answer's latest snapshot
+    shared_pages: int = 0  # it pins the last snapshot that it takes up to there
+    pinned: int | None = None  # a snapshot's slot
 
 
 class States:
     def __init__(self, num_slots: int, page_size: int) -> None:
         self.pool, self._page_size = PagePool(num_slots), page_size
         self.copies: list[tuple[int, int]] = []  # (source, target), for the next step to do
+        self._pins: Counter[int] = Counter()  # by slot
+        self._max_pinned = int(num_slots * _MOST_PINNED_SHARE)
+
+    @property
+    def can_pin(self) -> bool:
+        return len(self._pins) < self._max_pinned
 
     def match(self, keys: Sequence[bytes], count: int) -> int:
         """Returns the most pages, up to `count`, that a snapshot follows."""
@@ -57,6 +70,20 @@ class States:
         if (slot := self.pool.allocate()) != hit.page:
             self.copies.append((hit.page, slot))
         return slot
+
+    def pin(self, state: SequenceState, key: bytes) -> None:
+        """Holds that snapshot in place of any earlier one, unless too many are held."""
+        self._unpin(state)
+        if (hit := self.pool.find(key)) and (hit.page in self._pins or self.can_pin):
+            self.pool.hold([hit.page])
+            self._pins[hit.page] += 1
+            state.pinned = hit.page
+
+    def _unpin(self, state: SequenceState) -> None:
+        if state.pinned is not None:
+            self.pool.release([state.pinned])
+            self._pins -= Counter([state.pinned])
+            state.pinned = None
 
     def fork(self, state: SequenceState) -> SequenceState:
         """Shares the slot until `grow` copies it."""
@@ -79,6 +106,8 @@ class States:
                 counts.append(count)
             for count in dict.fromkeys(counts):
                 if self.pool.num_available and self.pool.find(keys[count - 1]) is None:
+                    if state.answer_key and count not in state.checkpoints:
+                        self.pool.discard(state.answer_key)  # first, so that nothing is evicted
                     state.pending[count] = self.pool.allocate()
         snapshots = [(count * self._page_size, slot) for count, slot in state.pending.items()]
         position, state.position = state.position, stop
@@ -89,11 +118,12 @@ class States:
         for count, slot in state.pending.items():
             self.pool.publish(slot, key := keys[count - 1])
             self.pool.release([slot])
-            if count not in state.checkpoints:
-                if state.answer_key:
-                    self.pool.discard(state.answer_key)
+            if count <= state.shared_pages:
+                self.pin(state, key)
+            elif count not in state.checkpoints:
                 state.answer_key = key
         state.pending = {}
 
     def release(self, state: SequenceState) -> None:
         self.pool.release([state.slot, *state.pending.values()])
+        self._unpin(state)
