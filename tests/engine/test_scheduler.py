@@ -276,6 +276,14 @@ def test_a_chat_that_drops_its_answers_needs_few_slots(num_states):
         assert updates[id][0].num_cached_tokens == max(0, num_old - 8)
 
 
+@pytest.mark.parametrize("length", range(100, 100 + PAGE))
+def test_the_choices_of_a_scored_question_compute_it_once_with_states(length):
+    backend = PageChecker(200, num_states=8)
+    choices = [(0, plain(id, [*range(length), *[200 + id] * 7], 0, 1)) for id in range(4)]
+    drive(Engine(backend, 512, True), choices)
+    assert backend.num_rows < length + 4 * (7 + 3 * PAGE)
+
+
 def test_a_long_answer_keeps_only_its_latest_snapshot():
     engine = Engine(PageChecker(200, num_states=6), 16, True)
     drive(engine, [(0, plain(0, [9] * 50, 1))])

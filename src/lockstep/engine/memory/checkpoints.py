@@ -28,7 +28,11 @@ class Match(NamedTuple):
 
 
 def choose_checkpoints(
-    layout: CacheLayout, prompt: Sequence[int], end_ids: Collection[int], match: Match
+    layout: CacheLayout,
+    prompt: Sequence[int],
+    end_ids: Collection[int],
+    match: Match,
+    is_scored: bool,
 ) -> list[int]:
     """Returns numbers of pages, past the match. `end_ids` end a chat's turns."""
     window = max(filter(None, layout.windows), default=0)
@@ -36,6 +40,8 @@ def choose_checkpoints(
         return []
     interval = max(_LEAST_INTERVAL_TOKENS, _MOST_INTERVALS * window, len(prompt) // _MOST_INTERVALS)
     positions = [*range(interval, len(prompt), interval), len(prompt) - _OPENER_TOKENS]
+    if is_scored and layout.num_states:  # a page's first score needs the row before that page
+        positions.append(positions[-1] - layout.page_size)
     # The first turn to end is the system prompt, if there is one.
     if ends := [prompt.index(end_id) for end_id in end_ids if end_id in prompt]:
         positions.append(min(ends) + 1)

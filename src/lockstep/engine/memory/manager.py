@@ -111,12 +111,17 @@ class MemoryManager:
         return num_pages <= self.pool.num_available
 
     def start(
-        self, sequence: TokenSequence, match: Match, prompt: Sequence[int], end_ids: Collection[int]
+        self,
+        sequence: TokenSequence,
+        match: Match,
+        prompt: Sequence[int],
+        end_ids: Collection[int],
+        is_scored: bool,
     ) -> None:
         """Gives a sequence that has no memory that of its match. `end_ids` end a chat's turns."""
         count = match.usable
         self._start_on(sequence, self._hits(sequence, count), count)
-        sequence.checkpoints = choose_checkpoints(self.layout, prompt, end_ids, match)
+        sequence.checkpoints = choose_checkpoints(self.layout, prompt, end_ids, match, is_scored)
         if self.states:
             slot = self.states.start(self.keys_of(sequence)[count - 1] if count else None)
             place = slot, sequence.num_stored, len(prompt) // self.page_size
