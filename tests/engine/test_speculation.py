@@ -111,6 +111,8 @@ def test_a_draft_model_shares_the_noise_and_the_cached_pages(tiny_model, loaded,
 
 def test_answers_outlive_their_draft_model(loaded, caplog):
     class Failing:
+        cache = loaded[1].cache
+
         def run(self, plan):
             raise MemoryError("no room")
 
