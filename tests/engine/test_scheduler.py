@@ -119,7 +119,8 @@ def random_request(rng, id):
     sampling = Sampling(seed=rng.randrange(2), stop_token_ids=rng.choice([(), (3,)]))
     if rng.random() < 0.3:
         return Request(id, prompt, rng.randint(1, 10), sampling, beams=BeamSettings(3, 1.0))
-    return Request(id, prompt, rng.randint(0, 30), sampling, rng.choice([None, 0, 1, 3]))
+    max_tokens, num_alternatives = rng.randint(0, 30), rng.choice([None, 0, 1, 3])
+    return Request(id, prompt, max_tokens, sampling, num_alternatives, turn_end_ids=(2,))
 
 
 def plain(id, prompt, max_tokens, num_prompt_alternatives=None):
@@ -243,7 +244,7 @@ def test_a_second_question_goes_on_from_the_end_of_the_system_prompt(windows, nu
     engine = Engine(PageChecker(90, windows=windows, num_states=num_states), 16, True)
     for id in range(2):
         prompt = [*range(20, 119), 12, *[200 + id] * 100]
-        updates = drive(engine, [(0, Request(id, prompt, 1, Sampling(stop_token_ids=(12,))))])
+        updates = drive(engine, [(0, Request(id, prompt, 1, Sampling(), turn_end_ids=(12,)))])
     assert updates[1][0].num_cached_tokens == 100
 
 

@@ -94,6 +94,16 @@ def test_each_turn_of_a_chat_computes_little_more_than_its_new_tokens(tiny_model
             prompt, num_old = kept + tiny.token_ids(turn, 20), len(kept)
 
 
+def test_a_second_question_goes_on_from_the_system_prompt_even_with_ignore_eos(tiny_model):
+    system, params = (
+        [*tiny.token_ids(0, 300), tiny.EOS],
+        SamplingParams(max_tokens=1, ignore_eos=True),
+    )
+    with LLM(tiny_model("qwen3.5")) as llm:
+        _, (second,) = (llm.generate(system + tiny.token_ids(x, 90), params) for x in (1, 2))
+    assert second.num_cached_tokens == 288
+
+
 def test_what_cannot_work_is_refused(tiny_model, tmp_path):
     with pytest.raises(OptionError, match="has recurrent layers, so it drafts only for such"):
         LLM(tiny_model("llama"), speculate=tiny_model("qwen3.5"))
@@ -106,6 +116,8 @@ def test_what_cannot_work_is_refused(tiny_model, tmp_path):
     for changes, cause in [
         ({"linear_conv_kernel_dim": 17}, "has 17 taps; the limit is 16"),
         ({"layer_types": ["linear_attention"] * 3}, "layer_types has no layer with attention"),
+        ({"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ({"attn_output_gate": False}, "attn_output_gate"),
     ]:
         tiny.edit_json(folder / "config.json", **changes)
         with pytest.raises(ModelError, match=cause):

@@ -171,6 +171,7 @@ class RequestBuilder:
                 replace(sampling, choice_index=index),
                 params.prompt_logprobs,
                 stop_pairs=conventions.stop_pairs,
+                turn_end_ids=self._model.eos_token_ids,
                 cache_salt=conventions.cache_salt,
                 constraint=constraint,
                 cache_limit=cache_limit,
@@ -215,6 +216,7 @@ class RequestBuilder:
             max_tokens,
             sampling,
             beams=settings,
+            turn_end_ids=self._model.eos_token_ids,
             cache_salt=conventions.cache_salt,
         )
 

@@ -71,8 +71,7 @@ class Job(ABC):
     def start(self, match: Match) -> None:
         """Begins, or begins again after preemption, on the first sequence's cached prefix."""
         lead, request = self.sequences[0], self.request
-        end_ids = request.sampling.stop_token_ids
-        self.memory.start(lead, match, request.prompt, end_ids, self.is_scoring)
+        self.memory.start(lead, match, request.prompt, request.turn_end_ids, self.is_scoring)
         self.started_at = self.started_at or time.monotonic()
         if len(lead.tokens) == len(self.request.prompt):
             self.num_cached_tokens = lead.num_computed

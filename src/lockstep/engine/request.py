@@ -1,6 +1,6 @@
 """What goes into the engine and what comes out. Requests arrive already checked."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -58,6 +58,7 @@ class Request:
     num_prompt_alternatives: int | None = None  # None: the prompt is not scored
     beams: BeamSettings | None = None  # of `sampling`, beams use the stop ids and barred pairs
     stop_pairs: tuple[tuple[int, int], ...] = ()  # (a, b): b ends the answer if it follows a
+    turn_end_ids: Collection[int] = ()  # a later prompt is likely to part from this one after one
     cache_salt: bytes = b""  # only requests with the same one share cached pages
     constraint: Constraint | None = None  # not with beams
     # The answer's first tokens, which another engine gave. Updates go on from there.

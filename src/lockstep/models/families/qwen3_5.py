@@ -21,6 +21,8 @@ def qwen3_5_text(config: Config) -> Graph:
     version = config.text("model_type")
     is_next, is_dense = version == "qwen3_next", version == "qwen3_5_text"
     config = config.with_defaults(**_DEFAULTS, num_key_value_heads=4 if is_dense else 2)
+    config.require("attn_output_gate", True)
+    config.choice("output_gate_type", ["swish", "silu"], "silu")
     model, layout = Decoder(config, norms_add_one=True), read_delta_layout(config, is_next)
     # For text, the three positions of M-RoPE are equal, so it is plain RoPE.
     share = config.positive("partial_rotary_factor", 0.25)
