@@ -326,6 +326,7 @@ void bind_program(nb::module_& m) {
       .value("capped_silu", Activation::capped_silu)
       .value("capped_plus_one", Activation::capped_plus_one)
       .value("sigmoid", Activation::sigmoid)
+      .value("tanh", Activation::tanh)
       .def_prop_ro("beside_gate", beside_gate);
   nb::class_<CacheLayer>(m, "CacheLayer")
       .def(nb::init<int, int, int>(), "group"_a, "num_heads"_a, "head_size"_a);
@@ -347,8 +348,7 @@ void bind_program(nb::module_& m) {
       .def(nb::init<int, int, std::optional<int>>(), "num_heads"_a, "head_size"_a,
            "cache_layer"_a.none())
       .def_rw("rope", &RotaryLayer::rope)
-      .def_rw("query_gains", &RotaryLayer::query_gains)
-      .def_rw("key_gains", &RotaryLayer::key_gains)
+      .def_rw("gains", &RotaryLayer::gains)
       .def_rw("epsilon", &RotaryLayer::epsilon);
   nb::class_<AttentionLayer>(m, "AttentionLayer")
       .def(nb::init<int, int, float>(), "num_heads"_a, "cache_layer"_a, "scale"_a)
@@ -393,18 +393,20 @@ void bind_program(nb::module_& m) {
       .def("add_linear", &Program::add_linear, "input"_a, "linear"_a, "residual"_a.none(),
            "output"_a, nb::keep_alive<1, 3>())
       .def("add_mixture", &Program::add_mixture, "input"_a, "scores"_a, "mlps"_a, "num_active"_a,
-           "renormalizes"_a, "inner_columns"_a, "output_columns"_a, "residual"_a.none(), "output"_a,
-           nb::keep_alive<1, 4>())
+           "renormalizes"_a, "gains"_a, "inner_columns"_a, "output_columns"_a, "residual"_a.none(),
+           "output"_a, nb::keep_alive<1, 4>())
       .def("add_scale", &Program::add_scale, "input"_a, "factor"_a, "residual"_a.none(), "output"_a)
+      .def("add_split", &Program::add_split, "input"_a, "first_column"_a, "output"_a)
       .def("add_gate", &Program::add_gate, "input"_a, "gates"_a, "activation"_a,
            "residual"_a.none(), "output"_a)
       .def("add_convolution", &Program::add_convolution, "input"_a, "layer"_a, "output"_a)
       .def("add_delta_rule", &Program::add_delta_rule, "qkv"_a, "gates"_a, "layer"_a, "output"_a)
-      .def("add_rotary", &Program::add_rotary, "qkv"_a, "settings"_a)
-      .def("add_attention", &Program::add_attention, "queries"_a, "settings"_a, "output"_a)
+      .def("add_rotary", &Program::add_rotary, "qkv"_a, "settings"_a, "is_selected"_a = false)
+      .def("add_attention", &Program::add_attention, "queries"_a, "settings"_a, "output"_a,
+           "is_selected"_a = false)
       .def("add_gather", &Program::add_gather, "buffer"_a, "own"_a)
       .def("add_selection", &Program::add_selection, "input"_a, "output"_a)
-      .def("set_head", &Program::set_head, "input"_a, "head"_a, "num_logits"_a,
+      .def("set_head", &Program::set_head, "input"_a, "head"_a, "num_logits"_a, "scale"_a = 1.0f,
            nb::keep_alive<1, 3>())
       .def("calibrate_with", &Program::calibrate_with, "fill"_a)
       .def("follow", &Program::follow, Computing())

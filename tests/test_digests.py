@@ -28,6 +28,8 @@ OTHERS = [
     ("granite", "q4"),
     ("granite-moe", "stored"),
     ("smollm3", "q8"),
+    ("gemma4", "q4"),
+    ("gemma4-moe", "stored"),
     ("qwen3.5", "stored"),
     ("qwen3-next", "q4"),
 ]

@@ -47,6 +47,8 @@ MODELS = [
     ("phi3-longrope", "stored"),
     (tiny.MXFP4, "stored"),
     ("granite-moe", "q8"),
+    ("gemma4", "stored"),
+    ("gemma4-moe", "q4"),
     ("qwen3.5", "stored"),
     ("qwen3-next", "q4"),
     ("smollm3-windowed", "stored"),

@@ -65,6 +65,7 @@ inline T activate(Activation activation, T x) {
     case Activation::quick_gelu: return x / (T(1.0f) + exponential(x * T(-1.702f)));
     case Activation::capped_plus_one: return larger(T(-7.0f), smaller(T(7.0f), x)) + T(1.0f);
     case Activation::sigmoid: return T(1.0f) / (T(1.0f) + exponential(T(0.0f) - x));
+    case Activation::tanh: return T(1.0f) - T(2.0f) / (T(1.0f) + exponential(x + x));
   }
   return x;
 }

@@ -26,7 +26,8 @@ enum class Activation {
   quick_gelu,
   capped_silu,
   capped_plus_one,
-  sigmoid
+  sigmoid,
+  tanh
 };
 
 // Some rows of a product's left side, for one call of `multiply`. Floats stay where they are,

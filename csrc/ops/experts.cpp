@@ -24,7 +24,9 @@ void Mixer::route(const Mixture& mixture, const float* scores, Pick* picks) cons
   for (int i = 0; i < (mixture.renormalizes ? count : num_experts); ++i) {
     total += weight(mixture.renormalizes ? picks[i].expert : i);
   }
-  for (int i = 0; i < count; ++i) picks[i].weight = weight(picks[i].expert) / total;
+  for (int i = 0; i < count; ++i) {
+    picks[i].weight = weight(picks[i].expert) / total * mixture.gains[picks[i].expert];
+  }
 }
 
 void Mixer::group_rows(const Mixture& mixture) {

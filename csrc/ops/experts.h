@@ -20,6 +20,7 @@ struct Mixture {
   int num_active;
   // The weights are a softmax over the active experts if set, and else over all.
   bool renormalizes;
+  std::vector<float> gains;               // a factor on each expert's weight
   Columns inner_columns, output_columns;  // those that this rank computes
 };
 

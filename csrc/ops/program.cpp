@@ -23,8 +23,7 @@ Program::Program(Runtime& runtime, const std::vector<CacheLayer>& layers, Format
     : runtime_(runtime),
       group_(group),
       cache_(layers, kv_format, num_pages),
-      rotary_(runtime, cache_),
-      attention_(runtime, cache_) {}
+      all_rows_(runtime, cache_) {}
 
 int Program::add_buffer(int width) {
   require(width > 0, "a buffer cannot be empty");
@@ -103,6 +102,17 @@ void Program::add_scale(int input, float factor, std::optional<int> residual, in
       std::transform(in.row(row), in.row(row) + in.width(), begin,
                      [factor](float x) { return x * factor; });
       if (addend) std::transform(begin, end, addend->row(row), begin, std::plus());
+    });
+  });
+}
+
+void Program::add_split(int input, int first_column, int output) {
+  Rows &in = buffers_.at(input), &out = buffers_.at(output);
+  check_columns({first_column, first_column + out.width()}, in.width());
+  ops_.push_back([this, first_column, &in, &out] {
+    out.resize(in.num_rows());
+    for_each_row(runtime_, in.num_rows(), [&](int row) {
+      std::copy_n(in.row(row) + first_column, out.width(), out.row(row));
     });
   });
 }
@@ -206,11 +216,12 @@ void Program::add_linear(int input, Linear linear, std::optional<int> residual, 
 }
 
 void Program::add_mixture(int input, int scores, std::vector<Mlp> mlps, int num_active,
-                          bool renormalizes, Columns inner_columns, Columns output_columns,
-                          std::optional<int> residual, int output) {
+                          bool renormalizes, std::vector<float> gains, Columns inner_columns,
+                          Columns output_columns, std::optional<int> residual, int output) {
   Rows &in = buffers_.at(input), &out = buffers_.at(output);
   const Rows &routing = buffers_.at(scores), *addend = residual_for(residual, out);
-  require(routing.width() == std::ssize(mlps) && 0 < num_active && num_active <= routing.width(),
+  require(routing.width() == std::ssize(mlps) && gains.size() == mlps.size() && 0 < num_active &&
+              num_active <= routing.width(),
           "wrong number of experts");
   const int width = in.width(), inner_width = mlps[0].second.matrix.depth();
   if (!mixer_) mixer_.emplace(runtime_, group_, width, inner_width);
@@ -225,7 +236,7 @@ void Program::add_mixture(int input, int scores, std::vector<Mlp> mlps, int num_
     return &linears_[append(std::move(linear), input_width, output_width)];
   };
   const int first_index = static_cast<int>(linears_.size());
-  Mixture mixture{{}, num_active, renormalizes, inner_columns, output_columns};
+  Mixture mixture{{}, num_active, renormalizes, std::move(gains), inner_columns, output_columns};
   unlinked_.clear();  // what follows the router is not known before it has run
   for (auto& [up, down] : mlps) {
     require((up.size() == 1 || up.size() == 2) && !down.gated, "wrong number of products");
@@ -245,22 +256,36 @@ void Program::add_mixture(int input, int scores, std::vector<Mlp> mlps, int num_
   });
 }
 
-void Program::add_rotary(int qkv, RotaryLayer settings) {
+void Program::Attending::begin_step(std::span<const Segment> segments, size_t count) {
+  num_rows = static_cast<int>(count);
+  rotary.begin_step(segments);
+  attention.begin_step(segments);
+}
+
+Program::Attending& Program::attending(bool is_selected) {
+  if (is_selected && !selected_rows_) selected_rows_.emplace(runtime_, cache_);
+  return is_selected ? *selected_rows_ : all_rows_;
+}
+
+void Program::add_rotary(int qkv, RotaryLayer settings, bool is_selected) {
+  require(!is_selected || !settings.cache_layer, "the cache needs every row");
   Rows& rows = buffers_.at(qkv);
-  const int layer = rotary_.add_layer(std::move(settings), rows.width());
-  ops_.push_back([this, layer, &rows] {
-    require(rows.num_rows() == std::ssize(step_.tokens), "RoPE needs every row");
-    rotary_.apply(layer, rows);
+  Attending& own = attending(is_selected);
+  const int layer = own.rotary.add_layer(std::move(settings), rows.width());
+  ops_.push_back([layer, &own, &rows] {
+    require(rows.num_rows() == own.num_rows, "RoPE has other rows");
+    own.rotary.apply(layer, rows);
   });
 }
 
-void Program::add_attention(int queries, AttentionLayer settings, int output) {
+void Program::add_attention(int queries, AttentionLayer settings, int output, bool is_selected) {
   Rows &in = buffers_.at(queries), &out = buffers_.at(output);
-  const int layer = attention_.add_layer(std::move(settings), in.width(), out.width());
-  ops_.push_back([this, layer, &in, &out] {
-    require(in.num_rows() == std::ssize(step_.tokens), "attention needs every row");
+  Attending& own = attending(is_selected);
+  const int layer = own.attention.add_layer(std::move(settings), in.width(), out.width());
+  ops_.push_back([layer, &own, &in, &out] {
+    require(in.num_rows() == own.num_rows, "attention has other rows");
     out.resize(in.num_rows());
-    attention_.apply(layer, in, out);
+    own.attention.apply(layer, in, out);
   });
 }
 
@@ -282,12 +307,13 @@ void Program::add_selection(int input, int output) {
   });
 }
 
-void Program::set_head(int input, Linear head, int num_logits) {
+void Program::set_head(int input, Linear head, int num_logits, float scale) {
   head_input_ = &buffers_.at(input);
   require(num_logits <= vocab_size_ && (group_ || head.matrix.num_columns() == num_logits),
           "the head does not suit the embedding");
   check_columns({head.first_column, head.first_column + head.matrix.num_columns()}, num_logits);
   num_logits_ = num_logits;
+  logit_scale_ = scale;
   head_ = append(std::move(head), head_input_->width(), num_logits);
   link(linears_[*head_]);
   logits_ = Rows(vocab_size_);
@@ -390,8 +416,11 @@ void Program::run_ops() {
   // In order, since one copy's source may be a later copy's target.
   for (const auto& [source, target] : step_.page_copies) cache_.copy_page(source, target);
   for (const auto& [source, target] : step_.state_copies) copy_state(source, target);
-  rotary_.begin_step(step_.segments);
-  attention_.begin_step(step_.segments);
+  all_rows_.begin_step(step_.segments, step_.tokens.size());
+  if (selected_rows_) {
+    selected_segments_ = step_.selected_segments();
+    selected_rows_->begin_step(selected_segments_, step_.read_rows.size());
+  }
   for (const auto& op : ops_) op();
 }
 
@@ -437,6 +466,9 @@ std::vector<TokenScore> Program::read_logits() {
       const Segment& segment = *reading.segment;
       Sampler& sampler = samplers_[thread];
       TokenScore& score = scores[first + row];
+      if (const float scale = logit_scale_; scale != 1) {
+        for (float& logit : std::span(logits_.row(row), num_logits_)) logit *= scale;
+      }
       std::fill(logits_.row(row) + num_logits_, logits_.row(row) + vocab_size_, -kInfinity);
       if (is_sampled(reading)) {
         const int pick = reading.position - (segment.stop - segment.num_drafts);

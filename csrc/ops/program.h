@@ -38,23 +38,26 @@ class Program {
   void add_linear(int input, Linear linear, std::optional<int> residual, int output);
   // output = input * factor + any residual.
   void add_scale(int input, float factor, std::optional<int> residual, int output);
+  // Copies as many columns as the output has.
+  void add_split(int input, int first_column, int output);
   // output = input * activation(gates) + any residual. One column of gates serves a whole row.
   void add_gate(int input, int gates, Activation activation, std::optional<int> residual,
                 int output);
   void add_convolution(int input, Convolution layer, int output);
   void add_delta_rule(int qkv, int gates, DeltaRule layer, int output);
   void add_mixture(int input, int scores, std::vector<Mlp> mlps, int num_active, bool renormalizes,
-                   Columns inner_columns, Columns output_columns, std::optional<int> residual,
-                   int output);
+                   std::vector<float> gains, Columns inner_columns, Columns output_columns,
+                   std::optional<int> residual, int output);
   // Works in place, and leaves the queries at the start of each row.
-  void add_rotary(int qkv, RotaryLayer settings);
-  void add_attention(int queries, AttentionLayer settings, int output);
+  // With `is_selected`, this and the next get only the rows whose logits are read.
+  void add_rotary(int qkv, RotaryLayer settings, bool is_selected = false);
+  void add_attention(int queries, AttentionLayer settings, int output, bool is_selected = false);
   // Fills the other columns from the other ranks.
   void add_gather(int buffer, Columns own);
   // Keeps only the rows whose logits are read.
   void add_selection(int input, int output);
-  // Tokens from `num_logits` on can be read, but never predicted.
-  void set_head(int input, Linear head, int num_logits);
+  // Tokens from `num_logits` on can be read, but never predicted. `scale` multiplies the logits.
+  void set_head(int input, Linear head, int num_logits, float scale = 1);
 
   // From now on a step balances each matrix on its input, and calls `fill` before it multiplies.
   // That gets the product's number, counted in the order of adding.
@@ -74,6 +77,18 @@ class Program {
     int position;
   };
 
+  // What the layers of attention need to know of some of the step's rows.
+  struct Attending {
+    Attending(Runtime& runtime, const KvCache& cache)
+        : rotary(runtime, cache), attention(runtime, cache) {}
+    void begin_step(std::span<const Segment> segments, size_t count);
+
+    Rotary rotary;
+    Attention attention;
+    int num_rows = 0;
+  };
+
+  Attending& attending(bool is_selected);
   void check(const Segment& segment) const;
   void check_state(const Segment& segment) const;
   void check_page(int page) const;
@@ -92,8 +107,8 @@ class Program {
   RankGroup* group_;
   KvCache cache_;
   StatePool states_;
-  Rotary rotary_;
-  Attention attention_;
+  Attending all_rows_;
+  std::optional<Attending> selected_rows_;
   std::deque<Rows> buffers_;  // a deque, since ops hold references
   std::vector<std::function<void()>> ops_;
   std::deque<Linear> linears_;     // likewise
@@ -103,6 +118,7 @@ class Program {
   std::optional<int> head_;  // among the linears
   const Rows* head_input_ = nullptr;
   int vocab_size_ = 0, num_logits_ = 0, max_position_ = 1 << 24;
+  float logit_scale_ = 1;
   Rows logits_{0};
   LinearScratch scratch_;
   std::vector<Memory> delta_scratch_;
@@ -110,6 +126,7 @@ class Program {
 
   // The current step.
   Step step_;
+  std::vector<Segment> selected_segments_;
   std::vector<int32_t> words_;
   std::vector<Reading> readings_;
 };

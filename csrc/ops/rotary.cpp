@@ -7,6 +7,8 @@
 namespace lockstep {
 namespace {
 
+enum Role : size_t { kQuery, kKey, kValue };
+
 constexpr float kNoBias[kMaxHeadSize] = {};
 constexpr int kBlockPositions = 2 * kPageSize;  // whole pages, so that no two threads share one
 
@@ -27,10 +29,9 @@ int Rotary::add_layer(RotaryLayer settings, int width) {
   require(2 * std::ssize(rope.frequencies) <= size, "too many RoPE frequencies");
   require(rope.long_frequencies.empty() || rope.long_frequencies.size() == rope.frequencies.size(),
           "each RoPE frequency needs a long one");
-  for (std::vector<float>* gains : {&settings.query_gains, &settings.key_gains}) {
-    if (gains->empty()) continue;
-    require(std::ssize(*gains) == size, "wrong norm width");
-    gains->resize(round_up(size, kLanes));
+  for (std::vector<float>& gains : settings.gains) {
+    require(std::ssize(gains) == size, "wrong norm width");
+    gains.resize(round_up(size, kLanes));
   }
   const auto angles = std::ranges::find(angles_, rope, &Angles::rope);
   layers_.push_back({settings, num_kv_heads,
@@ -87,21 +88,24 @@ void Rotary::apply_block(const Layer& layer, const Block& block, int kv_head, Ro
   for (int position = block.start; position < block.stop; ++position) {
     const int row = block.first_row + position - block.start;
     const float* cos = layer.angles.rows.data() + static_cast<size_t>(row) * 2 * num_pairs;
-    const auto prepare = [&](float* head, const std::vector<float>& gains) {
-      if (!gains.empty()) {
-        kernels.normalize(head, {gains.data(), kNoBias, size, layer.epsilon, false}, head);
+    const auto prepare = [&](float* head, Role role) {
+      if (role < layer.gains.size()) {
+        const Norm norm{layer.gains[role].data(), kNoBias, size, layer.epsilon, false};
+        kernels.normalize(head, norm, head);
       }
-      kernels.rotate(head, cos, cos + num_pairs, num_pairs);
+      if (role != kValue) kernels.rotate(head, cos, cos + num_pairs, num_pairs);
     };
     for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
-      prepare(qkv.row(row) + head * size, layer.query_gains);
+      prepare(qkv.row(row) + head * size, kQuery);
     }
     if (!layer.cache_layer || position < block.segment->num_stored) continue;
     float* key = qkv.row(row) + (layer.num_heads + kv_head) * size;
-    prepare(key, layer.key_gains);
+    float* value = key + layer.num_kv_heads * size;
+    prepare(key, kKey);
+    prepare(value, kValue);
     const auto& pages = block.segment->pages[cache_.layer(*layer.cache_layer).group];
     cache_.store(kernels, pages[position / kPageSize], *layer.cache_layer, kv_head,
-                 position % kPageSize, key, key + layer.num_kv_heads * size);
+                 position % kPageSize, key, value);
   }
 }
 

@@ -22,8 +22,8 @@ struct RotaryLayer {
   int num_heads, head_size;        // of the queries
   std::optional<int> cache_layer;  // without one, there are only queries
   Rope rope = {};
-  // Unless empty, each query and key head passes an RMS norm with these weights, before RoPE.
-  std::vector<float> query_gains = {}, key_gains = {};
+  // The weights of an RMS norm before RoPE: for queries, keys and values, as far as there are any.
+  std::vector<std::vector<float>> gains = {};
   float epsilon = 0;
 };
 

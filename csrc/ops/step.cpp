@@ -2,6 +2,20 @@
 
 namespace lockstep {
 
+std::vector<Segment> Step::selected_segments() const {
+  std::vector<Segment> selected;
+  auto row = read_rows.begin();
+  int end_row = 0;
+  for (const Segment& segment : segments) {
+    end_row += segment.stop - segment.start;
+    for (int next = -1; row != read_rows.end() && *row < end_row; ++row) {
+      if (positions[*row] != next) selected.emplace_back(segment).start = positions[*row];
+      next = selected.back().stop = positions[*row] + 1;
+    }
+  }
+  return selected;
+}
+
 // Each list follows its length.
 void Step::write(std::vector<int32_t>& words) const {
   words.clear();

@@ -15,6 +15,8 @@ struct Step {
   std::span<const Segment> segments;       // ops need only their memory and positions
   Copies page_copies, state_copies;
 
+  // Returns the runs of `read_rows`, as segments with only their pages and positions.
+  std::vector<Segment> selected_segments() const;
   void write(std::vector<int32_t>& words) const;
   void read(std::span<const int32_t> words);
 

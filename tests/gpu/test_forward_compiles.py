@@ -159,6 +159,7 @@ def test_fp32_weights_and_caches_and_the_widest_heads_compile():
         for head_size in (64, 80, 128, 256):
             attend(head_size, dtype=F32)
         attend(256, 512)
+        attend(512)
 
     assert len(compiled(launch_all)) == 16
 
@@ -171,6 +172,7 @@ def test_fp32_weights_and_caches_and_the_widest_heads_compile():
         *[("neox", "float16"), ("qwen2-windowed", "bfloat16"), ("qwen3-moe-sparser", "bfloat16")],
         *[("gemma3", "bfloat16"), ("phi3-longrope", "bfloat16"), ("gpt-oss", "mxfp4")],
         *[("granite-moe", "bfloat16"), ("qwen3-next", "bfloat16")],
+        *[("gemma4", "bfloat16"), ("gemma4-moe", "bfloat16")],
     ],
 )
 def test_each_family_compiles_as_it_is_launched(small_model, variant, dtype):

@@ -9,7 +9,7 @@ import torch
 
 from lockstep.backends.cuda import tiles
 from lockstep.backends.cuda.batch import DIRECTORY_WORDS, PAGE_SIZE, Run
-from lockstep.backends.cuda.buffers import Buffers
+from lockstep.backends.cuda.buffers import Buffers, Reader
 from lockstep.backends.cuda.device import Device
 from lockstep.backends.cuda.kernels import attention, experts, matmul, mxfp4, pages, rope, rows
 from lockstep.graph.ops import Paged
@@ -108,23 +108,27 @@ class Layer:
     def __init__(self, head_size, window, has_sinks, dtype=torch.float16):
         self.size, self.window = head_size, window
         self.sinks = random(1, self.HEADS) if has_sinks else None
-        layers = [Paged(1, head_size, window)]
-        self.buffers = Buffers(layers, self.HEADS, Device(), dtype, 128, self.LENGTH)
+        self.reader = Reader(Paged(1, head_size, window), self.HEADS)
+        self.buffers = Buffers([self.reader], Device(), dtype, 128, self.LENGTH)
         self.pages = list(range(self.LENGTH // PAGE_SIZE))[::-1]
         self.buffers.take_pages(len(self.pages))
         self.qkv = random(0, self.LENGTH, self.HEADS + 2, head_size).half().float()
         keys_and_values = self.qkv[:, -2:].unflatten(0, (-1, PAGE_SIZE)).transpose(1, 2)
-        self.buffers.cache[0, self.pages, :, 0, :, :head_size] = keys_and_values.to(dtype)
+        self.cache[self.pages, :, 0, :, :head_size] = keys_and_values.to(dtype)
+
+    @property
+    def cache(self):
+        return self.buffers.pages_of(self.reader.memory)
 
     def attend(self, start, stop):
         """Returns the result, and how many tasks each kernel had: decode, prefill and merge."""
         buffers, count = self.buffers, stop - start
         words = buffers.layout.pack([Run([0] * count, [self.pages], start, start)], count)
         buffers.device.upload(words, buffers.words)
-        stored, qkv = (buffers.queries, buffers.cache[0]), self.qkv[start:stop].flatten(1)
+        stored, qkv = (*buffers.queries.values(), self.cache), self.qkv[start:stop].flatten(1)
         rope.rotate_and_store(qkv, None, 0.0, None, *buffers.slots, *stored, self.size, count)
         out = zeros(count, self.HEADS * self.size) + torch.nan
-        batch = buffers.words, buffers.directory(0, self.window)
+        batch = buffers.words, buffers.directory(self.reader)
         reach = self.size**-0.5, self.window, self.size
         attention.attend(*stored, self.sinks, *batch, out, buffers.partials, *reach, count)
         return out, words[1:DIRECTORY_WORDS:2].tolist()
@@ -192,7 +196,7 @@ def vast(*shape):
 def test_attention_reaches_pages_past_two_billion_elements():
     layer, first = Layer(16, None, False), 2**31 // (2 * PAGE_SIZE * 16)
     expected, _ = layer.attend(0, 20)
-    layer.buffers.cache = vast(1, first + len(layer.pages), 2, 1, PAGE_SIZE, 16)
+    layer.buffers.cache = vast(1, first + len(layer.pages), 2, PAGE_SIZE * 16)
     layer.pages = [first + page for page in layer.pages]
     assert same_bits(layer.attend(0, 20)[0], expected)
     assert layer.buffers.cache[0, layer.pages[0]].all()

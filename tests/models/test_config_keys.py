@@ -29,6 +29,9 @@ BASES = {
     "qwen3": _WINDOW | {"use_sliding_window": True, "max_window_layers": 1},
     "qwen3-moe": _WINDOW | {"use_sliding_window": True},
     "gemma3": _WINDOW | {"num_hidden_layers": 2, "sliding_window_pattern": 2, "rope_theta": 300},
+    "gemma4": _WINDOW,
+    "gemma4-moe": _WINDOW,
+    "gemma4-unified": _WINDOW,
     "phi3-longrope": _WINDOW
     | {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 10},
     "gpt-oss": _WINDOW,
@@ -146,7 +149,7 @@ def test_a_changed_key_is_applied_or_refused_by_name(tmp_path, variant):
             actual = ours(folder)
         except ModelError as error:
             # If the config no longer fits the weights, the tensor's name will do.
-            is_named = any(name in str(error) for name in (*path, ".weight", ".bias"))
+            is_named = any(name in str(error) for name in (*path, ".weight", ".bias", "_proj"))
             if not is_named and theirs(folder):
                 faults.append(f"{change} is refused by another name: {error}")
             continue

@@ -8,6 +8,8 @@ _SIZES = {"hidden_size": 48, "intermediate_size": 27, "n_embd": 27, "n_inner": 4
 _DELTA = {"num_hidden_layers": 2, "linear_num_value_heads": 4, "linear_value_head_dim": 36}
 _OWN_SIZES = {
     "gemma3": {"num_hidden_layers": 2, "sliding_window_pattern": 2, "sliding_window": 5},
+    "gemma4": {"sliding_window": 5, "num_attention_heads": 2},
+    "gemma4-moe": {"sliding_window": 5, "num_attention_heads": 4, "num_experts": 4},
     "gpt-oss": {"hidden_size": 32, "intermediate_size": 96, "sliding_window": 5},
     "smollm3-windowed": {"num_hidden_layers": 2, "no_rope_layers": [0, 1]},
     "qwen3.5": _DELTA,

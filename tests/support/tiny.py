@@ -91,6 +91,18 @@ _QWEN35 = _LLAMA | {
 }
 _SHARED_EXPERT = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 45}
 _SHARED_EXPERT |= {"shared_expert_intermediate_size": 50}
+_GEMMA4 = _LLAMA | {
+    "model_type": "gemma4_text",
+    "hidden_size": 72,
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "head_dim": 16,
+    "global_head_dim": 48,
+    "sliding_window": 70,
+    "final_logit_softcapping": 4.0,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+}
+_KEYS_ARE_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 
 
 def _with_rope(**parameters):
@@ -142,6 +154,13 @@ VARIANTS = {
     | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
     "gemma3": _GEMMA3,
     "gemma3-rescaled": _GEMMA3 | {"query_pre_attn_scalar": 100, "sliding_window_pattern": 2},
+    "gemma4": _GEMMA4
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 21},
+    "gemma4-moe": _GEMMA4
+    | _KEYS_ARE_VALUES
+    | {"hidden_size_per_layer_input": 0, "enable_moe_block": True}
+    | {"num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 45},
+    "gemma4-unified": _GEMMA4 | _KEYS_ARE_VALUES | {"model_type": "gemma4_unified_text"},
     "phi3": _PHI3 | {"sliding_window": 47},
     "phi3-longrope": _PHI3
     | {
@@ -185,15 +204,18 @@ def save(variant, folder, changes=None, **save_options):
         model = transformers.ImageGPTForCausalImageModeling(config)
     else:
         model = transformers.AutoModelForCausalLM.from_config(config)
-    for name, weight in model.named_parameters():
+    scalars = [pair for pair in model.named_buffers() if pair[0].endswith("layer_scalar")]
+    for name, weight in [*model.named_parameters(), *scalars]:
         integers = np.random.RandomState(zlib.crc32(name.encode())).randint(
             -3000, 3001, weight.shape
         )
-        is_gain = weight.ndim == 1 and name.endswith("weight")
+        is_gain = weight.ndim == 1 and name.endswith(("weight", "scale", "scalar"))
         if name.endswith(("sinks", "experts.gate_up_proj")) and config.model_type == "gpt_oss":
             integers *= 4  # so that some pass the cap of 7
         adds_one = config.model_type.startswith(("gemma3", "qwen3_5", "qwen3_next"))
         values = integers / 2**14 + (is_gain and (not adds_one or "linear_attn" in name))
+        if name.endswith("q_norm.weight") and config.model_type.startswith("gemma4"):
+            values /= 4  # since nothing else scales its scores
         if name.endswith("A_log"):  # so that some heads forget within tokens, and others slowly
             values = integers / 2**10 - 3
         weight.data = torch.from_numpy(values).float().to(dtype)

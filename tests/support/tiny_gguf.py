@@ -11,7 +11,7 @@ import transformers
 from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 
-from support import tiny_delta
+from support import tiny_delta, tiny_gemma4
 
 _ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
@@ -22,6 +22,8 @@ _ARCHITECTURES = {
     "qwen3": gguf.MODEL_ARCH.QWEN3,
     "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
     "gemma3_text": gguf.MODEL_ARCH.GEMMA3,
+    "gemma4_text": gguf.MODEL_ARCH.GEMMA4,
+    "gemma4_unified_text": gguf.MODEL_ARCH.GEMMA4,
     "phi3": gguf.MODEL_ARCH.PHI3,
     "gpt_oss": gguf.MODEL_ARCH.GPT_OSS,
     "granite": gguf.MODEL_ARCH.GRANITE,
@@ -70,6 +72,8 @@ def save(folder, path, encode=None, *, metadata=(), edit=None, **writer_options)
     tensors = _rope_divisors(config)
     if hasattr(config, "linear_num_key_heads"):
         tensors |= tiny_delta.take_tensors(arrays, config)
+    if config.model_type.startswith("gemma4"):
+        tensors |= tiny_gemma4.take_tensors(arrays, config)
     for name, array in _stack_experts(_split_experts(arrays)).items():
         name = names.get_name(name.replace("sinks", "sinks.weight"), (".weight", ".bias"))
         tensors[name] = np.ascontiguousarray(_reorder(name, array, config))
@@ -111,6 +115,8 @@ def _settings(config):
             "feed_forward_length": config.n_inner or 4 * config.n_embd,
             "attention.layer_norm_epsilon": config.layer_norm_epsilon,
         }
+    if config.model_type.startswith("gemma4"):
+        return settings | tiny_gemma4.settings(config)
     rope, head_size = config.rope_parameters, _head_size(config)
     rope = rope.get("full_attention", rope)
     settings |= {
@@ -211,6 +217,8 @@ def _stack_experts(arrays):
 
 
 def _reorder(name, floats, config):
+    if config.model_type.startswith("gemma4"):
+        return floats
     size, rows = _head_size(config), np.arange(len(floats))
     if config.model_type == "gpt2":
         return floats.T if name.startswith("blk.") else floats

@@ -68,6 +68,8 @@ def ranks():
         ("qwen3-moe", "q4", 3),
         ("gemma3", "stored", 2),
         ("granite-moe", "q4", 2),
+        ("gemma4", "q4", 3),
+        ("gemma4-moe", "stored", 2),
         ("qwen3.5-moe", "q4", 2),
         ("qwen3-next", "stored", 4),
         ("smollm3-windowed", "q8", 3),

@@ -57,11 +57,16 @@ class StoredWeights:
 
     def vector(self, vector: Vector) -> NDArray[np.float32]:
         """Returns the values that the model uses. A convolution's are [taps, channels], flat."""
+        if vector.form == "1":
+            return np.ones(vector.size, np.float32)
         shape = (vector.size, vector.num_taps) if vector.num_taps > 1 else (vector.size,)
         stored = _take_floats(self._tensors.get(vector.module + vector.suffix, shape)).T.ravel()
         if vector.form == "-exp(w)":
             return np.array([-exact.exp(min(x, _MAX_LOG)) for x in stored.tolist()], np.float32)
         return stored + np.float32(1) if vector.form == "1 + w" else stored
+
+    def scalar(self, factor: float | Vector) -> float:
+        return float(self.vector(factor)[0]) if isinstance(factor, Vector) else factor
 
     def _get(self, part: Part, suffix: str, shape: tuple[int, ...]) -> Tensor:
         if part.expert is None:

@@ -33,7 +33,7 @@ def fuse(graph: Graph) -> Graph:
 
     def fused(op: Op) -> Op:
         match op:
-            case Scale(Embed(scale=1, positions=None) as tokens, factor):
+            case Scale(Embed(scale=1, positions=None) as tokens, float() | int() as factor):
                 return changed(tokens, scale=factor)
             case Add(Embed(positions=None) as tokens, Embed(table, by_position=True, scale=1)):
                 return changed(tokens, positions=table)
@@ -53,7 +53,7 @@ def fuse(graph: Graph) -> Graph:
 
 
 class _Heads(NamedTuple):
-    """Queries or keys, traced back through RoPE and a norm on each head."""
+    """Queries, keys or values, traced back through RoPE and a norm on each head."""
 
     source: Op
     gains: tuple[Vector, ...]
@@ -78,11 +78,14 @@ def _fuse_attention(op: Attend, stores: dict[Op, RotateAndStore]) -> Op:
         queries = RotateAndStore(q.source, heads, size, q.gains, q.epsilon, q.rope, None)
         return changed(op, queries=queries, cache=stores[store])
     assert isinstance(store, Store)
-    k = _trace(store.keys, size)
-    qkv = _whole_of([q.source, k.source, store.values])
+    k, v = _trace(store.keys, size), _trace(store.values, size)
+    qkv = _whole_of([q.source, k.source, v.source])
     if qkv is None or (q.epsilon, q.rope) != (k.epsilon, k.rope):
         return op
-    both = RotateAndStore(qkv, heads, size, q.gains + k.gains, q.epsilon, q.rope, store.memory)
+    if v.rope or (v.gains and v.epsilon != k.epsilon):
+        return op
+    gains = q.gains + k.gains + v.gains
+    both = RotateAndStore(qkv, heads, size, gains, q.epsilon, q.rope, store.memory)
     stores[store] = both
     return changed(op, queries=both, cache=both)
 

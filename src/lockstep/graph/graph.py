@@ -29,6 +29,7 @@ class Graph:
     max_context: int
     # Other spellings of the tensors' names: if a name is absent, each (old, new) is tried in it.
     renames: tuple[tuple[str, str], ...] = ()
+    ignored: tuple[str, ...] = ()  # modules that a checkpoint may hold, and the model never uses
     kv_dtype: str = "f16"  # the default
     layout: Layout | None = None  # if the family's ids are not text
     windows: tuple[int | None, ...] = (None,)  # of each KV cache group; see `memory.py`
@@ -63,13 +64,24 @@ class Graph:
         """Returns the op of each layer in which a token meets the earlier ones."""
         return [op for op in self.ops if isinstance(op, Attend | Scan)]
 
+    @cached_property
+    def body(self) -> set[Op]:
+        """Returns the ops of a fused graph that later tokens depend on, so every row needs them."""
+        writers = (x for x in self.mixers if not (isinstance(x, Attend) and x.shares_cache))
+        return set(ancestors(writers))
+
     @property
     def small_matrices(self) -> set[Matrix]:
         return {op.matrix for op in self.all(Linear) if op.is_small}
 
     @cached_property
     def embedding(self) -> Matrix:
-        return next(op.table for op in self.all(Embed) if not op.by_position)
+        return self.tables[0]
+
+    @property
+    def tables(self) -> list[Matrix]:
+        """Returns the matrices in which tokens are looked up, the embedding first."""
+        return [op.table for op in self.all(Embed) if not op.by_position]
 
     @property
     def vocab_size(self) -> int:

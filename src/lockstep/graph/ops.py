@@ -59,7 +59,7 @@ class Op:
     def __add__(self, other: "Op") -> "Op":
         return Add(self, other)
 
-    def __mul__(self, factor: float) -> "Op":
+    def __mul__(self, factor: float | Vector) -> "Op":
         return self if factor == 1 else Scale(self, factor)
 
 
@@ -107,6 +107,11 @@ class Head(Op):
 
     x: Op
     matrix: Matrix
+    cap: float | None = None  # if set, they are `cap * tanh(x @ matrix)`
+
+    @property
+    def activation(self) -> str:
+        return "tanh" if self.cap else "identity"
 
     @property
     def width(self) -> int:
@@ -151,7 +156,7 @@ class Scale(Op):
     """Computes `x * factor + residual`."""
 
     x: Op
-    factor: float
+    factor: float | Vector  # a vector of one value
     residual: Op | None = None  # fused
 
 
@@ -201,7 +206,7 @@ class RotateAndStore(Op):
     x: Op
     heads: range  # this rank's query heads
     head_size: int
-    gains: tuple[Vector, ...]  # of RMS norms, if any: on the queries, then on the keys
+    gains: tuple[Vector, ...]  # of RMS norms, if any: on queries, then keys, then perhaps values
     epsilon: float
     rope: Rope | None
     memory: Paged | None
@@ -220,6 +225,11 @@ class Attend(Op):
     def memory(self) -> Paged:
         assert self.cache.memory
         return self.cache.memory
+
+    @property
+    def shares_cache(self) -> bool:
+        """In a fused graph, returns whether it only reads what an earlier layer stored."""
+        return self.queries is not self.cache
 
     @property
     def width(self) -> int:
@@ -288,6 +298,7 @@ class Experts(Op):
     ups: tuple[Matrix, ...]
     activation: str
     downs: tuple[Matrix, ...]
+    gains: Vector | None = None  # a factor on each expert's result
     residual: Op | None = None  # fused
 
     @property

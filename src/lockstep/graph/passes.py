@@ -1,9 +1,9 @@
 """Takes a family's graph to the one that back ends run, whatever their device."""
 
 from lockstep.graph.fusion import fuse
-from lockstep.graph.graph import Graph, ancestors, changed, rewired
+from lockstep.graph.graph import Graph, changed, rewired
 from lockstep.graph.memory import group_layers
-from lockstep.graph.ops import Op, Rope, Rotate, Select
+from lockstep.graph.ops import Attend, Op, Rope, Rotate, Select
 
 
 def prepare(graph: Graph, context: int) -> Graph:
@@ -23,10 +23,14 @@ def _drop_long_rope(graph: Graph, context: int) -> Graph:
 
 
 def _select_rows(graph: Graph) -> Graph:
-    """Runs all that follows the last mixer on only the rows whose logits are wanted."""
-    body = set(ancestors(graph.mixers))
-    new: dict[Op, Op] = {op: Select(op) for op in body}
+    """Runs all but the body on only the rows whose logits are wanted.
+
+    That is the rest of the last layer that keeps anything, and any layers that share its keys.
+    """
+    new: dict[Op, Op] = {op: Select(op) for op in graph.body}
     for op in graph.ops:
-        if op not in body:
+        if isinstance(op, Attend) and op not in graph.body:
+            new[op] = changed(op, queries=new[op.queries])
+        elif op not in graph.body:
             new[op] = rewired(op, new)
     return graph.with_head(new[graph.head])

@@ -9,11 +9,11 @@ def choose_formats(graph: Graph, wanted: str) -> dict[Matrix, str]:
     """Returns the format of each matrix that does not stay as it is stored."""
     small = graph.small_matrices  # a little error in a router picks another expert
     formats = {matrix: wanted for matrix in graph.matrices if matrix not in small}
-    for embed in graph.all(Embed):  # a table takes no time, so only q4 is worth its error
+    for embed in graph.all(Embed):
         if embed.positions:
             del formats[embed.positions]
-        if wanted != "q4" and not graph.is_tied:
-            del formats[embed.table]
+    if wanted != "q4" and not graph.is_tied:  # a lookup takes no time, so only q4 is worth an error
+        del formats[graph.embedding]
     if wanted == "q4":  # the head's errors go straight into the logits
         formats[graph.head.matrix] = "q6"
     return formats

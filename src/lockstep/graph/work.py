@@ -1,10 +1,11 @@
 """The pass that counts the arithmetic of a forward pass, in multiply-adds."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
-from lockstep.graph.graph import Graph, ancestors
+from lockstep.graph.graph import Graph
 from lockstep.graph.ops import Attend, Op
 
 
@@ -13,12 +14,12 @@ class Work:
     per_token: int  # the matrices that every token passes
     per_key: int  # attention, for each key that a token sees in all layers
     windows: tuple[int | None, ...]  # of each layer
-    per_reading: int  # the last layer's rest and the head, for a token whose logits are wanted
+    per_reading: int  # the matrices after the body, for a token whose logits are wanted
 
     @classmethod
     def of(cls, graph: Graph) -> Self:
         attends = graph.all(Attend)
-        per_token = _count_weights(ancestors(graph.mixers))
+        per_token = _count_weights(graph.body)
         return cls(
             per_token=per_token,
             per_key=sum(2 * op.width for op in attends),
@@ -36,5 +37,5 @@ class Work:
         return total / len(self.windows)
 
 
-def _count_weights(ops: list[Op]) -> int:
+def _count_weights(ops: Iterable[Op]) -> int:
     return sum(matrix.num_weights for op in ops for matrix in op.active_matrices)

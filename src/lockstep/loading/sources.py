@@ -69,10 +69,12 @@ class Source(TextSource):
                 raise ModelError(f"the weights are damaged: {tensor.name} holds NaN or infinity")
 
     def _check_all_used(self) -> None:
+        ignored = {self.tensors.find(f"{module}.weight") for module in self.graph.ignored}
+        unused = self.tensors.unused - ignored
         if not self.is_gguf:
             config = Config("config.json", self.config)
-            refuse_unused(self.tensors.unused, config, len(self.graph.mixers))
-        elif unused := self.tensors.unused:  # there, a tensor's presence is what says to apply it
+            refuse_unused(unused, config, len(self.graph.mixers))
+        elif unused:  # there, a tensor's presence is what says to apply it
             raise ModelError(f"the model has {min(unused)}, which Lockstep does not support")
 
 

@@ -24,7 +24,7 @@ from lockstep.graph.ops import (
     Split,
     Store,
 )
-from lockstep.graph.weights import Matrix, Part, Vector, runs_of, single
+from lockstep.graph.weights import Matrix, Part, Vector, ones, runs_of, single
 from lockstep.models.rope import read_rope
 from lockstep.models.settings import MAX_LAYERS, Heads, read_activation, read_heads
 
@@ -54,8 +54,9 @@ def attend(
     scale: float | None = None,
     window: int | None = None,
     head_norm: Callable[[Op, str], Op] | None = None,
+    value_norm: Callable[[Op], Op] | None = None,
     sinks: Vector | None = None,
-) -> Op:
+) -> Attend:
     """Attends with the queries, keys and values that lie side by side in `qkv`.
 
     `head_norm` is called on the queries with "q", and on the keys with "k".
@@ -63,7 +64,9 @@ def attend(
     keys_start, values_start = heads.query_width, heads.query_width + heads.kv_width
     q: Op = Split(qkv, range(keys_start))
     k: Op = Split(qkv, range(keys_start, values_start))
-    v = Split(qkv, range(values_start, qkv.width))
+    v: Op = Split(qkv, range(values_start, qkv.width))
+    if value_norm:
+        v = value_norm(v)
     if head_norm:
         q, k = head_norm(q, "q"), head_norm(k, "k")
     if rope:
@@ -86,8 +89,8 @@ class Decoder:
         self.max_context = config.size("max_position_embeddings", 2048)
         num_layers = config.size("num_hidden_layers", limit=MAX_LAYERS)
         self.layers = [f"model.layers.{index}" for index in range(num_layers)]
-        self._activation = activation or read_activation(config, "hidden_act", "silu")
-        self._epsilon = config.positive("rms_norm_eps", 1e-6)
+        self.activation = activation or read_activation(config, "hidden_act", "silu")
+        self.epsilon = config.positive("rms_norm_eps", 1e-6)
         self._attention_bias = config.flag("attention_bias", False)
         self._mlp_bias = config.flag("mlp_bias", False)
         self._embedding = single("model.embed_tokens", config.size("vocab_size"), self.width)
@@ -102,7 +105,11 @@ class Decoder:
 
     def rms_norm(self, x: Op, module: str, size: int | None = None) -> Op:
         gains = Vector(module, size or x.width, form="1 + w" if self._norms_add_one else "w")
-        return Norm(x, gains, self._epsilon)
+        return Norm(x, gains, self.epsilon)
+
+    def plain_norm(self, x: Op, size: int) -> Op:
+        """Applies an RMS norm that has no weights."""
+        return Norm(x, ones(size), self.epsilon)
 
     def attention(
         self,
@@ -138,7 +145,9 @@ class Decoder:
 
         norm = qk_norm if has_qk_norm else None
         sinks = Vector(f"{module}.sinks", heads.num_queries, suffix="") if has_sinks else None
-        mixed = attend(qkv, heads, rope, scale=scale, window=window, head_norm=norm, sinks=sinks)
+        mixed: Op = attend(
+            qkv, heads, rope, scale=scale, window=window, head_norm=norm, sinks=sinks
+        )
         if has_gate:
             mixed = Gate(mixed, Linear(x, Matrix((gate,), x.width, has_bias)), "sigmoid")
         return linear(mixed, f"{module}.o_proj", self.width, self._attention_bias)
@@ -151,26 +160,34 @@ class Decoder:
         up, down = self.mlp_weights(module, inner_width, self._mlp_bias)
         if is_fused:
             up = replace(up, parts=(Part(f"{module}.gate_up_proj", up.num_outputs),))
-        return Linear(Activate(Linear(x, up), self._activation, gated=True), down)
+        return Linear(Activate(Linear(x, up), self.activation, gated=True), down)
 
     def experts(
-        self, x: Op, scores: Op, mlps: list[MlpWeights], num_active: int, renormalizes: bool = True
+        self,
+        x: Op,
+        scores: Op,
+        mlps: list[MlpWeights],
+        num_active: int,
+        renormalizes: bool = True,
+        gains: Vector | None = None,
     ) -> Op:
         ups, downs = tuple(replace(up, gated=True) for up, _ in mlps), tuple(x.down for x in mlps)
-        return Experts(x, scores, num_active, renormalizes, ups, self._activation, downs)
+        return Experts(x, scores, num_active, renormalizes, ups, self.activation, downs, gains)
 
     def mlp_weights(self, module: str, inner_width: int, has_bias: bool = False) -> MlpWeights:
         up = Part(f"{module}.gate_proj", inner_width), Part(f"{module}.up_proj", inner_width)
         down = single(f"{module}.down_proj", self.width, inner_width, has_bias)
         return MlpWeights(Matrix(up, self.width, has_bias), down)
 
-    def predict(self, x: Op, renames: tuple[tuple[str, str], ...] = ()) -> Graph:
-        """Ends the model with its output head."""
+    def predict(
+        self, x: Op, renames: tuple[tuple[str, str], ...] = (), cap: float | None = None
+    ) -> Graph:
+        """Ends the model with its output head. `cap` is a soft limit on the size of a logit."""
         renames += (("model.", ""),)
         head = single("lm_head", self._embedding.num_outputs, self.width)
         if self._config.flag("tie_word_embeddings", False):  # saved under either of the two names
             head, renames = self._embedding, (*renames, ("model.embed_tokens.", "lm_head."))
-        return Graph(Head(x, head), self.max_context, renames)
+        return Graph(Head(x * (1 / (cap or 1)), head, cap), self.max_context, renames)
 
 
 def stacked_experts(up: str, down: str, count: int, width: int, inner: int) -> list[MlpWeights]:

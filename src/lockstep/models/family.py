@@ -35,6 +35,7 @@ class Family:
     build: Callable[[Config], Graph]
     gguf: GgufMap | None = None
     quant_method: str | None = None  # of a `quantization_config` that it reads
+    reads_per_layer: bool = False  # whether it reads `per_layer_config`
 
 
 @functools.cache
@@ -48,7 +49,7 @@ def all_families() -> dict[str, Family]:
 def build_graph(config: Config) -> Graph:
     """Returns the graph that a `config.json` describes."""
     family = all_families()[config.choice("model_type", all_families())]
-    check_common(config)
+    check_common(config, family.reads_per_layer)
     if "quantization_config" in config:
         method = config.section("quantization_config").values.get("quant_method", "another tool")
         if method != family.quant_method:

@@ -89,6 +89,18 @@ def read_global_and_local_rope(
     return replace(far, stretched_context=0), replace(near, stretched_context=0)
 
 
+def read_proportional_rope(settings: Config, head_size: int) -> Rope:
+    """Turns the fastest of a whole head's pairs, and leaves the others still."""
+    whole = Config(
+        settings.filename, {"rope_type": "linear", "factor": settings.positive("factor", 1)}
+    )
+    pairs = make_rope(whole, head_size, head_size, settings.positive("rope_theta"), 0).frequencies
+    if (share := settings.positive("partial_rotary_factor", 1)) > 1:
+        raise ModelError(f"partial_rotary_factor in {settings.filename} is over 1")
+    num_turned = int(share * head_size // 2)
+    return Rope(pairs[:num_turned] + (0.0,) * (len(pairs) - num_turned))
+
+
 def make_rope(settings: Config, size: int, head_size: int, theta: float, max_context: int) -> Rope:
     """Turns `size` dimensions of each head, with the scaling that `settings` describe."""
     if size % 2 or size > min(head_size, MAX_ROTATED) or theta <= 1:

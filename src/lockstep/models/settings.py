@@ -35,23 +35,25 @@ class Heads(NamedTuple):
         return self.num_kv * self.size
 
 
-def check_common(config: Config) -> None:
+def check_common(config: Config, reads_per_layer: bool) -> None:
     """Refuses the keys by which transformers changes a model of any family."""
     config.refuse_null("is_causal")
     config.require("is_causal", True)
     config.require("is_encoder_decoder", False)
     config.require("configuration_files", None)  # which would stand in for this one
-    if config.values.get("per_layer_config"):
+    if config.values.get("per_layer_config") and not reads_per_layer:
         config.require("per_layer_config", None)
     if config.values.get("transformers_weights") != "model.safetensors.index.json":
         config.require("transformers_weights", "model.safetensors")
 
 
-def read_text_config(config: Config, model_type: str, is_tied: bool) -> Config:
+def read_text_config(
+    config: Config, model_type: str, is_tied: bool, reads_per_layer: bool = False
+) -> Config:
     """Returns the text model's part of the config of a model that also reads images."""
     text = config.section("text_config")
     text.require("model_type", model_type)
-    check_common(text)
+    check_common(text, reads_per_layer)
     is_tied = config.flag("tie_word_embeddings", is_tied)
     return text.with_values(model_type=model_type, tie_word_embeddings=is_tied)
 

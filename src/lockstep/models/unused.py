@@ -14,7 +14,7 @@ _SPARE = re.compile(
         |[qkv]_scale|kv_scale)$
     # what reads images or sound, or another model's output
     | \b(vision_tower|vision_model|visual|audio_tower|multi_modal_projector|mm_projector
-        |crossattention|ln_cross_attn)\.
+        |embed_vision|embed_audio|vision_embedder|crossattention|ln_cross_attn)\.
     # heads for later tokens (MTP), and for training
     | \b(mtp|mtp_layers|medusa_head|v_head|value_head|multiple_choice_head)\.
     """,

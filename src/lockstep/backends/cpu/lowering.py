@@ -13,7 +13,7 @@ from lockstep.graph import ops
 from lockstep.graph.buffers import assign_buffers
 from lockstep.graph.graph import Graph
 from lockstep.graph.memory import layers_of, recurrent_layers
-from lockstep.graph.weights import Matrix
+from lockstep.graph.weights import Matrix, ones
 
 
 def cache_layers(graph: Graph) -> list[_native.CacheLayer]:
@@ -44,6 +44,7 @@ class Lowering:
         self._offsets = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
         if sizes:
             program.add_states(num_states, sum(sizes.values()))
+        self._body = graph.body
         for op in graph.ops:
             KERNELS[type(op)](self, op)
 
@@ -59,7 +60,11 @@ class Lowering:
         self._program.add_norm(self._buffers[op.x], *settings, *self._ending(op))
 
     def scale(self, op: ops.Scale) -> None:
-        self._program.add_scale(self._buffers[op.x], op.factor, *self._ending(op))
+        factor = self._stored.scalar(op.factor)
+        self._program.add_scale(self._buffers[op.x], factor, *self._ending(op))
+
+    def split(self, op: ops.Split) -> None:
+        self._program.add_split(self._buffers[op.x], op.columns.start, self._buffers[op])
 
     def gate(self, op: ops.Gate) -> None:
         inputs = self._buffers[op.x], self._buffers[op.gates]
@@ -79,16 +84,16 @@ class Lowering:
         ]
         inputs = self._buffers[op.x], self._buffers[op.scores]
         columns = _columns(op.ups[0].columns), _columns(op.downs[0].columns)
+        gains = self._stored.vector(op.gains or ones(len(mlps))).tolist()
         routing = op.num_active, op.renormalizes
-        self._program.add_mixture(*inputs, mlps, *routing, *columns, *self._ending(op))
+        self._program.add_mixture(*inputs, mlps, *routing, gains, *columns, *self._ending(op))
 
     def rotate_and_store(self, op: ops.RotateAndStore) -> None:
         layer = _native.RotaryLayer(len(op.heads), op.head_size, self._layers.get(op))
         if rope := op.rope:
             layer.rope = _native.Rope(rope.frequencies, rope.amplitude, rope.long_frequencies)
-        if gains := [self._stored.vector(x).tolist() for x in op.gains]:
-            layer.query_gains, layer.key_gains, layer.epsilon = gains[0], gains[-1], op.epsilon
-        self._program.add_rotary(self._buffers[op], layer)
+        layer.gains, layer.epsilon = [self._stored.vector(x).tolist() for x in op.gains], op.epsilon
+        self._program.add_rotary(self._buffers[op], layer, is_selected=op not in self._body)
 
     def attend(self, op: ops.Attend) -> None:
         layer = _native.AttentionLayer(len(op.heads), self._layers[op.cache], op.scale)
@@ -97,7 +102,8 @@ class Lowering:
             layer.window = op.memory.window
         if op.sinks:
             layer.sinks = self._stored.vector(op.sinks)[op.heads].tolist()
-        self._program.add_attention(self._buffers[op.queries], layer, self._buffers[op])
+        queries, output = self._buffers[op.queries], self._buffers[op]
+        self._program.add_attention(queries, layer, output, is_selected=op not in self._body)
 
     def convolve(self, op: ops.Convolve) -> None:
         taps, activation = self._stored.vector(op.taps), _native.Activation[op.activation]
@@ -117,7 +123,8 @@ class Lowering:
         self._program.add_selection(self._buffers[op.x], self._buffers[op])
 
     def head(self, op: ops.Head) -> None:
-        self._program.set_head(self._buffers[op.x], self._linears(op.matrix)[0], op.width)
+        (linear,) = self._linears(op.matrix, op.activation)
+        self._program.set_head(self._buffers[op.x], linear, op.width, op.cap or 1)
 
     def _ending(
         self, op: ops.Norm | ops.Scale | ops.Gate | ops.Linear | ops.Experts
@@ -148,6 +155,7 @@ KERNELS: dict[type[ops.Op], Callable[[Lowering, Any], None]] = {
     ops.Embed: Lowering.embed,
     ops.Norm: Lowering.norm,
     ops.Scale: Lowering.scale,
+    ops.Split: Lowering.split,
     ops.Gate: Lowering.gate,
     ops.Linear: Lowering.linear,
     ops.Experts: Lowering.experts,

@@ -111,11 +111,11 @@ class PackedWeights:
             else:
                 for matrix in hits:
                     self._clear(matrix)
-                embedding = self._graph.embedding
-                if self._graph.is_tied:
-                    self._fill(runtime, embedding)  # looked up first, and multiplied last
-                elif embedding in calibrated:
-                    fill(embedding)
+                for table in self._graph.tables:
+                    if table == self._graph.head.matrix:
+                        self._fill(runtime, table)  # looked up first, and multiplied last
+                    elif table in calibrated:
+                        fill(table)
                 calibrate(fill)
         if entries := {key: matrix for matrix in made if (key := self._cache_key(matrix))}:
             self._tensors.check_unchanged()

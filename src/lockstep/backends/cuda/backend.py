@@ -11,7 +11,7 @@ import triton
 
 from lockstep.backends.cuda import tiles
 from lockstep.backends.cuda.batch import PAGE_SIZE, Run
-from lockstep.backends.cuda.buffers import Buffers
+from lockstep.backends.cuda.buffers import Buffers, Reader
 from lockstep.backends.cuda.foresight import Foresight
 from lockstep.backends.cuda.lowering import KERNELS, state_sizes
 from lockstep.backends.cuda.memory import check_weights_fit, count_pages, refusing_overflow
@@ -33,7 +33,6 @@ from lockstep.engine.limits import EXTRA_PLACES, MAX_RUNNING
 from lockstep.engine.plan import Costs, Plan, Segment
 from lockstep.engine.request import TokenScore
 from lockstep.graph.graph import Graph
-from lockstep.graph.memory import layers_of
 from lockstep.graph.ops import Attend
 from lockstep.graph.sharding import shard
 from lockstep.graph.work import Work
@@ -76,10 +75,8 @@ class CudaBackend:
 
         with refusing_overflow(options):
             weights.load(self._device)
-            layers, heads = [*layers_of(own).values()], own.all(Attend)[0].heads
-            buffers = Buffers(
-                layers, len(heads), self._device, FLOAT_TYPES[kv_dtype], max_rows, context
-            )
+            readers = [Reader(op.memory, len(op.heads)) for op in own.all(Attend)]
+            buffers = Buffers(readers, self._device, FLOAT_TYPES[kv_dtype], max_rows, context)
             self._runner = Runner(own, weights, buffers, team)
             self._max_read_rows = buffers.max_read_rows
             self._sampler = Sampler(graph.vocab_size, buffers.max_read_rows, self._device.place)

@@ -10,10 +10,11 @@ The first two have fixed places and the rest is found from them, so one graph se
 """
 
 from array import array
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
@@ -37,11 +38,29 @@ class Run(NamedTuple):
     state: StateUse | None = None
 
 
+def select_runs(runs: Sequence[Run], rows: Sequence[int]) -> list[Run]:
+    """Returns some rows of a step as runs of their own, which store nothing."""
+    first_rows = [*accumulate((len(run.token_ids) for run in runs), initial=0)]
+    selected: list[Run] = []
+    last = None
+    for row in rows:
+        index = bisect_right(first_rows, row) - 1
+        if last != (index, row - 1):
+            run = runs[index]
+            start, stop = run.start + row - first_rows[index], run.start + len(run.token_ids)
+            selected.append(Run([], run.pages, start, stop, run.is_long))
+        selected[-1].token_ids.append(0)
+        last = index, row
+    return selected
+
+
 class View(NamedTuple):
     """What some layers see of the KV cache."""
 
     cache_group: int
     window: int | None
+    group: int  # query heads for each KV head
+    num_lanes: int  # programs for each task
 
 
 class _Task(NamedTuple):
@@ -79,8 +98,6 @@ _PAGES_WORD = _Task._fields.index("pages")
 @dataclass(frozen=True)
 class BatchLayout:
     views: tuple[View, ...]  # each once
-    group: int  # query heads for each KV head
-    num_lanes: int  # programs for each task
     decode: tiles.QueryTile
     prefill: tiles.QueryTile
     max_partials: int
@@ -99,7 +116,8 @@ class BatchLayout:
         return 4 + self.num_cache_groups
 
     def count_words(self, max_runs: int, max_pages_of_run: int) -> int:
-        max_whole = max_runs + self.max_rows * self.group // self.prefill.queries
+        group = max(view.group for view in self.views)
+        max_whole = max_runs + self.max_rows * group // self.prefill.queries
         max_tasks = max_whole + self.max_partials + self.max_partials // 2  # parts and merges
         view_words = max_runs * max_pages_of_run + max_tasks * TASK_WORDS
         state_words = max_runs * (STATE_WORDS + 4) + 2 * self.max_rows  # a save for each page
@@ -115,13 +133,13 @@ class BatchLayout:
         words = array("i", [0] * self.first_row_word)
         self._pack_rows(words, runs, num_rows)
         directories = array("i")
-        tasks: dict[int | None, list[NDArray[np.int32]]] = {}  # which groups of one window share
-        for cache_group, window in self.views:
-            if window not in tasks:
-                by_kernel = self._share_out(self._whole_tasks(runs, window))
-                tasks[window] = [np.fromiter(chain.from_iterable(x), np.int32) for x in by_kernel]
-            tables = self._pack_pages(words, runs, cache_group, window)
-            for own in map(np.copy, tasks[window]):
+        tasks: dict[View, list[NDArray[np.int32]]] = {}  # which like cache groups share
+        for view in self.views:
+            if (kind := view._replace(cache_group=0)) not in tasks:
+                by_kernel = self._share_out(self._whole_tasks(runs, view), view.num_lanes)
+                tasks[kind] = [np.fromiter(chain.from_iterable(x), np.int32) for x in by_kernel]
+            tables = self._pack_pages(words, runs, view.cache_group, view.window)
+            for own in map(np.copy, tasks[kind]):
                 own[_PAGES_WORD::TASK_WORDS] = tables[own[_PAGES_WORD::TASK_WORDS]]
                 directories.extend((len(words), len(own) // TASK_WORDS))
                 words.frombytes(own.tobytes())
@@ -172,20 +190,22 @@ class BatchLayout:
             words.fromlist(run.pages[cache_group][first:end])
         return np.array(starts, np.int32)
 
-    def _whole_tasks(self, runs: Sequence[Run], window: int | None) -> list[_Task]:
+    def _whole_tasks(self, runs: Sequence[Run], view: View) -> list[_Task]:
         """Returns the tasks with the longest first, so that none is left running alone."""
         tasks, base, size = [], 0, self.prefill.queries
         for index, run in enumerate(runs):
-            num_queries = len(run.token_ids) * self.group
+            num_queries = len(run.token_ids) * view.group
             for first in range(0, num_queries, size):
-                count, position = min(size, num_queries - first), run.start + first // self.group
-                end_key = run.start + (first + count - 1) // self.group + 1
-                first_key = max(0, position + 1 - (window or end_key))
+                count, position = min(size, num_queries - first), run.start + first // view.group
+                end_key = run.start + (first + count - 1) // view.group + 1
+                first_key = max(0, position + 1 - (view.window or end_key))
                 tasks.append(_Task(base + first, count, 0, 1, position, index, first_key, end_key))
             base += num_queries
         return sorted(tasks, key=lambda task: task.first_key - task.end_key)
 
-    def _share_out(self, tasks: list[_Task]) -> tuple[list[_Task], list[_Task], list[_Task]]:
+    def _share_out(
+        self, tasks: list[_Task], num_lanes: int
+    ) -> tuple[list[_Task], list[_Task], list[_Task]]:
         """Returns the tasks of the decoding kernel, of the prefill kernel and of the merge.
 
         A task is cut into its splits if it has few queries, or more than a program's fair share of
@@ -193,7 +213,7 @@ class BatchLayout:
         """
         size, few = tiles.KEYS_PER_SPLIT, self.decode.queries
         num_keys = sum(task.end_key - task.first_key for task in tasks if task.num_queries > few)
-        fair_share = max(size, num_keys * self.num_lanes // self.prefill.num_programs)
+        fair_share = max(size, num_keys * num_lanes // self.prefill.num_programs)
         decodes: list[_Task] = []
         prefills: list[_Task] = []
         merges: list[_Task] = []

@@ -1,7 +1,9 @@
 """What all layers share: the step's words, attention's partial results, and the KV cache."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -22,32 +24,40 @@ def pad_rows(num_rows: int) -> int:
     return next((size for size in tiles.GRAPH_ROWS if size >= num_rows), num_rows)
 
 
+class Reader(NamedTuple):
+    """A layer of attention."""
+
+    memory: Paged
+    num_heads: int  # of this rank's queries
+
+    @property
+    def view(self) -> View:
+        memory = self.memory
+        num_lanes, _ = count_lanes(memory.num_heads, memory.head_size)
+        return View(memory.group, memory.window, self.num_heads // memory.num_heads, num_lanes)
+
+
 class Buffers:
     def __init__(
         self,
-        layers: Sequence[Paged],
-        num_heads: int,
+        readers: Sequence[Reader],
         device: Device,
         kv_type: torch.dtype,
         max_rows: int,
         context: int,
     ) -> None:
-        """The layers have one shape, and `num_heads` is this rank's number of query heads."""
         self.device, self.max_rows = device, pad_rows(max_rows)
         self.max_read_rows = min(self.max_rows, pad_rows(MAX_RUNNING))
-        num_kv_heads, head_size = layers[0].num_heads, layers[0].head_size
-        num_lanes, partial_floats = count_lanes(num_kv_heads, head_size)
+        layers = list(dict.fromkeys(reader.memory for reader in readers))
+        partial_floats = max(math.prod(count_lanes(x.num_heads, x.head_size)) for x in layers)
         decode, prefill = tiles.choose_query_tiles(kv_type.itemsize)
         # A step with few queries launches no prefill kernel, so all of its splits must have room.
         least_partials = decode.queries * -(-context // tiles.KEYS_PER_SPLIT)
-        max_partials = max(least_partials, _PARTIAL_FLOATS // (num_lanes * partial_floats))
-        self.partials = device.zeros(max_partials, num_lanes, partial_floats)
+        max_partials = max(least_partials, _PARTIAL_FLOATS // partial_floats)
+        self.partials = device.zeros(max_partials, partial_floats)
 
-        views = tuple(dict.fromkeys(View(layer.group, layer.window) for layer in layers))
-        group = num_heads // num_kv_heads
-        self.layout = BatchLayout(
-            views, group, num_lanes, decode, prefill, max_partials, self.max_rows
-        )
+        views = tuple(dict.fromkeys(reader.view for reader in readers))
+        self.layout = BatchLayout(views, decode, prefill, max_partials, self.max_rows)
         max_runs = min(self.max_rows, MAX_RUNS)
         num_words = self.layout.count_words(max_runs, -(-context // PAGE_SIZE))
         self.words = device.zeros(num_words, dtype=torch.int32)
@@ -59,21 +69,45 @@ class Buffers:
         self.page_pairs = device.zeros(2 * MAX_RUNS, dtype=torch.int32)
         self.read_rows = device.zeros(self.max_read_rows, dtype=torch.int32)
 
-        head_size = padded(head_size, 16)
-        self.queries = device.zeros(self.max_rows, num_heads, head_size, dtype=kv_type)
-        # [a group's layers, pages, keys and values, KV heads, tokens, head size]
-        num_places = 1 + max(layer.place for layer in layers)
-        shape = num_places, 0, 2, num_kv_heads, PAGE_SIZE, head_size
-        self.cache = device.zeros(*shape, dtype=kv_type)
-        self.page_bytes: int = num_places * math.prod(shape[2:]) * kv_type.itemsize
+        self.queries = {  # by the number of heads and their size
+            (count, size): device.zeros(self.max_rows, count, padded(size, 16), dtype=kv_type)
+            for count, size in {(x.num_heads, x.memory.head_size) for x in readers}
+        }
+        self._places = _place_layers(layers)
+        num_planes = 1 + max(plane for plane, _ in self._places.values())
+        width = max(own.stop for _, own in self._places.values())
+        # [planes, pages, keys and values, elements]
+        self.cache = device.zeros(num_planes, 0, 2, width, dtype=kv_type)
+        self.page_bytes: int = num_planes * 2 * width * kv_type.itemsize
 
     def take_pages(self, count: int) -> None:
         """Allocates the cache, last of all, from the memory that is left. It must start finite."""
-        num_layers, _, *page = self.cache.shape
-        self.cache = self.device.zeros(num_layers, count, *page, dtype=self.cache.dtype)
+        num_planes, _, *page = self.cache.shape
+        self.cache = self.device.zeros(num_planes, count, *page, dtype=self.cache.dtype)
 
     def take_states(self, count: int, num_floats: int) -> None:
         self.states = self.device.zeros(count, num_floats)
 
-    def directory(self, cache_group: int, window: int | None) -> torch.Tensor:
-        return self.words[DIRECTORY_WORDS * self.layout.views.index(View(cache_group, window)) :]
+    def directory(self, reader: Reader) -> torch.Tensor:
+        return self.words[DIRECTORY_WORDS * self.layout.views.index(reader.view) :]
+
+    def pages_of(self, layer: Paged) -> torch.Tensor:
+        """Returns [pages, keys and values, KV heads, tokens, padded head size]."""
+        plane, own = self._places[layer]
+        return self.cache[plane, :, :, own].unflatten(2, (layer.num_heads, PAGE_SIZE, -1))
+
+
+def _place_layers(layers: Sequence[Paged]) -> dict[Paged, tuple[int, slice]]:
+    """Returns each layer's plane of the cache, and its elements in each half of a page there.
+
+    Layers of one size have a plane each. Otherwise a group's layers lie side by side in one plane.
+    Either way values never lie where keys did: attention needs them finite, and a key may be NaN.
+    """
+    sizes = {x: x.num_heads * PAGE_SIZE * padded(x.head_size, 16) for x in layers}
+    if len(set(sizes.values())) == 1:
+        return {x: (x.place, slice(0, size)) for x, size in sizes.items()}
+    places, ends = {}, Counter[int]()
+    for layer, size in sizes.items():
+        places[layer] = 0, slice(ends[layer.group], ends[layer.group] + size)
+        ends[layer.group] += size
+    return places

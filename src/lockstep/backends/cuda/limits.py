@@ -5,11 +5,11 @@ from importlib.util import find_spec
 from lockstep.base.errors import ModelError, OptionError
 from lockstep.base.options import EngineOptions
 from lockstep.graph.graph import Graph
-from lockstep.graph.memory import layers_of
 from lockstep.graph.ops import Attend, Scan
 from lockstep.graph.sharding import check_shardable
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
+MAX_F32_HEAD_SIZE = 256  # a larger one's tiles would not fit the shared memory
 
 
 def check_supported(graph: Graph, options: EngineOptions) -> None:
@@ -25,11 +25,17 @@ def check_supported(graph: Graph, options: EngineOptions) -> None:
             raise OptionError(f"{name} is for the CPU, so leave it out with device cuda")
     check_shardable(graph, options.tp)
     attends = graph.all(Attend)
-    # Attention needs finite values, and what a page of another shape held there may be NaN.
-    if len({(op.num_heads, op.memory.num_heads, op.memory.head_size) for op in attends}) > 1:
-        raise ModelError("device cuda has no kernel for layers whose heads differ in shape")
-    if len(layers_of(graph)) < len(attends):
-        raise ModelError("device cuda has no kernel for layers that share their keys and values")
-    sizes = [op.memory.head_size for op in attends] + [op.shape.key_size for op in graph.all(Scan)]
-    if (size := max(sizes, default=0)) > MAX_HEAD_SIZE:
-        raise ModelError(f"the head size is {size}; with device cuda the limit is {MAX_HEAD_SIZE}")
+    # A head's padding must stay zero, and a layer with other heads would write there.
+    shapes = {(op.memory.num_heads, op.memory.head_size) for op in attends}
+    if len(shapes) > 1 and any(size % 16 for _, size in shapes):
+        raise ModelError(
+            "with device cuda, heads that differ by layer need sizes that divide by 16"
+        )
+    is_f32 = (options.kv_dtype or graph.kv_dtype) == "f32"
+    sizes = [(size, is_f32) for _, size in shapes]
+    for size, in_f32 in sizes + [(op.shape.key_size, True) for op in graph.all(Scan)]:
+        if size > (limit := MAX_F32_HEAD_SIZE if in_f32 else MAX_HEAD_SIZE):
+            remark = " in f32" if in_f32 else ""
+            raise ModelError(
+                f"the head size is {size}; with device cuda the limit is {limit}{remark}"
+            )

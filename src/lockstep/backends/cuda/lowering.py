@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lockstep.backends.cuda.buffers import Buffers
+from lockstep.backends.cuda.buffers import Buffers, Reader
 from lockstep.backends.cuda.kernels import attention, experts, matmul, recurrent, rope, rows
 from lockstep.backends.cuda.team import Team
 from lockstep.backends.cuda.weights import FLOAT_TYPES, DeviceWeights, padded
@@ -19,7 +19,7 @@ from lockstep.graph.graph import Graph, ancestors, changed, rewired
 from lockstep.graph.memory import recurrent_layers
 from lockstep.graph.weights import Vector
 
-Launch = Callable[[int], None]  # takes the number of rows
+Launch = Callable[[int], object]  # takes the number of rows
 
 _PRODUCTS = ops.Linear, ops.Experts, ops.Head
 
@@ -48,7 +48,7 @@ class Lowering:
         self.tail: list[Launch] = []  # for some of the rows whose logits are read
         self._weights, self._shared, self._team = weights, buffers, team
         self._device, self._input_type = buffers.device, FLOAT_TYPES[weights.input_format]
-        self._angles: dict[ops.Rope, Tensor] = {}
+        self._angles: dict[ops.Rope, Tensor] = {}  # for the current stage's rows
         self._scratch: dict[tuple[int, ...], tuple[Tensor, ...]] = {}
 
         graph = _round_shared_inputs(graph)
@@ -64,9 +64,11 @@ class Lowering:
         self._buffers = assign_buffers(graph, shape_of, self._allocate)
         self._buffers[graph.head] = self._allocate(shape_of(graph.head))
         self.logits = self._own(graph.head, range(graph.head.width))
-        for op in graph.ops:
-            self._add = (self.body if op in body else self.tail).append
-            KERNELS[type(op)](self, op)
+        for is_body, stage in groupby(graph.ops, body.__contains__):
+            self._add = (self.body if is_body else self.tail).append
+            self._angles.clear()
+            for op in stage:
+                KERNELS[type(op)](self, op)
 
     def embed(self, op: ops.Embed) -> None:
         table, ids, out = self._weights[op.table].values, self._shared.token_ids, self._buffers[op]
@@ -83,7 +85,12 @@ class Lowering:
 
     def scale(self, op: ops.Scale) -> None:
         x, residual, out = self._buffers[op.x], self._residual(op), self._buffers[op]
-        self._add(lambda n: rows.scale(x, op.factor, residual, out, n))
+        factor = self._weights.stored.scalar(op.factor)
+        self._add(lambda n: rows.scale(x, factor, residual, out, n))
+
+    def split(self, op: ops.Split) -> None:
+        x, out = self._own(op.x, op.columns), self._own(op, range(op.width))
+        self._add(lambda n: out[:n].copy_(x[:n]))
 
     def gate(self, op: ops.Gate) -> None:
         x, residual, out = self._buffers[op.x], self._residual(op), self._buffers[op]
@@ -98,14 +105,17 @@ class Lowering:
     def head(self, op: ops.Head) -> None:
         x, weights, own = self._buffers[op.x], self._weights[op.matrix], op.matrix.columns
         out = self._own(op, own)
-        self._add(lambda n: matmul.multiply(x, weights, out, n))
+        self._add(lambda n: matmul.multiply(x, weights, out, n, op.activation))
+        if cap := op.cap:
+            self._add(lambda n: out[:n].mul_(cap))
         self._gather(self._buffers[op], own, op.width)
 
     def experts(self, op: ops.Experts) -> None:
         x, scores, count = self._buffers[op.x], self._buffers[op.scores], op.num_active
         counts, picks, shares, inner, results = self._experts_scratch(op)
         by_row, by_pick = matmul.Routes(counts, picks, count), matmul.Routes(counts, picks, 1)
-        self._add(lambda n: experts.route(scores, by_row, shares, op.renormalizes, n))
+        gains = op.gains and self._upload(op.gains)
+        self._add(lambda n: experts.route(scores, by_row, shares, op.renormalizes, n, gains))
 
         ups, own = self._weights[op.ups], op.ups[0].columns
         gated = inner[:, own.start : own.stop]
@@ -119,13 +129,16 @@ class Lowering:
         self._add(lambda n: experts.combine(parts, shares, residual, out, counts, n))
 
     def rotate_and_store(self, op: ops.RotateAndStore) -> None:
-        assert op.memory
-        shared, qkv, slots = self._shared, self._buffers[op], self._shared.slots[op.memory.group]
+        shared, qkv, memory = self._shared, self._buffers[op], op.memory
         gains = torch.stack([self._upload(x) for x in op.gains]) if op.gains else None
-        angles, layer = op.rope and self._angles_for(op.rope), op.memory.place
+        angles, slots = (
+            op.rope and self._angles_for(op.rope),
+            shared.slots[memory.group if memory else 0],
+        )
+        queries = shared.queries[len(op.heads), op.head_size]
 
         def launch(n: int) -> None:  # the cache is allocated last of all
-            tensors = angles, slots, shared.queries, shared.cache[layer]
+            tensors = angles, slots, queries, memory and shared.pages_of(memory)
             rope.rotate_and_store(qkv, gains, op.epsilon, *tensors, op.head_size, n)
 
         self._add(launch)
@@ -133,11 +146,11 @@ class Lowering:
     def attend(self, op: ops.Attend) -> None:
         shared, memory = self._shared, op.memory
         sinks = op.sinks and self._upload(op.sinks)[op.heads.start : op.heads.stop].clone()
-        directory, out = shared.directory(memory.group, memory.window), self._own(op, op.columns)
+        directory, out = shared.directory(Reader(memory, len(op.heads))), self._own(op, op.columns)
+        queries = shared.queries[len(op.heads), memory.head_size]
 
         def launch(n: int) -> None:
-            cache = shared.cache[memory.place]
-            tensors = shared.queries, cache, sinks, shared.words, directory, out
+            tensors = queries, shared.pages_of(memory), sinks, shared.words, directory, out
             attention.attend(
                 *tensors, shared.partials, op.scale, memory.window, memory.head_size, n
             )
@@ -220,6 +233,7 @@ KERNELS: dict[type[ops.Op], Callable[[Lowering, Any], None]] = {
     ops.Embed: Lowering.embed,
     ops.Norm: Lowering.norm,
     ops.Scale: Lowering.scale,
+    ops.Split: Lowering.split,
     ops.Gate: Lowering.gate,
     ops.Linear: Lowering.linear,
     ops.Experts: Lowering.experts,

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from lockstep.backends.cuda import tiles
-from lockstep.backends.cuda.batch import Run
+from lockstep.backends.cuda.batch import Run, select_runs
 from lockstep.backends.cuda.buffers import MAX_RUNS, Buffers, pad_rows
 from lockstep.backends.cuda.kernels.launching import IS_INTERPRETED
 from lockstep.backends.cuda.kernels.pages import copy_pages
@@ -24,7 +24,7 @@ class CopyPages(msgspec.Struct, tag=True):
 
 
 class Compute(msgspec.Struct, tag=True):
-    """Runs the model up to the last layer's attention."""
+    """Runs the body of the model, which ends with the last layer that keeps anything."""
 
     runs: list[Run]
     takes_picks: bool = False  # each run's one token is what the first rank has just picked
@@ -48,6 +48,8 @@ class Runner:
             _Stage(lowered.tail),
             lowered.logits,
         )
+        self._attends_late = any(op not in graph.body for op in graph.mixers)
+        self._runs: list[Run] = []  # that were computed last
         team.take_gather_buffers()
 
     def warm_up(self) -> None:
@@ -79,10 +81,14 @@ class Runner:
                 if takes_picks:
                     buffers.token_ids[: len(runs)] = self._team.broadcast(picks, len(runs))
                 self._body.run(num_rows)
+                self._runs = runs
             case Read(rows):
                 indices = np.zeros(pad_rows(len(rows)), np.int32)
                 indices[: len(rows)] = rows
                 self._device.upload(indices, buffers.read_rows)
+                if self._attends_late:
+                    words = buffers.layout.pack(select_runs(self._runs, rows), len(indices))
+                    self._device.upload(words, buffers.words)
                 self._tail.run(len(indices))
 
 

@@ -1,13 +1,15 @@
 """Reads a GGUF file's metadata into the keys that a `config.json` would have."""
 
+from functools import cached_property
 from typing import Any
 
+from lockstep.base.errors import ModelError
 from lockstep.checkpoint.gguf import Gguf
 from lockstep.graph.ops import Rope
 from lockstep.models.gguf.rope import read_gguf_rope
 from lockstep.models.gguf.settings import Settings
 from lockstep.models.rope import GGUF_ROPE
-from lockstep.models.settings import MAX_LAYERS, divide, read_experts, read_heads
+from lockstep.models.settings import MAX_LAYERS, Heads, divide, read_experts, read_heads
 
 
 class Metadata(Settings):
@@ -19,11 +21,24 @@ class Metadata(Settings):
         self.num_layers = max(1, num_blocks - self.count("nextn_predict_layers", 0))
         self.mtp_layers = range(self.num_layers, num_blocks)
         self.max_context = self.size("context_length")
-        keys = "attention.head_count", "attention.head_count_kv", "attention.key_length"
-        self.heads = read_heads(self, "embedding_length", *keys)
-        self.require("attention.value_length", self.heads.size)
         # Some converters write both.
         self.skip("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon")
+
+    @cached_property
+    def heads(self) -> Heads:
+        keys = "attention.head_count", "attention.head_count_kv", "attention.key_length"
+        heads = read_heads(self, "embedding_length", *keys)
+        self.require("attention.value_length", heads.size)
+        return heads
+
+    def sizes_by_layer(self, key: str) -> list[int]:
+        """Reads a size that may differ by layer. From then on the key reads as the largest."""
+        if not isinstance(self.values.get(key), list):
+            return [self.size(key)] * self.num_layers
+        if len(sizes := self.array(key, int)) != self.num_layers:
+            raise ModelError(f"{key} in {self.filename} must have a size for each layer")
+        self.values[key] = max(sizes)
+        return sizes
 
     def has_tensor(self, module: str) -> bool:
         return f"{module}.weight" in self._gguf.tensors

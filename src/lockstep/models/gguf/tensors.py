@@ -94,7 +94,7 @@ def map_tensors(graph: Graph, tensors: Tensors, gguf_map: GgufMap, heads: Heads)
     def projection(matrix: Matrix) -> Matrix:
         whole = Part(name_of(matrix.parts[0].module), matrix.num_outputs)
         layer, _, role = whole.module.rpartition(".")
-        if matrix in attention_projections and not matrix.parts[0].runs:
+        if matrix in attention_projections and (gguf_map.permutes_rope or role == "attn_qkv"):
             return with_parts(matrix, qkv(layer))
         if role == "ffn_up":
             return with_parts(matrix, gates_and_values(whole, f"{layer}.ffn_gate", whole.module))
@@ -103,6 +103,9 @@ def map_tensors(graph: Graph, tensors: Tensors, gguf_map: GgufMap, heads: Heads)
 
     def table(matrix: Matrix) -> Matrix:
         return replace(matrix, parts=(Part(name_of(matrix.parts[0].module), matrix.num_outputs),))
+
+    def vector(x: Vector) -> Vector:
+        return x if x.form == "1" else x._replace(module=name_of(x.module), form="w")
 
     def experts(op: Experts) -> Op:
         ffn = op.scores.matrices[0].parts[0].module.removesuffix("_gate_inp")
@@ -114,7 +117,8 @@ def map_tensors(graph: Graph, tensors: Tensors, gguf_map: GgufMap, heads: Heads)
                 with_parts(up, gates_and_values(whole, f"{ffn}_gate_exps", f"{ffn}_up_exps"))
             )
             downs.append(with_parts(down, [Part(f"{ffn}_down_exps", down.width, expert=place)]))
-        return changed(op, ups=tuple(ups), downs=tuple(downs))
+        gains = op.gains and vector(op.gains)
+        return changed(op, ups=tuple(ups), downs=tuple(downs), gains=gains)
 
     def mapped(op: Op) -> Op:
         match op:
@@ -126,11 +130,6 @@ def map_tensors(graph: Graph, tensors: Tensors, gguf_map: GgufMap, heads: Heads)
                 return changed(op, matrix=projection(op.matrix))
             case Experts():
                 return experts(op)
-        vectors = {
-            field: Vector(name_of(x.module), x.size, x.suffix, num_taps=x.num_taps)
-            for field, x in vars(op).items()
-            if isinstance(x, Vector)
-        }
-        return changed(op, **vectors)
+        return changed(op, **{k: vector(x) for k, x in vars(op).items() if isinstance(x, Vector)})
 
-    return replace(graph.rewrite(mapped), renames=())
+    return replace(graph.rewrite(mapped), renames=(), ignored=tuple(map(name_of, graph.ignored)))

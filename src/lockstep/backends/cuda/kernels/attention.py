@@ -82,6 +82,8 @@ def attend(
             scale=scale * _LOG2_E,
             window=window,
             padded_size=padded_size,
+            page_stride=cache.stride(0),
+            values_offset=cache.stride(1),
             tile_queries=tile.queries,
             tile_keys=tiles.count_tile_keys(padded_size, cache.element_size()),
             split_keys=tiles.KEYS_PER_SPLIT,
@@ -110,8 +112,9 @@ def _attend(
     out: tl.tensor, partials: tl.tensor,
     out_stride: tl.constexpr, num_kv_heads: tl.constexpr, group: tl.constexpr,
     head_size: tl.constexpr, value_dims: tl.constexpr, scale: tl.constexpr, window: tl.constexpr,
-    padded_size: tl.constexpr, tile_queries: tl.constexpr, tile_keys: tl.constexpr,
-    split_keys: tl.constexpr, merges: tl.constexpr,
+    padded_size: tl.constexpr, page_stride: tl.constexpr, values_offset: tl.constexpr,
+    tile_queries: tl.constexpr, tile_keys: tl.constexpr, split_keys: tl.constexpr,
+    merges: tl.constexpr,
 ) -> None:  # fmt: skip
     """This is the prefill kernel if it `merges`, and otherwise the decoding kernel."""
     await_inputs()
@@ -119,8 +122,7 @@ def _attend(
     own, own_keys = tl.arange(0, tile_queries), tl.arange(0, tile_keys)
     dims = tl.arange(0, triton.next_power_of_2(padded_size))[None, :]
     out_dims = (tl.program_id(0) // num_kv_heads * value_dims + tl.arange(0, value_dims))[None, :]
-    head_page: tl.constexpr = _PAGE_SIZE * padded_size
-    in_page = kv_head * head_page + own_keys % _PAGE_SIZE * padded_size
+    in_page = kv_head * (_PAGE_SIZE * padded_size) + own_keys % _PAGE_SIZE * padded_size
 
     # What the compiler would move out of this loop, it would have to spill.
     tasks, num_tasks = words + tl.load(entry), tl.load(entry + 1)
@@ -140,13 +142,11 @@ def _attend(
         first_tile, table = first_key // tile_keys * tile_keys, words + first_page
         pages = _find_pages(table, first_tile + own_keys, first_key, end_key)
         for tile in range(first_tile, end_key, tile_keys):
-            stored = (
-                cache + (pages.to(tl.int64) * (2 * num_kv_heads * head_page) + in_page)[:, None]
-            )
+            stored = cache + (pages.to(tl.int64) * page_stride + in_page)[:, None]
             # Read a turn ahead, or page numbers would take half of the pipeline's stages.
             pages = _find_pages(table, tile + tile_keys + own_keys, first_key, end_key)
             k = tl.load(stored + dims, dims < padded_size, 0.0)
-            v = tl.load(stored + num_kv_heads * head_page + out_dims, out_dims < padded_size, 0.0)
+            v = tl.load(stored + values_offset + out_dims, out_dims < padded_size, 0.0)
             scores = dot(q, tl.trans(k), tl.full((tile_queries, tile_keys), 0.0, tl.float32))
 
             needs_mask = tile + tile_keys - 1 > first_position

@@ -12,9 +12,14 @@ _ROUTED_ROWS = 4
 
 
 def route(
-    scores: Tensor, routes: Routes, shares: Tensor, renormalizes: bool, num_rows: int
+    scores: Tensor,
+    routes: Routes,
+    shares: Tensor,
+    renormalizes: bool,
+    num_rows: int,
+    gains: Tensor | None = None,
 ) -> None:
-    """Picks each token's experts, and writes their weights to `shares`.
+    """Picks each token's experts, and writes their weights, times any `gains`, to `shares`.
 
     Ties go to the lowest expert. Any score that is not finite makes the token's shares NaN.
     The order of an expert's picks is left to chance: no row of a product depends on its place.
@@ -23,7 +28,7 @@ def route(
     launch(
         _route,
         (triton.cdiv(num_rows, _ROUTED_ROWS),),
-        *(scores, routes.counts, routes.picks, shares, num_rows),
+        *(scores, gains, routes.counts, routes.picks, shares, num_rows),
         *(scores.stride(0), routes.picks.stride(0), num_experts, num_active, renormalizes),
         _ROUTED_ROWS,
     )
@@ -31,7 +36,8 @@ def route(
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _route(
-    scores: tl.tensor, counts: tl.tensor, picks: tl.tensor, shares: tl.tensor, num_rows: tl.tensor,
+    scores: tl.tensor, gains: tl.tensor, counts: tl.tensor, picks: tl.tensor, shares: tl.tensor,
+    num_rows: tl.tensor,
     stride: tl.constexpr, picks_stride: tl.constexpr, num_experts: tl.constexpr,
     num_active: tl.constexpr, renormalizes: tl.constexpr, tile_rows: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -50,6 +56,8 @@ def _route(
     if renormalizes:
         weights = tl.where(places >= 0, weights, 0.0)
     total = tl.sum(tl.where(is_finite, weights, float("nan")), 1, keep_dims=True)
+    if gains is not None:
+        weights *= tl.load(gains + experts, experts < num_experts, 0.0)
     is_picked, own_picks = inside & (places >= 0), rows * num_active + places
     tl.store(shares + own_picks, weights / total, is_picked)
     experts = tl.broadcast_to(experts, places.shape)

@@ -217,6 +217,8 @@ def activate(x: tl.tensor, name: tl.constexpr) -> tl.tensor:
         x = x / (1.0 + tl.exp(-x))
     elif name == "sigmoid":
         x = 1.0 / (1.0 + tl.exp(-x))
+    elif name == "tanh":
+        x = 1.0 - 2.0 / (1.0 + tl.exp(x + x))
     elif name == "gelu":
         x = x * (0.5 + 0.5 * tl.erf(x * 0.7071067811865476))
     elif name == "gelu_tanh":  # (1 + tanh u) / 2 is the logistic function of 2u

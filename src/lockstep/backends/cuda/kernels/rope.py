@@ -44,18 +44,19 @@ def rotate_and_store(
     angles: Tensor | None,
     slots: Tensor,
     queries: Tensor,
-    cache: Tensor,
+    cache: Tensor | None,
     head_size: int,
     num_rows: int,
 ) -> None:
     """Normalises and rotates the heads, and writes them to `queries` and `cache`.
 
-    `gains` is [queries and keys, head size]. A row whose slot is negative is not stored.
+    `gains` has a row for the queries, and may have one for the keys and one for the values. A row
+    whose slot is negative is not stored, and without a cache `qkv` holds only queries.
     `queries` is [rows, heads, padded head size], and `cache` is one layer's:
     [pages, keys and values, KV heads, tokens, padded head size].
     """
     _, num_heads, padded_size = queries.shape
-    num_kv_heads = cache.shape[2]
+    num_kv_heads, strides = (0, (0, 0)) if cache is None else (cache.shape[2], cache.stride()[:2])
     tile_items, tile_size = row_tile(head_size)
     tile_items = max(1, tile_items // 4)  # each loads five times its size
     launch(
@@ -63,7 +64,8 @@ def rotate_and_store(
         (triton.cdiv(num_rows * (num_heads + num_kv_heads), tile_items),),
         *(qkv, gains, angles, slots, queries, cache, num_rows),
         *(epsilon, qkv.stride(0), slots.stride(0), 0 if angles is None else angles.shape[2]),
-        *(num_heads, num_kv_heads, head_size, padded_size, tile_items, tile_size),
+        *(num_heads, num_kv_heads, head_size, padded_size, *strides),
+        *(gains is not None and len(gains) == 3, tile_items, tile_size),
     )
 
 
@@ -73,7 +75,8 @@ def _rotate_and_store(
     cache: tl.tensor, num_rows: tl.tensor,
     epsilon: tl.constexpr, stride: tl.constexpr, slot_stride: tl.constexpr, num_pairs: tl.constexpr,
     num_heads: tl.constexpr, num_kv_heads: tl.constexpr, head_size: tl.constexpr,
-    padded_size: tl.constexpr, tile_items: tl.constexpr, tile_size: tl.constexpr,
+    padded_size: tl.constexpr, page_stride: tl.constexpr, values_offset: tl.constexpr,
+    normalizes_values: tl.constexpr, tile_items: tl.constexpr, tile_size: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     items = tl.program_id(0) * tile_items + tl.arange(0, tile_items)[:, None]
@@ -97,7 +100,10 @@ def _rotate_and_store(
         sines = tl.load(angles + num_pairs, turns, 0.0)
         x = x * tl.load(angles, turns, 1.0) + tl.where(dims < num_pairs, -y, y) * sines
     values = tl.load(qkv + num_kv_heads * head_size + dims, inside & is_key, 0.0)
-    kind: tl.constexpr = cache.dtype.element_ty
+    if normalizes_values:  # in a key's item, where `gains` points at the keys' row
+        values *= inverse_rms(values, head_size, epsilon)
+        values *= tl.load(gains + head_size + dims, inside & is_key, 0.0)
+    kind: tl.constexpr = queries.dtype.element_ty
     if kind == tl.float16:
         x = tl.clamp(x, -65504.0, 65504.0, tl.PropagateNan.ALL)
         values = tl.clamp(values, -65504.0, 65504.0, tl.PropagateNan.ALL)
@@ -108,9 +114,10 @@ def _rotate_and_store(
 
     queries += (rows * num_heads + heads) * padded_size + dims
     tl.store(queries, x.to(kind), inside & (heads < num_heads))
-    slot = tl.load(slots + rows * slot_stride, rows < num_rows, -1).to(tl.int64)
-    head_pages = slot // _PAGE_SIZE * (2 * num_kv_heads) + (heads - num_heads)
-    cache += (head_pages * _PAGE_SIZE + slot % _PAGE_SIZE) * padded_size + dims
-    is_stored = inside & is_key & (slot >= 0)
-    tl.store(cache, x.to(kind), is_stored)
-    tl.store(cache + num_kv_heads * _PAGE_SIZE * padded_size, values.to(kind), is_stored)
+    if cache is not None:
+        slot = tl.load(slots + rows * slot_stride, rows < num_rows, -1).to(tl.int64)
+        in_page = ((heads - num_heads) * _PAGE_SIZE + slot % _PAGE_SIZE) * padded_size + dims
+        cache += slot // _PAGE_SIZE * page_stride + in_page
+        is_stored = inside & is_key & (slot >= 0)
+        tl.store(cache, x.to(kind), is_stored)
+        tl.store(cache + values_offset, values.to(kind), is_stored)
