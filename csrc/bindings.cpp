@@ -344,6 +344,10 @@ void bind_program(nb::module_& m) {
           "multiplies_residual"_a = false, "first_column"_a = 0, nb::keep_alive<1, 2>());
   nb::class_<Rope>(m, "Rope").def(nb::init<std::vector<float>, float, std::vector<float>>(),
                                   "frequencies"_a, "amplitude"_a, "long_frequencies"_a);
+  nb::class_<Routing>(m, "Routing")
+      .def(nb::init<int, bool>(), "num_active"_a, "renormalizes"_a)
+      .def_rw("gains", &Routing::gains)
+      .def_rw("biases", &Routing::biases);
   nb::class_<RotaryLayer>(m, "RotaryLayer")
       .def(nb::init<int, int, std::optional<int>>(), "num_heads"_a, "head_size"_a,
            "cache_layer"_a.none())
@@ -392,9 +396,9 @@ void bind_program(nb::module_& m) {
           "output"_a)
       .def("add_linear", &Program::add_linear, "input"_a, "linear"_a, "residual"_a.none(),
            "output"_a, nb::keep_alive<1, 3>())
-      .def("add_mixture", &Program::add_mixture, "input"_a, "scores"_a, "mlps"_a, "num_active"_a,
-           "renormalizes"_a, "gains"_a, "inner_columns"_a, "output_columns"_a, "residual"_a.none(),
-           "output"_a, nb::keep_alive<1, 4>())
+      .def("add_mixture", &Program::add_mixture, "input"_a, "scores"_a, "mlps"_a, "routing"_a,
+           "inner_columns"_a, "output_columns"_a, "residual"_a.none(), "output"_a,
+           nb::keep_alive<1, 4>())
       .def("add_scale", &Program::add_scale, "input"_a, "factor"_a, "residual"_a.none(), "output"_a)
       .def("add_split", &Program::add_split, "input"_a, "first_column"_a, "output"_a)
       .def("add_gate", &Program::add_gate, "input"_a, "gates"_a, "activation"_a,

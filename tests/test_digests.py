@@ -30,6 +30,8 @@ OTHERS = [
     ("smollm3", "q8"),
     ("gemma4", "q4"),
     ("gemma4-moe", "stored"),
+    ("lfm2-moe", "stored"),
+    ("lfm3", "q4"),
     ("qwen3.5", "stored"),
     ("qwen3-next", "q4"),
 ]

@@ -49,6 +49,8 @@ MODELS = [
     ("granite-moe", "q8"),
     ("gemma4", "stored"),
     ("gemma4-moe", "q4"),
+    ("lfm2-moe", "q8"),
+    ("lfm3", "stored"),
     ("qwen3.5", "stored"),
     ("qwen3-next", "q4"),
     ("smollm3-windowed", "stored"),

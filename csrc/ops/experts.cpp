@@ -10,22 +10,34 @@ namespace lockstep {
 // Ties go to the lowest number. Any score that is not finite makes the weights NaN.
 void Mixer::route(const Mixture& mixture, const float* scores, Pick* picks) const {
   const int num_experts = static_cast<int>(mixture.experts.size()), count = mixture.num_active;
+  const bool is_softmax = mixture.biases.empty();
+  const auto rank = [&](int expert) {
+    return is_softmax ? scores[expert] : scores[expert] + mixture.biases[expert];
+  };
   float total = 0;
   for (int expert = 0; expert < num_experts; ++expert) {
     total += scores[expert] - scores[expert];
     int place = least(expert, count);
-    for (; place > 0 && scores[expert] > scores[picks[place - 1].expert]; --place) {
+    for (; place > 0 && rank(expert) > rank(picks[place - 1].expert); --place) {
       if (place < count) picks[place] = picks[place - 1];
     }
     if (place < count) picks[place].expert = expert;
   }
   const float best = scores[picks[0].expert];
-  const auto weight = [&](int expert) { return exponential(scores[expert] - best); };
-  for (int i = 0; i < (mixture.renormalizes ? count : num_experts); ++i) {
-    total += weight(mixture.renormalizes ? picks[i].expert : i);
+  const auto weight = [&](int expert) {
+    return is_softmax ? exponential(scores[expert] - best) : scores[expert];
+  };
+  if (mixture.renormalizes) {
+    for (int i = 0; i < count; ++i) total += weight(picks[i].expert);
+    if (!is_softmax) total += 1e-6f;  // since all may be zero
+  } else if (is_softmax) {
+    for (int expert = 0; expert < num_experts; ++expert) total += weight(expert);
+  } else {
+    total += 1;
   }
-  for (int i = 0; i < count; ++i) {
-    picks[i].weight = weight(picks[i].expert) / total * mixture.gains[picks[i].expert];
+  for (Pick& pick : std::span(picks, count)) {
+    pick.weight = weight(pick.expert) / total;
+    if (!mixture.gains.empty()) pick.weight *= mixture.gains[pick.expert];
   }
 }
 

@@ -15,12 +15,17 @@ struct Expert {
   const Linear* down;
 };
 
-struct Mixture {
-  std::vector<Expert> experts;
+struct Routing {
   int num_active;
-  // The weights are a softmax over the active experts if set, and else over all.
-  bool renormalizes;
-  std::vector<float> gains;               // a factor on each expert's weight
+  bool renormalizes;  // the weights of the active experts add up to 1
+  // The rest are empty, or have a value for each expert.
+  std::vector<float> gains = {};  // factors on the weights
+  // If given, the weights are the scores and not their softmax, and these are added to choose by.
+  std::vector<float> biases = {};
+};
+
+struct Mixture : Routing {
+  std::vector<Expert> experts;
   Columns inner_columns, output_columns;  // those that this rank computes
 };
 

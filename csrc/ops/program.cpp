@@ -121,18 +121,19 @@ void Program::add_gate(int input, int gates, Activation activation, std::optiona
                        int output) {
   Rows &in = buffers_.at(input), &by = buffers_.at(gates), &out = buffers_.at(output);
   const Rows* addend = residual_for(residual, out);
-  require(in.width() == out.width() && (by.width() == 1 || by.width() == in.width()),
-          "wrong gate width");
+  require(in.width() == out.width() && in.width() % by.width() == 0, "wrong gate width");
   ops_.push_back([this, activation, addend, &in, &by, &out] {
     require(by.num_rows() == in.num_rows() && (!addend || addend->num_rows() == in.num_rows()),
             "wrong height of gates or residual");
     out.resize(in.num_rows());
     for_each_row(runtime_, in.num_rows(), [&](int row) {
       float *begin = out.row(row), *end = begin + out.width();
-      if (by.width() == 1) {
-        const float factor = activate(activation, *by.row(row));
-        std::transform(in.row(row), in.row(row) + in.width(), begin,
-                       [factor](float x) { return x * factor; });
+      if (const int run = in.width() / by.width(); run > 1) {
+        for (int i = 0; i < by.width(); ++i) {
+          const float factor = activate(activation, by.row(row)[i]), *from = in.row(row) + i * run;
+          std::transform(from, from + run, begin + i * run,
+                         [factor](float x) { return x * factor; });
+        }
       } else {
         runtime_.kernels.gate(in.row(row), by.row(row), in.width(), activation, begin);
       }
@@ -215,13 +216,16 @@ void Program::add_linear(int input, Linear linear, std::optional<int> residual, 
   });
 }
 
-void Program::add_mixture(int input, int scores, std::vector<Mlp> mlps, int num_active,
-                          bool renormalizes, std::vector<float> gains, Columns inner_columns,
-                          Columns output_columns, std::optional<int> residual, int output) {
+void Program::add_mixture(int input, int scores, std::vector<Mlp> mlps, Routing routing,
+                          Columns inner_columns, Columns output_columns,
+                          std::optional<int> residual, int output) {
   Rows &in = buffers_.at(input), &out = buffers_.at(output);
-  const Rows &routing = buffers_.at(scores), *addend = residual_for(residual, out);
-  require(routing.width() == std::ssize(mlps) && gains.size() == mlps.size() && 0 < num_active &&
-              num_active <= routing.width(),
+  const Rows &by = buffers_.at(scores), *addend = residual_for(residual, out);
+  const auto fits = [&](const std::vector<float>& x) {
+    return x.empty() || x.size() == mlps.size();
+  };
+  require(by.width() == std::ssize(mlps) && 0 < routing.num_active &&
+              routing.num_active <= by.width() && fits(routing.gains) && fits(routing.biases),
           "wrong number of experts");
   const int width = in.width(), inner_width = mlps[0].second.matrix.depth();
   if (!mixer_) mixer_.emplace(runtime_, group_, width, inner_width);
@@ -236,7 +240,7 @@ void Program::add_mixture(int input, int scores, std::vector<Mlp> mlps, int num_
     return &linears_[append(std::move(linear), input_width, output_width)];
   };
   const int first_index = static_cast<int>(linears_.size());
-  Mixture mixture{{}, num_active, renormalizes, std::move(gains), inner_columns, output_columns};
+  Mixture mixture{std::move(routing), {}, inner_columns, output_columns};
   unlinked_.clear();  // what follows the router is not known before it has run
   for (auto& [up, down] : mlps) {
     require((up.size() == 1 || up.size() == 2) && !down.gated, "wrong number of products");
@@ -247,12 +251,12 @@ void Program::add_mixture(int input, int scores, std::vector<Mlp> mlps, int num_
     }
     expert.down = unlinked_.emplace_back(add(down, inner_width, width, output_columns));
   }
-  ops_.push_back([this, first_index, mixture, &in, &routing, addend, &out] {
-    require(routing.num_rows() == in.num_rows() && (!addend || addend->num_rows() == in.num_rows()),
+  ops_.push_back([this, first_index, mixture, &in, &by, addend, &out] {
+    require(by.num_rows() == in.num_rows() && (!addend || addend->num_rows() == in.num_rows()),
             "wrong height of scores or residual");
     out.resize(in.num_rows());
     calibrate(first_index, mixture, in);
-    mixer_->apply(mixture, in, routing, addend, out, scratch_);
+    mixer_->apply(mixture, in, by, addend, out, scratch_);
   });
 }
 

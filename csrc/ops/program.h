@@ -40,14 +40,14 @@ class Program {
   void add_scale(int input, float factor, std::optional<int> residual, int output);
   // Copies as many columns as the output has.
   void add_split(int input, int first_column, int output);
-  // output = input * activation(gates) + any residual. One column of gates serves a whole row.
+  // output = input * activation(gates) + any residual. With fewer gates, each serves a run.
   void add_gate(int input, int gates, Activation activation, std::optional<int> residual,
                 int output);
   void add_convolution(int input, Convolution layer, int output);
   void add_delta_rule(int qkv, int gates, DeltaRule layer, int output);
-  void add_mixture(int input, int scores, std::vector<Mlp> mlps, int num_active, bool renormalizes,
-                   std::vector<float> gains, Columns inner_columns, Columns output_columns,
-                   std::optional<int> residual, int output);
+  void add_mixture(int input, int scores, std::vector<Mlp> mlps, Routing routing,
+                   Columns inner_columns, Columns output_columns, std::optional<int> residual,
+                   int output);
   // Works in place, and leaves the queries at the start of each row.
   // With `is_selected`, this and the next get only the rows whose logits are read.
   void add_rotary(int qkv, RotaryLayer settings, bool is_selected = false);

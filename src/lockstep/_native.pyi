@@ -151,6 +151,11 @@ class Rope:
         self, frequencies: Sequence[float], amplitude: float, long_frequencies: Sequence[float]
     ) -> None: ...
 
+class Routing:
+    gains: Sequence[float]
+    biases: Sequence[float]
+    def __init__(self, num_active: int, renormalizes: bool) -> None: ...
+
 class RotaryLayer:
     rope: Rope
     gains: Sequence[Sequence[float]]
@@ -229,9 +234,7 @@ class Program:
         input: int,
         scores: int,
         mlps: Sequence[tuple[Sequence[Linear], Linear]],
-        num_active: int,
-        renormalizes: bool,
-        gains: Sequence[float],
+        routing: Routing,
         inner_columns: Columns,
         output_columns: Columns,
         residual: int | None,

@@ -50,7 +50,7 @@ def scores(model, **options):
         *("llama-tied-biased", "gpt2", "gpt2-rescaled", "imagegpt", "neox", "qwen2-windowed"),
         *("qwen3", "qwen3-moe-sparser", "gemma3", "phi3-longrope", "gpt-oss"),
         *("granite", "granite-moe", "smollm3-windowed", "qwen3.5", "qwen3-next"),
-        *("gemma4", "gemma4-moe"),
+        *("gemma4", "gemma4-moe", "lfm2-moe", "lfm3"),
     ],
 )
 def test_in_fp32_only_the_order_of_sums_differs(small_model, variant):

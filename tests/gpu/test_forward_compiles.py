@@ -173,6 +173,7 @@ def test_fp32_weights_and_caches_and_the_widest_heads_compile():
         *[("gemma3", "bfloat16"), ("phi3-longrope", "bfloat16"), ("gpt-oss", "mxfp4")],
         *[("granite-moe", "bfloat16"), ("qwen3-next", "bfloat16")],
         *[("gemma4", "bfloat16"), ("gemma4-moe", "bfloat16")],
+        *[("lfm2-moe", "bfloat16"), ("lfm3", "bfloat16")],
     ],
 )
 def test_each_family_compiles_as_it_is_launched(small_model, variant, dtype):

@@ -38,6 +38,9 @@ BASES = {
     "qwen3.5": _SMALL | {"num_hidden_layers": 2},
     "qwen3.5-moe": _SMALL | {"num_hidden_layers": 2},
     "qwen3-next": _SMALL | {"num_hidden_layers": 2},
+    "lfm2": _SMALL,
+    "lfm2-moe": _SMALL,
+    "lfm3": _WINDOW,
     "granite": _SMALL,
     "granite-moe": _SMALL,
     "smollm3-windowed": _WINDOW | {"num_hidden_layers": 2, "no_rope_layers": [0, 1]},
@@ -149,7 +152,7 @@ def test_a_changed_key_is_applied_or_refused_by_name(tmp_path, variant):
             actual = ours(folder)
         except ModelError as error:
             # If the config no longer fits the weights, the tensor's name will do.
-            is_named = any(name in str(error) for name in (*path, ".weight", ".bias", "_proj"))
+            is_named = any(name in str(error) for name in (*path, ".weight", ".bias", ".layers."))
             if not is_named and theirs(folder):
                 faults.append(f"{change} is refused by another name: {error}")
             continue

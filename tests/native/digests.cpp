@@ -139,7 +139,7 @@ class Model {
       const Linear up{matrix(64, kWidth), floats(64, 9), Activation::capped_silu, true};
       mlps.push_back({{up}, {matrix(kWidth, 30), {}}});
     }
-    program_.add_mixture(summed, scores, mlps, 2, kv_format == Format::f32, std::vector(mlps.size(), 1.0f), {0, 30}, {0, kWidth},
+    program_.add_mixture(summed, scores, mlps, {2, kv_format == Format::f32}, {0, 30}, {0, kWidth},
                          normed, mixed);
     const DeltaShape heads{2, 4, 18, 24, kv_format == Format::f32, {0, 4}};
     const size_t ring = Convolution::state_floats(kWidth, 4);

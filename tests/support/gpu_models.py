@@ -10,6 +10,8 @@ _OWN_SIZES = {
     "gemma3": {"num_hidden_layers": 2, "sliding_window_pattern": 2, "sliding_window": 5},
     "gemma4": {"sliding_window": 5, "num_attention_heads": 2},
     "gemma4-moe": {"sliding_window": 5, "num_attention_heads": 4, "num_experts": 4},
+    "lfm2-moe": {"num_hidden_layers": 2, "layer_types": ["full_attention", "conv"]},
+    "lfm3": {"sliding_window": 5, "num_attention_heads": 2},
     "gpt-oss": {"hidden_size": 32, "intermediate_size": 96, "sliding_window": 5},
     "smollm3-windowed": {"num_hidden_layers": 2, "no_rope_layers": [0, 1]},
     "qwen3.5": _DELTA,

@@ -103,6 +103,11 @@ _GEMMA4 = _LLAMA | {
     "vocab_size_per_layer_input": VOCAB_SIZE,
 }
 _KEYS_ARE_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_LFM = {key: value for key, value in _LLAMA.items() if key != "rms_norm_eps"} | {
+    "num_hidden_layers": 4,
+    "layer_types": ["conv", "full_attention", "conv", "conv"],
+    "norm_eps": 1e-3,
+}
 
 
 def _with_rope(**parameters):
@@ -176,6 +181,13 @@ VARIANTS = {
     "qwen3.5": _QWEN35 | {"tie_word_embeddings": True},
     "qwen3.5-moe": _QWEN35 | _SHARED_EXPERT | {"model_type": "qwen3_5_moe_text"},
     "qwen3-next": _QWEN35 | _SHARED_EXPERT | {"model_type": "qwen3_next", "attention_bias": True},
+    "lfm2": _LFM | {"model_type": "lfm2", "block_multiple_of": 7},
+    "lfm2-moe": _LFM
+    | {"model_type": "lfm2_moe", "num_dense_layers": 1, "moe_intermediate_size": 45}
+    | {"num_experts": 7, "num_experts_per_tok": 3},
+    "lfm3": _LFM
+    | {"model_type": "lfm3", "head_dim": 24, "sliding_window": 70, "pad_token_id": None}
+    | {"layer_types": ["conv", "sliding_attention", "full_attention", "conv"]},
     "granite": _GRANITE,
     "granite-moe": _GRANITE
     | {"model_type": "granitemoe", "intermediate_size": 45, "tie_word_embeddings": True}
@@ -204,8 +216,8 @@ def save(variant, folder, changes=None, **save_options):
         model = transformers.ImageGPTForCausalImageModeling(config)
     else:
         model = transformers.AutoModelForCausalLM.from_config(config)
-    scalars = [pair for pair in model.named_buffers() if pair[0].endswith("layer_scalar")]
-    for name, weight in [*model.named_parameters(), *scalars]:
+    saved = [x for x in model.named_buffers() if x[0].endswith(("layer_scalar", "expert_bias"))]
+    for name, weight in [*model.named_parameters(), *saved]:
         integers = np.random.RandomState(zlib.crc32(name.encode())).randint(
             -3000, 3001, weight.shape
         )

@@ -38,12 +38,15 @@ def settings(config):
     return values
 
 
+def rope_divisors(config, head_size):
+    share = config.rope_parameters["full_attention"]["partial_rotary_factor"]
+    is_turned = np.arange(head_size // 2) < int(head_size // 2 * share)
+    return {"rope_freqs.weight": np.where(is_turned, 1, 1e30).astype(np.float32)}
+
+
 def take_tensors(arrays, config):
     """Takes out the arrays that the converter names by hand, and returns them with RoPE's."""
-    num_pairs = config.per_layer_config[config.num_hidden_layers - 1].head_dim // 2
-    share = config.rope_parameters["full_attention"]["partial_rotary_factor"]
-    is_turned = np.arange(num_pairs) < int(num_pairs * share)
-    tensors = {"rope_freqs.weight": np.where(is_turned, 1, 1e30).astype(np.float32)}
+    tensors = rope_divisors(config, config.per_layer_config[config.num_hidden_layers - 1].head_dim)
     for name in list(arrays):
         if (found := re.search(r"layers\.(\d+)\.(.*)", name)) and found[2] in _OWN_NAMES:
             tensors[f"blk.{found[1]}.{_OWN_NAMES[found[2]]}"] = arrays.pop(name)

@@ -11,7 +11,7 @@ import transformers
 from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 
-from support import tiny_delta, tiny_gemma4
+from support import tiny_delta, tiny_gemma4, tiny_lfm
 
 _ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
@@ -24,6 +24,9 @@ _ARCHITECTURES = {
     "gemma3_text": gguf.MODEL_ARCH.GEMMA3,
     "gemma4_text": gguf.MODEL_ARCH.GEMMA4,
     "gemma4_unified_text": gguf.MODEL_ARCH.GEMMA4,
+    "lfm2": gguf.MODEL_ARCH.LFM2,
+    "lfm2_moe": gguf.MODEL_ARCH.LFM2MOE,
+    "lfm3": gguf.MODEL_ARCH.LFM2,  # the package lacks it, so `save` names it
     "phi3": gguf.MODEL_ARCH.PHI3,
     "gpt_oss": gguf.MODEL_ARCH.GPT_OSS,
     "granite": gguf.MODEL_ARCH.GRANITE,
@@ -53,7 +56,7 @@ def save(folder, path, encode=None, *, metadata=(), edit=None, **writer_options)
     """
     config = transformers.AutoConfig.from_pretrained(folder)
     architecture = _ARCHITECTURES[config.model_type]
-    prefix = gguf.MODEL_ARCH_NAMES[architecture]
+    prefix = "lfm3" if config.model_type == "lfm3" else gguf.MODEL_ARCH_NAMES[architecture]
     values = {f"{prefix}.{key}": value for key, value in _settings(config).items()}
     values |= _vocabulary(folder, config) | dict(metadata)
     writer = gguf.GGUFWriter(path, values.pop("general.architecture", prefix), **writer_options)
@@ -74,6 +77,8 @@ def save(folder, path, encode=None, *, metadata=(), edit=None, **writer_options)
         tensors |= tiny_delta.take_tensors(arrays, config)
     if config.model_type.startswith("gemma4"):
         tensors |= tiny_gemma4.take_tensors(arrays, config)
+    if config.model_type.startswith("lfm"):
+        tensors |= tiny_lfm.take_tensors(arrays, config)
     for name, array in _stack_experts(_split_experts(arrays)).items():
         name = names.get_name(name.replace("sinks", "sinks.weight"), (".weight", ".bias"))
         tensors[name] = np.ascontiguousarray(_reorder(name, array, config))
@@ -82,7 +87,7 @@ def save(folder, path, encode=None, *, metadata=(), edit=None, **writer_options)
     for name, floats in tensors.items():
         if floats.dtype == np.uint8:
             writer.add_tensor(name, floats, raw_dtype=Type.MXFP4)
-        elif floats.ndim == 1 or name.endswith((".bias", "conv1d.weight")):
+        elif floats.ndim == 1 or name.endswith((".bias", "conv1d.weight", "conv.conv.weight")):
             writer.add_tensor(name, floats)
         else:
             kind, data = (encode and encode(name, floats)) or as_type(stored_type)(name, floats)
@@ -117,6 +122,8 @@ def _settings(config):
         }
     if config.model_type.startswith("gemma4"):
         return settings | tiny_gemma4.settings(config)
+    if config.model_type.startswith("lfm"):
+        return settings | tiny_lfm.settings(config)
     rope, head_size = config.rope_parameters, _head_size(config)
     rope = rope.get("full_attention", rope)
     settings |= {

@@ -70,6 +70,8 @@ def ranks():
         ("granite-moe", "q4", 2),
         ("gemma4", "q4", 3),
         ("gemma4-moe", "stored", 2),
+        ("lfm2-moe", "q4", 2),
+        ("lfm3", "stored", 3),
         ("qwen3.5-moe", "q4", 2),
         ("qwen3-next", "stored", 4),
         ("smollm3-windowed", "q8", 3),

@@ -57,8 +57,8 @@ class StoredWeights:
 
     def vector(self, vector: Vector) -> NDArray[np.float32]:
         """Returns the values that the model uses. A convolution's are [taps, channels], flat."""
-        if vector.form == "1":
-            return np.ones(vector.size, np.float32)
+        if not vector.is_stored:
+            return np.full(vector.size, float(vector.form), np.float32)
         shape = (vector.size, vector.num_taps) if vector.num_taps > 1 else (vector.size,)
         stored = _take_floats(self._tensors.get(vector.module + vector.suffix, shape)).T.ravel()
         if vector.form == "-exp(w)":

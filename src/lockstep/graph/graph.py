@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar
 
 from lockstep.graph.ops import (
     Attend,
+    Convolve,
     Embed,
     Head,
     Linear,
@@ -62,7 +63,8 @@ class Graph:
     @property
     def mixers(self) -> list[Op]:
         """Returns the op of each layer in which a token meets the earlier ones."""
-        return [op for op in self.ops if isinstance(op, Attend | Scan)]
+        scanned = {op.x for op in self.all(Scan)}
+        return [x for x in self.ops if isinstance(x, Attend | Scan | Convolve) and x not in scanned]
 
     @cached_property
     def body(self) -> set[Op]:

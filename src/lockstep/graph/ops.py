@@ -173,7 +173,7 @@ class Activate(Op):
 
 
 class Gate(Op):
-    """Computes `x * activation(gates) + residual`. One column of gates serves a whole row."""
+    """Computes `x * activation(gates) + residual`. With fewer gates, each serves a run of `x`."""
 
     x: Op
     gates: Op
@@ -294,11 +294,13 @@ class Experts(Op):
     x: Op
     scores: Op
     num_active: int
-    renormalizes: bool  # the weights are a softmax over the active experts, and not over all
+    renormalizes: bool  # the weights of the active experts add up to 1
     ups: tuple[Matrix, ...]
     activation: str
     downs: tuple[Matrix, ...]
     gains: Vector | None = None  # a factor on each expert's result
+    # If set, the weights are the scores and not their softmax, and this is added to choose by.
+    biases: Vector | None = None
     residual: Op | None = None  # fused
 
     @property

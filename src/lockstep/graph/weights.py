@@ -14,9 +14,13 @@ class Vector(NamedTuple):
     module: str
     size: int
     suffix: str = ".weight"  # follows the module in the tensor's name
-    # What the model makes of each stored value. For "1", nothing is stored.
-    form: Literal["w", "1 + w", "-exp(w)", "1"] = "w"
+    # What the model makes of each stored value. For "0" and "1", nothing is stored.
+    form: Literal["w", "1 + w", "-exp(w)", "0", "1"] = "w"
     num_taps: int = 1  # a convolution's: it has so many values for each of `size` channels
+
+    @property
+    def is_stored(self) -> bool:
+        return self.form not in ("0", "1")
 
 
 class Runs(NamedTuple):
@@ -121,11 +125,6 @@ class Matrix:
                 start += len(kept)
             orders.append(places[part.output_order()])
         return np.concatenate(orders)
-
-
-def ones(size: int) -> Vector:
-    """Returns the gains of a norm that has no weights."""
-    return Vector("", size, form="1")
 
 
 def single(module: str, num_outputs: int, num_inputs: int, has_bias: bool = False) -> Matrix:

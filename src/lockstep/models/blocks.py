@@ -24,7 +24,7 @@ from lockstep.graph.ops import (
     Split,
     Store,
 )
-from lockstep.graph.weights import Matrix, Part, Vector, ones, runs_of, single
+from lockstep.graph.weights import Matrix, Part, Vector, runs_of, single
 from lockstep.models.rope import read_rope
 from lockstep.models.settings import MAX_LAYERS, Heads, read_activation, read_heads
 
@@ -109,7 +109,7 @@ class Decoder:
 
     def plain_norm(self, x: Op, size: int) -> Op:
         """Applies an RMS norm that has no weights."""
-        return Norm(x, ones(size), self.epsilon)
+        return Norm(x, Vector("", size, form="1"), self.epsilon)
 
     def attention(
         self,
@@ -123,11 +123,13 @@ class Decoder:
         has_qkv_bias: bool = False,
         has_sinks: bool = False,
         has_gate: bool = False,
+        has_head_gates: bool = False,
         is_fused: bool = False,
     ) -> Op:
         """`is_fused` says that the three projections are stored as one.
 
-        With `has_gate`, each head's query is followed by a sigmoid gate on its output.
+        With `has_gate`, each head's query is followed by a sigmoid gate on its output. With
+        `has_head_gates`, another projection gives one such gate for each head.
         """
         heads = self.heads
         widths = {"q": heads.query_width, "k": heads.kv_width, "v": heads.kv_width}
@@ -150,6 +152,8 @@ class Decoder:
         )
         if has_gate:
             mixed = Gate(mixed, Linear(x, Matrix((gate,), x.width, has_bias)), "sigmoid")
+        if has_head_gates:
+            mixed = Gate(mixed, router(x, f"{module}.g_proj", heads.num_queries), "sigmoid")
         return linear(mixed, f"{module}.o_proj", self.width, self._attention_bias)
 
     def mlp(
@@ -170,9 +174,12 @@ class Decoder:
         num_active: int,
         renormalizes: bool = True,
         gains: Vector | None = None,
+        biases: Vector | None = None,
     ) -> Op:
         ups, downs = tuple(replace(up, gated=True) for up, _ in mlps), tuple(x.down for x in mlps)
-        return Experts(x, scores, num_active, renormalizes, ups, self.activation, downs, gains)
+        return Experts(
+            x, scores, num_active, renormalizes, ups, self.activation, downs, gains, biases
+        )
 
     def mlp_weights(self, module: str, inner_width: int, has_bias: bool = False) -> MlpWeights:
         up = Part(f"{module}.gate_proj", inner_width), Part(f"{module}.up_proj", inner_width)

@@ -5,10 +5,10 @@ import math
 from lockstep.base.checks import shown
 from lockstep.base.errors import ModelError
 from lockstep.checkpoint.config import Config
-from lockstep.graph.ops import Attend, Embed, Linear, Op, Rope, Rotate, Split
+from lockstep.graph.ops import Attend, Embed, Linear, Op, Rotate, Split
 from lockstep.graph.weights import Matrix, Part, single
 from lockstep.models.blocks import Decoder, attend, linear
-from lockstep.models.rope import gguf_rope, read_proportional_rope, read_rope
+from lockstep.models.rope import read_rope_by_layer_type
 from lockstep.models.settings import Heads, read_heads, read_windows
 
 _DEFAULTS = {"vocab_size": 262144, "hidden_size": 2304, "intermediate_size": 9216}
@@ -27,7 +27,6 @@ _BY_LAYER = "head_dim", "num_key_value_heads"  # all that `per_layer_config` may
 
 def with_gemma4_defaults(config: Config) -> Config:
     """The unified models have neither experts nor an embedding for each layer."""
-    config.require("rope_scaling", None)
     config.choice("use_bidirectional_attention", ["vision"], "vision")  # text is causal
     if config.text("model_type") == "gemma4_unified_text":
         config = config.with_defaults(max_position_embeddings=262144, sliding_window=1024)
@@ -80,7 +79,8 @@ class Attention:
     def __call__(self, x: Op, index: int) -> Op:
         model, module = self._model, f"{self._model.layers[index]}.self_attn"
         heads, window = self._heads[index], self._windows[index]
-        rope, has_bias = self._rope(heads, window), self._config.flag("attention_bias", False)
+        rope = read_rope_by_layer_type(self._config, heads.size, bool(window))
+        has_bias = self._config.flag("attention_bias", False)
 
         def head_norm(x: Op, name: str) -> Op:
             return model.rms_norm(x, f"{module}.{name}_norm", heads.size)
@@ -105,19 +105,6 @@ class Attention:
                 value_norm=lambda values: model.plain_norm(values, heads.size),
             )
         return linear(mixed, f"{module}.o_proj", model.width, has_bias)
-
-    def _rope(self, heads: Heads, window: int | None) -> Rope:
-        if not window and (rope := gguf_rope(self._config)):
-            return rope
-        kind = "sliding_attention" if window else "full_attention"
-        settings = self._config.section("rope_parameters").section(kind)
-        rope_type = settings.choice("rope_type", ["default", "linear", "proportional"], "default")
-        if rope_type == "proportional":
-            return read_proportional_rope(settings, heads.size)
-        if rope_type == "default":  # which turns whole heads, whatever share is given
-            settings = settings.with_values(partial_rotary_factor=None)
-        own = Config(settings.filename, {"rope_scaling": settings.values})
-        return read_rope(own, heads.size, 0, theta=settings.positive("rope_theta"))
 
 
 def _read_heads(config: Config, windows: list[int | None]) -> list[Heads]:

@@ -89,7 +89,23 @@ def read_global_and_local_rope(
     return replace(far, stretched_context=0), replace(near, stretched_context=0)
 
 
-def read_proportional_rope(settings: Config, head_size: int) -> Rope:
+def read_rope_by_layer_type(config: Config, head_size: int, is_windowed: bool) -> Rope:
+    """For a family whose `rope_parameters` have always had a section for each type of layer."""
+    if not is_windowed and (rope := gguf_rope(config)):
+        return rope
+    config.require("rope_scaling", None)
+    kind = "sliding_attention" if is_windowed else "full_attention"
+    settings = config.section("rope_parameters").section(kind)
+    rope_type = settings.choice("rope_type", ["default", "linear", "proportional"], "default")
+    if rope_type == "proportional":
+        return _proportional(settings, head_size)
+    if rope_type == "default":  # which turns whole heads, whatever share is given
+        settings = settings.with_values(partial_rotary_factor=None)
+    own = Config(settings.filename, {"rope_scaling": settings.values})
+    return read_rope(own, head_size, 0, theta=settings.positive("rope_theta"))
+
+
+def _proportional(settings: Config, head_size: int) -> Rope:
     """Turns the fastest of a whole head's pairs, and leaves the others still."""
     whole = Config(
         settings.filename, {"rope_type": "linear", "factor": settings.positive("factor", 1)}

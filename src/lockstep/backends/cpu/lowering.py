@@ -13,7 +13,7 @@ from lockstep.graph import ops
 from lockstep.graph.buffers import assign_buffers
 from lockstep.graph.graph import Graph
 from lockstep.graph.memory import layers_of, recurrent_layers
-from lockstep.graph.weights import Matrix, ones
+from lockstep.graph.weights import Matrix
 
 
 def cache_layers(graph: Graph) -> list[_native.CacheLayer]:
@@ -84,9 +84,10 @@ class Lowering:
         ]
         inputs = self._buffers[op.x], self._buffers[op.scores]
         columns = _columns(op.ups[0].columns), _columns(op.downs[0].columns)
-        gains = self._stored.vector(op.gains or ones(len(mlps))).tolist()
-        routing = op.num_active, op.renormalizes
-        self._program.add_mixture(*inputs, mlps, *routing, gains, *columns, *self._ending(op))
+        routing = _native.Routing(op.num_active, op.renormalizes)
+        routing.gains = self._stored.vector(op.gains).tolist() if op.gains else []
+        routing.biases = self._stored.vector(op.biases).tolist() if op.biases else []
+        self._program.add_mixture(*inputs, mlps, routing, *columns, *self._ending(op))
 
     def rotate_and_store(self, op: ops.RotateAndStore) -> None:
         layer = _native.RotaryLayer(len(op.heads), op.head_size, self._layers.get(op))

@@ -94,8 +94,8 @@ class Lowering:
 
     def gate(self, op: ops.Gate) -> None:
         x, residual, out = self._buffers[op.x], self._residual(op), self._buffers[op]
-        gates = self._own(op.gates, range(op.gates.width))
-        self._add(lambda n: rows.scale(x, 1.0, residual, out, n, gates, op.activation))
+        gates, run = self._own(op.gates, range(op.gates.width)), op.width // op.gates.width
+        self._add(lambda n: rows.scale(x, 1.0, residual, out, n, gates, op.activation, run))
 
     def linear(self, op: ops.Linear) -> None:
         x, weights, own = self._buffers[op.x], self._weights[op.matrix], op.matrix.columns
@@ -114,8 +114,8 @@ class Lowering:
         x, scores, count = self._buffers[op.x], self._buffers[op.scores], op.num_active
         counts, picks, shares, inner, results = self._experts_scratch(op)
         by_row, by_pick = matmul.Routes(counts, picks, count), matmul.Routes(counts, picks, 1)
-        gains = op.gains and self._upload(op.gains)
-        self._add(lambda n: experts.route(scores, by_row, shares, op.renormalizes, n, gains))
+        vectors = op.gains and self._upload(op.gains), op.biases and self._upload(op.biases)
+        self._add(lambda n: experts.route(scores, by_row, shares, op.renormalizes, n, *vectors))
 
         ups, own = self._weights[op.ups], op.ups[0].columns
         gated = inner[:, own.start : own.stop]

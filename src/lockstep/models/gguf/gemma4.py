@@ -1,11 +1,9 @@
 """GGUF's keys and names for Gemma 4."""
 
-from dataclasses import replace
 from typing import Any
 
 from lockstep.base.errors import ModelError
 from lockstep.models.gguf.metadata import Metadata
-from lockstep.models.rope import GGUF_ROPE
 
 GEMMA4_NAMES = {
     "post_attention_layernorm": "post_attention_norm",
@@ -25,18 +23,15 @@ GEMMA4_NAMES = {
     "model.per_layer_model_projection": "per_layer_model_proj",
     "model.per_layer_projection_norm": "per_layer_proj_norm",
 }
-# The converter stills a pair by dividing its frequency by 1e30. What is left would be denormal.
-_LEAST_FREQUENCY = 1e-20
 
 
 def gemma4_config(metadata: Metadata) -> dict[str, Any]:
     kv_counts = metadata.sizes_by_layer("attention.head_count_kv")
     widths = metadata.sizes_by_layer("feed_forward_length")
-    windowed = metadata.array("attention.sliding_window_pattern", bool)
-    if len(windowed) != metadata.num_layers or windowed[-1]:
+    windowed = metadata.flags_by_layer("attention.sliding_window_pattern")
+    if windowed[-1]:
         raise ModelError(
-            f"attention.sliding_window_pattern in {metadata.filename} "
-            "must have a flag for each layer, and false for the last"
+            f"{metadata.filename} gives the last layer a window, which Gemma 4's lacks"
         )
     near_size = metadata.size("attention.key_length_swa")
     metadata.require("attention.value_length_swa", near_size)
@@ -45,8 +40,6 @@ def gemma4_config(metadata: Metadata) -> dict[str, Any]:
     has_experts = metadata.count("expert_count", 0) > 0
     metadata.skip("expert_feed_forward_length")
     config = metadata.config(has_experts=has_experts)
-    far = config[GGUF_ROPE]
-    frequencies = tuple(x if x > _LEAST_FREQUENCY else 0.0 for x in far.frequencies)
     near = {"rope_theta": metadata.positive("rope.freq_base_swa", 1e4)}
     heads = [
         {"num_key_value_heads": count, "head_dim": near_size if is_near else metadata.heads.size}
@@ -54,7 +47,6 @@ def gemma4_config(metadata: Metadata) -> dict[str, Any]:
     ]
     has_cap = bool(metadata.values.get(cap := "final_logit_softcapping"))
     return config | {
-        GGUF_ROPE: replace(far, frequencies=frequencies),
         "rope_parameters": {"sliding_attention": near},
         "layer_types": ["sliding_attention" if x else "full_attention" for x in windowed],
         "sliding_window": metadata.size("attention.sliding_window"),

@@ -3,7 +3,6 @@
 from functools import cached_property
 from typing import Any
 
-from lockstep.base.errors import ModelError
 from lockstep.checkpoint.gguf import Gguf
 from lockstep.graph.ops import Rope
 from lockstep.models.gguf.rope import read_gguf_rope
@@ -35,10 +34,13 @@ class Metadata(Settings):
         """Reads a size that may differ by layer. From then on the key reads as the largest."""
         if not isinstance(self.values.get(key), list):
             return [self.size(key)] * self.num_layers
-        if len(sizes := self.array(key, int)) != self.num_layers:
-            raise ModelError(f"{key} in {self.filename} must have a size for each layer")
-        self.values[key] = max(sizes)
+        self._list(key, self.num_layers)
+        self.values[key] = max(sizes := self.array(key, int))
         return sizes
+
+    def flags_by_layer(self, key: str) -> list[bool]:
+        self._list(key, self.num_layers)
+        return self.array(key, bool)
 
     def has_tensor(self, module: str) -> bool:
         return f"{module}.weight" in self._gguf.tensors

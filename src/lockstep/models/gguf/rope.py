@@ -14,6 +14,8 @@ from lockstep.models.rope import make_rope, slowed
 # The converter also fills it from a config's attn_factor, which transformers does not apply.
 # llama.cpp reads it for none of these architectures.
 YARN_ATTN_FACTOR = "rope.scaling.yarn_attn_factor"
+# For proportional RoPE, the converter writes 1e30 for the pairs that do not turn.
+_STILLING = 1e29
 _LLAMA3_DIVISORS = "rope_freqs.weight"
 _LONG_DIVISORS, _SHORT_DIVISORS = "rope_factors_long.weight", "rope_factors_short.weight"
 
@@ -34,7 +36,7 @@ def read_gguf_rope(
         divisors = tensors.get(name, (size // 2,)).to_floats().tolist()
         if bad := [divisor for divisor in divisors if not 0.5 < divisor < math.inf]:
             raise ModelError(f"{name} in {settings.filename} cannot hold {bad[0]:g}")
-        return slowed(rope.frequencies, divisors)
+        return slowed(rope.frequencies, [x if x < _STILLING else math.inf for x in divisors])
 
     if _LLAMA3_DIVISORS in tensors:
         return replace(rope, frequencies=divided_by(_LLAMA3_DIVISORS))

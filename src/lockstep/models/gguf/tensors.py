@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from lockstep.checkpoint.tensors import Tensors
 from lockstep.graph.graph import Graph, changed
-from lockstep.graph.ops import Embed, Experts, Head, Linear, Op, Store
+from lockstep.graph.ops import Activate, Embed, Experts, Head, Linear, Op, Store
 from lockstep.graph.weights import Matrix, Part, Runs, Vector
 from lockstep.models.family import GgufMap
 from lockstep.models.settings import Heads
@@ -105,10 +105,11 @@ def map_tensors(graph: Graph, tensors: Tensors, gguf_map: GgufMap, heads: Heads)
         return replace(matrix, parts=(Part(name_of(matrix.parts[0].module), matrix.num_outputs),))
 
     def vector(x: Vector) -> Vector:
-        return x if x.form == "1" else x._replace(module=name_of(x.module), form="w")
+        return x._replace(module=name_of(x.module), form="w") if x.is_stored else x
 
     def experts(op: Experts) -> Op:
-        ffn = op.scores.matrices[0].parts[0].module.removesuffix("_gate_inp")
+        router = op.scores.x if isinstance(op.scores, Activate) else op.scores
+        ffn = router.matrices[0].parts[0].module.removesuffix("_gate_inp")
         ups, downs = [], []
         for index, (up, down) in enumerate(zip(op.ups, op.downs, strict=True)):
             place = index, len(op.ups)
@@ -117,8 +118,7 @@ def map_tensors(graph: Graph, tensors: Tensors, gguf_map: GgufMap, heads: Heads)
                 with_parts(up, gates_and_values(whole, f"{ffn}_gate_exps", f"{ffn}_up_exps"))
             )
             downs.append(with_parts(down, [Part(f"{ffn}_down_exps", down.width, expert=place)]))
-        gains = op.gains and vector(op.gains)
-        return changed(op, ups=tuple(ups), downs=tuple(downs), gains=gains)
+        return changed(op, ups=tuple(ups), downs=tuple(downs))
 
     def mapped(op: Op) -> Op:
         match op:
@@ -129,7 +129,7 @@ def map_tensors(graph: Graph, tensors: Tensors, gguf_map: GgufMap, heads: Heads)
             case Linear():
                 return changed(op, matrix=projection(op.matrix))
             case Experts():
-                return experts(op)
+                op = experts(op)
         return changed(op, **{k: vector(x) for k, x in vars(op).items() if isinstance(x, Vector)})
 
     return replace(graph.rewrite(mapped), renames=(), ignored=tuple(map(name_of, graph.ignored)))

@@ -18,8 +18,9 @@ def route(
     renormalizes: bool,
     num_rows: int,
     gains: Tensor | None = None,
+    biases: Tensor | None = None,
 ) -> None:
-    """Picks each token's experts, and writes their weights, times any `gains`, to `shares`.
+    """Picks each token's experts, and writes their weights to `shares`. See `ops.Experts`.
 
     Ties go to the lowest expert. Any score that is not finite makes the token's shares NaN.
     The order of an expert's picks is left to chance: no row of a product depends on its place.
@@ -28,7 +29,7 @@ def route(
     launch(
         _route,
         (triton.cdiv(num_rows, _ROUTED_ROWS),),
-        *(scores, gains, routes.counts, routes.picks, shares, num_rows),
+        *(scores, gains, biases, routes.counts, routes.picks, shares, num_rows),
         *(scores.stride(0), routes.picks.stride(0), num_experts, num_active, renormalizes),
         _ROUTED_ROWS,
     )
@@ -36,8 +37,8 @@ def route(
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _route(
-    scores: tl.tensor, gains: tl.tensor, counts: tl.tensor, picks: tl.tensor, shares: tl.tensor,
-    num_rows: tl.tensor,
+    scores: tl.tensor, gains: tl.tensor, biases: tl.tensor, counts: tl.tensor, picks: tl.tensor,
+    shares: tl.tensor, num_rows: tl.tensor,
     stride: tl.constexpr, picks_stride: tl.constexpr, num_experts: tl.constexpr,
     num_active: tl.constexpr, renormalizes: tl.constexpr, tile_rows: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -48,7 +49,10 @@ def _route(
     given = tl.load(scores + rows * stride + experts, inside, 0.0)
     is_finite = tl.abs(given) < float("inf")
     left = tl.where(experts < num_experts, tl.where(is_finite, given, 0.0), -float("inf"))
-    weights = tl.exp(left - tl.max(left, 1, keep_dims=True))
+    if biases is None:
+        weights = tl.exp(left - tl.max(left, 1, keep_dims=True))
+    else:
+        weights, left = given, left + tl.load(biases + experts, experts < num_experts, 0.0)
     places = tl.full(left.shape, -1, tl.int32)
     for place in range(num_active):
         is_best = experts == tl.argmax(left, 1, keep_dims=True)
@@ -56,6 +60,8 @@ def _route(
     if renormalizes:
         weights = tl.where(places >= 0, weights, 0.0)
     total = tl.sum(tl.where(is_finite, weights, float("nan")), 1, keep_dims=True)
+    if biases is not None:  # `total * 0` keeps a NaN
+        total = total + 1e-6 if renormalizes else total * 0.0 + 1.0
     if gains is not None:
         weights *= tl.load(gains + experts, experts < num_experts, 0.0)
     is_picked, own_picks = inside & (places >= 0), rows * num_active + places

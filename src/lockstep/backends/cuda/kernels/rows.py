@@ -109,13 +109,13 @@ def inverse_rms(rows: tl.tensor, width: tl.constexpr, epsilon: tl.constexpr) -> 
 
 def scale(
     x: Tensor, factor: float, residual: Tensor | None, out: Tensor, num_rows: int,
-    gates: Tensor | None = None, activation: str = "identity",
+    gates: Tensor | None = None, activation: str = "identity", gate_run: int = 1,
 ) -> None:  # fmt: skip
-    """Writes `x * factor * activation(gates) + residual`. Gates may be a single column."""
+    """Writes `x * factor * activation(gates) + residual`. A gate serves `gate_run` columns."""
     width = out.shape[1]
     grid = (triton.cdiv(num_rows * width, _SCALED_AT_ONCE),)
-    gate_layout = (0, False) if gates is None else (gates.stride(0), gates.shape[1] > 1)
-    settings = factor, activation, *gate_layout, width, _SCALED_AT_ONCE
+    gate_layout = (0, 0) if gates is None else (gates.stride(0), gates.shape[1])
+    settings = factor, activation, *gate_layout, gate_run, width, _SCALED_AT_ONCE
     launch(_scale, grid, x, gates, residual, out, num_rows, *settings)
 
 
@@ -123,15 +123,16 @@ def scale(
 def _scale(
     x: tl.tensor, gates: tl.tensor, residual: tl.tensor, out: tl.tensor, num_rows: tl.tensor,
     factor: tl.constexpr, activation: tl.constexpr, gates_stride: tl.constexpr,
-    gates_each_column: tl.constexpr, width: tl.constexpr, tile: tl.constexpr,
+    num_gates: tl.constexpr, gate_run: tl.constexpr, width: tl.constexpr, tile: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     places = tl.program_id(0).to(tl.int64) * tile + tl.arange(0, tile)
     inside = places < num_rows.to(tl.int64) * width
     scaled = tl.load(x + places, inside, 0.0) * factor
     if gates is not None:
-        gates += places if gates_each_column else places // width * gates_stride
-        scaled *= activate(tl.load(gates, inside, 0.0), activation)
+        columns = places % width // gate_run
+        gates += places // width * gates_stride + columns
+        scaled *= activate(tl.load(gates, inside & (columns < num_gates), 0.0), activation)
     if residual is not None:
         scaled += tl.load(residual + places, inside, 0.0)
     tl.store(out + places, scaled.to(out.dtype.element_ty), inside)
