@@ -15,7 +15,7 @@ struct Step {
   std::span<const Segment> segments;       // ops need only their memory and positions
   Copies page_copies, state_copies;
 
-  // Returns the runs of `read_rows`, as segments with only their pages and positions.
+  // Returns the runs of `read_rows`, as segments of which only pages and positions are valid.
   std::vector<Segment> selected_segments() const;
   void write(std::vector<int32_t>& words) const;
   void read(std::span<const int32_t> words);

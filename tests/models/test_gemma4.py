@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import transformers
 
 from lockstep import LLM, ModelError
 from lockstep.checkpoint.config import Config
+from lockstep.graph.memory import layers_of
 from lockstep.graph.passes import prepare
 from lockstep.graph.work import Work
 from lockstep.models.family import build_graph
@@ -97,6 +99,16 @@ def test_a_prompt_does_not_pass_the_layers_that_share_keys(tiny_model):
     assert [op in graph.body for op in graph.mixers] == [True, True, False, False]
     work = Work.of(graph)
     assert work.per_token < work.per_reading / 2
+
+
+def test_the_12b_models_few_global_keys_fill_their_pages():
+    sizes = {"num_hidden_layers": 48, "num_attention_heads": 16, "num_key_value_heads": 8}
+    sizes |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    graph = build_graph(Config("config.json", {"model_type": "gemma4_unified_text", **sizes}))
+    widths = Counter()
+    for layer in layers_of(prepare(graph, 262144)).values():
+        widths[layer.group] += layer.num_heads * layer.head_size
+    assert widths[0] == max(widths.values()) == 8 * 512
 
 
 def test_a_gguf_file_may_join_the_projections_of_layers_that_store(tiny_model, tmp_path):

@@ -6,6 +6,8 @@ import random
 import pytest
 
 from lockstep import LLM, ModelError
+from lockstep.base.options import EngineOptions
+from lockstep.loading.model import load
 from support import oracle, tiny, tiny_gguf
 from support.oracle import ROUNDING
 
@@ -65,3 +67,10 @@ def test_the_first_releases_keys_mean_the_same(tiny_model, tmp_path):
 def test_a_convolution_with_a_bias_is_refused(tmp_path):
     with pytest.raises(ModelError, match="conv_bias"):
         LLM(tiny.save("lfm2", tmp_path, {"conv_bias": True}))
+
+
+def test_small_states_leave_most_of_the_cache_to_keys(tmp_path):
+    folder = tiny.save("lfm2", tmp_path, {"layer_types": ["conv", *["full_attention"] * 3]})
+    _, backend = load(folder, EngineOptions.parse({"kv_cache_size": "4MiB"}))
+    assert backend.token_bytes * backend.cache.count_tokens(backend.cache.num_pages) > 0.9 * 2**22
+    assert backend.cache.num_states > backend.cache.num_pages // 8

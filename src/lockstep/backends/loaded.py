@@ -11,6 +11,7 @@ from lockstep.graph.graph import Graph
 from lockstep.graph.ops import Attend, Embed, Op
 
 SPARE_STATES = 2  # so that even the smallest cache runs a sequence, and keeps a snapshot
+_LEAST_PAGES_PER_STATE = 8
 
 
 class LoadedBackend(Backend, Protocol):
@@ -47,12 +48,21 @@ def cache_layout(graph: Graph, options: EngineOptions, page_size: int) -> CacheL
     )
 
 
+def page_cost(kv_bytes: int, state_bytes: int) -> int:
+    """Returns the bytes of a page together with its share of the recurrent states.
+
+    States get as much memory as the pages do, unless they are so small that less is plenty.
+    """
+    return kv_bytes + min(kv_bytes, -(-state_bytes // _LEAST_PAGES_PER_STATE))
+
+
 def add_states(
     layout: CacheLayout, page_bytes: int, state_bytes: int, beside: LoadedBackend | None
 ) -> CacheLayout:
-    """Gives recurrent states as much memory as the pages have, and a few slots more."""
+    """Gives recurrent states their share of the memory, and a few slots more."""
     if not state_bytes:
         return layout
     if beside:
         return layout._replace(num_states=beside.cache.num_states)
-    return layout._replace(num_states=SPARE_STATES + layout.num_pages * page_bytes // state_bytes)
+    num_bytes = layout.num_pages * (page_cost(page_bytes, state_bytes) - page_bytes)
+    return layout._replace(num_states=SPARE_STATES + num_bytes // state_bytes)

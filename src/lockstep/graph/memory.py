@@ -13,8 +13,8 @@ from math import inf
 from lockstep.graph.graph import Graph, changed
 from lockstep.graph.ops import Convolve, Op, Paged, RotateAndStore, Scan
 
-# More would waste less of each page, but every step passes each group's table to the back end.
-_MAX_GROUPS = 8
+# Every step passes each group's table to the back end. Gemma 4 12B needs 21 to waste nothing.
+_MAX_GROUPS = 24
 
 
 def layers_of(graph: Graph) -> dict[Op, Paged]:

@@ -12,7 +12,8 @@ def choose_formats(graph: Graph, wanted: str) -> dict[Matrix, str]:
     for embed in graph.all(Embed):
         if embed.positions:
             del formats[embed.positions]
-    if wanted != "q4" and not graph.is_tied:  # a lookup takes no time, so only q4 is worth an error
+    # A lookup takes no time, so only q4 is worth its error. Further tables are too large to spare.
+    if wanted != "q4" and not graph.is_tied:
         del formats[graph.embedding]
     if wanted == "q4":  # the head's errors go straight into the logits
         formats[graph.head.matrix] = "q6"

@@ -12,13 +12,13 @@ from lockstep.graph.ops import Attend, Op
 @dataclass(frozen=True)
 class Work:
     per_token: int  # the matrices that every token passes
-    per_key: int  # attention, for each key that a token sees in all layers
+    per_key: int  # attention, for each key that a token sees in all of the body's layers
     windows: tuple[int | None, ...]  # of each layer
     per_reading: int  # the matrices after the body, for a token whose logits are wanted
 
     @classmethod
     def of(cls, graph: Graph) -> Self:
-        attends = graph.all(Attend)
+        attends = [op for op in graph.all(Attend) if op in graph.body]
         per_token = _count_weights(graph.body)
         return cls(
             per_token=per_token,

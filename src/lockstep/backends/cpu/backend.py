@@ -14,7 +14,13 @@ from lockstep.backends.cpu.sampler import native_options
 from lockstep.backends.cpu.self_check import best_sound_isa
 from lockstep.backends.cpu.team import Team
 from lockstep.backends.cpu.weights import PackedWeights
-from lockstep.backends.loaded import SPARE_STATES, add_states, cache_layout, check_kernels
+from lockstep.backends.loaded import (
+    SPARE_STATES,
+    add_states,
+    cache_layout,
+    check_kernels,
+    page_cost,
+)
 from lockstep.base import machine
 from lockstep.base.disk_cache import DiskCache
 from lockstep.base.errors import ModelError, OptionError, one_line
@@ -103,7 +109,7 @@ class CpuBackend:
         self.step_bytes = sum(team.collect(weights.step_bytes))
         kv_bytes = sum(team.collect(_native.page_bytes(cache_layers(own), kv_format)))
         self._state_bytes = sum(team.collect(4 * sum(state_sizes(own).values())))
-        self.page_bytes = 2 * kv_bytes if self._state_bytes else kv_bytes  # see `add_states`
+        self.page_bytes = page_cost(kv_bytes, self._state_bytes)
         self.token_bytes = kv_bytes * len(graph.windows) / _native.PAGE_SIZE
         # The first rank decides, before any of them takes memory.
         layout = cache_layout(graph, options, _native.PAGE_SIZE)

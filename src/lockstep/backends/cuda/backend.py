@@ -25,6 +25,7 @@ from lockstep.backends.loaded import (
     add_states,
     cache_layout,
     check_kernels,
+    page_cost,
 )
 from lockstep.base.errors import BackendLostError, OptionError, one_line
 from lockstep.base.options import EngineOptions
@@ -98,9 +99,7 @@ class CudaBackend:
         kv_bytes, state_bytes = (
             sum(team.collect(x)) for x in (buffers.page_bytes, 4 * state_floats)
         )
-        own_bytes = (
-            2 * buffers.page_bytes if state_bytes else buffers.page_bytes
-        )  # see `add_states`
+        own_bytes = page_cost(buffers.page_bytes, 4 * state_floats)
         self.page_bytes: int = sum(team.collect(own_bytes))
         self.token_bytes: float = kv_bytes * len(graph.windows) / PAGE_SIZE
         # With drafts, the next plan is seldom the plain one, and a wrong guess would spoil a state.

@@ -90,7 +90,7 @@ class Lowering:
 
     def split(self, op: ops.Split) -> None:
         x, out = self._own(op.x, op.columns), self._own(op, range(op.width))
-        self._add(lambda n: out[:n].copy_(x[:n]))
+        self._add(lambda n: torch.mul(x[:n], 1, out=out[:n]))  # `copy_` might not be a kernel
 
     def gate(self, op: ops.Gate) -> None:
         x, residual, out = self._buffers[op.x], self._residual(op), self._buffers[op]
