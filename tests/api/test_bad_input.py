@@ -48,7 +48,7 @@ def shard_named(name):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (config(model_type="mamba"), "qwen3, qwen3_moe, not 'mamba'"),
+        (config(model_type="mamba"), "smollm3, not 'mamba'"),
         (config(rope_scaling={"type": "dynamic", "factor": 2}), "yarn, longrope, not 'dynamic'"),
         (config(rope_parameters={"rope_type": "mrope"}), "rope_type in config.json must be"),
         (config(rope_parameters={"rope_type": "linear"}), "config.json lacks factor"),

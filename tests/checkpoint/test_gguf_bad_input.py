@@ -92,7 +92,7 @@ def test_other_tensor_types_are_refused_by_their_names(tmp_path):
 @pytest.mark.parametrize(
     ("key", "value", "cause"),
     [
-        ("general.architecture", "mamba", "qwen3moe, smollm3, not 'mamba'"),
+        ("general.architecture", "mamba", "smollm3, not 'mamba'"),
         ("general.type", "adapter", "not 'adapter'"),
         ("general.sampling.top_p", 7.0, "top_p must be"),
         ("llama.expert_count", 8, "sets expert_count to 8"),

@@ -127,7 +127,8 @@ class Model {
     program_.add_linear(summed, {matrix(280, kWidth), {}}, std::nullopt, qkv);
     const int window = kv_format == Format::f32 ? 2 : 37;
     const Rope no_rope;
-    program_.add_rotary(qkv, {6, 28, 1, no_rope, floats(28, 2), floats(28, 2), 1e-5f});
+    program_.add_rotary(qkv,
+                        {6, 28, 1, no_rope, {floats(28, 2), floats(28, 2), floats(28, 2)}, 1e-5f});
     program_.add_attention(qkv, {6, 1, 0.2f, window, floats(6, 2)}, mixed);
     program_.add_linear(mixed, {matrix(416, kWidth), {}, activation, true}, std::nullopt, inner);
     program_.add_linear(inner, {matrix(101, kInner), {}}, embedded, summed);
@@ -149,7 +150,7 @@ class Model {
     program_.add_linear(mixed, {matrix(8, kWidth), {}}, std::nullopt, gates);
     program_.add_delta_rule(summed, gates, {heads, {-0.01f, -0.3f, -2, -9}, floats(4, 2), ring},
                             scanned);
-    program_.add_gate(scanned, scanned, Activation::sigmoid, std::nullopt, gated);
+    program_.add_gate(scanned, scanned, Activation::tanh, std::nullopt, gated);
     program_.add_linear(gated, {matrix(kWidth, 96), {}}, mixed, summed);
     program_.add_selection(summed, picked);
     program_.set_head(picked, {embedding, {}}, kVocab);
