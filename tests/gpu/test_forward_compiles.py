@@ -66,6 +66,8 @@ def checked(kernel):
     """Checks what any kernel of the forward pass needs in order to give the right bits."""
     before, waits, _ = kernel.ptx.partition("griddepcontrol.wait")
     assert waits, kernel.name
+    # Triton takes one that only bounds inner loops for unused, which the interpreter cannot show.
+    assert kernel.carried[1] >= kernel.carried[0], kernel.name
     assert not re.search(r"(ld|st|atom|cp\.async)\S*\.global", before), kernel.name
     assert not re.search(r"(atom|red)\.\S*f(16|32)", kernel.ptx), kernel.name
     assert not (PTXAS < (13, 3) and endangers_an_operand(kernel.instructions)), kernel.name

@@ -35,6 +35,7 @@ assert isinstance(tl.sum, interpreter.InterpretedFunction) == INTERPRETED, "see 
 class Compiled(NamedTuple):
     name: str
     ptx: str
+    carried: list[int]  # the integers that loops carry, before and after Triton optimises
     instructions: list[str]  # of the machine, if it has a product
 
 

@@ -15,6 +15,11 @@ TARGET = GPUTarget("cuda", 90, 32)
 MAX_SHARED_BYTES = 227 << 10
 
 
+def _count_carried_integers(code):
+    types = re.findall(r"scf\.for .* -> \((.*?)\) +:", code)
+    return sum(each.split(", ").count("i32") for each in types)
+
+
 def _compile(launch):
     name = json.loads(launch)["name"]
     kernel = pkgutil.resolve_name(name).preload(launch)
@@ -28,6 +33,7 @@ def _compile(launch):
     return {
         "name": name,
         "ptx": ptx,
+        "carried": [_count_carried_integers(kernel.asm[stage]) for stage in ("ttir", "ttgir")],
         "instructions": re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", listing),
     }
 

@@ -158,12 +158,14 @@ def _scan(
         task = words + tl.load(directory) + index * _STATE_WORDS
         first_row, start, stop = tl.load(task), tl.load(task + 1), tl.load(task + 2)
         own = states + tl.load(task + 3).to(tl.int64) * slot_floats
-        begin, saves, num_saves = tl.load(task + 4), words + tl.load(task + 5), tl.load(task + 6)
+        first, saves, num_saves = tl.load(task + 4), words + tl.load(task + 5), tl.load(task + 6)
         ring = own + tile_rows * tile_columns
-        matrix = tl.load(own + cells, (cells >= 0) & (begin > 0), 0.0)
+        matrix = tl.load(own + cells, (cells >= 0) & (first > 0), 0.0)
         # Up to each save, of which the commit is the last, and then on through the draft tokens.
         for save in range(num_saves + 1):
             is_saved = save < num_saves
+            # Read again, since Triton drops a carried value that only bounds inner loops.
+            begin = tl.load(saves + 2 * save - 2, save > 0, first)
             end = tl.load(saves + 2 * save, is_saved, stop)
             for position in range(begin, tl.minimum(end, start)):
                 kept = ring + position % ring_size * update_floats
@@ -195,7 +197,6 @@ def _scan(
                     states + tl.load(saves + 2 * save + 1).to(tl.int64) * slot_floats + cells,
                     matrix,
                 )
-            begin = end
 
 
 @triton.jit
