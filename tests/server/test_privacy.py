@@ -42,7 +42,7 @@ def test_the_prefix_cache_is_the_callers_own(server, header, method, url, body):
 
 @pytest.mark.parametrize("header", CREDENTIALS)
 def test_a_stored_response_is_its_callers(server, header):
-    mine, short = {header: "Bearer a"}, {"max_output_tokens": 1}
+    mine, short = {header: "Bearer a"}, {"max_output_tokens": 1, "temperature": 0}
     stored = server.request("POST", RESPONSES, {"input": "Hi", **short}, headers=mine).json()
     path = f"{RESPONSES}/{stored['id']}"
     uses = [
@@ -68,7 +68,7 @@ def test_a_new_api_key_keeps_the_stored_responses(tiny_model, tmp_path):
 
 def test_the_log_has_no_id_of_a_stored_response(tiny_model, caplog):
     with caplog.at_level(logging.INFO), serve(tiny_model("llama"), log_prompts=True) as server:
-        stored = server.post(RESPONSES, input="Hi", max_output_tokens=1).json()
+        stored = server.post(RESPONSES, input="Hi", max_output_tokens=1, temperature=0).json()
         ids = stored["id"], stored["output"][0]["id"]
         for path in (f"{RESPONSES}/{ids[0]}", f"/responses/{ids[0]}/mistyped"):
             server.get(path)
