@@ -11,14 +11,9 @@ from lockstep import LLM, ModelError, OptionError, RequestError, SamplingParams
 from support import oracle, tiny, tiny_gguf
 from support.bits import bits
 from support.oracle import ROUNDING
+from support.scoring import IDS, scores
 
 VARIANTS = ["qwen3.5", "qwen3.5-moe", "qwen3-next"]
-IDS = tiny.token_ids(0, 150)
-
-
-def scores(model, **options):
-    with LLM(model, kv_dtype="f32", **options) as llm:
-        return llm.score(IDS)[0].logprobs[1:]
 
 
 @pytest.mark.parametrize("seed", range(9))

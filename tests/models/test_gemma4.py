@@ -17,14 +17,9 @@ from lockstep.graph.work import Work
 from lockstep.models.family import build_graph
 from support import oracle, tiny, tiny_gguf
 from support.oracle import ROUNDING
+from support.scoring import IDS, scores
 
 VARIANTS = ["gemma4", "gemma4-moe", "gemma4-unified"]
-IDS = tiny.token_ids(0, 150)
-
-
-def scores(model, **options):
-    with LLM(model, kv_dtype="f32", **options) as llm:
-        return llm.score(IDS)[0].logprobs[1:]
 
 
 @pytest.mark.parametrize("seed", range(9))

@@ -10,14 +10,9 @@ from lockstep.base.options import EngineOptions
 from lockstep.loading.model import load
 from support import oracle, tiny, tiny_gguf
 from support.oracle import ROUNDING
+from support.scoring import IDS, scores
 
 VARIANTS = ["lfm2", "lfm2-moe", "lfm3"]
-IDS = tiny.token_ids(0, 150)
-
-
-def scores(model):
-    with LLM(model, kv_dtype="f32") as llm:
-        return llm.score(IDS)[0].logprobs[1:]
 
 
 @pytest.mark.parametrize("seed", range(9))
