@@ -59,7 +59,18 @@ def computed(monkeypatch):
     return orders
 
 
-@pytest.mark.parametrize("model", [("llama",), ("gpt-oss", "mxfp4"), ("qwen3.5",), ("gemma4",)])
+@pytest.mark.parametrize(
+    "model",
+    [
+        ("llama",),
+        ("gpt-oss", "mxfp4"),
+        ("qwen3.5",),
+        ("gemma4",),
+        ("gemma4-moe",),
+        ("lfm2-moe",),
+        ("lfm3",),
+    ],
+)
 def test_batches_chunks_and_cache_hits_change_nothing(small_model, model):
     loaded, backend = load_on_gpu(small_model(*model), max_batch_tokens=32)
     choices = RequestBuilder(loaded).choices

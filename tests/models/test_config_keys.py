@@ -13,6 +13,8 @@ from support import oracle, tiny
 from support.oracle import ROUNDING
 
 IDS = tiny.token_ids(0, 24)
+# The last two are of tensors that have neither of the usual endings.
+TENSOR_ENDINGS = ".weight", ".bias", ".experts.down_proj", ".expert_bias"
 ABSENT = "(absent)"
 # These are changed too, but not also left out or set to null.
 INERT = re.compile("drop|token_id|summary|initializer|cache|router|architectures|version|dtype")
@@ -152,7 +154,7 @@ def test_a_changed_key_is_applied_or_refused_by_name(tmp_path, variant):
             actual = ours(folder)
         except ModelError as error:
             # If the config no longer fits the weights, the tensor's name will do.
-            is_named = any(name in str(error) for name in (*path, ".weight", ".bias", ".layers."))
+            is_named = any(name in str(error) for name in (*path, *TENSOR_ENDINGS))
             if not is_named and theirs(folder):
                 faults.append(f"{change} is refused by another name: {error}")
             continue
