@@ -23,15 +23,17 @@ add_library(core OBJECT
   csrc/ops/attention.cpp
   csrc/ops/attention_plan.cpp
   csrc/ops/convolution.cpp
-  csrc/ops/delta_rule.cpp
   csrc/ops/experts.cpp
   csrc/ops/gguf_blocks.cpp
+  csrc/ops/indexer.cpp
   csrc/ops/limits.cpp
   csrc/ops/linear.cpp
   csrc/ops/matrix.cpp
   csrc/ops/program.cpp
+  csrc/ops/program_rows.cpp
   csrc/ops/quantize.cpp
   csrc/ops/rotary.cpp
+  csrc/ops/scan.cpp
   csrc/ops/step.cpp
   csrc/sampler/nucleus.cpp
   csrc/sampler/sampler.cpp)

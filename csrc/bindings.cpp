@@ -108,17 +108,31 @@ std::vector<float> multiply(const Matrix& matrix, Runtime& runtime, const FloatR
 
 using ByteRows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
-void fill_mxfp4(Matrix& matrix, Runtime& runtime, const ByteRows& codes, const ByteRows& exponents,
-                const Vector<const int32_t>& columns) {
-  require(matrix.format() == Format::mxfp4 && codes.shape(0) == exponents.shape(0) &&
-              std::cmp_equal(codes.shape(1), matrix.depth() / 2) &&
-              std::cmp_equal(exponents.shape(1), matrix.depth() / kUnitSize),
+void fill_apart(Matrix& matrix, Runtime& runtime, const ByteRows& levels, const ByteRows& scales,
+                const Vector<const int32_t>& columns, float factor) {
+  const Format format = matrix.format();
+  const int row_bytes = matrix.depth() / 8 * layout_of(format).bits;
+  require(
+      scale_bytes_apart(format) > 0 && levels.shape(0) == scales.shape(0) &&
+          std::cmp_equal(levels.shape(1), row_bytes) &&
+          std::cmp_equal(scales.shape(1), matrix.depth() / kUnitSize * scale_bytes_apart(format)),
+      "wrong source rows");
+  matrix.fill(
+      runtime,
+      {reinterpret_cast<const std::byte*>(levels.data()), format, static_cast<int>(levels.shape(0)),
+       row_bytes, 1, reinterpret_cast<const std::byte*>(scales.data()), factor},
+      span_of(columns));
+}
+
+void decode(Format format, const ByteRows& rows,
+            const nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>& output) {
+  const int depth = static_cast<int>(output.shape(1));
+  require(is_gguf(format) && depth % gguf_block_size(format) == 0 &&
+              rows.shape(0) == output.shape(0) && rows.shape(1) == gguf_row_bytes(format, depth),
           "wrong source rows");
-  matrix.fill(runtime,
-              {reinterpret_cast<const std::byte*>(codes.data()), Format::mxfp4,
-               static_cast<int>(codes.shape(0)), matrix.depth() / 2, 1,
-               reinterpret_cast<const std::byte*>(exponents.data())},
-              span_of(columns));
+  decode_rows({reinterpret_cast<const std::byte*>(rows.data()), format,
+               static_cast<int>(rows.shape(0)), rows.stride(0), 1},
+              depth, output.data());
 }
 
 void bind_matrix(nb::module_& m) {
@@ -148,9 +162,11 @@ void bind_matrix(nb::module_& m) {
       .value("iq2_s", Format::iq2_s)
       .value("iq2_xs", Format::iq2_xs)
       .value("iq2_xxs", Format::iq2_xxs)
+      .value("nvfp4", Format::nvfp4)
       .def_prop_ro("holds_floats", holds_floats)
       .def_prop_ro("scales_inputs", scales_inputs)
       .def_prop_ro("is_gguf", is_gguf);
+  m.def("decode", decode, "format"_a, "rows"_a, "output"_a.noconvert(), Computing());
   nb::class_<Matrix>(m, "Matrix")
       .def_static("gguf_row_bytes", gguf_row_bytes, "format"_a, "depth"_a)
       .def_static("packed_bytes", Matrix::packed_bytes, "format"_a, "num_columns"_a, "depth"_a)
@@ -165,8 +181,8 @@ void bind_matrix(nb::module_& m) {
           "fill",
           [](Matrix& self, Runtime& runtime,
              const nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>& source, Format format,
-             const Vector<const int32_t>& columns) {
-            const size_t itemsize = is_gguf(format) ? 1 : format == Format::f32 ? 4 : 2;
+             const Vector<const int32_t>& columns, float factor) {
+            const size_t itemsize = is_gguf(format) ? 1 : element_bytes(format);
             const size_t width =
                 is_gguf(format) ? gguf_row_bytes(format, self.depth()) : self.depth();
             require(source.itemsize() == itemsize && source.shape(1) == width &&
@@ -174,12 +190,13 @@ void bind_matrix(nb::module_& m) {
                     "wrong source rows");
             self.fill(runtime,
                       {static_cast<const std::byte*>(source.data()), format,
-                       static_cast<int>(source.shape(0)), source.stride(0), source.stride(1)},
+                       static_cast<int>(source.shape(0)), source.stride(0), source.stride(1),
+                       nullptr, factor},
                       span_of(columns));
           },
-          "runtime"_a, "source"_a, "format"_a, "columns"_a, Computing())
-      .def("fill_mxfp4", fill_mxfp4, "runtime"_a, "codes"_a, "exponents"_a, "columns"_a,
-           Computing())
+          "runtime"_a, "source"_a, "format"_a, "columns"_a, "factor"_a = 1.0f, Computing())
+      .def("fill_apart", fill_apart, "runtime"_a, "levels"_a, "scales"_a, "columns"_a,
+           "factor"_a = 1.0f, Computing())
       .def(
           "read_column",
           [](const Matrix& self, const Runtime& runtime, int column) {
@@ -327,9 +344,11 @@ void bind_program(nb::module_& m) {
       .value("capped_plus_one", Activation::capped_plus_one)
       .value("sigmoid", Activation::sigmoid)
       .value("tanh", Activation::tanh)
+      .value("relu_squared", Activation::relu_squared)
       .def_prop_ro("beside_gate", beside_gate);
   nb::class_<CacheLayer>(m, "CacheLayer")
-      .def(nb::init<int, int, int>(), "group"_a, "num_heads"_a, "head_size"_a);
+      .def(nb::init<int, int, int, bool, int>(), "group"_a, "num_heads"_a, "head_size"_a,
+           "has_values"_a = true, "pool"_a = 1);
   m.def("page_bytes", KvCache::page_bytes, "layers"_a, "format"_a);
   using Floats = Vector<const float>;
   nb::class_<Linear>(m, "Linear")
@@ -342,12 +361,17 @@ void bind_program(nb::module_& m) {
           },
           "matrix"_a, "bias"_a, "activation"_a = Activation::identity, "gated"_a = false,
           "multiplies_residual"_a = false, "first_column"_a = 0, nb::keep_alive<1, 2>());
-  nb::class_<Rope>(m, "Rope").def(nb::init<std::vector<float>, float, std::vector<float>>(),
-                                  "frequencies"_a, "amplitude"_a, "long_frequencies"_a);
+  nb::class_<Rope>(m, "Rope")
+      .def(nb::init<std::vector<float>, float, std::vector<float>>(), "frequencies"_a,
+           "amplitude"_a, "long_frequencies"_a)
+      .def_rw("delay", &Rope::delay)
+      .def_rw("query_growth", &Rope::query_growth)
+      .def_rw("growth_period", &Rope::growth_period);
   nb::class_<Routing>(m, "Routing")
       .def(nb::init<int, bool>(), "num_active"_a, "renormalizes"_a)
       .def_rw("gains", &Routing::gains)
-      .def_rw("biases", &Routing::biases);
+      .def_rw("biases", &Routing::biases)
+      .def_rw("epsilon", &Routing::epsilon);
   nb::class_<RotaryLayer>(m, "RotaryLayer")
       .def(nb::init<int, int, std::optional<int>>(), "num_heads"_a, "head_size"_a,
            "cache_layer"_a.none())
@@ -358,24 +382,29 @@ void bind_program(nb::module_& m) {
       .def(nb::init<int, int, float>(), "num_heads"_a, "cache_layer"_a, "scale"_a)
       .def_rw("window", &AttentionLayer::window)
       .def_rw("sinks", &AttentionLayer::sinks)
-      .def_rw("first_column", &AttentionLayer::first_column);
+      .def_rw("first_column", &AttentionLayer::first_column)
+      .def_rw("num_selected", &AttentionLayer::num_selected)
+      .def_rw("pool", &AttentionLayer::pool);
   nb::class_<Convolution>(m, "Convolution")
-      .def_static("state_floats", Convolution::state_floats, "width"_a, "num_taps"_a)
+      .def_static("state_floats", Convolution::state_floats, "width"_a, "reach"_a)
       .def(
           "__init__",
-          [](Convolution* self, const Floats& weights, int width, Activation activation,
-             size_t offset) {
+          [](Convolution* self, const Floats& weights, int width, int dilation,
+             Activation activation, size_t offset) {
             require(width > 0, "a convolution cannot be empty");
-            new (self) Convolution(span_of(weights), width, activation, offset);
+            new (self) Convolution(span_of(weights), width, dilation, activation, offset);
           },
-          "weights"_a, "width"_a, "activation"_a, "offset"_a);
-  nb::class_<DeltaShape>(m, "DeltaShape")
+          "weights"_a, "width"_a, "dilation"_a, "activation"_a, "offset"_a);
+  nb::class_<ScanShape>(m, "ScanShape")
       .def(nb::init<int, int, int, int, bool, Columns>(), "num_key_heads"_a, "num_value_heads"_a,
            "key_size"_a, "value_size"_a, "is_tiled"_a, "heads"_a);
-  nb::class_<DeltaRule>(m, "DeltaRule")
-      .def_static("state_floats", DeltaRule::state_floats, "shape"_a)
-      .def(nb::init<const DeltaShape&, std::vector<float>, std::vector<float>, size_t>(), "shape"_a,
-           "rates"_a, "biases"_a, "offset"_a);
+  nb::class_<Scan>(m, "Scan")
+      .def_static("state_floats", Scan::state_floats, "shape"_a)
+      .def(nb::init<const ScanShape&, std::vector<float>, std::vector<float>, std::vector<float>,
+                    size_t>(),
+           "shape"_a, "rates"_a, "biases"_a, "skips"_a, "offset"_a);
+  nb::class_<Program::Piece>(m, "Piece")
+      .def(nb::init<int, int, int, int>(), "input"_a, "first_column"_a, "step"_a, "count"_a);
   nb::class_<Program>(m, "Program")
       .def(nb::init<Runtime&, const std::vector<CacheLayer>&, Format, int, RankGroup*>(),
            "runtime"_a, "layers"_a, "kv_format"_a, "num_pages"_a, "group"_a.none() = nb::none(),
@@ -388,26 +417,38 @@ void bind_program(nb::module_& m) {
       .def(
           "add_norm",
           [](Program& self, int input, const Floats& weight, const Floats& bias, float epsilon,
-             bool centered, std::optional<int> residual, int output) {
+             bool centered, std::optional<int> residual, int output, int run) {
             self.add_norm(input, copy_of(weight), copy_of(bias), epsilon, centered, residual,
-                          output);
+                          output, run);
           },
           "input"_a, "weight"_a, "bias"_a, "epsilon"_a, "centered"_a, "residual"_a.none(),
-          "output"_a)
+          "output"_a, "run"_a = 0)
       .def("add_linear", &Program::add_linear, "input"_a, "linear"_a, "residual"_a.none(),
            "output"_a, nb::keep_alive<1, 3>())
       .def("add_mixture", &Program::add_mixture, "input"_a, "scores"_a, "mlps"_a, "routing"_a,
            "inner_columns"_a, "output_columns"_a, "residual"_a.none(), "output"_a,
            nb::keep_alive<1, 4>())
       .def("add_scale", &Program::add_scale, "input"_a, "factor"_a, "residual"_a.none(), "output"_a)
-      .def("add_split", &Program::add_split, "input"_a, "first_column"_a, "output"_a)
+      .def("add_input", &Program::add_input, "output"_a)
+      .def(
+          "set_input",
+          [](Program& self, int index, const Floats& rows) {
+            self.set_input(index, span_of(rows));
+          },
+          "index"_a, "rows"_a)
+      .def("add_head_linears", &Program::add_head_linears, "input"_a, "linears"_a, "first_head"_a,
+           "output"_a, nb::keep_alive<1, 3>())
+      .def("add_take", &Program::add_take, "pieces"_a, "output"_a)
+      .def("add_sum", &Program::add_sum, "input"_a, "output"_a)
+      .def("add_match", &Program::add_match, "keys"_a, "queries"_a, "output"_a)
+      .def("add_index", &Program::add_index, "queries"_a, "cache_layer"_a, "output"_a)
       .def("add_gate", &Program::add_gate, "input"_a, "gates"_a, "activation"_a,
            "residual"_a.none(), "output"_a)
       .def("add_convolution", &Program::add_convolution, "input"_a, "layer"_a, "output"_a)
-      .def("add_delta_rule", &Program::add_delta_rule, "qkv"_a, "gates"_a, "layer"_a, "output"_a)
+      .def("add_scan", &Program::add_scan, "qkv"_a, "gates"_a, "layer"_a, "output"_a)
       .def("add_rotary", &Program::add_rotary, "qkv"_a, "settings"_a, "is_selected"_a = false)
       .def("add_attention", &Program::add_attention, "queries"_a, "settings"_a, "output"_a,
-           "is_selected"_a = false)
+           "is_selected"_a = false, "selection"_a.none() = nb::none())
       .def("add_gather", &Program::add_gather, "buffer"_a, "own"_a)
       .def("add_selection", &Program::add_selection, "input"_a, "output"_a)
       .def("set_head", &Program::set_head, "input"_a, "head"_a, "num_logits"_a, "scale"_a = 1.0f,

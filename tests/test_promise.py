@@ -58,6 +58,14 @@ MODELS = [
     ("qwen3.5", "stored"),
     ("qwen3-next", "q4"),
     ("smollm3-windowed", "stored"),
+    ("granite-hybrid", "stored"),
+    ("nemotron-moe", "q4"),
+    ("glm4-moe-lite", "stored"),
+    ("qwen4", "q8"),
+    ("qwen4-exp", "stored"),
+    ("ministral3", "q8"),
+    ("olmo3", "stored"),
+    ("muse-glimmer", "q4"),
 ]
 STEM = tiny.token_ids(0, 530)
 

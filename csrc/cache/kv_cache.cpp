@@ -6,17 +6,22 @@
 #include <map>
 
 #include "base/require.h"
+#include "cache/transpose.h"
 
 namespace lockstep {
 namespace {
 
 // The padding is cleared too, since a group of another shape may have had the page before.
 template <class T>
+void write_row(T* target, const T* row, int size, int padded_size) {
+  std::fill(std::copy_n(row, size, target), target + padded_size, T{0});
+}
+
+template <class T>
 void write_slot(T* head, int slot, const T* key, const T* value, int size, int padded_size) {
   for (int d = 0; d < size; ++d) head[d * kPageSize + slot] = key[d];
   for (int d = size; d < padded_size; ++d) head[d * kPageSize + slot] = 0;
-  T* values = head + (kPageSize + slot) * padded_size;
-  std::fill(std::copy_n(value, size, values), values + padded_size, T{0});
+  write_row(head + (kPageSize + slot) * padded_size, value, size, padded_size);
 }
 
 }  // namespace
@@ -30,8 +35,9 @@ std::vector<KvCache::PlacedLayer> KvCache::place(const std::vector<CacheLayer>& 
   for (const CacheLayer& layer : layers) {
     require(layer.group >= 0 && layer.num_heads > 0, "a layer needs a group and a head");
     require(0 < layer.head_size && layer.head_size <= kMaxHeadSize, "unsupported head size");
-    const size_t head_bytes =
-        size_t{2} * kPageSize * layer.padded_head_size() * (format == Format::f16 ? 2 : 4);
+    require(layer.pool > 0 && kPageSize % layer.pool == 0, "a pool must divide a page");
+    const int num_rows = layer.has_values ? 2 * kPageSize : round_up(kPageSize / layer.pool, 2);
+    const size_t head_bytes = num_rows * layer.padded_head_size() * element_bytes(format);
     placed.push_back({layer, ends[layer.group], head_bytes});
     ends[layer.group] += layer.num_heads * head_bytes;
   }
@@ -59,15 +65,42 @@ KvCache::KvCache(const std::vector<CacheLayer>& layers, Format format, int num_p
 
 void KvCache::store(const Kernels& kernels, int page, int layer, int kv_head, int slot,
                     const float* key, const float* value) const {
-  std::byte* target = head(page, layer, kv_head);
   const int size = layers_[layer].head_size, padded = layers_[layer].padded_head_size();
-  if (format_ == Format::f32) {
-    return write_slot(reinterpret_cast<float*>(target), slot, key, value, size, padded);
-  }
+  const auto write = [&]<class T>(const T* own_key, const T* own_value) {
+    if (layers_[layer].has_values) {
+      T* target = reinterpret_cast<T*>(head(page, layer, kv_head));
+      return write_slot(target, slot, own_key, own_value, size, padded);
+    }
+    write_row(reinterpret_cast<T*>(this->key(page, layer, kv_head, slot)), own_key, size, padded);
+  };
+  if (format_ == Format::f32) return write(key, value);
   uint16_t half_key[kMaxHeadSize], half_value[kMaxHeadSize];
   kernels.to_halves(key, size, half_key);
-  kernels.to_halves(value, size, half_value);
-  write_slot(reinterpret_cast<uint16_t*>(target), slot, half_key, half_value, size, padded);
+  if (layers_[layer].has_values) kernels.to_halves(value, size, half_value);
+  write(half_key, half_value);
+}
+
+void KvCache::unfold(int page, int layer, int kv_head, std::byte* target) const {
+  const std::byte* rows[kPageSize];
+  for (int slot = 0; slot < kPageSize; ++slot) rows[slot] = key(page, layer, kv_head, slot);
+  transpose(format_, rows, layers_[layer].padded_head_size(), target);
+  const size_t num_bytes = kPageSize * row_bytes(layer);
+  std::memcpy(target + num_bytes, rows[0], num_bytes);
+}
+
+void KvCache::copy_slots(int page, int layer, int kv_head, int slot, int count, std::byte* target,
+                         int target_slot) const {
+  const std::byte* source = head(page, layer, kv_head);
+  const size_t element = element_bytes(format_), row = row_bytes(layer);
+  const auto copy_keys = [&](auto num_bytes) {
+    for (size_t line = 0; line < kPageSize * row; line += kPageSize * element) {
+      std::memcpy(target + line + target_slot * element, source + line + slot * element, num_bytes);
+    }
+  };
+  // The usual size, as a constant, makes each copy one move.
+  count* element == 8 ? copy_keys(std::integral_constant<size_t, 8>()) : copy_keys(count * element);
+  std::memcpy(target + (kPageSize + target_slot) * row, source + (kPageSize + slot) * row,
+              count * row);
 }
 
 void KvCache::copy_page(int source, int target) const {

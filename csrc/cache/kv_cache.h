@@ -12,6 +12,8 @@ namespace lockstep {
 struct CacheLayer {
   int group;  // whose page table it uses
   int num_heads, head_size;
+  bool has_values = true;  // without them, a page has a row for each key
+  int pool = 1;            // such a key may stand for so many tokens
   int padded_head_size() const { return round_up(head_size, kLanes); }
 };
 
@@ -33,8 +35,20 @@ class KvCache {
     return memory_.data() + page * page_bytes_ + placed.offset + kv_head * placed.head_bytes;
   }
 
+  // Returns the row of a layer without values.
+  std::byte* key(int page, int layer, int kv_head, int slot) const {
+    return head(page, layer, kv_head) + slot / layers_[layer].pool * row_bytes(layer);
+  }
+  size_t row_bytes(int layer) const {
+    return layers_[layer].padded_head_size() * element_bytes(format_);
+  }
+
   void store(const Kernels& kernels, int page, int layer, int kv_head, int slot, const float* key,
              const float* value) const;
+  // These fill a head that lies outside the cache. One takes a page's keys for the values too.
+  void unfold(int page, int layer, int kv_head, std::byte* target) const;
+  void copy_slots(int page, int layer, int kv_head, int slot, int count, std::byte* target,
+                  int target_slot) const;
   void copy_page(int source, int target) const;
 
  private:

@@ -8,6 +8,25 @@
 namespace lockstep {
 namespace {
 
+// A sum along a row: element i joins partial sum i % 16, and the 16 then fold in halves.
+class RowSum {
+ public:
+  void add(int i, float x) { lanes_[i % kLanes] += x; }
+  void add_product(int i, float x, float y) {
+    lanes_[i % kLanes] = fused(x, y, lanes_[i % kLanes]);
+  }
+  void add_square(int i, float x) { add_product(i, x, x); }
+  float total() {
+    for (int half = kLanes / 2; half > 0; half /= 2) {
+      for (int i = 0; i < half; ++i) lanes_[i] += lanes_[i + half];
+    }
+    return lanes_[0];
+  }
+
+ private:
+  float lanes_[kLanes] = {};
+};
+
 // 2^n, given n + kRoundingShift.
 inline float power_of_two(float shifted) { return from_bits((to_bits(shifted) + 127) << 23); }
 
@@ -57,6 +76,7 @@ inline T activate(Activation activation, T x) {
   switch (activation) {
     case Activation::identity: break;
     case Activation::relu: return larger(T(0.0f), x);
+    case Activation::relu_squared: return larger(T(0.0f), x) * larger(T(0.0f), x);
     case Activation::silu: return x / (T(1.0f) + exponential(T(0.0f) - x));
     case Activation::gelu: return x * normal_cdf(x);
     case Activation::gelu_tanh:  // (1 + tanh u) / 2 is the logistic function of 2u

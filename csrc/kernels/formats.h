@@ -16,6 +16,7 @@ constexpr int kBlockSize = 128;            // rotated values that share a scale
 constexpr int kUnitSize = 32;              // steps of the depth whose levels are packed together
 constexpr int kQuadsPerUnit = kUnitSize / 4;
 constexpr uint32_t kEachByte = 0x01010101u;
+constexpr uint32_t kSmallFloatOne = 0x3f8;  // the bits of 1.0 above the 20 lowest
 
 enum class Format {
   f32,     // [depth][32]
@@ -45,6 +46,7 @@ enum class Format {
   iq2_s,
   iq2_xs,
   iq2_xxs,
+  nvfp4,
   // No matrix has these. A panel with a codebook is expanded to the one with its length of run.
   expanded16,
   expanded32,
@@ -59,10 +61,13 @@ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 constexpr int least(int a, int b) { return a < b ? a : b; }
 
 constexpr bool holds_floats(Format format) { return format < Format::q8; }
+constexpr size_t element_bytes(Format format) { return format == Format::f32 ? 4 : 2; }
 constexpr bool is_rotated(Format format) { return Format::q8 <= format && format <= Format::q4; }
 // What is done to each input before it is rotated; see Matrix::balance. q6 is for heads.
 constexpr bool centres_inputs(Format format) { return format == Format::q6; }
 constexpr bool scales_inputs(Format format) { return format == Format::q6 || format == Format::q4; }
+// Its scales are too narrow to say how large a tensor is, so a factor on each output does.
+constexpr bool scales_outputs(Format format) { return format == Format::nvfp4; }
 constexpr bool is_gguf(Format format) { return format > Format::q4; }
 constexpr bool holds_bfloats(Format format) {
   return format == Format::bf16 || format == Format::bf16x2;
@@ -96,7 +101,8 @@ alignas(16) constexpr uint8_t kQ4Bytes[16] = {1,   32,  54,  70,  85,  98,  110,
                                               134, 146, 158, 171, 186, 202, 224, 255};
 // q6's are evenly spaced.
 constexpr int kQ6Step = 4, kQ6Origin = 2;
-// MXFP4's codes are floats of 4 bits. These are twice their values, plus the zero of 12.
+// MXFP4's and NVFP4's codes are floats of 4 bits. These are twice their values, plus the zero
+// of 12.
 alignas(16) constexpr uint8_t kMxfp4Bytes[16] = {12, 13, 14, 15, 16, 18, 20, 24,
                                                  12, 11, 10, 9,  8,  6,  4,  0};
 
@@ -118,6 +124,7 @@ alignas(16) constexpr uint8_t kIq2Bytes[16] = {136, 153, 171, 0, 0, 0, 0, 0, 120
 //   if runs are shorter than blocks, a factor on the scale for each run; and then likewise on the
 //   minimum. A factor is an int8, or else two share a byte, the first in its low half
 // MXFP4's has only a byte for each run: the exponent field of its scale, which is a power of two.
+// NVFP4's has an int8 for each run: its scale's bits above the 20 lowest, less those of 1.0.
 // An expanded panel's has only each run's scale, as a float.
 // A unit is `bits` lines of [32 columns][4 bytes]; see `quad_of`, and `read_codebook_unit` in
 // codebooks.h.
@@ -130,7 +137,7 @@ struct Layout {
   // Activations are scaled by powers of two, which spares the kernels a multiplication in ten. It
   // costs half a bit of their eight, so it is for weights whose own error is far larger.
   bool has_binary_scales = false;
-  bool has_exponents = false;
+  bool has_exponents = false, has_small_floats = false;
   // Levels may stand for the 16 bytes of a table, which have so many bits.
   const uint8_t* table = nullptr;
   int table_bits = 0;
@@ -149,7 +156,8 @@ struct Layout {
   constexpr int value_bits() const { return has_table() ? table_bits : bits < 4 ? 4 : bits; }
   constexpr bool has_factors() const { return run < block; }
   constexpr size_t factors_at(int run_index, bool of_minimum) const {
-    const int num_halves = has_exponents || has_float_scales() ? 0 : has_minimum ? 2 : 1;
+    const bool has_halves = !has_exponents && !has_small_floats && !has_float_scales();
+    const int num_halves = has_halves ? 1 + has_minimum : 0;
     const int index = of_minimum ? block / run + run_index : run_index;
     return num_halves * kHalvesBytes + index * factor_bits / 8 * kPanelColumns;
   }
@@ -205,6 +213,8 @@ constexpr Layout layout_of(Format format) {
     case Format::q6_k: return {6, 256, 16, 32, false, true};
     // Two runs, so that a header is a whole cache line.
     case Format::mxfp4: return with_table({4, 64, 32, 12, false, false, true}, kMxfp4Bytes, 5);
+    case Format::nvfp4:
+      return with_table({4, 64, 16, 12, false, false, false, true}, kMxfp4Bytes, 5);
     case Format::iq4_nl: return with_table({4, 32, 32, 128}, kIq4Bytes);
     case Format::iq4_xs: return with_table({4, 256, 32, 128}, kIq4Bytes);
     case Format::q3_k: return {3, 256, 16, 4, false, true};
@@ -223,7 +233,7 @@ constexpr Layout layout_of(Format format) {
 // `depth` is padded.
 constexpr size_t panel_bytes_of(Format format, int depth) {
   if (holds_floats(format)) {
-    return static_cast<size_t>(depth) * kPanelColumns * (format == Format::f32 ? 4 : 2);
+    return static_cast<size_t>(depth) * kPanelColumns * element_bytes(format);
   }
   return layout_of(format).unit_at(depth - 1) + layout_of(format).unit_bytes();
 }

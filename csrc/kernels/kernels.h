@@ -13,7 +13,7 @@ constexpr int kMaxTileRows = 16;   // no kernel multiplies more rows at once
 constexpr int kPageSize = kLanes;  // tokens in a KV page
 constexpr int kSplitSize = 256;    // keys that attention reduces from an empty state
 constexpr int kPagesPerSplit = kSplitSize / kPageSize;
-constexpr int kMaxHeadSize = 512;
+constexpr int kMaxHeadSize = 576;
 constexpr int kMaxTaps = 16;  // of a convolution
 
 // The capped ones are gpt-oss's, for gates and for what they multiply.
@@ -27,7 +27,8 @@ enum class Activation {
   capped_silu,
   capped_plus_one,
   sigmoid,
-  tanh
+  tanh,
+  relu_squared
 };
 
 // Some rows of a product's left side, for one call of `multiply`. Floats stay where they are,
@@ -133,10 +134,11 @@ struct Split {
   std::byte* partials;                 // one for each row, partial_bytes(head_size) apart
 };
 
-// One head of the gated delta rule. Its matrix is strips of 16 columns: [strips][key_size][16].
-struct DeltaSizes {
+// One head of a recurrent layer. Its matrix is strips of 16 columns: [strips][key_size][16].
+struct ScanSizes {
   int key_size;  // padded to a multiple of 16
   int value_size;
+  bool recalls;  // as the delta rule does, a token writes only what the matrix does not know yet
 };
 
 struct Noise {
@@ -157,12 +159,12 @@ struct Kernels {
   // output = row * activation(gates).
   void (*gate)(const float* row, const float* gates, int width, Activation activation,
                float* output);
-  // Each output is one chain over the taps. `weights` is [taps][width].
+  // Each output is one chain from its bias over the taps. `weights` is [bias and taps][width].
   void (*convolve)(const float* const* taps, const float* weights, int num_taps, int width,
                    Activation activation, float* output);
-  // Takes `matrix` through some DeltaTokens. Unless null, `results` gets a row for each.
-  void (*delta_rule)(const DeltaSizes& sizes, const float* tokens, int num_tokens, float* matrix,
-                     float* results, size_t stride);
+  // Takes `matrix` through some ScanTokens. Unless null, `results` gets a row for each.
+  void (*scan)(const ScanSizes& sizes, const float* tokens, int num_tokens, float* matrix,
+               float* results, size_t stride);
   // May write up to the next multiple of 16.
   void (*to_halves)(const float* values, int count, uint16_t* halves);
   // Indexed by Format: f32 or f16.
@@ -206,17 +208,17 @@ constexpr int tile_scale_bytes(const Tile& tile) {
   return round_up(ceil_div(tile.depth, kBlockSize) * tile.num_rows * int{sizeof(BlockScale)}, 64);
 }
 
-constexpr size_t matrix_floats(const DeltaSizes& sizes) {
+constexpr size_t matrix_floats(const ScanSizes& sizes) {
   return static_cast<size_t>(sizes.key_size) * round_up(sizes.value_size, kLanes);
 }
-constexpr size_t token_floats(const DeltaSizes& sizes) {
+constexpr size_t token_floats(const ScanSizes& sizes) {
   return 2 * sizes.key_size + round_up(sizes.value_size, kLanes) + kLanes;
 }
 
 // Where the parts lie in the floats that one token gives one head.
 template <class Float>
-struct DeltaToken {
-  DeltaToken(Float* data, const DeltaSizes& sizes)
+struct ScanToken {
+  ScanToken(Float* data, const ScanSizes& sizes)
       : query(data),
         key(query + sizes.key_size),
         value(key + sizes.key_size),

@@ -92,6 +92,8 @@ inline float read_scale(const std::byte* panel, int k, int column, bool of_minim
   const int run = k % layout.block / layout.run;
   const std::byte* factors = header + layout.factors_at(run, of_minimum);
   if (layout.has_exponents) return from_bits(uint32_t{read_field<uint8_t>(factors, column)} << 23);
+  if (layout.has_small_floats)
+    return from_bits((read_field<int8_t>(factors, column) + kSmallFloatOne) << 20);
   const uint16_t bits = read_field<uint16_t>(header + of_minimum * layout.kHalvesBytes, column);
   if (is_rotated(format)) return from_bfloat(bits);
   if (!layout.has_factors()) return from_half(bits);

@@ -48,22 +48,22 @@ void gate(const float* row, const float* gates, int width, Activation activation
 void convolve(const float* const* taps, const float* weights, int num_taps, int width,
               Activation activation, float* output) {
   for (int i = 0; i < width; ++i) {
-    float sum = 0;
+    float sum = weights[i];
     for (int tap = 0; tap < num_taps; ++tap)
-      sum = fused(taps[tap][i], weights[tap * width + i], sum);
+      sum = fused(taps[tap][i], weights[(1 + tap) * width + i], sum);
     output[i] = activate(activation, sum);
   }
 }
 
 // The matrix decays, moves what it recalls for the key towards the value, and answers the query.
-void delta_rule(const DeltaSizes& sizes, const float* tokens, int num_tokens, float* matrix,
-                float* results, size_t stride) {
+void scan(const ScanSizes& sizes, const float* tokens, int num_tokens, float* matrix,
+          float* results, size_t stride) {
   for (int t = 0; t < num_tokens; ++t) {
-    const DeltaToken<const float> token(tokens + t * token_floats(sizes), sizes);
+    const ScanToken<const float> token(tokens + t * token_floats(sizes), sizes);
     for (int j = 0; j < sizes.value_size; ++j) {
       float* column = matrix + j / kLanes * kLanes * sizes.key_size + j % kLanes;
       RowSum known, result;
-      for (int i = 0; i < sizes.key_size; ++i)
+      for (int i = 0; sizes.recalls && i < sizes.key_size; ++i)
         known.add_product(i, column[i * kLanes], token.key[i]);
       const float change = (token.value[j] - known.total() * *token.decay) * *token.beta;
       for (int i = 0; i < sizes.key_size; ++i) {
@@ -166,7 +166,7 @@ constexpr Kernels scalar_kernels() {
       .rotate = rotate,
       .gate = gate,
       .convolve = convolve,
-      .delta_rule = delta_rule,
+      .scan = scan,
       .to_halves = to_halves,
       .attend = {attend<Format::f32>, attend<Format::f16>},
       .merge = merge,

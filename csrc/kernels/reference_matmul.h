@@ -10,25 +10,6 @@
 namespace lockstep {
 namespace {
 
-// A sum along a row: element i joins partial sum i % 16, and the 16 then fold in halves.
-class RowSum {
- public:
-  void add(int i, float x) { lanes_[i % kLanes] += x; }
-  void add_product(int i, float x, float y) {
-    lanes_[i % kLanes] = fused(x, y, lanes_[i % kLanes]);
-  }
-  void add_square(int i, float x) { add_product(i, x, x); }
-  float total() {
-    for (int half = kLanes / 2; half > 0; half /= 2) {
-      for (int i = 0; i < half; ++i) lanes_[i] += lanes_[i + half];
-    }
-    return lanes_[0];
-  }
-
- private:
-  float lanes_[kLanes] = {};
-};
-
 template <Format format>
 float element(const std::byte* data, size_t index) {
   if (format == Format::f32) return reinterpret_cast<const float*>(data)[index];

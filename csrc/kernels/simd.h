@@ -54,7 +54,7 @@ constexpr Kernels simd_kernels() {
       .rotate = rotate,
       .gate = gate,
       .convolve = convolve,
-      .delta_rule = delta_rule,
+      .scan = scan,
       .to_halves = to_halves,
       .attend = {attend<Format::f32>, attend<Format::f16>},
       .merge = merge,

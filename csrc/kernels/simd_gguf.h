@@ -14,6 +14,8 @@ inline Vec load_scales(const std::byte* header, int run, int half, bool of_minim
   if constexpr (layout.has_float_scales()) return from_bits(load_ints(factors + half * 64));
   if constexpr (layout.has_exponents)
     return from_bits(load_bytes(factors + half * kLanes) << 24 >> 1);
+  if constexpr (layout.has_small_floats)
+    return from_bits((load_bytes(factors + half * kLanes) + Ints(kSmallFloatOne)) << 20);
   const Vec shared = load_halves(header + of_minimum * layout.kHalvesBytes + half * 32);
   if constexpr (!layout.has_factors()) return shared;
   const Ints bytes = load_bytes(factors + half * kLanes);

@@ -1,4 +1,4 @@
-// Vector kernels for recurrent layers: the short convolution and the gated delta rule.
+// Vector kernels for recurrent layers: the short convolution and the scan.
 #pragma once
 
 #include "kernels/simd_common.h"
@@ -9,9 +9,9 @@ namespace {
 void convolve(const float* const* taps, const float* weights, int num_taps, int width,
               Activation activation, float* output) {
   for_each_vec(width, [&](int i, auto lanes) {
-    Vec sum = 0.0f;
+    Vec sum = load(weights + i, lanes);
     for (int tap = 0; tap < num_taps; ++tap) {
-      sum = fused(load(taps[tap] + i, lanes), load(weights + tap * width + i, lanes), sum);
+      sum = fused(load(taps[tap] + i, lanes), load(weights + (1 + tap) * width + i, lanes), sum);
     }
     store(output + i, activate(activation, sum), lanes);
   });
@@ -34,16 +34,16 @@ inline Vec sum_rows(int num_rows, const float* factors, Row row) {
 }
 
 // Columns do not meet, so a strip stays in the L1 cache for all of the tokens.
-void delta_rule(const DeltaSizes& sizes, const float* tokens, int num_tokens, float* matrix,
-                float* results, size_t stride) {
+void scan(const ScanSizes& sizes, const float* tokens, int num_tokens, float* matrix,
+          float* results, size_t stride) {
   const int num_rows = sizes.key_size;
   for_each_vec(sizes.value_size, [&](int column, auto lanes) {
     float* strip = matrix + column * num_rows;
     for (int t = 0; t < num_tokens; ++t) {
-      const DeltaToken<const float> token(tokens + t * token_floats(sizes), sizes);
+      const ScanToken<const float> token(tokens + t * token_floats(sizes), sizes);
       const Vec decay = *token.decay;
-      const Vec known =
-          sum_rows(num_rows, token.key, [&](int i) { return load(strip + i * kLanes); });
+      const Vec known = sum_rows(sizes.recalls ? num_rows : 0, token.key,
+                                 [&](int i) { return load(strip + i * kLanes); });
       const Vec change = (load(token.value + column, lanes) - known * decay) * Vec(*token.beta);
       const Vec result = sum_rows(num_rows, token.query, [&](int i) {
         const Vec row = fused(Vec(token.key[i]), change, load(strip + i * kLanes) * decay);

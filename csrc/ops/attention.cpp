@@ -11,14 +11,18 @@ Attention::Attention(Runtime& runtime, const KvCache& cache)
 
 int Attention::add_layer(AttentionLayer settings, int query_width, int output_width) {
   const CacheLayer& stored = cache_.layer(settings.cache_layer);
-  const AttentionShape shape{settings.num_heads, stored.num_heads, stored.head_size,
-                             settings.window};
+  const AttentionShape shape{settings.num_heads, stored.num_heads,      stored.head_size,
+                             settings.window,    settings.num_selected, settings.pool};
   const int width = shape.num_heads * shape.head_size;
   require(shape.num_heads > 0 && shape.num_heads % shape.num_kv_heads == 0, "uneven head groups");
   require(width <= query_width && 0 <= settings.first_column &&
               settings.first_column + width <= output_width,
           "wrong attention width");
   require(settings.window > 0, "a window cannot be empty");
+  require(stored.pool == 1 && shape.pool > 0 && kPageSize % shape.pool == 0 &&
+              (!shape.num_selected || (stored.has_values && shape.window == settings.kNoWindow)),
+          "this layer cannot select keys");
+  require(stored.has_values || shape.window == settings.kNoWindow, "a window needs values");
   require(settings.sinks.empty() || std::ssize(settings.sinks) == shape.num_heads,
           "each head needs a sink");
   const size_t max_rows = AttentionPlan::kBlockPositions * shape.queries_per_kv_head();
@@ -29,6 +33,9 @@ int Attention::add_layer(AttentionLayer settings, int query_width, int output_wi
     grow(scratch.end_keys, max_rows);
     const size_t num_bytes = 2 * max_rows * partial_bytes(shape.padded_head_size());
     scratch.partials.reserve(std::max(scratch.partials.num_bytes(), num_bytes));
+    if (stored.has_values && !shape.num_selected) continue;
+    const size_t split_bytes = 2 * kSplitSize * cache_.row_bytes(settings.cache_layer);
+    scratch.pages.reserve(std::max(scratch.pages.num_bytes(), split_bytes));
   }
   const auto plan = std::ranges::find(plans_, shape, &AttentionPlan::shape);
   layers_.push_back(
@@ -40,7 +47,8 @@ void Attention::begin_step(std::span<const Segment> segments) {
   for (AttentionPlan& plan : plans_) plan.make(segments, runtime_.pool.num_threads());
 }
 
-void Attention::apply(int index, const Rows& queries, Rows& output) {
+void Attention::apply(int index, const Rows& queries, const Rows* selection, Rows& output) {
+  selection_ = selection;
   ThreadPool& pool = runtime_.pool;
   const Layer& layer = layers_[index];
   const AttentionPlan& plan = layer.plan;
@@ -68,6 +76,33 @@ void Attention::list_pages(const Layer& layer, const Task& task, int split,
   }
 }
 
+// Lays a split out as the kernels read it, from selected keys or from keys that are the values too.
+void Attention::stage_pages(const Layer& layer, const Task& task, int split,
+                            const std::byte** pages, Scratch& scratch) const {
+  const AttentionShape& shape = layer.plan.shape;
+  const Block& block = *task.block;
+  const std::vector<int32_t>& table = block.segment->pages[layer.cache_group];
+  const size_t page_bytes = 2 * kPageSize * cache_.row_bytes(layer.cache_layer);
+  const int origin = split * kSplitSize;
+  const int end = least(origin + kSplitSize, shape.end_key(block.stop - 1));
+  const auto staged = [&](int key) {
+    return scratch.pages.data() + (least(key, end - 1) - origin) / kPageSize * page_bytes;
+  };
+  for (int i = 0; i < kPagesPerSplit; ++i) pages[i] = staged(origin + i * kPageSize);
+  if (!shape.selects(block.start)) {
+    for (int key = origin; key < end; key += kPageSize) {
+      cache_.unfold(table[key / kPageSize], layer.cache_layer, task.kv_head, staged(key));
+    }
+    return;
+  }
+  const float* groups = selection_->row(block.first_row);
+  for (int key = origin; key < end; key += shape.pool) {
+    const int position = static_cast<int>(groups[key / shape.pool]) * shape.pool;
+    cache_.copy_slots(table[position / kPageSize], layer.cache_layer, task.kv_head,
+                      position % kPageSize, shape.pool, staged(key), key % kPageSize);
+  }
+}
+
 void Attention::run_task(const Layer& layer, int index, const Rows& queries, Rows& output,
                          int thread) {
   const std::vector<Task>& tasks = layer.plan.tasks;
@@ -86,8 +121,13 @@ void Attention::run_task(const Layer& layer, int index, const Rows& queries, Row
 
   const auto attend = [&](int split, std::byte* partials) {
     const std::byte *pages[kPagesPerSplit], *next_pages[kPagesPerSplit];
-    list_pages(layer, task, split, pages);
-    if (task.partials || split + 1 == block.end_split) {
+    const bool is_staged =
+        shape.selects(block.start) || !cache_.layer(layer.cache_layer).has_values;
+    is_staged ? stage_pages(layer, task, split, pages, scratch)
+              : list_pages(layer, task, split, pages);
+    if (is_staged) {
+      std::ranges::copy(pages, next_pages);
+    } else if (task.partials || split + 1 == block.end_split) {
       list_pages(layer, next_task, next_task.split, next_pages);
     } else {
       list_pages(layer, task, split + 1, next_pages);
@@ -95,7 +135,7 @@ void Attention::run_task(const Layer& layer, int index, const Rows& queries, Row
     for (int row = 0; row < num_rows; ++row) {
       const int position = block.start + row / group, origin = split * kSplitSize;
       scratch.first_keys[row] = std::max(0, shape.first_key(position) - origin);
-      scratch.end_keys[row] = least(kSplitSize, position + 1 - origin);
+      scratch.end_keys[row] = least(kSplitSize, shape.end_key(position) - origin);
     }
     runtime_.kernels.attend[static_cast<int>(cache_.format())](
         {scratch.queries.data(), scratch.first_keys.data(), scratch.end_keys.data(), num_rows,

@@ -1,4 +1,4 @@
-// Causal attention over paged keys and values, with sliding windows and sinks.
+// Causal attention over paged keys and values, with sliding windows, sinks and selected keys.
 //
 // Keys are reduced in splits of 256 at absolute positions, and splits merge left to right. That is
 // the same recurrence for a prompt token and a generated one, on one thread or on many.
@@ -22,7 +22,8 @@ struct AttentionLayer {
   int window = kNoWindow;
   // Unless empty, one extra logit for each query head, in the softmax's denominator.
   std::vector<float> sinks = {};
-  int first_column = 0;  // of the output, which other ranks' heads may share
+  int first_column = 0;            // of the output, which other ranks' heads may share
+  int num_selected = 0, pool = 1;  // see AttentionShape
 };
 
 class Attention {
@@ -34,7 +35,8 @@ class Attention {
   // The segments must outlive the step.
   void begin_step(std::span<const Segment> segments);
   // All of the step's keys are stored by now, so a segment may use another's new pages.
-  void apply(int layer, const Rows& queries, Rows& output);
+  // `selection` is an Indexer's result, for a layer that selects.
+  void apply(int layer, const Rows& queries, const Rows* selection, Rows& output);
 
  private:
   using Block = AttentionPlan::Block;
@@ -47,16 +49,19 @@ class Attention {
   struct Scratch {
     std::vector<float> queries;
     std::vector<int> first_keys, end_keys;
-    Memory partials;
+    Memory partials, pages;
   };
 
   void list_pages(const Layer& layer, const Task& task, int split, const std::byte** pages) const;
+  void stage_pages(const Layer& layer, const Task& task, int split, const std::byte** pages,
+                   Scratch& scratch) const;
   void run_task(const Layer& layer, int index, const Rows& queries, Rows& output, int thread);
   void merge_rows(const Layer& layer, const Block& block, std::byte* state, std::byte* next) const;
   void write_rows(const Layer& layer, const Task& task, std::byte* state, Rows& output) const;
 
   Runtime& runtime_;
   const KvCache& cache_;
+  const Rows* selection_ = nullptr;  // of the layer that is running
   std::vector<Layer> layers_;
   std::deque<AttentionPlan> plans_;  // layers share these; a deque, since they hold references
   std::vector<Scratch> scratch_;     // one for each thread

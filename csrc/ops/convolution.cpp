@@ -2,23 +2,25 @@
 
 namespace lockstep {
 
-size_t Convolution::state_floats(int width, int num_taps) {
-  return static_cast<size_t>(num_taps - 1 + kMaxUncommitted) * round_up(width, kLanes);
+size_t Convolution::state_floats(int width, int reach) {
+  return static_cast<size_t>(reach + kMaxUncommitted) * round_up(width, kLanes);
 }
 
-Convolution::Convolution(std::span<const float> weights, int width, Activation activation,
-                         size_t offset)
+Convolution::Convolution(std::span<const float> weights, int width, int dilation,
+                         Activation activation, size_t offset)
     : width_(width),
-      num_taps_(static_cast<int>(weights.size()) / width),
+      num_taps_(static_cast<int>(weights.size()) / width - 1),
+      dilation_(dilation),
+      reach_((num_taps_ - 1) * dilation),
       activation_(activation),
       offset_(offset),
       weights_(weights.begin(), weights.end()),
       zeros_(width) {
-  require(0 < num_taps_ && num_taps_ <= kMaxTaps, "unsupported number of taps");
+  require(0 < num_taps_ && num_taps_ <= kMaxTaps && dilation > 0, "unsupported number of taps");
 }
 
 float* Convolution::in_ring(const StatePool& states, int slot, int position) const {
-  const size_t index = position % (num_taps_ - 1 + kMaxUncommitted);
+  const size_t index = position % (reach_ + kMaxUncommitted);
   return states.slot(slot) + offset_ + index * round_up(width_, kLanes);
 }
 
@@ -39,7 +41,8 @@ void Convolution::apply(Runtime& runtime, std::span<const Segment> segments,
   for_each_row(runtime, input.num_rows(), [&](int row) {
     const auto [segment, position] = places_[row];
     const float* taps[kMaxTaps];
-    for (int i = 0; i < num_taps_; ++i) taps[i] = input_at(*segment, position + 1 - num_taps_ + i);
+    for (int i = 0; i < num_taps_; ++i)
+      taps[i] = input_at(*segment, position - reach_ + i * dilation_);
     runtime.kernels.convolve(taps, weights_.data(), num_taps_, width_, activation_,
                              output.row(row));
   });
@@ -52,8 +55,8 @@ void Convolution::apply(Runtime& runtime, std::span<const Segment> segments,
       }
     };
     // Snapshots go first, since they may need what the sequence's own ring is about to lose.
-    for (const auto& [end, slot] : segment.state.snapshots) keep(slot, end + 1 - num_taps_, end);
-    const int oldest = segment.state.commit + 1 - num_taps_;
+    for (const auto& [end, slot] : segment.state.snapshots) keep(slot, end - reach_, end);
+    const int oldest = segment.state.commit - reach_;
     keep(segment.state.slot, std::max(segment.start, oldest), segment.stop);
   });
 }

@@ -12,13 +12,15 @@ namespace lockstep {
 // those that prove wrong are simply written over.
 class Convolution {
  public:
-  static size_t state_floats(int width, int num_taps);
+  static size_t state_floats(int width, int reach);
 
-  // `weights` is [taps][width], the oldest token's first. `offset` is its state's in a slot.
-  Convolution(std::span<const float> weights, int width, Activation activation, size_t offset);
+  // `weights` is the bias and then [taps][width], the oldest token's first. The taps lie
+  // `dilation` tokens apart. `offset` is its state's in a slot.
+  Convolution(std::span<const float> weights, int width, int dilation, Activation activation,
+              size_t offset);
 
   int width() const { return width_; }
-  size_t state_end() const { return offset_ + state_floats(width_, num_taps_); }
+  size_t state_end() const { return offset_ + state_floats(width_, reach_); }
   void apply(Runtime& runtime, std::span<const Segment> segments, const StatePool& states,
              const Rows& input, Rows& output);
 
@@ -30,7 +32,8 @@ class Convolution {
 
   float* in_ring(const StatePool& states, int slot, int position) const;
 
-  int width_, num_taps_;
+  int width_, num_taps_, dilation_;
+  int reach_;  // how many tokens back the oldest tap is
   Activation activation_;
   size_t offset_;
   std::vector<float> weights_, zeros_;

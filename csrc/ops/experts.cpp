@@ -29,7 +29,7 @@ void Mixer::route(const Mixture& mixture, const float* scores, Pick* picks) cons
   };
   if (mixture.renormalizes) {
     for (int i = 0; i < count; ++i) total += weight(picks[i].expert);
-    if (!is_softmax) total += 1e-6f;  // since all may be zero
+    if (!is_softmax) total += mixture.epsilon;
   } else if (is_softmax) {
     for (int expert = 0; expert < num_experts; ++expert) total += weight(expert);
   } else {

@@ -10,7 +10,7 @@
 namespace lockstep {
 
 struct Expert {
-  // One gated product or, where the two halves differ in format, the gates' and then the values'.
+  // One product or, where gates and values differ in format, the gates' and then the values'.
   std::vector<const Linear*> up;
   const Linear* down;
 };
@@ -22,6 +22,7 @@ struct Routing {
   std::vector<float> gains = {};  // factors on the weights
   // If given, the weights are the scores and not their softmax, and these are added to choose by.
   std::vector<float> biases = {};
+  float epsilon = 0;  // is added to the sum of those weights, since all may be zero
 };
 
 struct Mixture : Routing {

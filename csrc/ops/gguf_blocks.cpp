@@ -1,5 +1,6 @@
 #include "ops/gguf_blocks.h"
 
+#include <algorithm>
 #include <type_traits>
 
 #include "kernels/levels.h"
@@ -28,6 +29,7 @@ constexpr size_t stored_block_bytes(Format format) {
     case Format::iq2_s: return 82;
     case Format::iq2_xs: return 74;
     case Format::iq2_xxs: return 66;
+    case Format::nvfp4: return 36;
     default: return kMxfp4BlockBytes;
   }
 }
@@ -228,6 +230,64 @@ void repack<Format::mxfp4>(const std::byte* row, int depth, std::byte* panel, in
   }
 }
 
+// Its two scales are FP8, halved here as MXFP4's are. The panel has no zero for one, so the levels
+// are cleared in its place.
+void write_nvfp4_unit(Quads quads, const std::byte* scales, int k, std::byte* panel, int column) {
+  constexpr Layout layout = layout_of(Format::nvfp4);
+  for (int run = 0; run < 2; ++run) {
+    const uint32_t stored = read_field<uint8_t>(scales, run) & 127;
+    const uint32_t bits = stored < 8 ? to_bits(static_cast<float>(stored) * 0x1p-10f) >> 20
+                                     : stored + kSmallFloatOne - 8 * 8;
+    if (stored == 0) std::fill_n(&quads[4 * run], 4, 0);
+    const size_t place = layout.factors_at(k % layout.block / layout.run + run, false);
+    write_field<uint8_t>(panel + layout.header_at(k) + place, column, bits - kSmallFloatOne);
+  }
+  write_unit<layout.bits>(quads, panel + layout.unit_at(k), column);
+}
+
+// A block is four scales, and then each run's nibbles in the order of Q4_0's.
+template <>
+void repack<Format::nvfp4>(const std::byte* row, int depth, std::byte* panel, int column) {
+  for (int k = 0; k < depth; k += kUnitSize) {
+    const std::byte* block = row + k / 64 * stored_block_bytes(Format::nvfp4);
+    const int unit = k / kUnitSize % 2;
+    Quads quads;
+    for (int i = 0; i < kQuadsPerUnit; ++i) {
+      quads[i] = bits_of(block + 4 + 16 * unit + i / 4 * 8, i % 2, i / 2 % 2 * 4, 4);
+    }
+    write_nvfp4_unit(quads, block + 2 * unit, k, panel, column);
+  }
+}
+
+template <Format format>
+void repack_apart(const std::byte* levels, const std::byte* scales, int depth, std::byte* panel,
+                  int column) {
+  constexpr Layout layout = layout_of(format);
+  for (int k = 0; k < depth; k += kUnitSize, scales += scale_bytes_apart(format)) {
+    Quads quads;
+    for (int i = 0; i < kQuadsPerUnit; ++i) {
+      if constexpr (layout.bits == 8) {
+        quads[i] = read_field<uint32_t>(levels, k / 4 + i);
+      } else {
+        const uint32_t four = read_field<uint16_t>(levels, k / 4 + i);
+        const uint32_t pairs = (four | four << 8) & 0x00ff00ffu;
+        quads[i] = (pairs | pairs << 4) & 15 * kEachByte;
+      }
+    }
+    if constexpr (format == Format::mxfp4) {
+      write_mxfp4_unit(quads, *scales, k, panel, column);
+    } else if constexpr (format == Format::nvfp4) {
+      write_nvfp4_unit(quads, scales, k, panel, column);
+    } else {
+      for (int i = 0; i < 1 + layout.has_minimum; ++i) {
+        write_field(panel + layout.header_at(k) + i * layout.kHalvesBytes, column,
+                    read_field<uint16_t>(scales, i));
+      }
+      write_unit<layout.bits>(quads, panel + layout.unit_at(k), column);
+    }
+  }
+}
+
 }  // namespace
 
 int gguf_block_size(Format format) {
@@ -244,17 +304,12 @@ void repack_gguf_row(Format format, const std::byte* row, int depth, std::byte* 
   });
 }
 
-void repack_mxfp4_row(const std::byte* codes, const std::byte* exponents, int depth,
+void repack_row_apart(Format format, const std::byte* levels, const std::byte* scales, int depth,
                       std::byte* panel, int column) {
-  for (int k = 0; k < depth; k += kUnitSize, codes += kUnitSize / 2) {
-    Quads quads;
-    for (int i = 0; i < kQuadsPerUnit; ++i) {
-      const uint32_t four = read_field<uint16_t>(codes, i),
-                     pairs = (four | four << 8) & 0x00ff00ffu;
-      quads[i] = (pairs | pairs << 4) & 15 * kEachByte;
-    }
-    write_mxfp4_unit(quads, exponents[k / kUnitSize], k, panel, column);
-  }
+  with_format(format, [&]<Format known>(FormatTag<known>) {
+    if constexpr (scale_bytes_apart(known) > 0)
+      repack_apart<known>(levels, scales, depth, panel, column);
+  });
 }
 
 }  // namespace lockstep

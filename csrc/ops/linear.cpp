@@ -91,6 +91,12 @@ Bias bias_of(const Linear& linear, int panel) {
   return bias;
 }
 
+void scale_columns(float* __restrict sums, int num_rows, const float* scales) {
+  for (int row = 0; row < num_rows; ++row, sums += kPanelColumns) {
+    for (int i = 0; i < kPanelColumns; ++i) sums[i] *= scales[i];
+  }
+}
+
 // The panel that a thread will most likely read after this task's.
 const std::byte* panel_after(const ThreadPool& pool, std::span<const Cut> cuts, int task,
                              int thread) {
@@ -176,6 +182,8 @@ void apply_linears(Runtime& runtime, std::span<const RowGroup> groups, const Row
                               linear.multiplies_residual};
       fetch_outputs(epilogue, tile.num_rows);
       cut.product.multiply(tile, panel, sums);
+      if (const float* scales = matrix.output_scales())
+        scale_columns(sums, tile.num_rows, scales + index * kPanelColumns);
       runtime.kernels.finish(sums, tile.num_rows, epilogue);
       panel.ahead += cut.panel_bytes * panel.pace / 128;
     }

@@ -12,8 +12,6 @@
 namespace lockstep {
 namespace {
 
-size_t element_bytes(Format format) { return format == Format::f32 ? 4 : 2; }
-
 // A checkpoint need not align its tensors.
 template <class T>
 T read_unaligned(const std::byte* data, int64_t index) {
@@ -92,6 +90,7 @@ size_t Matrix::packed_bytes(Format format, int num_columns, int depth) {
   const int padded = round_up(depth, kGroupSize);
   const size_t num_floats =
       scales_inputs(format) * padded +
+      scales_outputs(format) * round_up(num_columns, kPanelColumns) +
       centres_inputs(format) * (padded + round_up(num_columns, kPanelColumns));
   return panel_bytes_of(format, padded) * ceil_div(num_columns, kPanelColumns) +
          num_floats * sizeof(float);
@@ -159,9 +158,11 @@ void Matrix::fill_column(const Kernels& kernels, const StoredMatrix& source, int
   const int64_t stride = source.step_stride;
   std::byte* target = panel(column / kPanelColumns);
   const int lane = column % kPanelColumns;
-  if (source.exponents) {
-    const std::byte* exponents = source.exponents + int64_t{row_index} * (depth_ / kUnitSize);
-    return repack_mxfp4_row(row, exponents, depth_, target, lane);
+  if (output_scales()) output_scales()[column] = source.factor;
+  if (source.scales) {
+    const int64_t row_bytes = depth_ / kUnitSize * scale_bytes_apart(format_);
+    return repack_row_apart(format_, row, source.scales + row_index * row_bytes, depth_, target,
+                            lane);
   }
   if (is_gguf(format_)) return repack_gguf_row(format_, row, depth_, target, lane);
   if (is_rotated(format_)) {
@@ -203,7 +204,19 @@ void Matrix::read_column(const Kernels& kernels, int column, float* output) cons
   if (const float* scales = input_scales()) {
     for (int k = 0; k < depth_; ++k) output[k] *= scales[k];
   }
+  for (int k = 0; output_scales() && k < depth_; ++k) output[k] *= output_scales()[column];
   std::fill(output + depth_, output + depth, 0.0f);
+}
+
+void decode_rows(const StoredMatrix& source, int depth, float* output) {
+  std::vector<std::byte> panel(panel_bytes_of(source.format, round_up(depth, kGroupSize)));
+  for (int row = 0; row < source.num_rows; ++row, output += depth) {
+    repack_gguf_row(source.format, source.data + row * source.row_stride, depth, panel.data(), 0);
+    with_format(source.format, [&]<Format format>(FormatTag<format>) {
+      if constexpr (is_gguf(format))
+        dequantize<format>(kScalarKernels, panel.data(), 0, depth, output);
+    });
+  }
 }
 
 }  // namespace lockstep

@@ -16,8 +16,8 @@ struct StoredMatrix {
   Format format;
   int num_rows;
   int64_t row_stride, step_stride;
-  // MXFP4 as safetensors hold it: these, [rows][depth / 32], are apart from the codes in `data`.
-  const std::byte* exponents = nullptr;
+  const std::byte* scales = nullptr;  // if they are apart from `data`; see gguf_blocks.h
+  float factor = 1;                   // on every weight, if the format scales its outputs
 };
 
 class Matrix {
@@ -51,6 +51,7 @@ class Matrix {
   float* output_offsets() const {
     return centres_inputs(format_) ? tail() + 2 * padded_depth() : nullptr;
   }
+  float* output_scales() const { return scales_outputs(format_) ? tail() : nullptr; }
 
  private:
   float* tail() const { return reinterpret_cast<float*>(panel(num_panels())); }
@@ -62,5 +63,8 @@ class Matrix {
   size_t panel_bytes_;
   std::byte* data_;
 };
+
+// Writes the weights of rows in one of GGUF's formats, end to end.
+void decode_rows(const StoredMatrix& source, int depth, float* output);
 
 }  // namespace lockstep

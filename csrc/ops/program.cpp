@@ -61,87 +61,6 @@ void Program::add_embedding(const Matrix& tokens, int first_token, int vocab_siz
   });
 }
 
-const Rows* Program::residual_for(std::optional<int> residual, const Rows& output) const {
-  const Rows* rows = residual ? &buffers_.at(*residual) : nullptr;
-  require(!rows || rows->width() == output.width(), "wrong residual width");
-  return rows;
-}
-
-void Program::add_norm(int input, std::vector<float> weight, std::vector<float> bias, float epsilon,
-                       bool centered, std::optional<int> residual, int output) {
-  Rows &in = buffers_.at(input), &out = buffers_.at(output);
-  const Rows* addend = residual_for(residual, out);
-  const int size = static_cast<int>(weight.size());
-  require(in.width() == out.width() && size > 0 && in.width() % size == 0, "wrong norm width");
-  weight.resize(in.padded_width());
-  bias.resize(in.padded_width());
-  ops_.push_back([this, size, weight, bias, epsilon, centered, addend, &in, &out] {
-    require(!addend || addend->num_rows() == in.num_rows(), "wrong residual height");
-    const Norm norm{weight.data(), bias.data(), size, epsilon, centered};
-    out.resize(in.num_rows());
-    for_each_row(runtime_, in.num_rows(), [&](int row) {
-      float* normed = out.row(row);
-      for (int first = 0; first < in.width(); first += size) {
-        runtime_.kernels.normalize(in.row(row) + first, norm, normed + first);
-      }
-      if (!addend) return;
-      std::transform(normed, normed + in.width(), addend->row(row), normed, std::plus());
-    });
-  });
-}
-
-void Program::add_scale(int input, float factor, std::optional<int> residual, int output) {
-  Rows &in = buffers_.at(input), &out = buffers_.at(output);
-  const Rows* addend = residual_for(residual, out);
-  require(in.width() == out.width(), "wrong scaled width");
-  ops_.push_back([this, factor, addend, &in, &out] {
-    require(!addend || addend->num_rows() == in.num_rows(), "wrong residual height");
-    out.resize(in.num_rows());
-    for_each_row(runtime_, in.num_rows(), [&](int row) {
-      float *begin = out.row(row), *end = begin + out.width();
-      std::transform(in.row(row), in.row(row) + in.width(), begin,
-                     [factor](float x) { return x * factor; });
-      if (addend) std::transform(begin, end, addend->row(row), begin, std::plus());
-    });
-  });
-}
-
-void Program::add_split(int input, int first_column, int output) {
-  Rows &in = buffers_.at(input), &out = buffers_.at(output);
-  check_columns({first_column, first_column + out.width()}, in.width());
-  ops_.push_back([this, first_column, &in, &out] {
-    out.resize(in.num_rows());
-    for_each_row(runtime_, in.num_rows(), [&](int row) {
-      std::copy_n(in.row(row) + first_column, out.width(), out.row(row));
-    });
-  });
-}
-
-void Program::add_gate(int input, int gates, Activation activation, std::optional<int> residual,
-                       int output) {
-  Rows &in = buffers_.at(input), &by = buffers_.at(gates), &out = buffers_.at(output);
-  const Rows* addend = residual_for(residual, out);
-  require(in.width() == out.width() && in.width() % by.width() == 0, "wrong gate width");
-  ops_.push_back([this, activation, addend, &in, &by, &out] {
-    require(by.num_rows() == in.num_rows() && (!addend || addend->num_rows() == in.num_rows()),
-            "wrong height of gates or residual");
-    out.resize(in.num_rows());
-    for_each_row(runtime_, in.num_rows(), [&](int row) {
-      float *begin = out.row(row), *end = begin + out.width();
-      if (const int run = in.width() / by.width(); run > 1) {
-        for (int i = 0; i < by.width(); ++i) {
-          const float factor = activate(activation, by.row(row)[i]), *from = in.row(row) + i * run;
-          std::transform(from, from + run, begin + i * run,
-                         [factor](float x) { return x * factor; });
-        }
-      } else {
-        runtime_.kernels.gate(in.row(row), by.row(row), in.width(), activation, begin);
-      }
-      if (addend) std::transform(begin, end, addend->row(row), begin, std::plus());
-    });
-  });
-}
-
 void Program::add_convolution(int input, Convolution layer, int output) {
   Rows &in = buffers_.at(input), &out = buffers_.at(output);
   require(in.width() == layer.width() && out.width() == layer.width(), "wrong convolution width");
@@ -153,19 +72,19 @@ void Program::add_convolution(int input, Convolution layer, int output) {
   });
 }
 
-void Program::add_delta_rule(int qkv, int gates, DeltaRule layer, int output) {
+void Program::add_scan(int qkv, int gates, Scan layer, int output) {
   Rows &in = buffers_.at(qkv), &by = buffers_.at(gates), &out = buffers_.at(output);
-  const DeltaShape& shape = layer.shape();
+  const ScanShape& shape = layer.shape();
   require(out.width() == shape.num_value_heads * shape.value_size &&
               in.width() == 2 * shape.num_key_heads * shape.key_size + out.width() &&
-              by.width() == 2 * shape.num_value_heads,
-          "wrong width of a delta rule");
+              by.width() == layer.num_gates(),
+          "wrong width of a scan");
   require(layer.state_end() <= states_.slot_floats(), "a state lies outside its slot");
   ops_.push_back([this, layer, &in, &by, &out] {
     require(in.num_rows() == std::ssize(step_.tokens) && by.num_rows() == in.num_rows(),
-            "a delta rule needs every row");
+            "a scan needs every row");
     out.resize(in.num_rows());
-    layer.apply(runtime_, step_.segments, states_, in, by, out, delta_scratch_);
+    layer.apply(runtime_, step_.segments, states_, in, by, out, scan_scratch_);
   });
 }
 
@@ -216,6 +135,44 @@ void Program::add_linear(int input, Linear linear, std::optional<int> residual, 
   });
 }
 
+// The heads become groups of rows, as experts do.
+void Program::add_head_linears(int input, std::vector<Linear> linears, int first_head, int output) {
+  Rows &in = buffers_.at(input), &out = buffers_.at(output);
+  const int count = static_cast<int>(linears.size()),
+            first_index = static_cast<int>(linears_.size());
+  const int depth = linears.at(0).matrix.depth(), size = linears[0].matrix.num_columns();
+  check_columns({first_head * depth, (first_head + count) * depth}, in.width());
+  check_columns({first_head * size, (first_head + count) * size}, out.width());
+  Rows& inputs = head_inputs_.try_emplace(depth, depth).first->second;
+  Rows& outputs = head_outputs_.try_emplace(size, size).first->second;
+  link(linears_[append(std::move(linears[0]), depth, size)]);
+  for (int i = 1; i < count; ++i) append(std::move(linears[i]), depth, size);
+  unlinked_ = {&linears_.back()};
+  ops_.push_back([=, this, &in, &out, &inputs, &outputs] {
+    const int height = in.num_rows();
+    out.resize(height);
+    if (height == 0) return;
+    std::vector<RowGroup> groups;
+    for (int i = 0; i < count; ++i) {
+      groups.push_back({&linears_[first_index + i], i * height, i * height, height});
+      if (!fill_) continue;
+      inputs.resize(height);  // a head's own rows, which are the same with any number of ranks
+      for (int row = 0; row < height; ++row) {
+        std::copy_n(in.row(row) + (first_head + i) * depth, depth, inputs.row(row));
+      }
+      calibrate(first_index + i, inputs);
+    }
+    for (Rows* rows : {&inputs, &outputs}) rows->resize(count * height);
+    for_each_row(runtime_, count * height, [&](int i) {
+      std::copy_n(in.row(i % height) + (first_head + i / height) * depth, depth, inputs.row(i));
+    });
+    apply_linears(runtime_, groups, inputs, nullptr, outputs, scratch_);
+    for_each_row(runtime_, count * height, [&](int i) {
+      std::copy_n(outputs.row(i), size, out.row(i % height) + (first_head + i / height) * size);
+    });
+  });
+}
+
 void Program::add_mixture(int input, int scores, std::vector<Mlp> mlps, Routing routing,
                           Columns inner_columns, Columns output_columns,
                           std::optional<int> residual, int output) {
@@ -246,7 +203,7 @@ void Program::add_mixture(int input, int scores, std::vector<Mlp> mlps, Routing 
     require((up.size() == 1 || up.size() == 2) && !down.gated, "wrong number of products");
     Expert& expert = mixture.experts.emplace_back();
     for (Linear& linear : up) {
-      require(linear.gated == (up.size() == 1), "an expert is gated");
+      require(up.size() == 1 || !linear.gated, "an expert is gated twice");
       expert.up.push_back(add(linear, width, inner_width, inner_columns));
     }
     expert.down = unlinked_.emplace_back(add(down, inner_width, width, output_columns));
@@ -282,14 +239,32 @@ void Program::add_rotary(int qkv, RotaryLayer settings, bool is_selected) {
   });
 }
 
-void Program::add_attention(int queries, AttentionLayer settings, int output, bool is_selected) {
+void Program::add_attention(int queries, AttentionLayer settings, int output, bool is_selected,
+                            std::optional<int> selection) {
   Rows &in = buffers_.at(queries), &out = buffers_.at(output);
+  const Rows* groups = selection ? &buffers_.at(*selection) : nullptr;
+  require(settings.num_selected == (groups ? groups->width() - 1 : 0), "wrong selection");
   Attending& own = attending(is_selected);
   const int layer = own.attention.add_layer(std::move(settings), in.width(), out.width());
-  ops_.push_back([layer, &own, &in, &out] {
-    require(in.num_rows() == own.num_rows, "attention has other rows");
+  ops_.push_back([layer, groups, &own, &in, &out] {
+    require(in.num_rows() == own.num_rows && (!groups || groups->num_rows() == own.num_rows),
+            "attention has other rows");
     out.resize(in.num_rows());
-    own.attention.apply(layer, in, out);
+    own.attention.apply(layer, in, groups, out);
+  });
+}
+
+void Program::add_index(int queries, int cache_layer, int output) {
+  Rows &in = buffers_.at(queries), &out = buffers_.at(output);
+  const CacheLayer& stored = cache_.layer(cache_layer);
+  if (!indexer_) indexer_.emplace(runtime_, cache_, stored.head_size);
+  require(!stored.has_values && indexer_->head_size() == stored.head_size &&
+              in.width() % stored.head_size == 0,
+          "wrong keys for an index");
+  ops_.push_back([this, cache_layer, &in, &out] {
+    require(in.num_rows() == std::ssize(step_.tokens), "an index needs every row");
+    out.resize(in.num_rows());
+    indexer_->apply(step_.segments, cache_layer, in, out);
   });
 }
 

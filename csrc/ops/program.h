@@ -3,14 +3,16 @@
 
 #include <deque>
 #include <functional>
+#include <map>
 #include <optional>
 #include <utility>
 
 #include "ops/attention.h"
 #include "ops/convolution.h"
-#include "ops/delta_rule.h"
 #include "ops/experts.h"
+#include "ops/indexer.h"
 #include "ops/rotary.h"
+#include "ops/scan.h"
 #include "ops/step.h"
 #include "sampler/sampler.h"
 
@@ -22,6 +24,9 @@ namespace lockstep {
 class Program {
  public:
   using Mlp = std::pair<std::vector<Linear>, Linear>;  // as in Expert
+  struct Piece {
+    int input, first_column, step, count;
+  };
 
   Program(Runtime& runtime, const std::vector<CacheLayer>& layers, Format kv_format, int num_pages,
           RankGroup* group = nullptr);
@@ -32,26 +37,38 @@ class Program {
   // `tokens` has the vocabulary's rows from `first_token` on.
   void add_embedding(const Matrix& tokens, int first_token, int vocab_size, float scale,
                      std::optional<Matrix> positions, int output);
-  // Normalises each run of as many columns as `weight` has.
+  // Its rows are given to the first rank before each step. Inputs count in the order of adding.
+  void add_input(int output);
+  void set_input(int index, std::span<const float> rows) {
+    inputs_.at(index).assign(rows.begin(), rows.end());
+  }
+  // Normalises each `run` columns, or else each run of as many as `weight` has.
   void add_norm(int input, std::vector<float> weight, std::vector<float> bias, float epsilon,
-                bool centered, std::optional<int> residual, int output);
+                bool centered, std::optional<int> residual, int output, int run = 0);
   void add_linear(int input, Linear linear, std::optional<int> residual, int output);
   // output = input * factor + any residual.
   void add_scale(int input, float factor, std::optional<int> residual, int output);
-  // Copies as many columns as the output has.
-  void add_split(int input, int first_column, int output);
+  // Multiplies each head of the input by its own matrix.
+  void add_head_linears(int input, std::vector<Linear> linears, int first_head, int output);
+  void add_take(std::vector<Piece> pieces, int output);
+  // Adds up the input's runs that are as wide as the output.
+  void add_sum(int input, int output);
+  // For each run, the signed root of the scaled dot product of the keys and the queries.
+  void add_match(int keys, int queries, int output);
   // output = input * activation(gates) + any residual. With fewer gates, each serves a run.
   void add_gate(int input, int gates, Activation activation, std::optional<int> residual,
                 int output);
   void add_convolution(int input, Convolution layer, int output);
-  void add_delta_rule(int qkv, int gates, DeltaRule layer, int output);
+  void add_scan(int qkv, int gates, Scan layer, int output);
   void add_mixture(int input, int scores, std::vector<Mlp> mlps, Routing routing,
                    Columns inner_columns, Columns output_columns, std::optional<int> residual,
                    int output);
   // Works in place, and leaves the queries at the start of each row.
   // With `is_selected`, this and the next get only the rows whose logits are read.
   void add_rotary(int qkv, RotaryLayer settings, bool is_selected = false);
-  void add_attention(int queries, AttentionLayer settings, int output, bool is_selected = false);
+  void add_attention(int queries, AttentionLayer settings, int output, bool is_selected = false,
+                     std::optional<int> selection = {});
+  void add_index(int queries, int cache_layer, int output);
   // Fills the other columns from the other ranks.
   void add_gather(int buffer, Columns own);
   // Keeps only the rows whose logits are read.
@@ -114,6 +131,9 @@ class Program {
   std::deque<Linear> linears_;     // likewise
   std::vector<Linear*> unlinked_;  // their `next` is the next one outside a mixture
   std::optional<Mixer> mixer_;
+  std::optional<Indexer> indexer_;
+  std::map<int, Rows> head_inputs_, head_outputs_;  // by width
+  std::deque<std::vector<float>> inputs_;
   std::function<void(int)> fill_;
   std::optional<int> head_;  // among the linears
   const Rows* head_input_ = nullptr;
@@ -121,7 +141,7 @@ class Program {
   float logit_scale_ = 1;
   Rows logits_{0};
   LinearScratch scratch_;
-  std::vector<Memory> delta_scratch_;
+  std::vector<Memory> scan_scratch_;
   std::vector<Sampler> samplers_;  // one for each thread
 
   // The current step.

@@ -16,17 +16,19 @@ constexpr int kBlockPositions = 2 * kPageSize;  // whole pages, so that no two t
 
 int Rotary::add_layer(RotaryLayer settings, int width) {
   const int size = settings.head_size;
-  int num_kv_heads = 0;
+  int num_kv_heads = 0, num_heads = settings.num_heads;
   if (settings.cache_layer) {
     const CacheLayer& stored = cache_.layer(*settings.cache_layer);
     num_kv_heads = stored.num_heads;
+    num_heads += (1 + stored.has_values) * num_kv_heads;
     require(size == stored.head_size && settings.num_heads % num_kv_heads == 0,
             "the queries do not suit the cache");
   }
   require(0 < size && size <= kMaxHeadSize, "unsupported head size");
-  require(width == (settings.num_heads + 2 * num_kv_heads) * size, "wrong projection width");
+  require(width == num_heads * size, "wrong projection width");
   const Rope& rope = settings.rope;
   require(2 * std::ssize(rope.frequencies) <= size, "too many RoPE frequencies");
+  require(rope.growth_period > 0, "a period cannot be empty");
   require(rope.long_frequencies.empty() || rope.long_frequencies.size() == rope.frequencies.size(),
           "each RoPE frequency needs a long one");
   for (std::vector<float>& gains : settings.gains) {
@@ -57,15 +59,22 @@ void Rotary::compute_angles(Angles& angles, int num_rows) const {
   const Rope& rope = angles.rope;
   const size_t num_pairs = rope.frequencies.size();
   angles.rows.resize(num_rows * 2 * num_pairs);
+  angles.query_scales.resize(rope.query_growth ? num_rows : 0);
   runtime_.pool.for_each(static_cast<int>(blocks_.size()), [&](int index, int) {
     const Block& block = blocks_[index];
     const bool is_long = block.segment->is_long && !rope.long_frequencies.empty();
     const std::vector<float>& frequencies = is_long ? rope.long_frequencies : rope.frequencies;
     float* row = angles.rows.data() + block.first_row * 2 * num_pairs;
     for (int position = block.start; position < block.stop; ++position, row += 2 * num_pairs) {
+      if (rope.query_growth) {
+        const double growth = rope.query_growth * precise::log(1 + position / rope.growth_period);
+        angles.query_scales[block.first_row + position - block.start] =
+            static_cast<float>(1 + growth);
+      }
+      const float place = static_cast<float>(std::max(0, position - rope.delay));
       for (size_t i = 0; i < num_pairs; ++i) {
         // The angle is rounded to a float, as it was when these models were trained.
-        const auto [sin, cos] = precise::sincos(static_cast<float>(position) * frequencies[i]);
+        const auto [sin, cos] = precise::sincos(place * frequencies[i]);
         row[i] = static_cast<float>(cos) * rope.amplitude;
         row[num_pairs + i] = static_cast<float>(sin) * rope.amplitude;
       }
@@ -98,12 +107,18 @@ void Rotary::apply_block(const Layer& layer, const Block& block, int kv_head, Ro
     for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
       prepare(qkv.row(row) + head * size, kQuery);
     }
+    if (layer.rope.query_growth) {
+      const float scale = layer.angles.query_scales[row];
+      for (float& x : std::span(qkv.row(row) + kv_head * group * size, group * size)) x *= scale;
+    }
     if (!layer.cache_layer || position < block.segment->num_stored) continue;
+    const CacheLayer& stored = cache_.layer(*layer.cache_layer);
+    if ((position + 1) % stored.pool) continue;
     float* key = qkv.row(row) + (layer.num_heads + kv_head) * size;
     float* value = key + layer.num_kv_heads * size;
     prepare(key, kKey);
-    prepare(value, kValue);
-    const auto& pages = block.segment->pages[cache_.layer(*layer.cache_layer).group];
+    if (stored.has_values) prepare(value, kValue);
+    const auto& pages = block.segment->pages[stored.group];
     cache_.store(kernels, pages[position / kPageSize], *layer.cache_layer, kv_head,
                  position % kPageSize, key, value);
   }

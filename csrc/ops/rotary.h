@@ -15,11 +15,15 @@ struct Rope {
   std::vector<float> frequencies;  // one for each rotated pair; none without RoPE
   float amplitude = 1;
   std::vector<float> long_frequencies = {};  // LongRoPE's, for the segments that are long
+  int delay = 0;                             // a row turns as if it were so many positions earlier
+  // Queries are scaled by 1 + query_growth * log(1 + floor(position / growth_period)).
+  float query_growth = 0;
+  int growth_period = 1;
   bool operator==(const Rope&) const = default;
 };
 
 struct RotaryLayer {
-  int num_heads, head_size;        // of the queries
+  int num_heads, head_size;        // of the queries, if there are any
   std::optional<int> cache_layer;  // without one, there are only queries
   Rope rope = {};
   // The weights of an RMS norm before RoPE: for queries, keys and values, as far as there are any.
@@ -35,7 +39,8 @@ class Rotary {
   int add_layer(RotaryLayer settings, int width);
   // The segments must outlive the step.
   void begin_step(std::span<const Segment> segments);
-  // A row of `qkv` is all query heads, then key heads, then value heads. It is rotated in place.
+  // A row of `qkv` is all query heads, then key heads, then any value heads. It is rotated in
+  // place.
   void apply(int layer, Rows& qkv) const;
 
  private:
@@ -47,6 +52,7 @@ class Rotary {
   struct Angles {
     Rope rope;
     std::vector<float> rows = {};  // for each row of the step: cosines, then sines
+    std::vector<float> query_scales = {};
   };
   struct Layer : RotaryLayer {
     int num_kv_heads;

@@ -68,12 +68,15 @@ class Format(enum.Enum):
     iq2_s = 22
     iq2_xs = 23
     iq2_xxs = 24
+    nvfp4 = 25
     @property
     def holds_floats(self) -> bool: ...
     @property
     def is_gguf(self) -> bool: ...
     @property
     def scales_inputs(self) -> bool: ...
+
+def decode(format: Format, rows: NDArray[Any], output: _Floats) -> None: ...
 
 class Matrix:
     @staticmethod
@@ -84,10 +87,20 @@ class Matrix:
         self, format: Format, num_columns: int, depth: int, storage: NDArray[np.uint8]
     ) -> None: ...
     def fill(
-        self, runtime: Runtime, source: NDArray[Any], format: Format, columns: _Ids
+        self,
+        runtime: Runtime,
+        source: NDArray[Any],
+        format: Format,
+        columns: _Ids,
+        factor: float = 1,
     ) -> None: ...
-    def fill_mxfp4(
-        self, runtime: Runtime, codes: NDArray[Any], exponents: NDArray[Any], columns: _Ids
+    def fill_apart(
+        self,
+        runtime: Runtime,
+        levels: NDArray[Any],
+        scales: NDArray[Any],
+        columns: _Ids,
+        factor: float = 1,
     ) -> None: ...
     def read_column(self, runtime: Runtime, column: int) -> list[float]: ...
     def multiply(self, runtime: Runtime, rows: _Floats) -> list[float]: ...
@@ -132,6 +145,7 @@ class Activation(enum.Enum):
     capped_plus_one = 7
     sigmoid = 8
     tanh = 9
+    relu_squared = 10
     @property
     def beside_gate(self) -> Activation: ...
 
@@ -147,6 +161,9 @@ class Linear:
     ) -> None: ...
 
 class Rope:
+    delay: int
+    query_growth: float
+    growth_period: int
     def __init__(
         self, frequencies: Sequence[float], amplitude: float, long_frequencies: Sequence[float]
     ) -> None: ...
@@ -154,6 +171,7 @@ class Rope:
 class Routing:
     gains: Sequence[float]
     biases: Sequence[float]
+    epsilon: float
     def __init__(self, num_active: int, renormalizes: bool) -> None: ...
 
 class RotaryLayer:
@@ -166,21 +184,25 @@ class AttentionLayer:
     window: int
     sinks: Sequence[float]
     first_column: int
+    num_selected: int
+    pool: int
     def __init__(self, num_heads: int, cache_layer: int, scale: float) -> None: ...
 
 class CacheLayer:
-    def __init__(self, group: int, num_heads: int, head_size: int) -> None: ...
+    def __init__(
+        self, group: int, num_heads: int, head_size: int, has_values: bool = True, pool: int = 1
+    ) -> None: ...
 
 def page_bytes(layers: Sequence[CacheLayer], format: Format) -> int: ...
 
 class Convolution:
     @staticmethod
-    def state_floats(width: int, num_taps: int) -> int: ...
+    def state_floats(width: int, reach: int) -> int: ...
     def __init__(
-        self, weights: _Floats, width: int, activation: Activation, offset: int
+        self, weights: _Floats, width: int, dilation: int, activation: Activation, offset: int
     ) -> None: ...
 
-class DeltaShape:
+class ScanShape:
     def __init__(
         self,
         num_key_heads: int,
@@ -191,12 +213,20 @@ class DeltaShape:
         heads: Columns,
     ) -> None: ...
 
-class DeltaRule:
+class Scan:
     @staticmethod
-    def state_floats(shape: DeltaShape) -> int: ...
+    def state_floats(shape: ScanShape) -> int: ...
     def __init__(
-        self, shape: DeltaShape, rates: Sequence[float], biases: Sequence[float], offset: int
+        self,
+        shape: ScanShape,
+        rates: Sequence[float],
+        biases: Sequence[float],
+        skips: Sequence[float],
+        offset: int,
     ) -> None: ...
+
+class Piece:
+    def __init__(self, input: int, first_column: int, step: int, count: int) -> None: ...
 
 class Program:
     def __init__(
@@ -227,6 +257,7 @@ class Program:
         centered: bool,
         residual: int | None,
         output: int,
+        run: int = 0,
     ) -> None: ...
     def add_linear(self, input: int, linear: Linear, residual: int | None, output: int) -> None: ...
     def add_mixture(
@@ -241,15 +272,28 @@ class Program:
         output: int,
     ) -> None: ...
     def add_scale(self, input: int, factor: float, residual: int | None, output: int) -> None: ...
-    def add_split(self, input: int, first_column: int, output: int) -> None: ...
+    def add_input(self, output: int) -> None: ...
+    def set_input(self, index: int, rows: _Floats) -> None: ...
+    def add_head_linears(
+        self, input: int, linears: Sequence[Linear], first_head: int, output: int
+    ) -> None: ...
+    def add_take(self, pieces: Sequence[Piece], output: int) -> None: ...
+    def add_sum(self, input: int, output: int) -> None: ...
+    def add_match(self, keys: int, queries: int, output: int) -> None: ...
+    def add_index(self, queries: int, cache_layer: int, output: int) -> None: ...
     def add_gate(
         self, input: int, gates: int, activation: Activation, residual: int | None, output: int
     ) -> None: ...
     def add_convolution(self, input: int, layer: Convolution, output: int) -> None: ...
-    def add_delta_rule(self, qkv: int, gates: int, layer: DeltaRule, output: int) -> None: ...
+    def add_scan(self, qkv: int, gates: int, layer: Scan, output: int) -> None: ...
     def add_rotary(self, qkv: int, settings: RotaryLayer, is_selected: bool = False) -> None: ...
     def add_attention(
-        self, queries: int, settings: AttentionLayer, output: int, is_selected: bool = False
+        self,
+        queries: int,
+        settings: AttentionLayer,
+        output: int,
+        is_selected: bool = False,
+        selection: int | None = None,
     ) -> None: ...
     def add_gather(self, buffer: int, own: Columns) -> None: ...
     def add_selection(self, input: int, output: int) -> None: ...

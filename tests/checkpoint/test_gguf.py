@@ -48,9 +48,10 @@ def write(tiny_model, tmp_path):
 
 # These have settings that GGUF's converter does not write.
 UNWRITABLE = {"llama-yarn-mscale", "gpt2-rescaled", "mistral", "qwen2-windowed"}
-UNWRITABLE |= {"qwen3-moe-sparser", "gemma3-rescaled", "imagegpt", "smollm3-windowed"}
-# In these it rounds or reorders something: see the next test, and models/test_delta_net.py.
-INEXACT = {"llama-llama3", "qwen3.5", "qwen3.5-moe", "qwen3-next"}
+UNWRITABLE |= {"qwen3-moe-sparser", "gemma3-rescaled", "imagegpt", "smollm3-windowed", "qwen4"}
+# In these it rounds or reorders something: see the next test, and those in models/.
+INEXACT = {"llama-llama3", "qwen3.5", "qwen3.5-moe", "qwen3-next", "qwen4-exp"}
+INEXACT |= {"granite-hybrid", "nemotron-h", "nemotron-moe"}
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ def test_a_bad_header(tmp_path, data, cause):
 
 def test_other_tensor_types_are_refused_by_their_names(tmp_path):
     ours = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
-    ours += ["MXFP4", "IQ4_NL", "IQ4_XS", "Q3_K", "Q2_K"]
+    ours += ["MXFP4", "NVFP4", "IQ4_NL", "IQ4_XS", "Q3_K", "Q2_K"]
     ours += ["IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS"]
     for kind in set(gguf.GGML_QUANT_SIZES) - {Type[name] for name in ours}:
         (path := tmp_path / "x.gguf").write_bytes(header(tensors=[tensor([256], kind)]))

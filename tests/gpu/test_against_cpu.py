@@ -18,7 +18,7 @@ from lockstep.base.options import EngineOptions
 from lockstep.cli import app
 from lockstep.engine.memory.layout import CacheLayout
 from lockstep.models.family import all_families
-from support import manual, tiny, tiny_gguf
+from support import manual, quantizers, tiny, tiny_gguf
 from support.gpu_models import on_gpu
 from support.oracle import ROUNDING
 
@@ -51,6 +51,7 @@ def scores(model, **options):
         *("qwen3", "qwen3-moe-sparser", "gemma3", "phi3-longrope", "gpt-oss"),
         *("granite", "granite-moe", "smollm3-windowed", "qwen3.5", "qwen3-next"),
         *("gemma4", "gemma4-moe", "lfm2-moe", "lfm3"),
+        *("nemotron-moe", "glm4-moe-lite", "qwen4", "qwen4-exp", "ministral3", "olmo3"),
     ],
 )
 def test_in_fp32_only_the_order_of_sums_differs(small_model, variant):
@@ -68,6 +69,17 @@ def test_16_bit_inputs_cost_what_their_precision_implies(small_model, variant, d
     errors = np.abs(scores(model, **on_gpu()) - scores(model))
     # Each of nine products adds about that relative error, to logits that spread over less than 1.
     assert precision / 20 < errors.mean() < precision * 3
+
+
+@pytest.mark.parametrize("scheme", ["packed-asymmetric", "fp8-block"])
+def test_quantised_safetensors_are_widened_to_16_bits(small_model, tmp_path, scheme):
+    def narrow(tensors):
+        tensors.update({name: x.bfloat16() for name, x in tensors.items()})
+
+    quantized, plain = quantizers.save(small_model("llama", "bfloat16"), scheme, tmp_path)
+    tiny.edit_weights(plain, narrow)
+    with LLM(quantized, **on_gpu()) as ours, LLM(plain, **on_gpu()) as theirs:
+        assert ours.score(IDS[:9])[0].logprobs == theirs.score(IDS[:9])[0].logprobs
 
 
 def test_a_product_may_read_the_residual_stream_itself(tmp_path, monkeypatch):

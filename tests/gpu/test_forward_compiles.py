@@ -13,7 +13,7 @@ import triton
 
 from lockstep.backends.cuda import tiles
 from lockstep.backends.cuda.kernels import attention, experts, matmul, pages, recurrent, rope, rows
-from lockstep.graph.ops import DeltaHeads
+from lockstep.graph.ops import ScanHeads
 from support import gpu
 from support.gpu_models import load_on_gpu
 
@@ -136,8 +136,8 @@ def test_the_other_kernels_compile_and_wait_for_their_inputs():
         rows.scale(x, 0.5, x, x, 1)
         rows.scale(x, 1.0, None, narrow, 1, x, "sigmoid")
         words, states, qkv = empty(8, dtype=I32), empty(2, 1 << 20), empty(1, 8192)
-        recurrent.convolve(qkv, empty(4, 8192), "silu", qkv, words, words, COLUMN, states, 0, 1)
-        heads = DeltaHeads(16, 32, 128, 128, False), range(32)
+        recurrent.convolve(qkv, empty(5, 8192), "silu", qkv, words, words, COLUMN, states, 0, 1)
+        heads = ScanHeads(16, 32, 128, 128, False), range(32)
         recurrent.scan(qkv, empty(1, 64), empty(2, 32), *heads, x, words, words, states, 0, 1)
         rope.compute_angles(COLUMN, empty(64), 1.0, angles, 1)
         stored = empty(1, 32, 128, dtype=F16), empty(1, 2, 8, 16, 128, dtype=F16)
@@ -162,8 +162,9 @@ def test_fp32_weights_and_caches_and_the_widest_heads_compile():
             attend(head_size, dtype=F32)
         attend(256, 512)
         attend(512)
+        attend(576)
 
-    assert len(compiled(launch_all)) == 16
+    assert len(compiled(launch_all)) == 19
 
 
 @pytest.mark.skipif(not EVERY_TILE, reason="slow to compile; set LOCKSTEP_ALL_TILES=1")
@@ -175,7 +176,8 @@ def test_fp32_weights_and_caches_and_the_widest_heads_compile():
         *[("gemma3", "bfloat16"), ("phi3-longrope", "bfloat16"), ("gpt-oss", "mxfp4")],
         *[("granite-moe", "bfloat16"), ("qwen3-next", "bfloat16")],
         *[("gemma4", "bfloat16"), ("gemma4-moe", "bfloat16")],
-        *[("lfm2-moe", "bfloat16"), ("lfm3", "bfloat16")],
+        *[("lfm2-moe", "bfloat16"), ("lfm3", "bfloat16"), ("nemotron-moe", "bfloat16")],
+        *[("glm4-moe-lite", "bfloat16"), ("qwen4-exp", "bfloat16"), ("ministral3", "bfloat16")],
     ],
 )
 def test_each_family_compiles_as_it_is_launched(small_model, variant, dtype):

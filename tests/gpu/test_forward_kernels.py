@@ -125,7 +125,8 @@ class Layer:
         buffers, count = self.buffers, stop - start
         words = buffers.layout.pack([Run([0] * count, [self.pages], start, start)], count)
         buffers.device.upload(words, buffers.words)
-        stored, qkv = (*buffers.queries.values(), self.cache), self.qkv[start:stop].flatten(1)
+        queries = zeros(count, self.HEADS, self.cache.shape[-1]).to(self.cache.dtype)
+        stored, qkv = (queries, self.cache), self.qkv[start:stop].flatten(1)
         rope.rotate_and_store(qkv, None, 0.0, None, *buffers.slots, *stored, self.size, count)
         out = zeros(count, self.HEADS * self.size) + torch.nan
         batch = buffers.words, buffers.directory(self.reader)

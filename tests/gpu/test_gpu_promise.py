@@ -69,6 +69,9 @@ def computed(monkeypatch):
         ("gemma4-moe",),
         ("lfm2-moe",),
         ("lfm3",),
+        ("nemotron-moe",),
+        ("glm4-moe-lite",),
+        ("qwen4-exp",),
     ],
 )
 def test_batches_chunks_and_cache_hits_change_nothing(small_model, model):

@@ -22,6 +22,7 @@ _SMALL = {"hidden_size": 48, "intermediate_size": 32, "dtype": "float32"}
 _WINDOW = _SMALL | {"sliding_window": 5}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 _LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 4, "long_factor": [3.0] * 4}
+_GROWING = _YARN | {"original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.5}
 # Each has all of its family's parts in use, and every window and switch within IDS.
 BASES = {
     "llama-yarn": _SMALL,
@@ -46,6 +47,15 @@ BASES = {
     "granite": _SMALL,
     "granite-moe": _SMALL,
     "smollm3-windowed": _WINDOW | {"num_hidden_layers": 2, "no_rope_layers": [0, 1]},
+    "granite-hybrid": _SMALL | {"position_embedding_type": "rope"},
+    "nemotron-h": _SMALL,
+    "nemotron-moe": _SMALL,
+    "glm4-moe-lite": _SMALL,
+    "qwen4": _SMALL | {"num_hidden_layers": 2, "indexer_budget": 8},
+    "qwen4-exp": _SMALL | {"num_hidden_layers": 2, "ple_layer_ids": [1]},
+    "ministral3": _WINDOW | {"rope_parameters": _GROWING},
+    "olmo3": _WINDOW,
+    "muse-glimmer": _WINDOW,
     "gpt2": {"n_embd": 24},
     "imagegpt": {"n_embd": 24},
     "neox": _SMALL | {"rotary_pct": 0.5},
@@ -147,7 +157,8 @@ def test_a_changed_key_is_applied_or_refused_by_name(tmp_path, variant):
     folder = tiny.save(variant, tmp_path, BASES[variant])
     base = json.loads((folder / "config.json").read_text())  # it has every key that is declared
     usual, faults, num_applied = ours(folder), [], 0
-    for path, value in changes_of(base, OTHERS):
+    top = ("text_config",) * ("text_config" in base)
+    for path, value in changes_of(base.get("text_config", base), OTHERS, top):
         (folder / "config.json").write_text(json.dumps(changed(base, path, value)))
         change = f"{'.'.join(path)} = {value}"
         try:

@@ -12,6 +12,7 @@ import transformers
 from lockstep import LLM, ModelError
 from lockstep.checkpoint.config import Config
 from lockstep.graph.memory import layers_of
+from lockstep.graph.ops import Attend
 from lockstep.graph.passes import prepare
 from lockstep.graph.work import Work
 from lockstep.models.family import build_graph
@@ -91,7 +92,7 @@ def test_the_text_model_is_found_beside_those_for_images_and_sound(tiny_model, t
 def test_a_prompt_does_not_pass_the_layers_that_share_keys(tiny_model):
     config = Config("config.json", json.loads((tiny_model("gemma4") / "config.json").read_text()))
     graph = prepare(build_graph(config), tiny.CONTEXT)
-    assert [op in graph.body for op in graph.mixers] == [True, True, False, False]
+    assert [op in graph.body for op in graph.all(Attend)] == [True, True, False, False]
     work = Work.of(graph)
     assert work.per_token < work.per_reading / 2
 

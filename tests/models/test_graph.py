@@ -73,8 +73,8 @@ def interpret(graph, weights, ids):
             case ops.Norm():
                 x, gains = x.unflatten(1, (-1, op.gains.size)), weights[f"{op.gains.module}.weight"]
                 values[op] = torch.rms_norm(x, gains.shape, gains.double(), op.epsilon).flatten(1)
-            case ops.Split():
-                values[op] = x[:, op.columns]
+            case ops.Take():
+                values[op] = torch.cat([values[op.sources[i]][:, own] for i, own in op.pieces], 1)
             case ops.Add():
                 values[op] = x + values[op.y]
             case ops.Scale():

@@ -19,7 +19,8 @@ namespace {
 
 // No size is a multiple of a vector, a panel or a block.
 constexpr int kWidth = 168, kInner = 203, kVocab = 2101, kNumTokens = 300;
-const std::vector<CacheLayer> kLayers(2, {0, 2, 28});
+const std::vector<CacheLayer> kLayers{
+    {0, 2, 28}, {0, 2, 28}, {0, 1, 28, false}, {0, 1, 24, false, 4}};
 
 uint64_t state;
 uint32_t next() { return static_cast<uint32_t>((state = state * 6364136223846793005 + 1) >> 33); }
@@ -45,10 +46,10 @@ Matrix random_matrix(Runtime& runtime, Format format, int num_columns, int depth
   std::vector<uint16_t> narrow;
   for (const float x : values) {
     // Any bytes make GGUF's blocks, so long as no scale has the top bit of its exponent.
-    const uint32_t bits = format == Format::mxfp4 ? next() & 0x7f7f
-                          : is_gguf(format)       ? next() & 0xbfff
-                          : format == Format::f16 ? to_half(x)
-                                                  : to_bits(x) >> 16;
+    const uint32_t bits = format == Format::mxfp4 || format == Format::nvfp4 ? next() & 0x7f7f
+                          : is_gguf(format)                                  ? next() & 0xbfff
+                          : format == Format::f16                            ? to_half(x)
+                                                                             : to_bits(x) >> 16;
     narrow.push_back(static_cast<uint16_t>(bits));
   }
   const auto bytes =
@@ -123,7 +124,16 @@ class Model {
                       std::nullopt, normed);
     program_.add_linear(normed, {matrix(280, kWidth), floats(280, 1)}, std::nullopt, qkv);
     program_.add_rotary(qkv, {6, 28, 0, {{1.0f, 0.3f, 0.01f}, 1.1f}});
-    program_.add_attention(qkv, {6, 0, 0.2f}, summed);
+    const int pooled = buffer(24), asking = buffer(72), chosen = buffer(68), latent = buffer(196);
+    program_.add_take({{normed, 0, 2, 24}}, pooled);
+    program_.add_rotary(pooled, {0, 24, 3});
+    program_.add_take({{normed, 9, 1, 72}}, asking);
+    program_.add_index(asking, 3, chosen);
+    program_.add_attention(qkv, {6, 0, 0.2f, AttentionLayer::kNoWindow, {}, 0, 67, 4}, mixed, false,
+                           chosen);
+    program_.add_take({{mixed, 0, 1, kWidth}, {normed, 0, 1, 28}}, latent);
+    program_.add_rotary(latent, {6, 28, 2});
+    program_.add_attention(latent, {6, 2, 0.2f}, summed);
     program_.add_linear(summed, {matrix(280, kWidth), {}}, std::nullopt, qkv);
     const int window = kv_format == Format::f32 ? 2 : 37;
     const Rope no_rope;
@@ -142,14 +152,17 @@ class Model {
     }
     program_.add_mixture(summed, scores, mlps, {2, kv_format == Format::f32}, {0, 30}, {0, kWidth},
                          normed, mixed);
-    const DeltaShape heads{2, 4, 18, 24, kv_format == Format::f32, {0, 4}};
-    const size_t ring = Convolution::state_floats(kWidth, 4);
-    const int gates = buffer(8), scanned = buffer(96), gated = buffer(96);
-    program_.add_states(1, ring + DeltaRule::state_floats(heads));
-    program_.add_convolution(mixed, {floats(4 * kWidth, 1), kWidth, activation, 0}, summed);
-    program_.add_linear(mixed, {matrix(8, kWidth), {}}, std::nullopt, gates);
-    program_.add_delta_rule(summed, gates, {heads, {-0.01f, -0.3f, -2, -9}, floats(4, 2), ring},
-                            scanned);
+    const ScanShape heads{2, 4, 18, 24, kv_format == Format::f32, {0, 4}};
+    const size_t ring = Convolution::state_floats(kWidth, 6);
+    const bool is_mamba = format == Format::f16 || format == Format::q8;
+    const std::vector<float> skips = floats(is_mamba ? 4 : 0, 1);
+    const int num_gates = is_mamba ? 4 : 8, gates = buffer(num_gates), scanned = buffer(96),
+              gated = buffer(96);
+    program_.add_states(1, ring + Scan::state_floats(heads));
+    program_.add_convolution(mixed, {floats(5 * kWidth, 1), kWidth, 2, activation, 0}, summed);
+    program_.add_linear(mixed, {matrix(num_gates, kWidth), {}}, std::nullopt, gates);
+    program_.add_scan(summed, gates, {heads, {-0.01f, -0.3f, -2, -9}, floats(4, 2), skips, ring},
+                      scanned);
     program_.add_gate(scanned, scanned, Activation::tanh, std::nullopt, gated);
     program_.add_linear(gated, {matrix(kWidth, 96), {}}, mixed, summed);
     program_.add_selection(summed, picked);

@@ -21,7 +21,7 @@ def depth_for(name):
     if name not in GGUF_TYPES:
         return 441
     block_size, _ = gguf.GGML_QUANT_SIZES[GGUF_TYPES[name]]
-    return 768 if block_size == 256 else 416
+    return {256: 768, 64: 448, 32: 416}[block_size]
 
 
 def pack(runtime, name, rows, depth):
@@ -100,7 +100,7 @@ def test_gguf_products_are_those_of_the_values_with_rounded_activations(runtime,
     weights = gguf.dequantize(rows, GGUF_TYPES[name]).astype(np.float64)
     units = inputs(depth).reshape(-1, 32)
     largest = np.abs(units).max(1, keepdims=True).clip(1e-30)
-    if name in ("q8_0", "q5_0", "q5_1", "mxfp4") or name.startswith("iq"):
+    if name in ("q8_0", "q5_0", "q5_1", "mxfp4", "nvfp4") or name.startswith("iq"):
         levels, scales = np.rint(units * (np.float32(127) / largest)), np.float64(largest) / 127
     else:
         scales = 2 ** np.ceil(np.log2(np.float64(largest) / 127))

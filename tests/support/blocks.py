@@ -18,6 +18,7 @@ SCALES = {
     "q5_k": {0: 32 * 32, 2: 64},
     "q6_k": {208: 32 * 128},
     "mxfp4": {},
+    "nvfp4": {},
     "iq4_nl": {0: 128},
     "iq4_xs": {0: 128 * 32},
     "q3_k": {108: 4 * 32},
@@ -41,6 +42,8 @@ def random_blocks(name, num_rows, depth, seed, fill=None):
         blocks[:] = fill
     if name == "mxfp4":
         blocks[..., 0] = random.randint(120, 124, shape)
+    if name == "nvfp4":
+        blocks[..., :4] = random.randint(0, 24, (*shape, 4))
     signs = random.choice([-1, 1], shape)
     for offset, factor in SCALES[name].items():
         scales = (signs * random.randint(100, 200, shape) / (1024 * factor)).astype("<f2")

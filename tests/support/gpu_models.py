@@ -16,6 +16,12 @@ _OWN_SIZES = {
     "smollm3-windowed": {"num_hidden_layers": 2, "no_rope_layers": [0, 1]},
     "qwen3.5": _DELTA,
     "qwen3-next": _DELTA,
+    "nemotron-moe": {"num_hidden_layers": 3, "mamba_num_heads": 4, "num_attention_heads": 2}
+    | {"layers_block_type": ["linear_attention", "moe", "full_attention"]},
+    "glm4-moe-lite": {"num_attention_heads": 3, "num_key_value_heads": 3, "n_routed_experts": 4},
+    "qwen4": _DELTA | {"num_hidden_layers": 1, "full_attention_interval": 1, "indexer_budget": 260},
+    "qwen4-exp": _DELTA | {"ple_layer_ids": [1], "num_experts": 4, "num_attention_heads": 4},
+    "olmo3": {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]},
     "neox": {"hidden_size": 40},
     "phi3-longrope": {"hidden_size": 84, "num_attention_heads": 3, "num_key_value_heads": 1},
     "qwen3-moe-sparser": {"num_hidden_layers": 2, "mlp_only_layers": []},

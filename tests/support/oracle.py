@@ -1,5 +1,8 @@
 """transformers in fp32, which Lockstep is compared with."""
 
+import functools
+import importlib
+
 import torch
 import transformers
 
@@ -19,13 +22,24 @@ def load(model):
     loader = transformers.AutoModelForCausalLM
     if config.model_type == "imagegpt":
         loader = transformers.ImageGPTForCausalImageModeling
+    if config.model_type == "muse_glimmer":
+        loader = transformers.MuseGlimmerForConditionalGeneration
+    if config.model_type.startswith("qwen4"):
+        _break_ties_by_position(config.model_type.removesuffix("_text"))
     return loader.from_pretrained(model, dtype=torch.float32, **options).float().eval()
+
+
+@functools.cache
+def _break_ties_by_position(family):
+    """An indexer's scores often tie at zero, and `topk` may keep any of those."""
+    module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    module.select_topk_indices = functools.partial(module.select_topk_indices, deterministic=True)
 
 
 @torch.no_grad()
 def logprobs(model, ids):
     """Row i is the distribution of token i + 1, as it is when the text ends at token i."""
-    rows = model(torch.tensor([ids])).logits[0].double().log_softmax(-1)
+    rows = model(torch.tensor([ids]), use_cache=False).logits[0].double().log_softmax(-1)
     rope = getattr(model.config, "rope_parameters", None) or {}
     rope = rope.get("full_attention", rope)
     short = rope.get("original_max_position_embeddings")

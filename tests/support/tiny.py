@@ -108,13 +108,39 @@ _LFM = {key: value for key, value in _LLAMA.items() if key != "rms_norm_eps"} | 
     "layer_types": ["conv", "full_attention", "conv", "conv"],
     "norm_eps": 1e-3,
 }
+_NEMOTRON = {key: value for key, value in _LLAMA.items() if key != "rms_norm_eps"} | {
+    "model_type": "nemotron_h",
+    "num_hidden_layers": 4,
+    "layers_block_type": ["linear_attention", "full_attention", "linear_attention", "mlp"],
+    "layer_norm_epsilon": 1e-3,
+    "head_dim": 20,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 20,
+    "n_groups": 2,
+    "ssm_state_size": 24,
+    "chunk_size": 32,
+}
+_SIGMOID_EXPERTS = {"n_routed_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 45}
+_SIGMOID_EXPERTS |= {"routed_scaling_factor": 1.5}
+_QWEN4 = _QWEN35 | {
+    "hidden_size": 72,
+    "hc_count": 3,
+    "hc_lowrank": 21,
+    "indexer_n_heads": 3,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 24,
+    "indexer_compress_ratio": 4,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 5000.0, "partial_rotary_factor": 0.5},
+}
+_NGRAMS = {"ple_layer_ids": [3], "heads_per_ngram": 2, "ngram_vocab_size_base": 90}
+_NGRAMS |= {"split_ngram_parts": 4}
 
 
 def _with_rope(**parameters):
     return _LLAMA | {"rope_parameters": {"rope_theta": 5000.0, **parameters}}
 
 
-_YARN = {"rope_type": "yarn", "factor": 7.0, "original_max_position_embeddings": 100}
+YARN = {"rope_type": "yarn", "factor": 7.0, "original_max_position_embeddings": 100}
 VARIANTS = {
     "llama": _with_rope(rope_type="default"),
     "llama-tied-biased": _LLAMA
@@ -128,9 +154,9 @@ VARIANTS = {
         high_freq_factor=4.0,
         original_max_position_embeddings=100,
     ),
-    "llama-yarn": _with_rope(**_YARN),
-    "llama-yarn-untruncated": _with_rope(**_YARN, truncate=False, beta_fast=8.0, beta_slow=2.0),
-    "llama-yarn-mscale": _with_rope(**_YARN, mscale=1.0, mscale_all_dim=0.5),
+    "llama-yarn": _with_rope(**YARN),
+    "llama-yarn-untruncated": _with_rope(**YARN, truncate=False, beta_fast=8.0, beta_slow=2.0),
+    "llama-yarn-mscale": _with_rope(**YARN, mscale=1.0, mscale_all_dim=0.5),
     # Rows are whole blocks of every GGUF type.
     "llama-blocks": _LLAMA
     | {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4},
@@ -153,7 +179,7 @@ VARIANTS = {
     "qwen2-windowed": _LLAMA
     | {"model_type": "qwen2", "use_sliding_window": True}
     | {"sliding_window": 3, "max_window_layers": 1},
-    "qwen3": _with_rope(**_YARN) | {"model_type": "qwen3", "head_dim": 40},
+    "qwen3": _with_rope(**YARN) | {"model_type": "qwen3", "head_dim": 40},
     "qwen3-moe": _QWEN3_MOE | {"norm_topk_prob": True},
     "qwen3-moe-sparser": _QWEN3_MOE
     | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
@@ -192,11 +218,41 @@ VARIANTS = {
     "granite-moe": _GRANITE
     | {"model_type": "granitemoe", "intermediate_size": 45, "tie_word_embeddings": True}
     | {"num_local_experts": 7, "num_experts_per_tok": 3},
+    "granite-hybrid": _GRANITE
+    | {"model_type": "granitemoehybrid", "intermediate_size": 45, "shared_intermediate_size": 50}
+    | {"num_local_experts": 7, "num_experts_per_tok": 3, "num_hidden_layers": 3}
+    | {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+    | {"mamba_n_heads": 8, "mamba_d_state": 24, "mamba_chunk_size": 32},
+    "nemotron-h": _NEMOTRON,
+    "nemotron-moe": _NEMOTRON
+    | _SIGMOID_EXPERTS
+    | {"layers_block_type": ["linear_attention", "moe", "full_attention", "moe"]}
+    | {"moe_shared_expert_intermediate_size": 50, "moe_latent_size": 37},
+    "glm4-moe-lite": _LLAMA
+    | _SIGMOID_EXPERTS
+    | {"model_type": "glm4_moe_lite", "num_key_value_heads": 6, "q_lora_rank": 50}
+    | {"kv_lora_rank": 45, "qk_nope_head_dim": 21, "qk_rope_head_dim": 12, "v_head_dim": 27},
+    "qwen4": _QWEN4 | {"model_type": "qwen4_text", "indexer_budget": 300},
+    "qwen4-exp": _QWEN4
+    | _SHARED_EXPERT
+    | _NGRAMS
+    | {"model_type": "qwen4_exp_text", "indexer_budget": 12, "output_gate_type": "sigmoid"},
+    "ministral3": _with_rope(**YARN, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.5)
+    | {"model_type": "ministral3", "head_dim": 24},
+    "olmo3": _LLAMA
+    | {"model_type": "olmo3", "sliding_window": 70, "num_hidden_layers": 4}
+    | {"rope_theta": 5e5, "rope_scaling": YARN},
+    "muse-glimmer": _LLAMA
+    | {"model_type": "muse_glimmer_text", "head_dim": 24, "sliding_window": 70}
+    | {"qk_scale_factor": 1.5, "output_multiplier": 0.75, "final_logit_softcapping": 4.0},
     "smollm3": _SMOLLM3,
     "smollm3-sparser": _SMOLLM3 | {"no_rope_layer_interval": 2},
     "smollm3-windowed": _SMOLLM3
     | {"use_sliding_window": True, "sliding_window": 40, "no_rope_layers": [0, 1, 1, 0, 1]},
 }
+_MUSE_VISION = {"out_hidden_size": 32, "projector_hidden_size": 8}
+_MUSE_VISION["vision_config"] = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+_MUSE_VISION["vision_config"]["num_attention_heads"] = 1
 # Its experts' rows are an odd number of blocks.
 MXFP4 = "gpt-oss-mxfp4"
 
@@ -214,9 +270,12 @@ def save(variant, folder, changes=None, **save_options):
     )
     if config.model_type == "imagegpt":
         model = transformers.ImageGPTForCausalImageModeling(config)
+    elif config.model_type == "muse_glimmer_text":  # only the whole has a head
+        whole = transformers.MuseGlimmerConfig(text_config=config, **_MUSE_VISION)
+        model = transformers.MuseGlimmerForConditionalGeneration(whole)
     else:
         model = transformers.AutoModelForCausalLM.from_config(config)
-    saved = [x for x in model.named_buffers() if x[0].endswith(("layer_scalar", "expert_bias"))]
+    saved = [x for x in model.named_buffers() if x[0].endswith(("layer_scalar", "_bias"))]
     for name, weight in [*model.named_parameters(), *saved]:
         integers = np.random.RandomState(zlib.crc32(name.encode())).randint(
             -3000, 3001, weight.shape
@@ -224,7 +283,8 @@ def save(variant, folder, changes=None, **save_options):
         is_gain = weight.ndim == 1 and name.endswith(("weight", "scale", "scalar"))
         if name.endswith(("sinks", "experts.gate_up_proj")) and config.model_type == "gpt_oss":
             integers *= 4  # so that some pass the cap of 7
-        adds_one = config.model_type.startswith(("gemma3", "qwen3_5", "qwen3_next"))
+        adds_one = config.model_type.startswith(("gemma3", "qwen3_5", "qwen3_next", "qwen4"))
+        adds_one |= config.model_type == "muse_glimmer_text" and "layernorm" in name
         values = integers / 2**14 + (is_gain and (not adds_one or "linear_attn" in name))
         if name.endswith("q_norm.weight") and config.model_type.startswith("gemma4"):
             values /= 4  # since nothing else scales its scores

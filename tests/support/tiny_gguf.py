@@ -11,7 +11,7 @@ import transformers
 from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 
-from support import tiny_delta, tiny_gemma4, tiny_lfm
+from support import tiny_delta, tiny_gemma4, tiny_glm, tiny_lfm, tiny_mamba, tiny_qwen4
 
 _ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
@@ -26,7 +26,7 @@ _ARCHITECTURES = {
     "gemma4_unified_text": gguf.MODEL_ARCH.GEMMA4,
     "lfm2": gguf.MODEL_ARCH.LFM2,
     "lfm2_moe": gguf.MODEL_ARCH.LFM2MOE,
-    "lfm3": gguf.MODEL_ARCH.LFM2,  # the package lacks it, so `save` names it
+    "lfm3": gguf.MODEL_ARCH.LFM2,
     "phi3": gguf.MODEL_ARCH.PHI3,
     "gpt_oss": gguf.MODEL_ARCH.GPT_OSS,
     "granite": gguf.MODEL_ARCH.GRANITE,
@@ -35,9 +35,20 @@ _ARCHITECTURES = {
     "qwen3_5_text": gguf.MODEL_ARCH.QWEN35,
     "qwen3_5_moe_text": gguf.MODEL_ARCH.QWEN35MOE,
     "qwen3_next": gguf.MODEL_ARCH.QWEN3NEXT,
+    "qwen4_exp_text": gguf.MODEL_ARCH.QWEN35MOE,
+    "granitemoehybrid": gguf.MODEL_ARCH.GRANITE_HYBRID,
+    "nemotron_h": gguf.MODEL_ARCH.NEMOTRON_H,
+    "glm4_moe_lite": gguf.MODEL_ARCH.DEEPSEEK2,
+    "ministral3": gguf.MODEL_ARCH.MISTRAL3,
+    "olmo3": gguf.MODEL_ARCH.OLMO2,
+    "muse_glimmer_text": gguf.MODEL_ARCH.GEMMA3,
 }
-_PERMUTED = ("llama", "mistral", "granite", "granitemoe", "smollm3")
+# The package lacks these, so above they have an architecture with the same names of tensors.
+_NEWER = {"lfm3": "lfm3", "qwen4_exp_text": "qwen4exp", "muse_glimmer_text": "muse-glimmer"}
+_PERMUTED = ("llama", "mistral", "granite", "granitemoe", "smollm3", "granitemoehybrid")
+_PERMUTED += ("nemotron_h", "ministral3", "muse_glimmer_text")
 _TYPES = {"torch.float32": Type.F32, "torch.float16": Type.F16, "torch.bfloat16": Type.BF16}
+_VECTORS = "ssm_a", "ssm_d", "ssm_norm.weight"  # even where they have two axes
 _YARN_KEYS = {
     "original_max_position_embeddings": "original_context_length",
     "factor": "factor",
@@ -54,10 +65,12 @@ def save(folder, path, encode=None, *, metadata=(), edit=None, **writer_options)
     returns a type and the bytes, uint8 [rows, bytes per row], or None to keep the stored type.
     `metadata` replaces keys, or drops them with None. `edit` changes the dict of fp32 tensors.
     """
-    config = transformers.AutoConfig.from_pretrained(folder)
-    architecture = _ARCHITECTURES[config.model_type]
-    prefix = "lfm3" if config.model_type == "lfm3" else gguf.MODEL_ARCH_NAMES[architecture]
-    values = {f"{prefix}.{key}": value for key, value in _settings(config).items()}
+    config = transformers.AutoConfig.from_pretrained(folder).get_text_config()
+    stored = load_file(folder / "model.safetensors")
+    (stored_type,) = {_TYPES[str(x.dtype)] for x in stored.values() if x.is_floating_point()}
+    arrays = {k: (x.float() if x.is_floating_point() else x).numpy() for k, x in stored.items()}
+    architecture, prefix = architecture_of(config)
+    values = {f"{prefix}.{key}": value for key, value in settings_of(config, arrays).items()}
     values |= _vocabulary(folder, config) | dict(metadata)
     writer = gguf.GGUFWriter(path, values.pop("general.architecture", prefix), **writer_options)
     if alignment := values.pop("general.alignment", None):
@@ -65,13 +78,13 @@ def save(folder, path, encode=None, *, metadata=(), edit=None, **writer_options)
     for key, value in values.items():
         if type(value) is int:
             writer.add_uint32(key, value)
+        elif isinstance(value, np.ndarray):
+            kinds = gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64
+            writer.add_key_value(key, value.tolist(), *kinds)
         elif value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
 
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
-    stored = load_file(folder / "model.safetensors")
-    (stored_type,) = {_TYPES[str(x.dtype)] for x in stored.values() if x.is_floating_point()}
-    arrays = {k: (x.float() if x.is_floating_point() else x).numpy() for k, x in stored.items()}
     tensors = _rope_divisors(config)
     if hasattr(config, "linear_num_key_heads"):
         tensors |= tiny_delta.take_tensors(arrays, config)
@@ -79,7 +92,16 @@ def save(folder, path, encode=None, *, metadata=(), edit=None, **writer_options)
         tensors |= tiny_gemma4.take_tensors(arrays, config)
     if config.model_type.startswith("lfm"):
         tensors |= tiny_lfm.take_tensors(arrays, config)
+    if config.model_type.startswith("qwen4"):
+        tensors |= tiny_qwen4.take_tensors(arrays, config)
+    if config.model_type in ("nemotron_h", "granitemoehybrid"):
+        tensors |= tiny_mamba.take_tensors(arrays, config)
+    if config.model_type == "glm4_moe_lite":
+        tensors |= tiny_glm.take_tensors(arrays, config)
+    if config.model_type == "muse_glimmer_text":
+        tensors |= _take_muse_tensors(arrays, config)
     for name, array in _stack_experts(_split_experts(arrays)).items():
+        name = name.replace("correction_bias", "correction.bias")
         name = names.get_name(name.replace("sinks", "sinks.weight"), (".weight", ".bias"))
         tensors[name] = np.ascontiguousarray(_reorder(name, array, config))
     if edit:
@@ -87,7 +109,9 @@ def save(folder, path, encode=None, *, metadata=(), edit=None, **writer_options)
     for name, floats in tensors.items():
         if floats.dtype == np.uint8:
             writer.add_tensor(name, floats, raw_dtype=Type.MXFP4)
-        elif floats.ndim == 1 or name.endswith((".bias", "conv1d.weight", "conv.conv.weight")):
+        elif floats.ndim == 1 or name.endswith(
+            (".bias", "conv1d.weight", "conv.conv.weight", *_VECTORS)
+        ):
             writer.add_tensor(name, floats)
         else:
             kind, data = (encode and encode(name, floats)) or as_type(stored_type)(name, floats)
@@ -102,6 +126,48 @@ def save(folder, path, encode=None, *, metadata=(), edit=None, **writer_options)
 def as_type(kind):
     """An `encode` for a type that the package can make, which leaves out the K-quants."""
     return lambda name, floats: (kind, gguf.quantize(floats, kind))
+
+
+def architecture_of(config):
+    """Returns the one that names the tensors, and the file's own name for it."""
+    architecture = _ARCHITECTURES[config.model_type]
+    if "moe" in getattr(config, "layers_block_type", ()):
+        architecture = gguf.MODEL_ARCH.NEMOTRON_H_MOE
+    return architecture, _NEWER.get(config.model_type, gguf.MODEL_ARCH_NAMES[architecture])
+
+
+def settings_of(config, arrays=()):
+    """Takes out of `arrays` what GGUF has as settings."""
+    settings = _settings(config)
+    if config.model_type.startswith("qwen4"):
+        settings |= tiny_qwen4.settings(config, arrays)
+    if config.model_type in ("nemotron_h", "granitemoehybrid"):
+        settings |= tiny_mamba.settings(config)
+    if config.model_type == "glm4_moe_lite":
+        settings |= tiny_glm.settings(config)
+    if config.model_type == "ministral3":
+        settings["rope.scaling.yarn_log_multiplier"] = config.rope_parameters["mscale_all_dim"]
+        settings["attention.temperature_scale"] = config.rope_parameters["llama_4_scaling_beta"]
+    if config.model_type in ("olmo3", "muse_glimmer_text"):
+        settings["attention.sliding_window"] = config.sliding_window
+        settings["attention.sliding_window_pattern"] = ["sliding" in x for x in config.layer_types]
+    if config.model_type == "muse_glimmer_text":
+        settings["logit_scale"] = config.output_multiplier
+        settings["final_logit_softcapping"] = config.final_logit_softcapping
+    return settings
+
+
+def _take_muse_tensors(arrays, config):
+    whole, tensors, ones = arrays.copy(), {}, np.ones(config.head_dim, np.float32)
+    arrays.clear()
+    for name, array in whole.items():
+        if found := re.search(r"(\d+)\.self_attn\.gate_proj", name):
+            tensors[f"blk.{found[1]}.attn_gate.weight"] = array
+            tensors[f"blk.{found[1]}.attn_q_norm.weight"] = ones * config.qk_scale_factor
+            tensors[f"blk.{found[1]}.attn_k_norm.weight"] = ones
+        elif "vision" not in name:
+            arrays[name.replace("language_model.", "")] = array + ("layernorm" in name)
+    return tensors
 
 
 def _head_size(config):
@@ -120,6 +186,8 @@ def _settings(config):
             "feed_forward_length": config.n_inner or 4 * config.n_embd,
             "attention.layer_norm_epsilon": config.layer_norm_epsilon,
         }
+    if config.model_type == "nemotron_h":
+        return settings
     if config.model_type.startswith("gemma4"):
         return settings | tiny_gemma4.settings(config)
     if config.model_type.startswith("lfm"):

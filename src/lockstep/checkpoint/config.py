@@ -55,6 +55,13 @@ class Config:
         name, values = self._list(key, count)
         return [_check.number(f"each of {name}", x, 1e-15, 1e15) for x in values]
 
+    def nonzeros(self, key: str, default: list[bool]) -> list[bool]:
+        """Returns which numbers of a list as long as the default are not 0."""
+        if key not in self:
+            return default
+        name, values = self._list(key, len(default))
+        return [_check.number(f"each of {name}", x, 0, 1e15) > 0 for x in values]
+
     def require(self, key: str, value: float | str | None) -> None:
         """For a setting of which only that value is built."""
         if key in self and (field := self._field(key, None))[1] != value:

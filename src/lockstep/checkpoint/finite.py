@@ -38,16 +38,20 @@ def _float_bits(tensor: Tensor) -> NDArray[Any]:
     """Returns the bits of a tensor's weights, or of its blocks' scales if it is quantised."""
     if tensor.dtype in _INFINITY:
         return tensor.array.reshape(-1).view(f"<u{tensor.array.itemsize}")
-    if tensor.exponents is not None:
-        return tensor.exponents.array.reshape(-1)
+    if tensor.scales is not None:
+        return tensor.scales.reshape(-1)
     _, block_bytes = BLOCKS[tensor.dtype.upper()]
     blocks = tensor.array.reshape(-1, block_bytes)
+    if tensor.dtype == "nvfp4":
+        return blocks[:, :4]
     return blocks[:, 0] if tensor.dtype == "mxfp4" else blocks.view("<u2")[:, _SCALES[tensor.dtype]]
 
 
 def _holds_no_number(words: NDArray[Any], dtype: str) -> bool:
     if dtype == "mxfp4":
         return bool(words.max() == _NAN_EXPONENT)
+    if dtype == "nvfp4":  # its scales are FP8, and never negative
+        return bool(words.max() >= 0x7F)
     infinity = _INFINITY.get(dtype, _INFINITY["f16"])
     sign = 1 << (8 * words.itemsize - 1)
     signed = words.view(np.dtype(f"<i{words.itemsize}"))

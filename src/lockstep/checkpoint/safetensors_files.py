@@ -10,6 +10,7 @@ from lockstep.base.checks import shown
 from lockstep.base.errors import ModelError, one_line
 from lockstep.checkpoint.contents import refuse_failed_download
 from lockstep.checkpoint.files import ModelFiles
+from lockstep.checkpoint.scheme import NO_SCHEME, Scheme
 from lockstep.checkpoint.tensors import Entry, Tensors
 from lockstep.checkpoint.weight_file import WeightFile
 
@@ -22,9 +23,11 @@ def has_safetensors(files: ModelFiles) -> bool:
     return files.has("config.json") and (files.has(_SINGLE) or files.has(_INDEX))
 
 
-def read_safetensors(files: ModelFiles, renames: Sequence[tuple[str, str]]) -> Tensors:
+def read_safetensors(
+    files: ModelFiles, renames: Sequence[tuple[str, str]], scheme: Scheme = NO_SCHEME
+) -> Tensors:
     entries = dict(map(_read_header, _weight_paths(files)))
-    return Tensors(files.cache, entries, files.name, "config.json", renames)
+    return Tensors(files.cache, entries, files.name, "config.json", renames, scheme)
 
 
 def _weight_paths(files: ModelFiles) -> list[Path]:

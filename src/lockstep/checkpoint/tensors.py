@@ -13,11 +13,13 @@ from numpy.typing import NDArray
 
 from lockstep.base.disk_cache import DiskCache
 from lockstep.base.errors import ModelError
+from lockstep.checkpoint.scheme import NO_SCHEME, Scheme
 from lockstep.checkpoint.weight_file import WeightFile
 
 _ROWS_PER_COMPARISON = 2048
-# NumPy has no bf16, so those tensors are handed on as their bits.
-_NUMPY_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+FLOATS = "F32", "F16", "BF16"
+# NumPy has no bf16 and no FP8, so those tensors are handed on as their bits. The rest are bytes.
+_NUMPY_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "I8": "i1", "I32": "<i4", "I64": "<i8"}
 # GGUF's quantised types: the weights in a block, and its bytes.
 BLOCKS = {
     "Q8_0": (32, 34),
@@ -38,9 +40,23 @@ BLOCKS = {
     "IQ2_S": (256, 82),
     "IQ2_XS": (256, 74),
     "IQ2_XXS": (256, 66),
+    "NVFP4": (64, 36),
 }
 # In safetensors, an MXFP4 tensor is two of bytes, with these after its name.
 _CODES, _EXPONENTS = "_blocks", "_scales"
+
+
+def _small_floats() -> dict[str, NDArray[np.float32]]:
+    """Returns the value of each byte. A bare byte is an exponent, as MXFP4's scales are."""
+    bits = np.arange(256, dtype=np.uint16)
+    e4m3 = (bits >> 7 << 15 | (bits & 127) << 7).view(np.float16).astype(np.float32) * 256
+    e4m3[[0x7F, 0xFF]] = np.nan
+    powers = np.array([*(2.0 ** (n - 127) for n in range(255)), np.nan], np.float32)
+    e5m2 = np.where(bits & 0x7C == 0x7C, 0x7E00, bits << 8).astype(np.uint16).view(np.float16)
+    return {"f8_e4m3": e4m3, "f8_e5m2": e5m2.astype(np.float32), "f8_e8m0": powers, "u8": powers}
+
+
+_SMALL_FLOATS = _small_floats()
 
 
 @dataclass(frozen=True)
@@ -49,11 +65,16 @@ class Tensor:
     array: NDArray[Any]  # for a block type, the bytes of each row
     mapping: mmap.mmap
     name: str
-    exponents: "Tensor | None" = None  # of MXFP4 in safetensors, where `array` has only the codes
+    scales: NDArray[np.uint8] | None = None  # if they are apart, and `array` has only the levels
+    factor: float = 1.0  # on every weight of NVFP4
+    is_widened: bool = False  # the checkpoint has these floats in fewer bits
+
+    def __len__(self) -> int:
+        return len(self.array)
 
     def __getitem__(self, index: int | slice) -> "Tensor":
-        exponents = self.exponents and self.exponents[index]
-        return replace(self, array=self.array[index], exponents=exponents)
+        scales = None if self.scales is None else self.scales[index]
+        return replace(self, array=self.array[index], scales=scales)
 
     def transposed(self) -> "Tensor":
         if self.dtype.upper() in BLOCKS:
@@ -65,13 +86,13 @@ class Tensor:
             raise ModelError(f"{self.name} is stored as {self.dtype.upper()}, and must be floats")
         if self.dtype == "bf16":
             return (self.array.astype(np.uint32) << 16).view(np.float32)
+        if self.dtype in _SMALL_FLOATS:
+            return np.asarray(_SMALL_FLOATS[self.dtype][self.array])
         return self.array.astype(np.float32)
 
     def release(self) -> None:
         """Lets go of the file's pages that were read, so that the model is not held twice."""
         self.mapping.madvise(mmap.MADV_DONTNEED)
-        if self.exponents:
-            self.exponents.release()
 
 
 @dataclass(frozen=True)
@@ -80,6 +101,13 @@ class Entry:
     offset: int
     dtype: str
     shape: tuple[int, ...]
+
+    def view(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if self.dtype in BLOCKS:
+            block_weights, block_bytes = BLOCKS[self.dtype]
+            shape = (*shape[:-1], shape[-1] // block_weights * block_bytes)
+        array = np.ndarray(shape, _NUMPY_TYPES.get(self.dtype, "u1"), self.mapping, self.offset)
+        return Tensor(self.dtype.lower(), array, self.mapping, name)
 
 
 class Tensors:
@@ -90,6 +118,7 @@ class Tensors:
         model_name: str,
         settings_name: str,
         renames: Sequence[tuple[str, str]] = (),
+        scheme: Scheme = NO_SCHEME,
     ) -> None:
         """A name that is absent is tried again with each (old, new) of `renames` replaced in it."""
         self._model_name = model_name
@@ -101,7 +130,8 @@ class Tensors:
                 raise ModelError(f"{model_name} has {min(repeated)} in two of its files")
             self._entries |= own
         self.unused = set(self._entries)
-        self._cache, self._files = cache, list(entries)
+        self._used: dict[str, Tensor] = {}
+        self._cache, self._files, self.scheme = cache, entries, scheme
 
     @cached_property
     def digest(self) -> str:
@@ -131,18 +161,8 @@ class Tensors:
         return self.find(name) is not None
 
     def used(self) -> list[Tensor]:
-        """Those that were asked for."""
-        tensors = []
-        for name, entry in self._entries.items():
-            if name in self.unused:
-                continue
-            if entry.dtype != "U8":
-                tensors.append(self.get(name, entry.shape))
-            elif name.endswith(_EXPONENTS):
-                *rows, num_blocks = entry.shape
-                shape = (*rows, num_blocks * BLOCKS["MXFP4"][0])
-                tensors.append(self._get_mxfp4(name.removesuffix(_EXPONENTS), shape))
-        return tensors
+        """Returns those that `get` was asked for."""
+        return list(self._used.values())
 
     def are_equal(self, names: Sequence[str], shape: tuple[int, ...]) -> bool:
         first, second = (self.get(name, shape) for name in names)
@@ -163,14 +183,27 @@ class Tensors:
         return next((other for other in others if other in self._entries), None)
 
     def get(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """Returns floats, GGUF's blocks, or gpt-oss's MXFP4."""
         if name not in self and name + _CODES in self:
-            return self._get_mxfp4(name, shape)
-        found, entry = self._take(name, shape, _NUMPY_TYPES | BLOCKS, "BF16, F16 and F32")
-        if entry.dtype in BLOCKS:
-            block_weights, block_bytes = BLOCKS[entry.dtype]
-            shape = (*shape[:-1], shape[-1] // block_weights * block_bytes)
-        array = np.ndarray(shape, _NUMPY_TYPES.get(entry.dtype, "u1"), entry.mapping, entry.offset)
-        return Tensor(entry.dtype.lower(), array, entry.mapping, found)
+            tensor = self._get_mxfp4(name, shape)
+        else:
+            found, entry = self._take(name, shape, [*FLOATS, *BLOCKS], "BF16, F16 and F32")
+            tensor = entry.view(found, shape)
+        self._used[tensor.name] = tensor
+        return tensor
+
+    def get_raw(self, name: str, dtypes: Collection[str]) -> Tensor:
+        """Returns a tensor in the shape that it has, which is the caller's to check."""
+        found, entry = self._take(name, None, dtypes, f"it as {' or '.join(dtypes)}")
+        return entry.view(found, entry.shape)
+
+    def entry(self, name: str) -> Entry | None:
+        return self._entries.get(self.find(name) or name)
+
+    def place_of(self, tensor: Tensor) -> tuple[WeightFile, int]:
+        """Returns its file, and where it starts there."""
+        file = next(file for file, names in self._files.items() if tensor.name in names)
+        return file, self._entries[tensor.name].offset
 
     def _get_mxfp4(self, name: str, shape: tuple[int, ...]) -> Tensor:
         *rows, depth = shape
@@ -180,14 +213,18 @@ class Tensors:
 
         def rows_of_bytes(suffix: str, *sizes: int) -> Tensor:
             found, entry = self._take(name + suffix, (*rows, *sizes), ["U8"], "it as U8")
-            array = np.ndarray((*rows, math.prod(sizes)), "u1", entry.mapping, entry.offset)
-            return Tensor("mxfp4", array, entry.mapping, found.removesuffix(suffix))
+            return entry.view(found.removesuffix(suffix), (*rows, math.prod(sizes)))
 
         codes = rows_of_bytes(_CODES, depth // block_weights, block_weights // 2)
-        return replace(codes, exponents=rows_of_bytes(_EXPONENTS, depth // block_weights))
+        exponents = rows_of_bytes(_EXPONENTS, depth // block_weights)
+        return replace(codes, dtype="mxfp4", scales=exponents.array)
 
     def _take(
-        self, name: str, shape: tuple[int, ...], dtypes: Collection[str], dtypes_in_words: str
+        self,
+        name: str,
+        shape: tuple[int, ...] | None,
+        dtypes: Collection[str],
+        dtypes_in_words: str,
     ) -> tuple[str, Entry]:
         found = self.find(name)
         if found is None:
@@ -197,10 +234,14 @@ class Tensors:
             raise ModelError(
                 f"{found} is stored as {entry.dtype}; Lockstep reads {dtypes_in_words}"
             )
-        # GGUF drops axes of length 1.
-        if [size for size in entry.shape if size != 1] != [size for size in shape if size != 1]:
+        # GGUF drops axes of length 1, and cuts some vectors into rows.
+        if shape and shape != (math.prod(entry.shape),) and _long(shape) != _long(entry.shape):
             raise ModelError(
                 f"{found} has shape {entry.shape}, but {self._settings_name} implies {shape}"
             )
         self.unused.discard(found)
         return found, entry
+
+
+def _long(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]

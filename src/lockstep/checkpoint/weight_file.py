@@ -7,7 +7,7 @@ import mmap
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import xxhash
@@ -39,6 +39,17 @@ class WeightFile:
 
     def map(self) -> mmap.mmap:
         return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def read_pieces(self, offsets: Sequence[int], size: int) -> bytes:
+        """Reads so many bytes at each offset. The disk is asked for all of them at once."""
+        descriptor = self._file.fileno()
+        for offset in offsets:
+            os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+        pieces = b"".join([os.pread(descriptor, size, offset) for offset in offsets])
+        # Not by its ctime, which also moves when the file is renamed, linked or deleted.
+        if self._current_stamp()[:-1] != self._stamp[:-1]:
+            raise self._changed()
+        return pieces
 
     def digest(self, cache: DiskCache) -> str:
         """Returns the file's SHA-256, which is cached for as long as the file stays as it is."""

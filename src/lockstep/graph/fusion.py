@@ -7,6 +7,7 @@ back end that has no kernel for it refuses it by name.
 from dataclasses import replace
 from typing import NamedTuple
 
+from lockstep.graph.columns import join
 from lockstep.graph.graph import Graph, changed
 from lockstep.graph.ops import (
     Activate,
@@ -15,6 +16,7 @@ from lockstep.graph.ops import (
     Embed,
     Experts,
     Gate,
+    Index,
     Linear,
     Norm,
     Op,
@@ -22,7 +24,6 @@ from lockstep.graph.ops import (
     Rotate,
     RotateAndStore,
     Scale,
-    Split,
     Store,
 )
 from lockstep.graph.weights import Vector
@@ -47,6 +48,8 @@ def fuse(graph: Graph) -> Graph:
                 return Scale(y, 1.0, residual=x)
             case Attend():
                 return _fuse_attention(op, stores)
+            case Index():
+                return _fuse_index(op)
         return op
 
     return graph.rewrite(fused)
@@ -61,11 +64,11 @@ class _Heads(NamedTuple):
     rope: Rope | None
 
 
-def _trace(x: Op, head_size: int) -> _Heads:
+def _trace(x: Op, head_size: int, through_norm: bool = True) -> _Heads:
     rope = None
     if isinstance(x, Rotate):
         rope, x = x.rope, x.x
-    if isinstance(x, Norm) and x.bias is None and x.gains.size == head_size:
+    if through_norm and isinstance(x, Norm) and not (x.bias or x.run) and x.gains.size == head_size:
         return _Heads(x.x, (x.gains,), x.epsilon, rope)
     return _Heads(x, (), 0.0, rope)
 
@@ -73,28 +76,29 @@ def _trace(x: Op, head_size: int) -> _Heads:
 def _fuse_attention(op: Attend, stores: dict[Op, RotateAndStore]) -> Op:
     """`stores` has the fused form of each `Store` so far, for the layers that read it again."""
     store, heads, size = op.cache, range(op.num_heads), op.memory.head_size
-    q = _trace(op.queries, size)
-    if store in stores and isinstance(q.source, Linear):
-        queries = RotateAndStore(q.source, heads, size, q.gains, q.epsilon, q.rope, None)
-        return changed(op, queries=queries, cache=stores[store])
+    if store in stores:
+        return changed(op, queries=_fuse_queries(op.queries, size), cache=stores[store])
     assert isinstance(store, Store)
-    k, v = _trace(store.keys, size), _trace(store.values, size)
-    qkv = _whole_of([q.source, k.source, v.source])
-    if qkv is None or (q.epsilon, q.rope) != (k.epsilon, k.rope):
+    parts = [op.queries, store.keys, *filter(None, [store.values])]
+    q, k, *v = traced = [_trace(x, size) for x in parts]
+    if q.epsilon != k.epsilon or any(x.gains and x.epsilon != k.epsilon for x in v):
+        q, k, *v = traced = [_trace(x, size, through_norm=False) for x in parts]
+    if q.rope != k.rope or any(x.rope for x in v):
         return op
-    if v.rope or (v.gains and v.epsilon != k.epsilon):
-        return op
-    gains = q.gains + k.gains + v.gains
-    both = RotateAndStore(qkv, heads, size, gains, q.epsilon, q.rope, store.memory)
-    stores[store] = both
+    qkv, gains = join(*(x.source for x in traced)), tuple(y for x in traced for y in x.gains)
+    both = stores[store] = RotateAndStore(qkv, heads, size, gains, q.epsilon, q.rope, store.memory)
     return changed(op, queries=both, cache=both)
 
 
-def _whole_of(parts: list[Op]) -> Linear | None:
-    """Returns the product that these are the splits of, from left to right."""
-    splits = [part for part in parts if isinstance(part, Split)]
-    if len(splits) < len(parts) or not isinstance(whole := splits[0].x, Linear):
-        return None
-    starts, stops = [x.columns.start for x in splits], [x.columns.stop for x in splits]
-    is_whole = all(x.x is whole for x in splits) and [*starts, whole.width] == [0, *stops]
-    return whole if is_whole else None
+def _fuse_index(op: Index) -> Op:
+    assert isinstance(op.cache, Store)
+    size = op.memory.head_size
+    k = _trace(op.cache.keys, size)
+    keys = RotateAndStore(k.source, range(0), size, k.gains * 2, k.epsilon, k.rope, op.memory)
+    return changed(op, queries=_fuse_queries(op.queries, size), cache=keys)
+
+
+def _fuse_queries(queries: Op, size: int) -> Op:
+    q = _trace(queries, size)
+    heads = range(queries.width // size)
+    return RotateAndStore(q.source, heads, size, q.gains, q.epsilon, q.rope, None)

@@ -1,6 +1,6 @@
 """The graph of a whole model, and the walk over it that every pass uses."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self, TypeVar
@@ -17,6 +17,7 @@ from lockstep.graph.ops import (
     RotateAndStore,
     Scan,
     Select,
+    Take,
 )
 from lockstep.graph.weights import Matrix
 from lockstep.media.modalities import Layout
@@ -48,7 +49,7 @@ class Graph:
         """Replaces each op by what `change` makes of it. Its inputs are replaced before it."""
         new: dict[Op, Op] = {}
         for op in self.ops:
-            new[op] = change(rewired(op, new))
+            new[op] = change(op.rewired(new))
         return self.with_head(new[self.head])
 
     def with_head(self, head: Op) -> Self:
@@ -60,17 +61,11 @@ class Graph:
         """Returns each matrix once, in the order of use."""
         return list(dict.fromkeys(matrix for op in self.ops for matrix in op.matrices))
 
-    @property
-    def mixers(self) -> list[Op]:
-        """Returns the op of each layer in which a token meets the earlier ones."""
-        scanned = {op.x for op in self.all(Scan)}
-        return [x for x in self.ops if isinstance(x, Attend | Scan | Convolve) and x not in scanned]
-
     @cached_property
     def body(self) -> set[Op]:
         """Returns the ops of a fused graph that later tokens depend on, so every row needs them."""
-        writers = (x for x in self.mixers if not (isinstance(x, Attend) and x.shares_cache))
-        return set(ancestors(writers))
+        storing = [op for op in self.all(Attend) if not op.shares_cache]
+        return set(ancestors([*storing, *self.all(Scan), *self.all(Convolve)]))
 
     @property
     def small_matrices(self) -> set[Matrix]:
@@ -108,7 +103,8 @@ class Graph:
         names = {op: f"%{index}" for index, op in enumerate(self.ops)}
 
         def line(op: Op) -> str:
-            fields = (f"{k}={names[x] if isinstance(x, Op) else x}" for k, x in vars(op).items())
+            own = vars(op) | ({"sources": [*map(names.get, op.inputs)]} if type(op) is Take else {})
+            fields = (f"{k}={names[x] if isinstance(x, Op) else x}" for k, x in own.items())
             return f"{names[op]} = {type(op).__name__}({', '.join(fields)})"
 
         return "\n".join(map(line, self.ops))
@@ -117,11 +113,6 @@ class Graph:
 def changed(op: SomeOp, **fields: Any) -> SomeOp:
     """Returns a copy of an op with other values in those fields."""
     return type(op)(**vars(op) | fields)
-
-
-def rewired(op: Op, new: Mapping[Op, Op]) -> Op:
-    """Returns a copy of an op that takes the new form of each input."""
-    return changed(op, **{name: new[x] for name, x in vars(op).items() if isinstance(x, Op)})
 
 
 def ancestors(roots: Iterable[Op]) -> list[Op]:

@@ -8,6 +8,7 @@ kind of layer that outnumbers the others is spread over several groups.
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from math import inf
 
 from lockstep.graph.graph import Graph, changed
@@ -27,6 +28,11 @@ def recurrent_layers(graph: Graph) -> list[Convolve | Scan]:
     return [op for op in graph.ops if isinstance(op, Convolve | Scan)]
 
 
+def place_states(sizes: dict[Op, int]) -> dict[Op, int]:
+    """Returns where in a slot each recurrent layer's state starts."""
+    return dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
+
+
 def group_layers(graph: Graph, context: int) -> Graph:
     """Makes the groups. The one with the widest window comes first."""
 
@@ -34,11 +40,13 @@ def group_layers(graph: Graph, context: int) -> Graph:
         return layer if (layer.window or inf) < context else replace(layer, window=None)
 
     counts = Counter(map(kind_of, layers_of(graph).values()))
+    if len(windows := {kind.window for kind in counts}) < 2:  # all pages live equally long
+        return _assign(replace(graph, windows=tuple(windows) or (None,)), lambda _: [0])
     kinds = sorted(counts, key=lambda kind: -(kind.window or inf))
     splits = _count_groups(counts)
     groups = [kind for kind in kinds for _ in range(splits[kind])]
     return _assign(
-        replace(graph, windows=tuple(kind.window for kind in groups) or (None,)),
+        replace(graph, windows=tuple(kind.window for kind in groups)),
         lambda layer: [index for index, kind in enumerate(groups) if kind == kind_of(layer)],
     )
 
@@ -75,8 +83,6 @@ def _assign(graph: Graph, groups_for: Callable[[Paged], list[int]]) -> Graph:
 
 def _count_groups(counts: Counter[Paged]) -> dict[Paged, int]:
     """Returns how many groups each kind of layer gets, for the page size that wastes least."""
-    if len(counts) < 2:
-        return dict.fromkeys(counts, 1)
 
     def splits_for(page: int) -> dict[Paged, int]:
         return {kind: -(-count // (page // _size_of(kind))) for kind, count in counts.items()}

@@ -3,8 +3,9 @@
 A field marked "fused" is set by `fusion.py`, and never by a block.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, dataclass_transform
+from typing import NamedTuple, Self, dataclass_transform
 
 from lockstep.graph.weights import Matrix, Vector
 
@@ -19,6 +20,10 @@ class Rope:
     # LongRoPE's frequencies for all of a sequence that has more tokens than `short_context`.
     long_frequencies: tuple[float, ...] = ()
     short_context: int = 0
+    delay: int = 0  # a row turns as if it were so many positions earlier
+    # Queries are scaled by `1 + query_growth * log(1 + position // growth_period)`.
+    query_growth: float = 0.0
+    growth_period: int = 1
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,8 @@ class Paged:
     num_heads: int
     head_size: int
     window: int | None = None  # how many positions a token sees, its own included
+    has_values: bool = True  # without them, attention takes the keys for the values too
+    pool: int = 1  # one key is kept for so many tokens: that of the last
     # Set by `memory.py`: whose page table it uses, and its place among that group's layers.
     group: int = field(default=0, repr=False)
     place: int = field(default=0, repr=False)
@@ -46,6 +53,10 @@ class Op:
     @property
     def inputs(self) -> "list[Op]":
         return [value for value in vars(self).values() if isinstance(value, Op)]
+
+    def rewired(self, new: "Mapping[Op, Op]") -> Self:
+        """Returns a copy that takes the new form of each input."""
+        return type(self)(**{k: new[x] if isinstance(x, Op) else x for k, x in vars(self).items()})
 
     @property
     def matrices(self) -> list[Matrix]:
@@ -84,6 +95,29 @@ class Embed(Op):
         return []
 
 
+class NgramHash(NamedTuple):
+    """An n-gram's row is `offset + xor(token * multiplier, for each token) % size`."""
+
+    multipliers: tuple[int, ...]  # the latest token's first
+    offsets: tuple[int, ...]  # these two have one for each head, the shortest n-grams' first
+    sizes: tuple[int, ...]
+
+
+class EmbedNgrams(Op):
+    """Looks up the last 2 to `length` tokens in a table that stays on disk, a row for each head."""
+
+    module: str
+    length: int
+    num_heads: int
+    head_size: int
+    boundary_id: int  # stands in for the tokens before it, and for those before the text
+    hash: NgramHash | None = None  # unless the module holds it
+
+    @property
+    def width(self) -> int:
+        return self.num_heads * self.head_size
+
+
 class Linear(Op):
     """Computes `activation(x @ matrix + bias) + residual`."""
 
@@ -100,6 +134,27 @@ class Linear(Op):
     @property
     def matrices(self) -> list[Matrix]:
         return [self.matrix]
+
+
+class HeadLinear(Op):
+    """Multiplies each head by a matrix of its own."""
+
+    x: Op
+    stack: tuple[Matrix, ...]  # of this rank's heads
+    heads: range
+
+    @property
+    def width(self) -> int:
+        return self.x.width // self.stack[0].num_inputs * self.stack[0].width
+
+    @property
+    def columns(self) -> range:
+        size = self.stack[0].width
+        return range(self.heads.start * size, self.heads.stop * size)
+
+    @property
+    def matrices(self) -> list[Matrix]:
+        return list(self.stack)
 
 
 class Head(Op):
@@ -129,18 +184,49 @@ class Norm(Op):
     gains: Vector
     epsilon: float
     bias: Vector | None = None
+    run: int | None = None  # a shorter run, if each has gains of its own
     residual: Op | None = None  # fused
 
 
-class Split(Op):
-    """Takes some of the columns."""
+class Take(Op):
+    """Lays some columns of its sources side by side. `columns.py` makes these."""
 
-    x: Op
-    columns: range
+    sources: tuple[Op, ...]
+    pieces: tuple[tuple[int, range], ...]  # a source's number, and its columns
 
     @property
     def width(self) -> int:
-        return len(self.columns)
+        return sum(len(columns) for _, columns in self.pieces)
+
+    @property
+    def inputs(self) -> list[Op]:
+        return list(self.sources)
+
+    def rewired(self, new: Mapping[Op, Op]) -> Self:
+        return type(self)(tuple(new[x] for x in self.sources), self.pieces)
+
+
+class Sum(Op):
+    """Cuts a row into runs of `size` columns, and adds them up."""
+
+    x: Op
+    size: int
+
+    @property
+    def width(self) -> int:
+        return self.size
+
+
+class Match(Op):
+    """For each run of `size` columns, takes the signed root of `keys . queries / sqrt(size)`."""
+
+    keys: Op
+    queries: Op
+    size: int
+
+    @property
+    def width(self) -> int:
+        return self.keys.width // self.size
 
 
 class Add(Op):
@@ -193,14 +279,15 @@ class Store(Op):
     """Writes keys and values to the KV cache. `Attend` takes it in place of them."""
 
     keys: Op
-    values: Op
+    values: Op | None
     memory: Paged
 
 
 class RotateAndStore(Op):
     """Fuses all between a projection and `Attend`: the split, head norms, RoPE and `Store`.
 
-    Its result is the queries. Without `memory`, `x` holds nothing else.
+    Its result is the queries. Without `memory`, `x` holds nothing else, and without `heads` it
+    holds only keys.
     """
 
     x: Op
@@ -212,6 +299,27 @@ class RotateAndStore(Op):
     memory: Paged | None
 
 
+class Index(Op):
+    """Chooses the pools of tokens that attention sees: by the heads' sum of `relu(query . key)`.
+
+    Its result is the numbers of the best whole pools, ascending, and then that of the token's
+    unfinished one. Ties go to the lowest position.
+    """
+
+    queries: Op
+    cache: Store | RotateAndStore
+    num_selected: int
+
+    @property
+    def memory(self) -> Paged:
+        assert self.cache.memory
+        return self.cache.memory
+
+    @property
+    def width(self) -> int:
+        return self.num_selected + 1
+
+
 class Attend(Op):
     """Computes causal attention over the keys and values that this or an earlier layer stored."""
 
@@ -220,6 +328,7 @@ class Attend(Op):
     num_heads: int
     scale: float
     sinks: Vector | None = None  # one extra logit for each head, in the softmax's denominator
+    selection: Index | None = None
 
     @property
     def memory(self) -> Paged:
@@ -254,9 +363,16 @@ class Convolve(Op):
     x: Op
     taps: Vector
     activation: str
+    bias: Vector | None = None
+    dilation: int = 1  # the taps lie so many tokens apart
+
+    @property
+    def reach(self) -> int:
+        """Returns how many tokens back the oldest tap is."""
+        return (self.taps.num_taps - 1) * self.dilation
 
 
-class DeltaHeads(NamedTuple):
+class ScanHeads(NamedTuple):
     num_keys: int
     num_values: int
     key_size: int
@@ -265,18 +381,22 @@ class DeltaHeads(NamedTuple):
 
 
 class Scan(Op):
-    """Runs the gated delta rule over the tokens. Each value head's state is a matrix.
+    """Runs the gated delta rule, or Mamba-2, over the tokens. Each value head's state is a matrix.
 
     `x` is queries, keys and values. `gates` is each head's b and then each head's a: a token writes
     with strength `sigmoid(b)`, after a decay of `exp(rate * softplus(a + bias))`.
+
+    Mamba-2 has values, keys and queries, and no b. It writes with strength `softplus(a + bias)`
+    whatever the matrix knows, and adds the values times `skips` to the result.
     """
 
     x: Op
     gates: Op
-    shape: DeltaHeads
+    shape: ScanHeads
     rates: Vector
     biases: Vector
     heads: range  # this rank's value heads
+    skips: Vector | None = None  # only Mamba-2 has them
 
     @property
     def width(self) -> int:
@@ -289,7 +409,7 @@ class Scan(Op):
 
 
 class Experts(Op):
-    """Routes each token to the gated MLPs with the best scores, and adds up what they give."""
+    """Routes each token to the MLPs with the best scores, and adds up what they give."""
 
     x: Op
     scores: Op
@@ -301,6 +421,7 @@ class Experts(Op):
     gains: Vector | None = None  # a factor on each expert's result
     # If set, the weights are the scores and not their softmax, and this is added to choose by.
     biases: Vector | None = None
+    epsilon: float = 0.0  # is then added to the weights' sum, which may be zero
     residual: Op | None = None  # fused
 
     @property

@@ -1,9 +1,11 @@
 """Takes a family's graph to the one that back ends run, whatever their device."""
 
+from dataclasses import replace
+
 from lockstep.graph.fusion import fuse
-from lockstep.graph.graph import Graph, changed, rewired
+from lockstep.graph.graph import Graph, changed
 from lockstep.graph.memory import group_layers
-from lockstep.graph.ops import Attend, Op, Rope, Rotate, Select
+from lockstep.graph.ops import Attend, Op, Rotate, Select
 
 
 def prepare(graph: Graph, context: int) -> Graph:
@@ -16,7 +18,7 @@ def _drop_long_rope(graph: Graph, context: int) -> Graph:
 
     def shortened(op: Op) -> Op:
         if isinstance(op, Rotate) and context <= op.rope.short_context:
-            return changed(op, rope=Rope(op.rope.frequencies, op.rope.amplitude))
+            return changed(op, rope=replace(op.rope, long_frequencies=(), short_context=0))
         return op
 
     return graph.rewrite(shortened)
@@ -32,5 +34,5 @@ def _select_rows(graph: Graph) -> Graph:
         if isinstance(op, Attend) and op not in graph.body:
             new[op] = changed(op, queries=new[op.queries])
         elif op not in graph.body:
-            new[op] = rewired(op, new)
+            new[op] = op.rewired(new)
     return graph.with_head(new[graph.head])

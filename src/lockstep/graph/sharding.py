@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lockstep.base.errors import OptionError
+from lockstep.graph.columns import take
 from lockstep.graph.graph import Graph, changed
 from lockstep.graph.ops import (
     Attend,
@@ -11,8 +12,10 @@ from lockstep.graph.ops import (
     Experts,
     Gather,
     Head,
+    HeadLinear,
     Linear,
     Op,
+    Paged,
     RotateAndStore,
     Scan,
 )
@@ -37,7 +40,7 @@ def shard(graph: Graph, rank: int, num_ranks: int, *, shards_embedding: bool = T
     if num_ranks == 1:
         return graph
     small = graph.small_matrices
-    attends = {op.queries.inputs[0].matrices[0]: op for op in graph.all(Attend)}  # by projection
+    attends = {x: op for op in graph.all(Attend) for x in op.queries.inputs[0].matrices}
     own_heads: dict[Op, tuple[range, range]] = {}  # of the projections that are sharded so far
 
     def by_columns(matrix: Matrix) -> Matrix:
@@ -48,11 +51,8 @@ def shard(graph: Graph, rank: int, num_ranks: int, *, shards_embedding: bool = T
         return _keeping(matrix, [own, _moved(own, width)] if matrix.gated else [own])
 
     def by_heads(op: Linear, attend: Attend) -> Linear:
-        heads, kv_heads = _share_heads(attend, rank, num_ranks)
-        keys, size = _moved(kv_heads, attend.num_heads), attend.memory.head_size
-        own = [heads, keys, _moved(keys, attend.memory.num_heads)]
-        matrix = _keeping(op.matrix, [range(x.start * size, x.stop * size) for x in own])
-        op = changed(op, matrix=replace(matrix, by_heads=True))
+        heads, kv_heads, runs = _share_qkv(attend.num_heads, attend.memory, rank, num_ranks)
+        op = changed(op, matrix=replace(_keeping(op.matrix, runs), by_heads=True))
         own_heads[op] = heads, kv_heads
         return op
 
@@ -67,10 +67,15 @@ def shard(graph: Graph, rank: int, num_ranks: int, *, shards_embedding: bool = T
             case Linear(_, matrix) if matrix not in small:
                 matrix = by_columns(matrix)
                 return Gather(changed(op, matrix=matrix), matrix.columns)
-            case RotateAndStore(x, memory=memory):
-                heads, kv_heads = own_heads[x]
-                memory = memory and replace(memory, num_heads=len(kv_heads))
-                return changed(op, heads=heads, memory=memory)
+            case HeadLinear(_, stack):
+                heads = _share(len(stack), rank, num_ranks)
+                op = changed(op, stack=stack[heads.start : heads.stop], heads=heads)
+                return Gather(op, op.columns)
+            case RotateAndStore(x) if x in own_heads:
+                return _with_heads(op, *own_heads[x])
+            case RotateAndStore(x, heads, memory=Paged() as memory) if heads:  # `x` is whole
+                heads, kv_heads, runs = _share_qkv(len(heads), memory, rank, num_ranks)
+                return _with_heads(changed(op, x=take(x, *runs)), heads, kv_heads)
             case Attend():
                 return Gather(op, op.columns)
             case Scan():
@@ -84,13 +89,26 @@ def shard(graph: Graph, rank: int, num_ranks: int, *, shards_embedding: bool = T
     return graph.rewrite(sharded)
 
 
-def _share_heads(op: Attend, rank: int, num_ranks: int) -> tuple[range, range]:
-    """Returns a rank's query heads and KV heads.
+def _with_heads(op: RotateAndStore, heads: range, kv_heads: range) -> Op:
+    memory = op.memory and replace(op.memory, num_heads=len(kv_heads))
+    return changed(op, heads=heads, memory=memory)
 
-    With more ranks than KV heads, several hold the same one and share out its queries.
-    """
-    num_kv_heads = op.memory.num_heads
-    group = op.num_heads // num_kv_heads
+
+def _share_qkv(
+    num_heads: int, memory: Paged, rank: int, num_ranks: int
+) -> tuple[range, range, list[range]]:
+    """Returns a rank's query heads and KV heads, and its columns of queries, keys and values."""
+    heads, kv_heads = _share_heads(num_heads, memory.num_heads, rank, num_ranks)
+    keys, size = _moved(kv_heads, num_heads), memory.head_size
+    own = heads, keys, _moved(keys, memory.num_heads)
+    return heads, kv_heads, [range(x.start * size, x.stop * size) for x in own]
+
+
+def _share_heads(
+    num_heads: int, num_kv_heads: int, rank: int, num_ranks: int
+) -> tuple[range, range]:
+    """With more ranks than KV heads, several hold the same one and share out its queries."""
+    group = num_heads // num_kv_heads
     if num_ranks <= num_kv_heads:
         kv_heads = _share(num_kv_heads, rank, num_ranks)
         return range(kv_heads.start * group, kv_heads.stop * group), kv_heads

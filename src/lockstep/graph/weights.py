@@ -17,6 +17,7 @@ class Vector(NamedTuple):
     # What the model makes of each stored value. For "0" and "1", nothing is stored.
     form: Literal["w", "1 + w", "-exp(w)", "0", "1"] = "w"
     num_taps: int = 1  # a convolution's: it has so many values for each of `size` channels
+    factor: float = 1.0  # on every value, after `form`
 
     @property
     def is_stored(self) -> bool:
@@ -80,6 +81,7 @@ class Matrix:
     num_inputs: int
     has_bias: bool = False
     transposed: bool = False  # stored as [inputs, outputs]
+    input_rows: Runs | None = None  # if it is, the one run of the tensor that holds its inputs
     gated: bool = False  # the first half of the outputs, once activated, multiplies the second
     by_heads: bool = False  # each rank's outputs go to its own attention, and are not gathered
 

@@ -23,7 +23,7 @@ class Work:
         return cls(
             per_token=per_token,
             per_key=sum(2 * op.width for op in attends),
-            windows=tuple(op.memory.window for op in attends),
+            windows=tuple(map(_count_seen, attends)),
             per_reading=_count_weights(graph.ops) - per_token,
         )
 
@@ -35,6 +35,11 @@ class Work:
             for position in positions
         )
         return total / len(self.windows)
+
+
+def _count_seen(op: Attend) -> int | None:
+    index = op.selection
+    return index.num_selected * index.memory.pool if index else op.memory.window
 
 
 def _count_weights(ops: Iterable[Op]) -> int:

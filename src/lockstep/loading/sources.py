@@ -14,6 +14,7 @@ from lockstep.checkpoint.finite import is_finite
 from lockstep.checkpoint.gguf import read_gguf
 from lockstep.checkpoint.gguf_names import choose_gguf
 from lockstep.checkpoint.safetensors_files import read_safetensors
+from lockstep.checkpoint.scheme import read_scheme
 from lockstep.checkpoint.tensors import Tensors
 from lockstep.graph.graph import Graph
 from lockstep.loading.generation_config import find_eos_ids, read_sampling_defaults
@@ -73,7 +74,7 @@ class Source(TextSource):
         unused = self.tensors.unused - ignored
         if not self.is_gguf:
             config = Config("config.json", self.config)
-            refuse_unused(unused, config, len(self.graph.mixers))
+            refuse_unused(unused, config, self.graph)
         elif unused:  # there, a tensor's presence is what says to apply it
             raise ModelError(f"the model has {min(unused)}, which Lockstep does not support")
 
@@ -101,7 +102,7 @@ def _from_safetensors(
     text = read_text_source(
         files, options, tokenizer, modalities, graph.vocab_size, graph.max_context
     )
-    tensors = read_safetensors(files, graph.renames)
+    tensors = read_safetensors(files, graph.renames, read_scheme(config))
     graph = as_stored(graph, config, tensors)
     return Source(**vars(text), graph=graph, tensors=tensors, config=config.values, is_gguf=False)
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from lockstep.checkpoint.config import Config
+from lockstep.checkpoint.quantizers import is_quantized
 from lockstep.checkpoint.tensors import Tensors
 from lockstep.graph.graph import Graph, changed
 from lockstep.graph.ops import Experts, Op
@@ -21,6 +22,8 @@ def _untie_head(graph: Graph, config: Config, tensors: Tensors) -> Graph:
     untied = build_graph(config.with_values(tie_word_embeddings=False))
     names = [f"{x.parts[0].module}.weight" for x in (graph.embedding, untied.head.matrix)]
     shape = graph.vocab_size, graph.embedding.num_inputs
+    if is_quantized(tensors, names[1]):
+        return untied
     return untied if names[1] in tensors and not tensors.are_equal(names, shape) else graph
 
 
@@ -38,7 +41,7 @@ def _stack_experts(graph: Graph, tensors: Tensors) -> Graph:
         if not isinstance(op, Experts):
             return op
         module = op.downs[0].parts[0].module.removesuffix(".0.down_proj")
-        up, down = f"{module}.gate_up_proj", f"{module}.down_proj"
+        up, down = f"{module}.{'gate_' * op.ups[0].gated}up_proj", f"{module}.down_proj"
         if up not in tensors:
             return op
         return changed(op, ups=slices(up, op.ups), downs=slices(down, op.downs))

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from lockstep.checkpoint.config import Config
+from lockstep.graph.columns import split
 from lockstep.graph.graph import Graph
 from lockstep.graph.ops import (
     Activate,
@@ -15,13 +16,13 @@ from lockstep.graph.ops import (
     Experts,
     Gate,
     Head,
+    Index,
     Linear,
     Norm,
     Op,
     Paged,
     Rope,
     Rotate,
-    Split,
     Store,
 )
 from lockstep.graph.weights import Matrix, Part, Vector, runs_of, single
@@ -30,8 +31,12 @@ from lockstep.models.settings import MAX_LAYERS, Heads, read_activation, read_he
 
 
 class MlpWeights(NamedTuple):
-    up: Matrix  # the gates, and then the values
+    up: Matrix  # any gates, and then the values
     down: Matrix
+
+    @property
+    def is_gated(self) -> bool:
+        return self.up.num_outputs > self.down.num_inputs
 
 
 def linear(x: Op, module: str, num_outputs: int, has_bias: bool = False) -> Op:
@@ -56,15 +61,13 @@ def attend(
     head_norm: Callable[[Op, str], Op] | None = None,
     value_norm: Callable[[Op], Op] | None = None,
     sinks: Vector | None = None,
+    selection: Index | None = None,
 ) -> Attend:
     """Attends with the queries, keys and values that lie side by side in `qkv`.
 
     `head_norm` is called on the queries with "q", and on the keys with "k".
     """
-    keys_start, values_start = heads.query_width, heads.query_width + heads.kv_width
-    q: Op = Split(qkv, range(keys_start))
-    k: Op = Split(qkv, range(keys_start, values_start))
-    v: Op = Split(qkv, range(values_start, qkv.width))
+    q, k, v = split(qkv, heads.query_width, heads.kv_width, heads.kv_width)
     if value_norm:
         v = value_norm(v)
     if head_norm:
@@ -72,7 +75,7 @@ def attend(
     if rope:
         q, k = Rotate(q, rope, heads.size), Rotate(k, rope, heads.size)
     cache = Store(k, v, Paged(heads.num_kv, heads.size, window))
-    return Attend(q, cache, heads.num_queries, scale or 1 / math.sqrt(heads.size), sinks)
+    return Attend(q, cache, heads.num_queries, scale or 1 / math.sqrt(heads.size), sinks, selection)
 
 
 class Decoder:
@@ -120,16 +123,19 @@ class Decoder:
         scale: float | None = None,
         window: int | None = None,
         has_qk_norm: bool = False,
+        qk_norm: Callable[[Op, str], Op] | None = None,
         has_qkv_bias: bool = False,
         has_sinks: bool = False,
         has_gate: bool = False,
-        has_head_gates: bool = False,
+        gates: Op | None = None,
+        selection: Index | None = None,
         is_fused: bool = False,
     ) -> Op:
         """`is_fused` says that the three projections are stored as one.
 
-        With `has_gate`, each head's query is followed by a sigmoid gate on its output. With
-        `has_head_gates`, another projection gives one such gate for each head.
+        `qk_norm` is for a norm of another kind than `has_qk_norm`'s on each head. It gets the
+        queries or the keys, and the norm's module. The sigmoids of `gates` scale the output, and
+        with `has_gate` they follow each head's query in its projection.
         """
         heads = self.heads
         widths = {"q": heads.query_width, "k": heads.kv_width, "v": heads.kv_width}
@@ -142,18 +148,26 @@ class Decoder:
         has_bias = has_qkv_bias or self._attention_bias
         qkv = Linear(x, Matrix(parts, x.width, has_bias))
 
-        def qk_norm(x: Op, name: str) -> Op:
-            return self.rms_norm(x, f"{module}.{name}_norm", heads.size)
+        def head_norm(x: Op, name: str) -> Op:
+            name = f"{module}.{name}_norm"
+            return qk_norm(x, name) if qk_norm else self.rms_norm(x, name, heads.size)
 
-        norm = qk_norm if has_qk_norm else None
+        norm = head_norm if has_qk_norm or qk_norm else None
         sinks = Vector(f"{module}.sinks", heads.num_queries, suffix="") if has_sinks else None
         mixed: Op = attend(
-            qkv, heads, rope, scale=scale, window=window, head_norm=norm, sinks=sinks
+            qkv,
+            heads,
+            rope,
+            scale=scale,
+            window=window,
+            head_norm=norm,
+            sinks=sinks,
+            selection=selection,
         )
         if has_gate:
-            mixed = Gate(mixed, Linear(x, Matrix((gate,), x.width, has_bias)), "sigmoid")
-        if has_head_gates:
-            mixed = Gate(mixed, router(x, f"{module}.g_proj", heads.num_queries), "sigmoid")
+            gates = Linear(x, Matrix((gate,), x.width, has_bias))
+        if gates:
+            mixed = Gate(mixed, gates, "sigmoid")
         return linear(mixed, f"{module}.o_proj", self.width, self._attention_bias)
 
     def mlp(
@@ -164,7 +178,10 @@ class Decoder:
         up, down = self.mlp_weights(module, inner_width, self._mlp_bias)
         if is_fused:
             up = replace(up, parts=(Part(f"{module}.gate_up_proj", up.num_outputs),))
-        return Linear(Activate(Linear(x, up), self.activation, gated=True), down)
+        return self.apply_mlp(x, MlpWeights(up, down))
+
+    def apply_mlp(self, x: Op, mlp: MlpWeights) -> Op:
+        return Linear(Activate(Linear(x, mlp.up), self.activation, mlp.is_gated), mlp.down)
 
     def experts(
         self,
@@ -175,10 +192,12 @@ class Decoder:
         renormalizes: bool = True,
         gains: Vector | None = None,
         biases: Vector | None = None,
+        epsilon: float = 0.0,
     ) -> Op:
-        ups, downs = tuple(replace(up, gated=True) for up, _ in mlps), tuple(x.down for x in mlps)
+        ups = tuple(replace(mlp.up, gated=mlp.is_gated) for mlp in mlps)
+        downs = tuple(mlp.down for mlp in mlps)
         return Experts(
-            x, scores, num_active, renormalizes, ups, self.activation, downs, gains, biases
+            x, scores, num_active, renormalizes, ups, self.activation, downs, gains, biases, epsilon
         )
 
     def mlp_weights(self, module: str, inner_width: int, has_bias: bool = False) -> MlpWeights:

@@ -3,12 +3,15 @@
 from typing import NamedTuple
 
 from lockstep.checkpoint.config import Config
-from lockstep.graph.ops import Convolve, DeltaHeads, Gate, Linear, Norm, Op, Scan
+from lockstep.graph.ops import Convolve, Gate, Linear, Norm, Op, Scan, ScanHeads
 from lockstep.graph.weights import Matrix, Part, Vector, runs_of
 from lockstep.models.blocks import linear
 from lockstep.models.settings import divide, read_activation
 
 GGUF_LAYOUT = "layout from GGUF"  # a key of the config that is made from such a file
+DELTA_DEFAULTS = {"head_dim": 256, "max_position_embeddings": 32768, "linear_conv_kernel_dim": 4}
+DELTA_DEFAULTS |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+DELTA_DEFAULTS |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
 
 
 class DeltaLayout(NamedTuple):
@@ -16,7 +19,7 @@ class DeltaLayout(NamedTuple):
 
     groups_qkvz: bool = False  # as one tensor, key head by key head
     groups_ba: bool = False  # likewise
-    is_tiled: bool = False  # see `DeltaHeads`
+    is_tiled: bool = False  # see `ScanHeads`
 
 
 def read_delta_layout(config: Config, is_grouped: bool) -> DeltaLayout:
@@ -25,11 +28,13 @@ def read_delta_layout(config: Config, is_grouped: bool) -> DeltaLayout:
     return layout if isinstance(layout, DeltaLayout) else DeltaLayout(is_grouped, is_grouped)
 
 
-def gated_delta_net(x: Op, module: str, config: Config, layout: DeltaLayout) -> Op:
+def gated_delta_net(
+    x: Op, module: str, config: Config, layout: DeltaLayout, gate: str = "silu"
+) -> Op:
     num_key_heads = config.size("linear_num_key_heads")
     ratio = divide(config, "linear_num_value_heads", "linear_num_key_heads")
     sizes = config.size("linear_key_head_dim"), config.size("linear_value_head_dim")
-    heads = DeltaHeads(num_key_heads, ratio * num_key_heads, *sizes, layout.is_tiled)
+    heads = ScanHeads(num_key_heads, ratio * num_key_heads, *sizes, layout.is_tiled)
     qkv_parts, z_part, ba_parts = _projections(module, heads, layout)
 
     qkv: Op = Linear(x, Matrix(qkv_parts, x.width))
@@ -40,12 +45,12 @@ def gated_delta_net(x: Op, module: str, config: Config, layout: DeltaLayout) -> 
     biases = Vector(f"{module}.dt_bias", heads.num_values, suffix="")
     h: Op = Scan(qkv, gates, heads, rates, biases, range(heads.num_values))
     h = Norm(h, Vector(f"{module}.norm", heads.value_size), config.positive("rms_norm_eps", 1e-6))
-    h = Gate(h, Linear(x, Matrix((z_part,), x.width)), "silu")
+    h = Gate(h, Linear(x, Matrix((z_part,), x.width)), gate)
     return linear(h, f"{module}.out_proj", x.width)
 
 
 def _projections(
-    module: str, heads: DeltaHeads, layout: DeltaLayout
+    module: str, heads: ScanHeads, layout: DeltaLayout
 ) -> tuple[tuple[Part, ...], Part, tuple[Part, ...]]:
     """Returns the parts of the queries, keys and values, of the output's gate, and of b and a."""
     count, ratio = heads.num_keys, heads.num_values // heads.num_keys

@@ -3,20 +3,16 @@
 import functools
 import importlib
 import pkgutil
-import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from lockstep.base.checks import shown
-from lockstep.base.errors import ModelError
 from lockstep.checkpoint.config import Config
+from lockstep.checkpoint.scheme import read_scheme
 from lockstep.graph.graph import Graph
 from lockstep.models import families
 from lockstep.models.gguf.metadata import Metadata
 from lockstep.models.settings import check_common
-
-_NAME = re.compile(r"[\w -]{1,64}")
 
 
 @dataclass(frozen=True)
@@ -25,8 +21,10 @@ class GgufMap:
 
     architecture: str
     config: Callable[[Metadata], dict[str, Any]] = Metadata.config  # in transformers' keys
-    names: Mapping[str, str] = field(default_factory=dict)  # more for `gguf/tensors.py`'s table
+    # More for `gguf/tensors.py`'s table. A tensor that the converter cuts up has several names.
+    names: Mapping[str, str | tuple[str, ...]] = field(default_factory=dict)
     permutes_rope: bool = False  # the pairs that RoPE turns lie side by side in queries and keys
+    also: tuple[str, ...] = ()  # further architectures
 
 
 @dataclass(frozen=True)
@@ -34,8 +32,37 @@ class Family:
     model_type: str
     build: Callable[[Config], Graph]
     gguf: GgufMap | None = None
-    quant_method: str | None = None  # of a `quantization_config` that it reads
     reads_per_layer: bool = False  # whether it reads `per_layer_config`
+
+
+# Where the versions of transformers save a text model beside one for images.
+_BESIDE_VISION = (
+    ("model.", "model.language_model."),
+    ("model.", "language_model.model."),
+    ("lm_head.", "language_model.lm_head."),
+)
+
+
+def text_model_of(
+    build: Callable[[Config], Graph], *text_types: str, is_tied: bool | None = None
+) -> Callable[[Config], Graph]:
+    """Returns the `build` of a model that also reads images. It finds the text model in that.
+
+    The text model's type ends in `_text`, unless `text_types` are given. `is_tied` is the default
+    for the whole, unless the text model's own setting is.
+    """
+
+    def build_text(config: Config) -> Graph:
+        text, types = config.section("text_config"), text_types
+        types = types or (f"{config.text('model_type')}_text",)
+        model_type = text.choice("model_type", types, types[0])
+        check_common(text, all_families()[model_type].reads_per_layer)
+        usual = text.flag("tie_word_embeddings", False) if is_tied is None else is_tied
+        tied = config.flag("tie_word_embeddings", usual)
+        graph = build(text.with_values(model_type=model_type, tie_word_embeddings=tied))
+        return replace(graph, renames=(*_BESIDE_VISION, *graph.renames))
+
+    return build_text
 
 
 @functools.cache
@@ -50,12 +77,5 @@ def build_graph(config: Config) -> Graph:
     """Returns the graph that a `config.json` describes."""
     family = all_families()[config.choice("model_type", all_families())]
     check_common(config, family.reads_per_layer)
-    if "quantization_config" in config:
-        method = config.section("quantization_config").values.get("quant_method", "another tool")
-        if method != family.quant_method:
-            tool = method if isinstance(method, str) and _NAME.fullmatch(method) else shown(method)
-            raise ModelError(
-                f"the weights are quantised with {tool}; "
-                "Lockstep reads BF16, F16 and F32, and gpt-oss's MXFP4"
-            )
+    read_scheme(config)
     return family.build(config)

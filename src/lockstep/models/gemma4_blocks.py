@@ -5,7 +5,8 @@ import math
 from lockstep.base.checks import shown
 from lockstep.base.errors import ModelError
 from lockstep.checkpoint.config import Config
-from lockstep.graph.ops import Attend, Embed, Linear, Op, Rotate, Split
+from lockstep.graph.columns import split
+from lockstep.graph.ops import Attend, Embed, Linear, Op, Rotate
 from lockstep.graph.weights import Matrix, Part, single
 from lockstep.models.blocks import Decoder, attend, linear
 from lockstep.models.rope import read_rope_by_layer_type
@@ -46,7 +47,7 @@ def embed_by_layer(x: Op, model: Decoder, config: Config) -> list[Op]:
     h = model.rms_norm(h, "model.per_layer_projection_norm", size)
     h = Embed(single("model.embed_tokens_per_layer", vocab_size, width)) * math.sqrt(size) + h
     h *= math.sqrt(0.5)
-    return [Split(h, range(start, start + size)) for start in range(0, width, size)]
+    return split(h, *[size] * len(model.layers))
 
 
 class Attention:

@@ -13,6 +13,7 @@ _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
     "relu": "relu",
+    "relu2": "relu_squared",
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "quick_gelu": "quick_gelu",
@@ -47,17 +48,6 @@ def check_common(config: Config, reads_per_layer: bool) -> None:
         config.require("transformers_weights", "model.safetensors")
 
 
-def read_text_config(
-    config: Config, model_type: str, is_tied: bool, reads_per_layer: bool = False
-) -> Config:
-    """Returns the text model's part of the config of a model that also reads images."""
-    text = config.section("text_config")
-    text.require("model_type", model_type)
-    check_common(text, reads_per_layer)
-    is_tied = config.flag("tie_word_embeddings", is_tied)
-    return text.with_values(model_type=model_type, tie_word_embeddings=is_tied)
-
-
 def read_activation(config: Config, key: str, default: str) -> str:
     return _ACTIVATIONS[config.choice(key, _ACTIVATIONS, default)]
 
@@ -87,6 +77,13 @@ def read_layer_types(config: Config, kind: str, by_default: Callable[[int], bool
     if "layer_types" not in config:
         return [by_default(index) for index in range(num_layers)]
     return [x == kind for x in config.choices("layer_types", ["full_attention", kind], num_layers)]
+
+
+def read_hybrid_layer_types(config: Config, key: str, count: int, *others: str) -> list[str]:
+    """Reads the types of a model with Mamba-2, which older configs spell in another way."""
+    older = {"mamba": "linear_attention", "attention": "full_attention"}
+    kinds = config.choices(key, [*older.values(), *others, *older], count)
+    return [older.get(kind, kind) for kind in kinds]
 
 
 def read_windows(config: Config, is_windowed: Callable[[int], bool]) -> list[int | None]:

@@ -32,7 +32,7 @@ from lockstep.engine.plan import Costs, Plan
 from lockstep.engine.request import Sampling, TokenScore
 from lockstep.graph.buffers import assign_buffers
 from lockstep.graph.graph import Graph
-from lockstep.graph.ops import Attend, Convolve, Experts, Scan
+from lockstep.graph.ops import Convolve, Experts, RotateAndStore, Scan
 from lockstep.graph.sharding import check_shardable, shard
 from lockstep.graph.work import Work
 
@@ -49,7 +49,7 @@ def check_supported(graph: Graph, options: EngineOptions, is_quantized: bool) ->
     machine.choose_isa(options.isa)
     check_kernels(graph, KERNELS, "cpu")
     check_shardable(graph, options.tp)
-    sizes = [op.memory.head_size for op in graph.all(Attend)]
+    sizes = [op.head_size for op in graph.all(RotateAndStore)]
     if (size := max(sizes + [op.shape.key_size for op in graph.all(Scan)])) > _native.MAX_HEAD_SIZE:
         raise ModelError(f"the head size is {size}; the limit is {_native.MAX_HEAD_SIZE}")
     if (
@@ -124,7 +124,7 @@ class CpuBackend:
         self._program = _native.Program(
             runtime, cache_layers(own), kv_format, self.cache.num_pages, team.group
         )
-        Lowering(own, weights, self._program, self.cache.num_states)
+        self._feed = Lowering(own, weights, self._program, self.cache.num_states).feed
         self._options: dict[int, _native.SamplerOptions] = {}  # by the id() of a live Sampling
         team.collect(0)  # so that a rank that cannot load fails the load
 
@@ -150,6 +150,7 @@ class CpuBackend:
             None if (own := s.sampling) is None else known.get(id(own)) or self._convert(own)
             for s in plan.segments
         ]
+        self._feed(plan.segments)
         copies = plan.page_copies, plan.state_copies
         results = self.team.lead(self._program.step, plan.segments, samplers, *copies)
         return list(map(tuple.__new__, repeat(TokenScore), results))  # with no call of Python code

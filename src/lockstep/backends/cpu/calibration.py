@@ -31,7 +31,8 @@ def calibrate(
     pages = [list(range(group * length, (group + 1) * length)) for group in range(num_groups)]
     cache = cache_layers(graph), _native.Format.f32, num_groups * length
     program = _native.Program(runtime, *cache, team.group)
-    products = Lowering(graph, weights, program, num_states=1).products
+    lowering = Lowering(graph, weights, program, num_states=1)
+    products = lowering.products  # the program must not hold what holds it
     program.calibrate_with(lambda index: fill(products[index]))
     tokens = array("i", (_scatter(index + 1) % graph.vocab_size for index in range(count + 1)))
     if team.rank > 0:
@@ -39,6 +40,7 @@ def calibrate(
     else:
         segment = Segment(tokens, pages, 0, count, num_stored=0, scored=range(1, count + 1))
         segment.state = StateUse(slot=0, position=0, commit=count, snapshots=[])
+        lowering.feed([segment])
         program.step([segment], [None], [])
 
 

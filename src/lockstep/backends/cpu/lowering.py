@@ -1,7 +1,6 @@
 """Lowers a graph to a native program, by one table from op to kernel."""
 
-from collections.abc import Callable
-from itertools import accumulate
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -9,24 +8,28 @@ import numpy as np
 
 from lockstep import _native
 from lockstep.backends.cpu.weights import PackedWeights
+from lockstep.backends.ngrams import NgramTable
+from lockstep.engine.plan import Segment
 from lockstep.graph import ops
 from lockstep.graph.buffers import assign_buffers
 from lockstep.graph.graph import Graph
-from lockstep.graph.memory import layers_of, recurrent_layers
+from lockstep.graph.memory import layers_of, place_states, recurrent_layers
 from lockstep.graph.weights import Matrix
 
 
 def cache_layers(graph: Graph) -> list[_native.CacheLayer]:
     layers = layers_of(graph).values()
-    return [_native.CacheLayer(x.group, x.num_heads, x.head_size) for x in layers]
+    return [
+        _native.CacheLayer(x.group, x.num_heads, x.head_size, x.has_values, x.pool) for x in layers
+    ]
 
 
 def state_sizes(graph: Graph) -> dict[ops.Op, int]:
     """Returns how many floats each recurrent layer takes of a slot."""
     return {
-        op: _native.DeltaRule.state_floats(_delta_shape(op))
+        op: _native.Scan.state_floats(_scan_shape(op))
         if isinstance(op, ops.Scan)
-        else _native.Convolution.state_floats(op.width, op.taps.num_taps)
+        else _native.Convolution.state_floats(op.width, op.reach)
         for op in recurrent_layers(graph)
     }
 
@@ -41,30 +44,49 @@ class Lowering:
         self._layers = {op: index for index, op in enumerate(layers_of(graph))}
         self._buffers = assign_buffers(graph, attrgetter("width"), program.add_buffer)
         sizes = state_sizes(graph)
-        self._offsets = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
+        self._offsets = place_states(sizes)
         if sizes:
             program.add_states(num_states, sum(sizes.values()))
         self._body = graph.body
+        self._tables: list[NgramTable] = []
         for op in graph.ops:
             KERNELS[type(op)](self, op)
+
+    def feed(self, segments: Sequence[Segment]) -> None:
+        """Gives the first rank's program the rows that the host looks up for its next step."""
+        for index, table in enumerate(self._tables):
+            rows = table.read((x.tokens, x.start, x.stop) for x in segments)
+            self._program.set_input(index, rows.ravel())
 
     def embed(self, op: ops.Embed) -> None:
         table = self._weights[op.table], op.table.columns.start, op.table.num_outputs
         positions = self._weights[op.positions] if op.positions else None
         self._program.add_embedding(*table, op.scale, positions, self._buffers[op])
 
+    def embed_ngrams(self, op: ops.EmbedNgrams) -> None:
+        self._tables.append(NgramTable(op, self._stored.tensors))
+        self._program.add_input(self._buffers[op])
+
     def norm(self, op: ops.Norm) -> None:
         gains = self._stored.vector(op.gains)
         bias = self._stored.vector(op.bias) if op.bias else np.zeros_like(gains)
         settings = gains, bias, op.epsilon, op.bias is not None
-        self._program.add_norm(self._buffers[op.x], *settings, *self._ending(op))
+        self._program.add_norm(self._buffers[op.x], *settings, *self._ending(op), op.run or 0)
 
     def scale(self, op: ops.Scale) -> None:
         factor = self._stored.scalar(op.factor)
         self._program.add_scale(self._buffers[op.x], factor, *self._ending(op))
 
-    def split(self, op: ops.Split) -> None:
-        self._program.add_split(self._buffers[op.x], op.columns.start, self._buffers[op])
+    def take(self, op: ops.Take) -> None:
+        sources = [self._buffers[x] for x in op.sources]
+        pieces = [_native.Piece(sources[i], x.start, x.step, len(x)) for i, x in op.pieces]
+        self._program.add_take(pieces, self._buffers[op])
+
+    def sum(self, op: ops.Sum) -> None:
+        self._program.add_sum(self._buffers[op.x], self._buffers[op])
+
+    def match(self, op: ops.Match) -> None:
+        self._program.add_match(*(self._buffers[x] for x in (op.keys, op.queries, op)))
 
     def gate(self, op: ops.Gate) -> None:
         inputs = self._buffers[op.x], self._buffers[op.gates]
@@ -77,6 +99,11 @@ class Lowering:
             if op.matrix.gated:  # any second piece has the values, which multiply the gates
                 residual = output
 
+    def head_linear(self, op: ops.HeadLinear) -> None:
+        linears = [self._linears(matrix)[0] for matrix in op.stack]
+        x, output = self._buffers[op.x], self._buffers[op]
+        self._program.add_head_linears(x, linears, op.heads.start, output)
+
     def experts(self, op: ops.Experts) -> None:
         mlps = [
             (self._linears(up, op.activation), self._linears(down)[0])
@@ -87,14 +114,22 @@ class Lowering:
         routing = _native.Routing(op.num_active, op.renormalizes)
         routing.gains = self._stored.vector(op.gains).tolist() if op.gains else []
         routing.biases = self._stored.vector(op.biases).tolist() if op.biases else []
+        routing.epsilon = op.epsilon
         self._program.add_mixture(*inputs, mlps, routing, *columns, *self._ending(op))
 
     def rotate_and_store(self, op: ops.RotateAndStore) -> None:
         layer = _native.RotaryLayer(len(op.heads), op.head_size, self._layers.get(op))
         if rope := op.rope:
-            layer.rope = _native.Rope(rope.frequencies, rope.amplitude, rope.long_frequencies)
+            own = _native.Rope(rope.frequencies, rope.amplitude, rope.long_frequencies)
+            own.query_growth, own.growth_period = rope.query_growth, rope.growth_period
+            own.delay = rope.delay
+            layer.rope = own
         layer.gains, layer.epsilon = [self._stored.vector(x).tolist() for x in op.gains], op.epsilon
         self._program.add_rotary(self._buffers[op], layer, is_selected=op not in self._body)
+
+    def index(self, op: ops.Index) -> None:
+        layer = self._layers[op.cache]
+        self._program.add_index(self._buffers[op.queries], layer, self._buffers[op])
 
     def attend(self, op: ops.Attend) -> None:
         layer = _native.AttentionLayer(len(op.heads), self._layers[op.cache], op.scale)
@@ -103,19 +138,24 @@ class Lowering:
             layer.window = op.memory.window
         if op.sinks:
             layer.sinks = self._stored.vector(op.sinks)[op.heads].tolist()
+        selection = None
+        if index := op.selection:
+            selection = self._buffers[index]
+            layer.num_selected, layer.pool = index.num_selected, index.memory.pool
         queries, output = self._buffers[op.queries], self._buffers[op]
-        self._program.add_attention(queries, layer, output, is_selected=op not in self._body)
+        self._program.add_attention(queries, layer, output, op not in self._body, selection)
 
     def convolve(self, op: ops.Convolve) -> None:
-        taps, activation = self._stored.vector(op.taps), _native.Activation[op.activation]
-        layer = _native.Convolution(taps, op.width, activation, self._offsets[op])
+        taps, activation = self._stored.convolution(op), _native.Activation[op.activation]
+        layer = _native.Convolution(taps, op.width, op.dilation, activation, self._offsets[op])
         self._program.add_convolution(self._buffers[op.x], layer, self._buffers[op])
 
     def scan(self, op: ops.Scan) -> None:
         rates, biases = (self._stored.vector(x).tolist() for x in (op.rates, op.biases))
-        layer = _native.DeltaRule(_delta_shape(op), rates, biases, self._offsets[op])
+        skips = self._stored.vector(op.skips).tolist() if op.skips else []
+        layer = _native.Scan(_scan_shape(op), rates, biases, skips, self._offsets[op])
         inputs = self._buffers[op.x], self._buffers[op.gates]
-        self._program.add_delta_rule(*inputs, layer, self._buffers[op])
+        self._program.add_scan(*inputs, layer, self._buffers[op])
 
     def gather(self, op: ops.Gather) -> None:
         self._program.add_gather(self._buffers[op], _columns(op.own))
@@ -154,13 +194,18 @@ class Lowering:
 
 KERNELS: dict[type[ops.Op], Callable[[Lowering, Any], None]] = {
     ops.Embed: Lowering.embed,
+    ops.EmbedNgrams: Lowering.embed_ngrams,
     ops.Norm: Lowering.norm,
     ops.Scale: Lowering.scale,
-    ops.Split: Lowering.split,
+    ops.Take: Lowering.take,
+    ops.Sum: Lowering.sum,
+    ops.Match: Lowering.match,
     ops.Gate: Lowering.gate,
     ops.Linear: Lowering.linear,
+    ops.HeadLinear: Lowering.head_linear,
     ops.Experts: Lowering.experts,
     ops.RotateAndStore: Lowering.rotate_and_store,
+    ops.Index: Lowering.index,
     ops.Attend: Lowering.attend,
     ops.Convolve: Lowering.convolve,
     ops.Scan: Lowering.scan,
@@ -170,8 +215,8 @@ KERNELS: dict[type[ops.Op], Callable[[Lowering, Any], None]] = {
 }
 
 
-def _delta_shape(op: ops.Scan) -> _native.DeltaShape:
-    return _native.DeltaShape(*op.shape, _columns(op.heads))
+def _scan_shape(op: ops.Scan) -> _native.ScanShape:
+    return _native.ScanShape(*op.shape, _columns(op.heads))
 
 
 def _columns(own: range) -> _native.Columns:

@@ -49,7 +49,7 @@ def _matrix(runtime: _native.Runtime, name: str, num_columns: int, depth: int) -
     if format.is_gguf:
         # Any bytes make blocks, so long as no scale has the top bit of its exponent.
         halves = _scattered(num_columns, _native.Matrix.gguf_row_bytes(format, depth) // 2)
-        mask = 0x7F7F if name == "mxfp4" else 0xBFFF
+        mask = 0x7F7F if name.endswith("fp4") else 0xBFFF
         rows, stored = (halves & mask).astype("<u2").view(np.uint8), format
     elif name.startswith("bf16"):
         bits = _floats(num_columns, depth).view(np.uint32) >> 16

@@ -123,7 +123,10 @@ class PackedWeights:
                 cache.write(key, self._storage[matrix].data)
 
     def _format_of(self, piece: Matrix, wanted: str | None) -> _native.Format:
-        stored = _native.Format[self.stored.parts(piece)[0].dtype]
+        first = self.stored.parts(piece)[0]
+        if first.is_widened:  # q8 is as small as FP8, and errs far less
+            return _native.Format["q8" if wanted in (None, "bf16x2") else wanted]
+        stored = _native.Format[first.dtype]
         if wanted is None or not stored.holds_floats:
             return stored
         if wanted == "bf16x2" and stored is not _native.Format.bf16:
@@ -158,13 +161,13 @@ class PackedWeights:
             return None
         # Calibration runs the whole model, so all of its settings count.
         settings = self._graph_digest if format.scales_inputs else ""
-        made_of = f"{self._tensors.digest} {settings} {matrix}"
+        made_of = f"{self._tensors.digest} {self._tensors.scheme} {settings} {matrix}"
         return f"packed {format} {_native.ARITHMETIC_VERSION} {made_of}"
 
     def _fill(self, runtime: _native.Runtime, matrix: Matrix) -> None:
         packed = self._packed[matrix]
         for some, columns in self.stored.slices(matrix):
-            if some.exponents:
-                packed.fill_mxfp4(runtime, some.array, some.exponents.array, columns)
+            if some.scales is None:
+                packed.fill(runtime, some.array, _native.Format[some.dtype], columns, some.factor)
             else:
-                packed.fill(runtime, some.array, _native.Format[some.dtype], columns)
+                packed.fill_apart(runtime, some.array, some.scales, columns, some.factor)

@@ -34,7 +34,7 @@ from lockstep.engine.limits import EXTRA_PLACES, MAX_RUNNING
 from lockstep.engine.plan import Costs, Plan, Segment
 from lockstep.engine.request import TokenScore
 from lockstep.graph.graph import Graph
-from lockstep.graph.ops import Attend
+from lockstep.graph.ops import Attend, EmbedNgrams
 from lockstep.graph.sharding import shard
 from lockstep.graph.work import Work
 
@@ -62,6 +62,7 @@ class CudaBackend:
             "version": tiles.ARITHMETIC_VERSION,
             "kv_dtype": kv_dtype,
         }
+        self._ngram_reach = max((op.length - 1 for op in graph.all(EmbedNgrams)), default=0)
         work = Work.of(graph)
         self.costs = Costs(work.per_key / work.per_token, work.per_reading / work.per_token)
         # Every rank has the whole table, which spares each step a gather.
@@ -76,7 +77,7 @@ class CudaBackend:
 
         with refusing_overflow(options):
             weights.load(self._device)
-            readers = [Reader(op.memory, len(op.heads)) for op in own.all(Attend)]
+            readers = [*map(Reader.of, own.all(Attend))]
             buffers = Buffers(readers, self._device, FLOAT_TYPES[kv_dtype], max_rows, context)
             self._runner = Runner(own, weights, buffers, team)
             self._max_read_rows = buffers.max_read_rows
@@ -148,7 +149,7 @@ class CudaBackend:
         foreseen, others = plan.segments[: len(first_rows)], plan.segments[len(first_rows) :]
         batches = self._sample(foreseen, first_rows)
         if others:
-            self._give(Compute([_run_of(segment) for segment in others]))
+            self._give(Compute([_run_of(segment, self._ngram_reach) for segment in others]))
             lengths = (segment.stop - segment.start for segment in others[:-1])
             batches += self._sample(others, accumulate(lengths, initial=0))
         if runs := self._foresight.predict(plan.segments):
@@ -184,11 +185,11 @@ class CudaBackend:
             self._device.wait()
 
 
-def _run_of(segment: Segment) -> Run:
-    token_ids = segment.tokens[segment.start : segment.stop].tolist()
-    return Run(
-        token_ids, segment.pages, segment.start, segment.num_stored, segment.is_long, segment.state
-    )
+def _run_of(segment: Segment, ngram_reach: int) -> Run:
+    tokens, start = segment.tokens, segment.start
+    earlier_ids = tokens[max(0, start - ngram_reach) : start].tolist()
+    own = start, segment.num_stored, segment.is_long, segment.state, earlier_ids
+    return Run(tokens[start : segment.stop].tolist(), segment.pages, *own)
 
 
 def _rows_to_read(

@@ -1,7 +1,7 @@
 """A step's rows, pages and attention tasks, as the one array of words that the kernels read.
 
     directories   for each view and each kernel of attention: where its tasks start, and how many;
-                  then the same for the recurrent layers
+                  and where its runs' tables are listed. Then the tasks of the recurrent layers
     rows          token, position, row of LongRoPE's angles, run, and each group's slot or -1
     for each view the pages that each run sees, and the tasks; see `_Task`
     states        see `StateTask`
@@ -11,7 +11,7 @@ The first two have fixed places and the rest is found from them, so one graph se
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, chain
@@ -24,7 +24,7 @@ from lockstep.backends.cuda import tiles
 from lockstep.engine.memory.states import StateUse
 
 PAGE_SIZE = 16
-DIRECTORY_WORDS = 6
+DIRECTORY_WORDS = 7
 
 
 class Run(NamedTuple):
@@ -36,6 +36,7 @@ class Run(NamedTuple):
     num_stored: int
     is_long: bool = False
     state: StateUse | None = None
+    earlier_ids: Sequence[int] = ()  # those that its n-grams reach back to
 
 
 def select_runs(runs: Sequence[Run], rows: Sequence[int]) -> list[Run]:
@@ -61,6 +62,22 @@ class View(NamedTuple):
     window: int | None
     group: int  # query heads for each KV head
     num_lanes: int  # programs for each task
+    num_selected: int = 0  # if set, a row sees so many pools of keys and its own unfinished one
+    pool: int = 1
+
+
+def _as_seen(runs: Sequence[Run], view: View) -> Iterator[tuple[int, int, int]]:
+    """Yields a run's number, a position among the keys that are seen, and a number of rows.
+
+    A row that selects its keys is alone, and comes right after the last of them.
+    """
+    budget = view.num_selected * view.pool
+    for index, run in enumerate(runs):
+        stop = run.start + len(run.token_ids)
+        end = max(run.start, min(stop, budget + view.pool - 1)) if budget else stop
+        yield index, run.start, end - run.start
+        for position in range(end, stop):
+            yield index, budget + (position + 1) % view.pool - 1, 1
 
 
 class _Task(NamedTuple):
@@ -117,9 +134,12 @@ class BatchLayout:
 
     def count_words(self, max_runs: int, max_pages_of_run: int) -> int:
         group = max(view.group for view in self.views)
-        max_whole = max_runs + self.max_rows * group // self.prefill.queries
+        max_runs_seen = (
+            self.max_rows + max_runs if any(x.num_selected for x in self.views) else max_runs
+        )
+        max_whole = max_runs_seen + self.max_rows * group // self.prefill.queries
         max_tasks = max_whole + self.max_partials + self.max_partials // 2  # parts and merges
-        view_words = max_runs * max_pages_of_run + max_tasks * TASK_WORDS
+        view_words = max_runs * (max_pages_of_run + 1) + max_tasks * TASK_WORDS
         state_words = max_runs * (STATE_WORDS + 4) + 2 * self.max_rows  # a save for each page
         return (
             self.first_row_word
@@ -143,13 +163,15 @@ class BatchLayout:
                 own[_PAGES_WORD::TASK_WORDS] = tables[own[_PAGES_WORD::TASK_WORDS]]
                 directories.extend((len(words), len(own) // TASK_WORDS))
                 words.frombytes(own.tobytes())
+            directories.append(len(words))
+            words.frombytes(tables.tobytes())
         directories.extend(self._pack_states(words, runs))
         words[: self.first_row_word] = directories
         return np.frombuffer(words, np.int32)
 
     def _pack_rows(self, words: "array[int]", runs: Sequence[Run], num_rows: int) -> None:
         row, num_groups = 0, self.num_cache_groups
-        for index, (token_ids, pages, start, num_stored, is_long, _) in enumerate(runs):
+        for index, (token_ids, pages, start, num_stored, is_long, _, _) in enumerate(runs):
             first_angles, tables = self.max_rows if is_long else 0, pages[:num_groups]
             for position, token_id in enumerate(token_ids, start):
                 words.extend((token_id, position, first_angles + row, index))
@@ -193,11 +215,11 @@ class BatchLayout:
     def _whole_tasks(self, runs: Sequence[Run], view: View) -> list[_Task]:
         """Returns the tasks with the longest first, so that none is left running alone."""
         tasks, base, size = [], 0, self.prefill.queries
-        for index, run in enumerate(runs):
-            num_queries = len(run.token_ids) * view.group
+        for index, start, num_rows in _as_seen(runs, view):
+            num_queries = num_rows * view.group
             for first in range(0, num_queries, size):
-                count, position = min(size, num_queries - first), run.start + first // view.group
-                end_key = run.start + (first + count - 1) // view.group + 1
+                count, position = min(size, num_queries - first), start + first // view.group
+                end_key = start + (first + count - 1) // view.group + 1
                 first_key = max(0, position + 1 - (view.window or end_key))
                 tasks.append(_Task(base + first, count, 0, 1, position, index, first_key, end_key))
             base += num_queries

@@ -13,7 +13,7 @@ from lockstep.backends.cuda.device import Device
 from lockstep.backends.cuda.kernels.attention import count_lanes
 from lockstep.backends.cuda.weights import padded
 from lockstep.engine.limits import EXTRA_PLACES, MAX_RUNNING
-from lockstep.graph.ops import Paged
+from lockstep.graph.ops import Attend, Paged
 
 # The last job to be admitted may be the widest beam search.
 MAX_RUNS = 2 * MAX_RUNNING + EXTRA_PLACES
@@ -29,12 +29,21 @@ class Reader(NamedTuple):
 
     memory: Paged
     num_heads: int  # of this rank's queries
+    indexed: Paged | None = None  # its indexer's keys, if it selects
+    num_selected: int = 0
+
+    @classmethod
+    def of(cls, op: Attend) -> "Reader":
+        if index := op.selection:
+            return cls(op.memory, len(op.heads), index.memory, index.num_selected)
+        return cls(op.memory, len(op.heads))
 
     @property
     def view(self) -> View:
         memory = self.memory
         num_lanes, _ = count_lanes(memory.num_heads, memory.head_size)
-        return View(memory.group, memory.window, self.num_heads // memory.num_heads, num_lanes)
+        group, pool = self.num_heads // memory.num_heads, self.indexed.pool if self.indexed else 1
+        return View(memory.group, memory.window, group, num_lanes, self.num_selected, pool)
 
 
 class Buffers:
@@ -69,16 +78,16 @@ class Buffers:
         self.page_pairs = device.zeros(2 * MAX_RUNS, dtype=torch.int32)
         self.read_rows = device.zeros(self.max_read_rows, dtype=torch.int32)
 
-        self.queries = {  # by the number of heads and their size
-            (count, size): device.zeros(self.max_rows, count, padded(size, 16), dtype=kv_type)
-            for count, size in {(x.num_heads, x.memory.head_size) for x in readers}
-        }
-        self._places = _place_layers(layers)
+        indices = [reader.indexed for reader in readers if reader.indexed]
+        num_pools = max((context // x.pool for x in indices), default=0)
+        self.index_scores = device.zeros(tiles.MULTIPROCESSORS, num_pools, dtype=torch.int32)
+        self._places = _place_layers([*layers, *indices])
+        num_halves = 2 if any(layer.has_values for layer in layers) else 1
         num_planes = 1 + max(plane for plane, _ in self._places.values())
         width = max(own.stop for _, own in self._places.values())
         # [planes, pages, keys and values, elements]
-        self.cache = device.zeros(num_planes, 0, 2, width, dtype=kv_type)
-        self.page_bytes: int = num_planes * 2 * width * kv_type.itemsize
+        self.cache = device.zeros(num_planes, 0, num_halves, width, dtype=kv_type)
+        self.page_bytes: int = num_planes * num_halves * width * kv_type.itemsize
 
     def take_pages(self, count: int) -> None:
         """Allocates the cache, last of all, from the memory that is left. It must start finite."""
@@ -94,7 +103,8 @@ class Buffers:
     def pages_of(self, layer: Paged) -> torch.Tensor:
         """Returns [pages, keys and values, KV heads, tokens, padded head size]."""
         plane, own = self._places[layer]
-        return self.cache[plane, :, :, own].unflatten(2, (layer.num_heads, PAGE_SIZE, -1))
+        pages = self.cache[plane, :, : 1 + layer.has_values, own]
+        return pages.unflatten(2, (layer.num_heads, PAGE_SIZE // layer.pool, -1))
 
 
 def _place_layers(layers: Sequence[Paged]) -> dict[Paged, tuple[int, slice]]:
@@ -103,7 +113,7 @@ def _place_layers(layers: Sequence[Paged]) -> dict[Paged, tuple[int, slice]]:
     Layers of one size have a plane each. Otherwise a group's layers lie side by side in one plane.
     Either way values never lie where keys did: attention needs them finite, and a key may be NaN.
     """
-    sizes = {x: x.num_heads * PAGE_SIZE * padded(x.head_size, 16) for x in layers}
+    sizes = {x: x.num_heads * PAGE_SIZE // x.pool * padded(x.head_size, 16) for x in layers}
     if len(set(sizes.values())) == 1:
         return {x: (x.place, slice(0, size)) for x, size in sizes.items()}
     places, ends = {}, Counter[int]()

@@ -9,14 +9,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lockstep.backends.cuda.batch import DIRECTORY_WORDS
 from lockstep.backends.cuda.buffers import Buffers, Reader
-from lockstep.backends.cuda.kernels import attention, experts, matmul, recurrent, rope, rows
+from lockstep.backends.cuda.kernels import (
+    attention,
+    experts,
+    indexer,
+    matmul,
+    recurrent,
+    rope,
+    rows,
+)
 from lockstep.backends.cuda.team import Team
 from lockstep.backends.cuda.weights import FLOAT_TYPES, DeviceWeights, padded
+from lockstep.backends.ngrams import NgramTable
 from lockstep.graph import ops
 from lockstep.graph.buffers import assign_buffers, owner_of
-from lockstep.graph.graph import Graph, ancestors, changed, rewired
-from lockstep.graph.memory import recurrent_layers
+from lockstep.graph.graph import Graph, ancestors, changed
+from lockstep.graph.memory import place_states, recurrent_layers
 from lockstep.graph.weights import Vector
 
 Launch = Callable[[int], object]  # takes the number of rows
@@ -35,7 +45,7 @@ def state_sizes(graph: Graph) -> dict[ops.Op, int]:
     return {
         op: recurrent.count_scan_floats(op.shape, len(op.heads))
         if isinstance(op, ops.Scan)
-        else recurrent.count_convolution_floats(op.width, op.taps.num_taps)
+        else recurrent.count_convolution_floats(op.width, op.reach)
         for op in recurrent_layers(graph)
     }
 
@@ -46,14 +56,16 @@ class Lowering:
     def __init__(self, graph: Graph, weights: DeviceWeights, buffers: Buffers, team: Team) -> None:
         self.body: list[Launch] = []  # for all of a step's rows
         self.tail: list[Launch] = []  # for some of the rows whose logits are read
+        self.tables: list[tuple[NgramTable, Tensor]] = []  # and where a step's rows of each go
         self._weights, self._shared, self._team = weights, buffers, team
         self._device, self._input_type = buffers.device, FLOAT_TYPES[weights.input_format]
         self._angles: dict[ops.Rope, Tensor] = {}  # for the current stage's rows
         self._scratch: dict[tuple[int, ...], tuple[Tensor, ...]] = {}
 
         graph = _round_shared_inputs(graph)
-        sizes = state_sizes(graph)
-        self._offsets = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
+        self._offsets = place_states(state_sizes(graph))
+        self._selecting = {op.selection: op for op in graph.all(ops.Attend)}
+        self._index_queries = {op.queries for op in graph.all(ops.Index)}
         body = set(ancestors(op.x for op in graph.all(ops.Select)))
         narrow = _only_multiplied(graph)
 
@@ -77,20 +89,39 @@ class Lowering:
             added = self._weights[op.positions].values, self._shared.positions
         self._add(lambda n: rows.look_up(table, ids, out, n, op.scale, added))
 
+    def embed_ngrams(self, op: ops.EmbedNgrams) -> None:
+        given = self._device.zeros(self._shared.max_rows, op.width)
+        self.tables.append((NgramTable(op, self._weights.stored.tensors), given))
+        self._copy(given, [range(op.width)], self._buffers[op], [range(op.width)])
+
     def norm(self, op: ops.Norm) -> None:
         x, residual, out = self._buffers[op.x], self._residual(op), self._buffers[op]
         gains, bias = self._upload(op.gains), op.bias and self._upload(op.bias)
-        num_runs = op.width // op.gains.size
-        self._add(lambda n: rows.normalize(x, gains, bias, op.epsilon, residual, out, n, num_runs))
+        runs = op.width // (op.run or op.gains.size), op.run
+        self._add(lambda n: rows.normalize(x, gains, bias, op.epsilon, residual, out, n, *runs))
 
     def scale(self, op: ops.Scale) -> None:
         x, residual, out = self._buffers[op.x], self._residual(op), self._buffers[op]
         factor = self._weights.stored.scalar(op.factor)
         self._add(lambda n: rows.scale(x, factor, residual, out, n))
 
-    def split(self, op: ops.Split) -> None:
-        x, out = self._own(op.x, op.columns), self._own(op, range(op.width))
-        self._add(lambda n: torch.mul(x[:n], 1, out=out[:n]))  # `copy_` might not be a kernel
+    def take(self, op: ops.Take) -> None:
+        ends = accumulate(len(columns) for _, columns in op.pieces)
+        moves = [
+            (i, x, range(end - len(x), end)) for (i, x), end in zip(op.pieces, ends, strict=True)
+        ]
+        for index, source in enumerate(op.sources):
+            sources, targets = zip(*(move[1:] for move in moves if move[0] == index), strict=True)
+            self._copy(self._buffers[source], [*sources], self._buffers[op], [*targets])
+
+    def sum(self, op: ops.Sum) -> None:
+        x, out = self._own(op.x, range(op.x.width)), self._own(op, range(op.width))
+        self._add(lambda n: rows.add_runs(x, out, n))
+
+    def match(self, op: ops.Match) -> None:
+        keys, queries = self._buffers[op.keys], self._buffers[op.queries]
+        out = self._own(op, range(op.width))
+        self._add(lambda n: rows.match(keys, queries, op.size, out, n))
 
     def gate(self, op: ops.Gate) -> None:
         x, residual, out = self._buffers[op.x], self._residual(op), self._buffers[op]
@@ -101,6 +132,30 @@ class Lowering:
         x, weights, own = self._buffers[op.x], self._weights[op.matrix], op.matrix.columns
         residual, out = op.residual and self._own(op.residual, own), self._own(op, own)
         self._add(lambda n: matmul.multiply(x, weights, out, n, op.activation, residual))
+
+    def head_linear(self, op: ops.HeadLinear) -> None:
+        """Each head is an expert that every token picks."""
+        weights, count, max_rows = self._weights[op.stack], len(op.stack), self._shared.max_rows
+        depth, size = op.stack[0].num_inputs, op.stack[0].width
+        if (key := (count, depth, size)) not in self._scratch:
+            picks = np.arange(max_rows * count, dtype=np.int32).reshape(max_rows, count).T.copy()
+            self._scratch[key] = (
+                self._device.zeros(count, dtype=torch.int32),
+                self._device.copy_of(picks),
+                self._allocate(_Shape(max_rows * count, depth, self._input_type)),
+                self._allocate(_Shape(max_rows * count, size, torch.float32)),
+            )
+        counts, by_head, x, results = self._scratch[key]
+        routes = matmul.Routes(counts, by_head, 1)
+
+        def padded_heads(size: int) -> list[range]:
+            return [range(i * padded(size), i * padded(size) + size) for i in range(count)]
+
+        own = range(op.heads.start * depth, op.heads.stop * depth)
+        self._copy(self._buffers[op.x], [own], x.view(max_rows, -1), padded_heads(depth))
+        self._add(counts.fill_)
+        self._add(lambda n: matmul.multiply(x, weights, results, n * count, routes=routes))
+        self._copy(results.view(max_rows, -1), padded_heads(size), self._buffers[op], [op.columns])
 
     def head(self, op: ops.Head) -> None:
         x, weights, own = self._buffers[op.x], self._weights[op.matrix], op.matrix.columns
@@ -115,7 +170,8 @@ class Lowering:
         counts, picks, shares, inner, results = self._experts_scratch(op)
         by_row, by_pick = matmul.Routes(counts, picks, count), matmul.Routes(counts, picks, 1)
         vectors = op.gains and self._upload(op.gains), op.biases and self._upload(op.biases)
-        self._add(lambda n: experts.route(scores, by_row, shares, op.renormalizes, n, *vectors))
+        routing = scores, by_row, shares, op.renormalizes
+        self._add(lambda n: experts.route(*routing, n, *vectors, op.epsilon))
 
         ups, own = self._weights[op.ups], op.ups[0].columns
         gated = inner[:, own.start : own.stop]
@@ -135,37 +191,56 @@ class Lowering:
             op.rope and self._angles_for(op.rope),
             shared.slots[memory.group if memory else 0],
         )
-        queries = shared.queries[len(op.heads), op.head_size]
+        queries, growth = self._queries_of(op), None
+        if op.rope and op.rope.query_growth:
+            growth = shared.positions, op.rope.query_growth, op.rope.growth_period
 
         def launch(n: int) -> None:  # the cache is allocated last of all
             tensors = angles, slots, queries, memory and shared.pages_of(memory)
-            rope.rotate_and_store(qkv, gains, op.epsilon, *tensors, op.head_size, n)
+            rope.rotate_and_store(qkv, gains, op.epsilon, *tensors, op.head_size, n, growth)
+
+        self._add(launch)
+
+    def index(self, op: ops.Index) -> None:
+        shared, out = self._shared, self._own(op, range(op.width))
+        queries, directory = (
+            self._queries_of(op.queries),
+            shared.directory(Reader.of(self._selecting[op])),
+        )
+        batch = shared.words, directory[DIRECTORY_WORDS - 1 :], shared.positions, shared.row_runs
+
+        def launch(n: int) -> None:
+            indexer.choose(queries, shared.pages_of(op.memory), *batch, shared.index_scores, out, n)
 
         self._add(launch)
 
     def attend(self, op: ops.Attend) -> None:
         shared, memory = self._shared, op.memory
         sinks = op.sinks and self._upload(op.sinks)[op.heads.start : op.heads.stop].clone()
-        directory, out = shared.directory(Reader(memory, len(op.heads))), self._own(op, op.columns)
-        queries = shared.queries[len(op.heads), memory.head_size]
+        directory, out = shared.directory(Reader.of(op)), self._own(op, op.columns)
+        queries, index = self._queries_of(op.queries), op.selection
+        selection = (self._buffers[index], index.memory.pool) if index else (None, 1)
 
         def launch(n: int) -> None:
             tensors = queries, shared.pages_of(memory), sinks, shared.words, directory, out
             attention.attend(
-                *tensors, shared.partials, op.scale, memory.window, memory.head_size, n
+                *tensors, shared.partials, op.scale, memory.window, memory.head_size, n, *selection
             )
 
         self._add(launch)
 
     def convolve(self, op: ops.Convolve) -> None:
-        shared, offset, taps = self._shared, self._offsets[op], self._upload(op.taps)
+        shared, offset = self._shared, self._offsets[op]
+        taps = self._device.copy_of(self._weights.stored.convolution(op))
         layer = self._buffers[op.x], taps.view(-1, op.width), op.activation, self._buffers[op]
         tasks = shared.words, shared.state_directory, shared.row_runs
-        self._add(lambda n: recurrent.convolve(*layer, *tasks, shared.states, offset, n))
+        self._add(
+            lambda n: recurrent.convolve(*layer, *tasks, shared.states, offset, n, op.dilation)
+        )
 
     def scan(self, op: ops.Scan) -> None:
         shared, offset = self._shared, self._offsets[op]
-        settings = torch.stack([self._upload(op.rates), self._upload(op.biases)])
+        settings = torch.stack([self._upload(x) for x in (op.rates, op.biases, op.skips) if x])
         inputs = self._buffers[op.x], self._buffers[op.gates], settings, op.shape, op.heads
         rest = self._buffers[op], shared.words, shared.state_directory
         self._add(lambda n: recurrent.scan(*inputs, *rest, shared.states, offset, n))
@@ -183,6 +258,19 @@ class Lowering:
 
     def _own(self, op: ops.Op, columns: range) -> Tensor:
         return self._buffers[op][:, columns.start : columns.stop]
+
+    def _copy(self, x: Tensor, sources: list[range], out: Tensor, targets: list[range]) -> None:
+        lists = [np.concatenate(runs, dtype=np.int32) for runs in (sources, targets)]
+        columns = self._device.copy_of(np.stack(lists))
+        self._add(lambda n: rows.take(x, columns, out, n))
+
+    def _queries_of(self, op: ops.Op) -> Tensor:
+        """Returns where the rotated queries go. An indexer's are needed beside attention's."""
+        assert isinstance(op, ops.RotateAndStore)
+        shape = self._shared.max_rows, len(op.heads), padded(op.head_size, 16)
+        if (key := (*shape, op.head_size, op in self._index_queries)) not in self._scratch:
+            self._scratch[key] = (self._device.zeros(*shape, dtype=self._shared.cache.dtype),)
+        return self._scratch[key][0]
 
     def _residual(self, op: ops.Norm | ops.Scale | ops.Gate) -> Tensor | None:
         return op.residual and self._buffers[op.residual]
@@ -202,17 +290,19 @@ class Lowering:
             self._angles[settings] = out
             if settings.long_frequencies:  # every row gets both sets, and then takes its own
                 both, indices = self._device.zeros(2, *out.shape), self._shared.angle_rows
-                self._compute_angles(settings.frequencies, settings.amplitude, both[0])
-                self._compute_angles(settings.long_frequencies, settings.amplitude, both[1])
+                self._compute_angles(settings.frequencies, settings, both[0])
+                self._compute_angles(settings.long_frequencies, settings, both[1])
                 flat = out.flatten(1)
                 self._add(lambda n: rows.look_up(both, indices, flat, n))
             else:
-                self._compute_angles(settings.frequencies, settings.amplitude, out)
+                self._compute_angles(settings.frequencies, settings, out)
         return self._angles.get(settings)
 
-    def _compute_angles(self, frequencies: Sequence[float], amplitude: float, out: Tensor) -> None:
+    def _compute_angles(
+        self, frequencies: Sequence[float], settings: ops.Rope, out: Tensor
+    ) -> None:
         given = self._shared.positions, self._device.copy_of(np.array(frequencies, np.float32))
-        self._add(lambda n: rope.compute_angles(*given, amplitude, out, n))
+        self._add(lambda n: rope.compute_angles(*given, settings.amplitude, out, n, settings.delay))
 
     def _experts_scratch(self, op: ops.Experts) -> tuple[Tensor, ...]:
         """Returns the routes, the shares and the two products' results, which like layers share."""
@@ -231,13 +321,18 @@ class Lowering:
 
 KERNELS: dict[type[ops.Op], Callable[[Lowering, Any], None]] = {
     ops.Embed: Lowering.embed,
+    ops.EmbedNgrams: Lowering.embed_ngrams,
     ops.Norm: Lowering.norm,
     ops.Scale: Lowering.scale,
-    ops.Split: Lowering.split,
+    ops.Take: Lowering.take,
+    ops.Sum: Lowering.sum,
+    ops.Match: Lowering.match,
     ops.Gate: Lowering.gate,
     ops.Linear: Lowering.linear,
+    ops.HeadLinear: Lowering.head_linear,
     ops.Experts: Lowering.experts,
     ops.RotateAndStore: Lowering.rotate_and_store,
+    ops.Index: Lowering.index,
     ops.Attend: Lowering.attend,
     ops.Convolve: Lowering.convolve,
     ops.Scan: Lowering.scan,
@@ -252,11 +347,9 @@ def _only_multiplied(graph: Graph) -> set[ops.Op]:
     wide: set[ops.Op] = {graph.head}
     for op in reversed(graph.ops):
         passes_on = isinstance(op, ops.Gather) or (isinstance(op, ops.Select) and op not in wide)
-        for name, x in vars(op).items():
-            if isinstance(x, ops.Op) and not (
-                passes_on or (isinstance(op, _PRODUCTS) and name == "x")
-            ):
-                wide.add(owner_of(x))
+        inputs = op.inputs[1:] if isinstance(op, _PRODUCTS) else op.inputs  # `x` is the first
+        if not passes_on:
+            wide.update(map(owner_of, inputs))
     return set(map(owner_of, graph.ops)) - wide
 
 
@@ -265,7 +358,7 @@ def _round_shared_inputs(graph: Graph) -> Graph:
     narrow, copy_of = _only_multiplied(graph), functools.cache(lambda x: ops.Scale(x, 1.0))
     new: dict[ops.Op, ops.Op] = {}
     for op in graph.ops:
-        new[op] = rewired(op, new)
+        new[op] = op.rewired(new)
         if isinstance(op, _PRODUCTS) and owner_of(op.x) not in narrow:
             new[op] = changed(new[op], x=copy_of(new[op.x]))
     return graph.with_head(new[graph.head])

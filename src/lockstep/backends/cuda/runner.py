@@ -15,7 +15,9 @@ from lockstep.backends.cuda.kernels.pages import copy_pages
 from lockstep.backends.cuda.lowering import Launch, Lowering
 from lockstep.backends.cuda.team import Team
 from lockstep.backends.cuda.weights import DeviceWeights
+from lockstep.backends.ngrams import Span
 from lockstep.graph.graph import Graph
+from lockstep.graph.ops import Attend
 
 
 class CopyPages(msgspec.Struct, tag=True):
@@ -48,7 +50,8 @@ class Runner:
             _Stage(lowered.tail),
             lowered.logits,
         )
-        self._attends_late = any(op not in graph.body for op in graph.mixers)
+        self._attends_late = any(op not in graph.body for op in graph.all(Attend))
+        self._tables = lowered.tables
         self._runs: list[Run] = []  # that were computed last
         team.take_gather_buffers()
 
@@ -78,6 +81,8 @@ class Runner:
                 if num_rows > buffers.max_rows:  # the kernels would write past their buffers
                     raise ValueError(f"a step of {num_rows} rows is over {buffers.max_rows}")
                 self._device.upload(buffers.layout.pack(runs, num_rows), buffers.words)
+                for table, target in self._tables:
+                    self._device.upload(table.read(map(_span_of, runs)), target)
                 if takes_picks:
                     buffers.token_ids[: len(runs)] = self._team.broadcast(picks, len(runs))
                 self._body.run(num_rows)
@@ -90,6 +95,11 @@ class Runner:
                     words = buffers.layout.pack(select_runs(self._runs, rows), len(indices))
                     self._device.upload(words, buffers.words)
                 self._tail.run(len(indices))
+
+
+def _span_of(run: Run) -> Span:
+    token_ids = [*run.earlier_ids, *run.token_ids]
+    return token_ids, len(run.earlier_ids), len(token_ids)
 
 
 class _Stage:

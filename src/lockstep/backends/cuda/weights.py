@@ -1,6 +1,7 @@
 """Puts a model's matrices on the device, in the types that they are stored in."""
 
 from collections import Counter
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from lockstep.base.errors import ModelError
 from lockstep.base.progress import progress_bar
 from lockstep.checkpoint.tensors import BLOCKS, Tensor, Tensors
 from lockstep.graph.graph import Graph
-from lockstep.graph.ops import Embed, Experts, RotateAndStore
+from lockstep.graph.ops import Embed, Experts, HeadLinear, Linear
 from lockstep.graph.weights import Matrix
 
 FLOAT_TYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
@@ -32,15 +33,22 @@ class DeviceWeights:
     """Knows its size at once, and takes the memory in `load`."""
 
     def __init__(self, graph: Graph, tensors: Tensors) -> None:
-        self.stored = StoredWeights(tensors, GATE_RUN)
+        self.stored = StoredWeights(tensors, GATE_RUN, keeps_levels=False)
+        table = self.stored.parts(graph.embedding)[0]
+        # Quantised safetensors are widened to the type of the tensors that were left as they are.
+        self._widened_format = "f16" if table.dtype == "f16" else "bf16"
         tables = [(table,) for op in graph.all(Embed) for table in op.matrices]
         stacks: list[Stack] = []
         for op in graph.ops:
-            stacks += [op.ups, op.downs] if isinstance(op, Experts) else zip(op.matrices)
+            if isinstance(op, Experts):
+                stacks += op.ups, op.downs
+            else:
+                stacks += [op.stack] if isinstance(op, HeadLinear) else zip(op.matrices)
         self._formats = {stack: self._format_of(stack, stack in tables) for stack in stacks}
         self._loaded: dict[Stack, Weights] = {}
         self.num_bytes = sum(map(self._count_bytes, self._formats))
-        formats = Counter(self._formats[(*op.x.matrices,)] for op in graph.all(RotateAndStore))
+        products = (op for op in graph.all(Linear) if not op.is_small)
+        formats = Counter(self._formats[(op.matrix,)] for op in products)
         # What the products' inputs are rounded to.
         self.input_format = formats.most_common()[0][0].replace("mxfp4", "bf16")
 
@@ -55,7 +63,7 @@ class DeviceWeights:
 
     def _format_of(self, stack: Stack, is_table: bool) -> str:
         parts = [part for matrix in stack for part in self.stored.parts(matrix)]
-        formats = {part.dtype for part in parts}
+        formats = {self._widened_format if x.is_widened else x.dtype for x in parts}
         if formats == {"mxfp4"} and not is_table:
             return "mxfp4"
         for part in parts:
@@ -94,7 +102,7 @@ class DeviceWeights:
                 targets = device.copy_of(columns[own].astype(np.int64))
 
                 if exponents is None:
-                    floats = _take(some, own, device).view(FLOAT_TYPES[some.dtype])
+                    floats = _take(some.array, own, device).view(FLOAT_TYPES[some.dtype])
                     values[index, targets, : matrix.num_inputs] = floats.to(values.dtype)
                 else:
                     codes, words = _repack_mxfp4(some, own, device)
@@ -105,18 +113,18 @@ class DeviceWeights:
         return Weights(values, exponents, bias, len(first.columns), first.gated)
 
 
-def _take(some: Tensor, own: NDArray[np.bool_], device: Device) -> torch.Tensor:
+def _take(rows: NDArray[Any], own: NDArray[np.bool_], device: Device) -> torch.Tensor:
     """Returns the bytes of those rows."""
-    return device.copy_of(np.ascontiguousarray(some.array[own]).view(np.uint8))
+    return device.copy_of(np.ascontiguousarray(rows[own]).view(np.uint8))
 
 
 def _repack_mxfp4(
     some: Tensor, own: NDArray[np.bool_], device: Device
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns each row's codes and exponents, as `Weights` has them."""
-    packed = _take(some, own, device)
-    if some.exponents:
-        exponents = _take(some.exponents, own, device)
+    packed = _take(some.array, own, device)
+    if some.scales is not None:
+        exponents = _take(some.scales, own, device)
         codes = torch.stack([packed & 15, packed >> 4], -1)
     else:  # GGUF: an exponent, and then bytes that hold weights half a block apart
         blocks = packed.unflatten(1, (-1, _BLOCK_BYTES))

@@ -1,16 +1,16 @@
 """Gemma 3's text model: norms on both sides of each block, and sliding windows in most layers."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 from lockstep.checkpoint.config import Config
 from lockstep.graph.graph import Graph
 from lockstep.models.blocks import Decoder
-from lockstep.models.family import Family, GgufMap
+from lockstep.models.family import Family, GgufMap, text_model_of
 from lockstep.models.gguf.metadata import Metadata
+from lockstep.models.gguf.names import SANDWICH_NAMES
 from lockstep.models.rope import read_global_and_local_rope
-from lockstep.models.settings import read_activation, read_text_config, read_windows
+from lockstep.models.settings import read_activation, read_windows
 
 # The published configs leave out whatever has these values.
 _DEFAULTS = {"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216}
@@ -41,13 +41,6 @@ def gemma3_text(config: Config) -> Graph:
     return model.predict(model.rms_norm(x, "model.norm"))
 
 
-def gemma3(config: Config) -> Graph:
-    """Finds the text model beside a vision tower, as two versions of transformers save it."""
-    text = read_text_config(config, "gemma3_text", is_tied=True)
-    renames = ("model.", "language_model.model."), ("model.", "model.language_model.")
-    return replace(gemma3_text(text), renames=(*renames, ("lm_head.", "language_model.lm_head.")))
-
-
 def _from_gguf(metadata: Metadata) -> dict[str, Any]:
     heads = metadata.heads
     metadata.require("rope.dimension_count", heads.size)
@@ -59,12 +52,7 @@ def _from_gguf(metadata: Metadata) -> dict[str, Any]:
     return metadata.config() | metadata.windows(period=6) | own
 
 
-_NAMES = {
-    "post_attention_layernorm": "post_attention_norm",
-    "pre_feedforward_layernorm": "ffn_norm",
-    "post_feedforward_layernorm": "post_ffw_norm",
-}
 FAMILIES = [
-    Family("gemma3", gemma3),
-    Family("gemma3_text", gemma3_text, GgufMap("gemma3", _from_gguf, _NAMES)),
+    Family("gemma3", text_model_of(gemma3_text, is_tied=True)),
+    Family("gemma3_text", gemma3_text, GgufMap("gemma3", _from_gguf, SANDWICH_NAMES)),
 ]

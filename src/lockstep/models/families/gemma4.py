@@ -8,10 +8,10 @@ from lockstep.graph.graph import Graph
 from lockstep.graph.ops import Gate, Norm, Op
 from lockstep.graph.weights import Vector
 from lockstep.models.blocks import Decoder, linear, router
-from lockstep.models.family import Family, GgufMap
+from lockstep.models.family import Family, GgufMap, text_model_of
 from lockstep.models.gemma4_blocks import Attention, embed_by_layer, with_gemma4_defaults
 from lockstep.models.gguf.gemma4 import GEMMA4_NAMES, gemma4_config
-from lockstep.models.settings import read_activation, read_experts, read_text_config
+from lockstep.models.settings import read_activation, read_experts
 
 
 def gemma4_text(config: Config) -> Graph:
@@ -55,17 +55,10 @@ def _experts(x: Op, model: Decoder, config: Config, layer: str) -> Op:
     return model.rms_norm(y, f"{layer}.post_feedforward_layernorm_2")
 
 
-def gemma4(config: Config) -> Graph:
-    """Finds the text model beside those for images and sound."""
-    model_type = f"{config.text('model_type')}_text"
-    graph = gemma4_text(read_text_config(config, model_type, is_tied=True, reads_per_layer=True))
-    return replace(graph, renames=(("model.", "model.language_model."), *graph.renames))
-
-
 _GGUF = GgufMap("gemma4", gemma4_config, GEMMA4_NAMES)
 FAMILIES = [
-    Family("gemma4", gemma4),
-    Family("gemma4_unified", gemma4),
+    Family("gemma4", text_model_of(gemma4_text, is_tied=True)),
+    Family("gemma4_unified", text_model_of(gemma4_text, is_tied=True)),
     Family("gemma4_text", gemma4_text, _GGUF, reads_per_layer=True),
     Family("gemma4_unified_text", gemma4_text, reads_per_layer=True),
 ]

@@ -61,4 +61,4 @@ def _from_gguf(metadata: Metadata) -> dict[str, Any]:
 
 
 _NAMES = {"post_attention_layernorm": "post_attention_norm", "mlp.router": "ffn_gate_inp"}
-FAMILIES = [Family("gpt_oss", gpt_oss, GgufMap("gpt-oss", _from_gguf, _NAMES), "mxfp4")]
+FAMILIES = [Family("gpt_oss", gpt_oss, GgufMap("gpt-oss", _from_gguf, _NAMES))]

@@ -29,9 +29,8 @@ def lfm(config: Config) -> Graph:
             window = config.size("sliding_window") if kind == "sliding_attention" else None
             size, name = model.heads.size, f"{layer}.self_attn"
             rope = read_rope_by_layer_type(config, size, bool(window)) if is_third else model.rope
-            h = model.attention(
-                h, name, rope, window=window, has_qk_norm=True, has_head_gates=has_gates
-            )
+            gates = router(h, f"{name}.g_proj", model.heads.num_queries) if has_gates else None
+            h = model.attention(h, name, rope, window=window, has_qk_norm=True, gates=gates)
         x += model.rms_norm(h, f"{layer}.post_operator_norm") if is_sandwiched else h
         h, name = model.rms_norm(x, f"{layer}.ffn_norm"), f"{layer}.feed_forward"
         h = model.mlp(h, name) if index < num_dense else _experts(h, name, model, config)
@@ -55,7 +54,8 @@ def _experts(x: Op, module: str, model: Decoder, config: Config) -> Op:
     scores = Activate(router(x, f"{module}.gate", count), "sigmoid")
     has_biases = config.flag("use_expert_bias", True)
     biases = Vector(f"{module}.expert_bias", count, suffix="", form="w" if has_biases else "0")
-    x = model.experts(x, scores, mlps, active, config.flag("norm_topk_prob", True), biases=biases)
+    renormalizes = config.flag("norm_topk_prob", True)
+    x = model.experts(x, scores, mlps, active, renormalizes, biases=biases, epsilon=1e-6)
     return x * config.positive("routed_scaling_factor", 1)
 
 

@@ -1,26 +1,21 @@
 """Qwen3-Next and Qwen3.5 to 3.8: gated delta nets in three of four layers, and gated attention."""
 
-from dataclasses import replace
-
 from lockstep.checkpoint.config import Config
 from lockstep.graph.graph import Graph
-from lockstep.graph.ops import Gate, Op
-from lockstep.models.blocks import Decoder, router
-from lockstep.models.delta_net import gated_delta_net, read_delta_layout
-from lockstep.models.family import Family, GgufMap
+from lockstep.models.blocks import Decoder
+from lockstep.models.delta_net import DELTA_DEFAULTS, gated_delta_net, read_delta_layout
+from lockstep.models.experts import qwen_experts
+from lockstep.models.family import Family, GgufMap, text_model_of
 from lockstep.models.gguf.delta_net import DELTA_NAMES, delta_config
 from lockstep.models.rope import read_rope
-from lockstep.models.settings import read_experts, read_layer_types, read_text_config
-
-_DEFAULTS = {"head_dim": 256, "max_position_embeddings": 32768, "linear_conv_kernel_dim": 4}
-_DEFAULTS |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
-_DEFAULTS |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
+from lockstep.models.settings import read_layer_types
 
 
 def qwen3_5_text(config: Config) -> Graph:
     version = config.text("model_type")
     is_next, is_dense = version == "qwen3_next", version == "qwen3_5_text"
-    config = config.with_defaults(**_DEFAULTS, num_key_value_heads=4 if is_dense else 2)
+    config = config.with_defaults(**DELTA_DEFAULTS, num_key_value_heads=4 if is_dense else 2)
+    config = config if is_next else config.with_values(norm_topk_prob=True)
     config.require("attn_output_gate", True)
     config.choice("output_gate_type", ["swish", "silu"], "silu")
     model, layout = Decoder(config, norms_add_one=True), read_delta_layout(config, is_next)
@@ -43,33 +38,14 @@ def qwen3_5_text(config: Config) -> Graph:
         if is_dense or index in dense or (index + 1) % step:
             x += model.mlp(h, f"{layer}.mlp")
         else:
-            x = _add_experts(x, model, config, h, f"{layer}.mlp")
+            routed, shared = qwen_experts(model, config, h, f"{layer}.mlp")
+            x = x + routed + shared
     return model.predict(model.rms_norm(x, "model.norm"))
 
 
-def _add_experts(x: Op, model: Decoder, config: Config, h: Op, module: str) -> Op:
-    count, num_active = read_experts(
-        config, "num_experts", "num_experts_per_tok", len(model.layers)
-    )
-    width = config.size("moe_intermediate_size", 512)
-    mlps = [model.mlp_weights(f"{module}.experts.{index}", width) for index in range(count)]
-    renormalizes = config.text("model_type") != "qwen3_next" or config.flag("norm_topk_prob", True)
-    x += model.experts(h, router(h, f"{module}.gate", count), mlps, num_active, renormalizes)
-    width = config.size("shared_expert_intermediate_size", 512)
-    shared = model.mlp(h, f"{module}.shared_expert", inner_width=width)
-    return x + Gate(shared, router(h, f"{module}.shared_expert_gate", 1), "sigmoid")
-
-
-def qwen3_5(config: Config) -> Graph:
-    """Finds the text model beside a vision tower."""
-    is_tied = config.section("text_config").flag("tie_word_embeddings", False)
-    graph = qwen3_5_text(read_text_config(config, f"{config.text('model_type')}_text", is_tied))
-    return replace(graph, renames=(("model.", "model.language_model."), *graph.renames))
-
-
 FAMILIES = [
-    Family("qwen3_5", qwen3_5),
-    Family("qwen3_5_moe", qwen3_5),
+    Family("qwen3_5", text_model_of(qwen3_5_text)),
+    Family("qwen3_5_moe", text_model_of(qwen3_5_text)),
     Family("qwen3_5_text", qwen3_5_text, GgufMap("qwen35", delta_config, DELTA_NAMES)),
     Family("qwen3_5_moe_text", qwen3_5_text, GgufMap("qwen35moe", delta_config, DELTA_NAMES)),
     Family("qwen3_next", qwen3_5_text, GgufMap("qwen3next", delta_config, DELTA_NAMES)),

@@ -10,14 +10,15 @@ from lockstep.models.gguf.tensors import map_tensors
 
 
 def build_gguf_graph(gguf: Gguf) -> Graph:
-    known = {x.gguf.architecture: (x, x.gguf) for x in all_families().values() if x.gguf}
+    maps = [(family, family.gguf) for family in all_families().values() if family.gguf]
+    known = {name: (family, x) for family, x in maps for name in (x.architecture, *x.also)}
     architecture = gguf.metadata.choice("general.architecture", sorted(known))
     family, gguf_map = known[architecture]
     metadata = Metadata(gguf, architecture)
-    if gguf_map.permutes_rope:
-        metadata.require("rope.dimension_count", metadata.heads.size)
     values = gguf_map.config(metadata) | {"model_type": family.model_type}
     graph = family.build(Config(metadata.filename, values))
+    if gguf_map.permutes_rope and graph.ropes:
+        metadata.require("rope.dimension_count", metadata.heads.size)
     if "attention.scale" in metadata:
         scale = metadata.positive("attention.scale")
         graph = graph.rewrite(lambda op: changed(op, scale=scale) if isinstance(op, Attend) else op)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lockstep.models.gguf.metadata import Metadata
+from lockstep.models.gguf.metadata import SIGMOID, Metadata
 
 LFM_NAMES = {
     "operator_norm": "attn_norm",
@@ -19,7 +19,6 @@ LFM_NAMES = {
     "model.embedding_norm": "output_norm",
 }
 LFM2_NAMES = LFM_NAMES | {"model.embedding_norm": "token_embd_norm"}
-_SIGMOID = 2  # among the gating functions
 
 
 def lfm_config(metadata: Metadata) -> dict[str, Any]:
@@ -34,7 +33,7 @@ def lfm_config(metadata: Metadata) -> dict[str, Any]:
         "block_auto_adjust_ff_dim": False,
     }
     if metadata.architecture == "lfm2moe":
-        metadata.require("expert_gating_func", _SIGMOID)
+        metadata.require("expert_gating_func", SIGMOID)
         config["num_experts"] = config["num_local_experts"]
         config["num_dense_layers"] = metadata.count("leading_dense_block_count", 0)
     if metadata.architecture == "lfm3":

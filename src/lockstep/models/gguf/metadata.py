@@ -10,11 +10,13 @@ from lockstep.models.gguf.settings import Settings
 from lockstep.models.rope import GGUF_ROPE
 from lockstep.models.settings import MAX_LAYERS, Heads, divide, read_experts, read_heads
 
+SIGMOID = 2  # among the gating functions
+
 
 class Metadata(Settings):
     def __init__(self, gguf: Gguf, architecture: str) -> None:
         super().__init__(gguf.metadata, architecture)
-        self._gguf, self.architecture = gguf, architecture
+        self._gguf = gguf
         self.width = self.size("embedding_length")
         num_blocks = self.size("block_count", limit=MAX_LAYERS)
         self.num_layers = max(1, num_blocks - self.count("nextn_predict_layers", 0))
@@ -34,16 +36,16 @@ class Metadata(Settings):
         """Reads a size that may differ by layer. From then on the key reads as the largest."""
         if not isinstance(self.values.get(key), list):
             return [self.size(key)] * self.num_layers
-        self._list(key, self.num_layers)
-        self.values[key] = max(sizes := self.array(key, int))
+        self._list(key, self.mtp_layers.stop)
+        self.values[key] = max(sizes := self.array(key, int)[: self.num_layers])
         return sizes
 
     def flags_by_layer(self, key: str) -> list[bool]:
         self._list(key, self.num_layers)
         return self.array(key, bool)
 
-    def has_tensor(self, module: str) -> bool:
-        return f"{module}.weight" in self._gguf.tensors
+    def has_tensor(self, module: str, suffix: str = ".weight") -> bool:
+        return module + suffix in self._gguf.tensors
 
     def sizes(self) -> dict[str, Any]:
         """Returns what every architecture has."""
@@ -78,6 +80,18 @@ class Metadata(Settings):
             "moe_intermediate_size": width,
         }
 
+    def sigmoid_routing(self) -> dict[str, Any]:
+        """Returns all that `sigmoid_experts` reads."""
+        self.require("expert_gating_func", SIGMOID)
+        count, num_active = read_experts(self, "expert_count", "expert_used_count", self.num_layers)
+        return {
+            "n_routed_experts": count,
+            "num_experts_per_tok": num_active,
+            "moe_intermediate_size": self.size("expert_feed_forward_length"),
+            "norm_topk_prob": self.flag("expert_weights_norm", False),
+            "routed_scaling_factor": self.positive("expert_weights_scale", 1),
+        }
+
     def require_whole_heads(self) -> None:
         """Refuses grouped KV heads, and heads of any other size than their share of the width."""
         self.require("attention.head_count_kv", self.heads.num_queries)
@@ -93,9 +107,10 @@ class Metadata(Settings):
         """Of each `period` layers, the last has no sliding window. With 0, all have it."""
         if not self.values.get("attention.sliding_window"):
             return {"sliding_window": None}
-        period = self.count("attention.sliding_window_pattern", period)
-        kinds = [
-            "full_attention" if period and (index + 1) % period == 0 else "sliding_attention"
-            for index in range(self.num_layers)
-        ]
+        if isinstance(self.values.get(key := "attention.sliding_window_pattern"), list):
+            flags = self.flags_by_layer(key)
+        else:
+            period = self.count(key, period)
+            flags = [not period or (index + 1) % period > 0 for index in range(self.num_layers)]
+        kinds = ["sliding_attention" if flag else "full_attention" for flag in flags]
         return {"sliding_window": self.size("attention.sliding_window"), "layer_types": kinds}

@@ -14,8 +14,10 @@ from lockstep.models.rope import make_rope, slowed
 # The converter also fills it from a config's attn_factor, which transformers does not apply.
 # llama.cpp reads it for none of these architectures.
 YARN_ATTN_FACTOR = "rope.scaling.yarn_attn_factor"
+ORIGINAL_CONTEXT = "rope.scaling.original_context_length"
 # For proportional RoPE, the converter writes 1e30 for the pairs that do not turn.
 _STILLING = 1e29
+_LOG_MULTIPLIER = "rope.scaling.yarn_log_multiplier"
 _LLAMA3_DIVISORS = "rope_freqs.weight"
 _LONG_DIVISORS, _SHORT_DIVISORS = "rope_factors_long.weight", "rope_factors_short.weight"
 
@@ -25,7 +27,7 @@ def read_gguf_rope(
 ) -> Rope:
     size = settings.size("rope.dimension_count", head_size)
     theta = settings.positive("rope.freq_base", 10000)
-    trained_context = settings.size("rope.scaling.original_context_length", max_context)
+    trained_context = settings.size(ORIGINAL_CONTEXT, max_context)
     scaling = Config(settings.filename, _read_scaling(settings, trained_context, yarn_truncates))
     rope = make_rope(scaling, size, head_size, theta, max_context)
     rope = replace(
@@ -67,4 +69,6 @@ def _read_scaling(settings: Settings, trained_context: int, yarn_truncates: bool
         scaling["truncate"] = settings.flag("rope.scaling.yarn_truncate", yarn_truncates)
         scaling["beta_fast"] = settings.positive("rope.scaling.yarn_beta_fast", 32)
         scaling["beta_slow"] = settings.positive("rope.scaling.yarn_beta_slow", 1)
+        if settings.architecture == "mistral3" and settings.values.get(_LOG_MULTIPLIER):
+            scaling |= {"mscale": 1, "mscale_all_dim": settings.positive(_LOG_MULTIPLIER)}
     return scaling

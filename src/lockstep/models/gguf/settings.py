@@ -8,7 +8,10 @@ from lockstep.checkpoint.config import Config
 _HARMLESS: dict[str, tuple[object, ...]] = {
     "attention.causal": (True,),
     "attention.sliding_window": (0,),
+    "attention.temperature_scale": (0,),
     "expert_count": (0,),
+    "expert_group_count": (0, 1),
+    "expert_group_used_count": (0, 1),
     "expert_shared_feed_forward_length": (0,),
     "expert_used_count": (0,),
     "final_logit_softcapping": (0,),
@@ -26,7 +29,7 @@ class Settings(Config):
     """Takes keys without the architecture before them, and notes which were read."""
 
     def __init__(self, metadata: Config, architecture: str) -> None:
-        self._prefix = f"{architecture}."
+        self.architecture, self._prefix = architecture, f"{architecture}."
         own = (self._prefix, _ROTATION_PREFIX)
         super().__init__(
             metadata.filename,

@@ -5,38 +5,22 @@ from dataclasses import replace
 
 from lockstep.checkpoint.tensors import Tensors
 from lockstep.graph.graph import Graph, changed
-from lockstep.graph.ops import Activate, Embed, Experts, Head, Linear, Op, Store
+from lockstep.graph.ops import (
+    Activate,
+    Embed,
+    EmbedNgrams,
+    Experts,
+    Head,
+    HeadLinear,
+    Linear,
+    Op,
+    Store,
+)
 from lockstep.graph.weights import Matrix, Part, Runs, Vector
 from lockstep.models.family import GgufMap
+from lockstep.models.gguf.names import JOINED, NAMES
 from lockstep.models.settings import Heads
 
-# By transformers' module, without its layer. Attention's projections and an MLP's gates and
-# values go by their first part, since a file may fuse or split them.
-_NAMES = {
-    "model.embed_tokens": "token_embd",
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.qkv_proj": "attn_qkv",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "self_attn.sinks": "attn_sinks.weight",
-    "self_attn.o_proj": "attn_output",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "ffn_up",
-    "mlp.gate_up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-    "mlp.gate": "ffn_gate_inp",
-    "model.norm": "output_norm",
-    "lm_head": "output",
-}
-# Tensors that a file may lay end to end, under the name of the whole.
-_JOINED = {
-    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
-    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
-    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
-}
 _IN_LAYER = re.compile(r"\.(\d+)\.(.*)")
 
 
@@ -45,14 +29,21 @@ def map_tensors(graph: Graph, tensors: Tensors, gguf_map: GgufMap, heads: Heads)
 
     A file may fuse or split projections, and has a bias wherever the checkpoint had one.
     """
-    names = _NAMES | dict(gguf_map.names)
+    names = NAMES | dict(gguf_map.names)
+    if not graph.all(Experts):  # then a shared MLP has the name of any other
+        names = {k: x.removesuffix("_shexp") if isinstance(x, str) else x for k, x in names.items()}
+
+    def names_of(module: str) -> list[str]:
+        match = _IN_LAYER.search(module)
+        layer, module = (f"blk.{match[1]}.", match[2]) if match else ("", module)
+        own = names.get(module, module)
+        return [layer + name for name in ([own] if isinstance(own, str) else own)]
 
     def name_of(module: str) -> str:
-        if match := _IN_LAYER.search(module):
-            return f"blk.{match[1]}.{names.get(match[2], match[2])}"
-        return names.get(module, module)
+        return names_of(module)[0]
 
-    attention_projections = {x for op in graph.all(Store) for x in op.values.inputs[0].matrices}
+    keys = (_product_before(op.keys) for op in graph.all(Store) if op.values)
+    attention_projections = {op.matrix for op in keys}
     parts = (part for op in graph.all(Linear) for part in op.matrix.parts)
     num_rows = {name_of(part.module): part.num_stored for part in parts}
 
@@ -81,7 +72,7 @@ def map_tensors(graph: Graph, tensors: Tensors, gguf_map: GgufMap, heads: Heads)
     def found(part: Part) -> Part:
         """Returns the part as it is, or as rows of the tensor that it was joined into."""
         layer, _, role = part.module.rpartition(".")
-        for whole, members in _JOINED.items():
+        for whole, members in JOINED.items():
             sizes = [num_rows.get(f"{layer}.{member}", 0) for member in members]
             if role in members and all(sizes) and f"{layer}.{whole}.weight" in tensors:
                 start, size, period, _ = part.runs or Runs(0, part.num_outputs, 0, 0)
@@ -96,8 +87,12 @@ def map_tensors(graph: Graph, tensors: Tensors, gguf_map: GgufMap, heads: Heads)
         layer, _, role = whole.module.rpartition(".")
         if matrix in attention_projections and (gguf_map.permutes_rope or role == "attn_qkv"):
             return with_parts(matrix, qkv(layer))
-        if role == "ffn_up":
-            return with_parts(matrix, gates_and_values(whole, f"{layer}.ffn_gate", whole.module))
+        if role in ("ffn_up", "ffn_up_shexp"):
+            gate = whole.module.replace("ffn_up", "ffn_gate")
+            return with_parts(matrix, gates_and_values(whole, gate, whole.module))
+        if len(several := names_of(matrix.parts[0].module)) > 1:
+            pairs = zip(several, matrix.parts, strict=True)
+            return with_parts(matrix, [Part(name, part.num_outputs) for name, part in pairs])
         parts = [Part(name_of(x.module), x.num_outputs, runs=x.runs) for x in matrix.parts]
         return with_parts(matrix, [*map(found, parts)])
 
@@ -105,7 +100,17 @@ def map_tensors(graph: Graph, tensors: Tensors, gguf_map: GgufMap, heads: Heads)
         return replace(matrix, parts=(Part(name_of(matrix.parts[0].module), matrix.num_outputs),))
 
     def vector(x: Vector) -> Vector:
-        return x._replace(module=name_of(x.module), form="w") if x.is_stored else x
+        if x.is_stored:
+            return x._replace(module=name_of(x.module), form="w")
+        # The converter writes out the gains of some norms that have none.
+        return Vector(name, x.size) if f"{(name := name_of(x.module))}.weight" in tensors else x
+
+    def head_linear(op: HeadLinear) -> Op:
+        """The converter gives the keys' projection and the values' a tensor each, by head."""
+        first, count = op.stack[0], len(op.stack)
+        name = names_of(first.parts[0].module)[0 if first.transposed else 1]
+        parts = (Part(name, first.num_outputs, expert=(head, count)) for head in range(count))
+        return changed(op, stack=tuple(Matrix((part,), first.num_inputs) for part in parts))
 
     def experts(op: Experts) -> Op:
         router = op.scores.x if isinstance(op.scores, Activate) else op.scores
@@ -113,7 +118,7 @@ def map_tensors(graph: Graph, tensors: Tensors, gguf_map: GgufMap, heads: Heads)
         ups, downs = [], []
         for index, (up, down) in enumerate(zip(op.ups, op.downs, strict=True)):
             place = index, len(op.ups)
-            whole = Part(f"{ffn}_gate_up_exps", up.num_outputs, expert=place)
+            whole = Part(f"{ffn}{'_gate' * up.gated}_up_exps", up.num_outputs, expert=place)
             ups.append(
                 with_parts(up, gates_and_values(whole, f"{ffn}_gate_exps", f"{ffn}_up_exps"))
             )
@@ -128,8 +133,16 @@ def map_tensors(graph: Graph, tensors: Tensors, gguf_map: GgufMap, heads: Heads)
                 return changed(op, matrix=table(op.matrix))
             case Linear():
                 return changed(op, matrix=projection(op.matrix))
+            case HeadLinear():
+                return head_linear(op)
+            case EmbedNgrams():
+                return changed(op, module="per_layer_token_embd")
             case Experts():
                 op = experts(op)
         return changed(op, **{k: vector(x) for k, x in vars(op).items() if isinstance(x, Vector)})
 
     return replace(graph.rewrite(mapped), renames=(), ignored=tuple(map(name_of, graph.ignored)))
+
+
+def _product_before(op: Op) -> Linear:
+    return op if isinstance(op, Linear) else _product_before(op.inputs[0])

@@ -93,7 +93,7 @@ _NAMES = {
     ("llama4", "kanana2"): Split(_GPT_4O),
     ("deepseek-coder",): Split((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _HAN_AND_HANGUL, r"\p{N}")),
     ("deepseek-llm",): Split(_DEEPSEEK_LLM),
-    ("deepseek-v3",): Split(_DEEPSEEK_V3),
+    ("deepseek-v3", "joyai-llm"): Split(_DEEPSEEK_V3),
     ("poro-chat", "bloom", "gpt3-finnish"): Split((_BLOOM,)),
     ("viking",): Split((_BLOOM, r"\p{N}")),
     ("superbpe",): Split((r"\p{N}+", r"(?=(?:[0-9]{3})+(?![0-9]))")),

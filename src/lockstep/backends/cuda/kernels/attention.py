@@ -25,6 +25,8 @@ _MOST_DECODE_PROGRAMS = 256  # for each lane; they take further tasks in turn
 _LOG2_E = 1 / math.log(2)
 
 _PAGE_SIZE, _TASK_WORDS = tl.constexpr(PAGE_SIZE), tl.constexpr(TASK_WORDS)
+# A tile is a power of two wide, so a head of latent attention takes two.
+_MOST_KEY_DIMS, _LAST_KEY_DIMS = tl.constexpr(512), tl.constexpr(64)
 _FLOOR = tl.constexpr(-1e30)  # the maximum of no scores; finite, so that it can be subtracted
 _TO_BASE_2 = tl.constexpr(_LOG2_E)
 # A partial result is its sums, then its best score and its total, and padding that aligns the next.
@@ -54,11 +56,14 @@ def attend(
     window: int | None,
     head_size: int,
     num_rows: int,
+    selection: Tensor | None = None,
+    pool: int = 1,
 ) -> None:
     """Runs the tasks that `directory` points to in `words`. `scale` must be positive.
 
     `cache` is one layer's: [pages, keys and values, KV heads, tokens, padded head size]. No page
-    that lies wholly outside a task's keys is read, and nor is its number.
+    that lies wholly outside a task's keys is read, and nor is its number. If the cache has no
+    values, the keys stand in for them. With a `selection`, keys count through a row's pools in it.
     """
     _, num_heads, padded_size = queries.shape
     num_kv_heads = cache.shape[2]
@@ -77,13 +82,15 @@ def attend(
         launch(
             _attend,
             (num_lanes, num_programs),
-            *(queries, cache, sinks, words, entry, out, partials),
+            *(queries, cache, sinks, words, entry, out, partials, selection),
             **sizes,
             scale=scale * _LOG2_E,
             window=window,
             padded_size=padded_size,
             page_stride=cache.stride(0),
-            values_offset=cache.stride(1),
+            values_offset=cache.stride(1) if cache.shape[1] == 2 else 0,
+            selection_stride=0 if selection is None else selection.stride(0),
+            pool=pool,
             tile_queries=tile.queries,
             tile_keys=tiles.count_tile_keys(padded_size, cache.element_size()),
             split_keys=tiles.KEYS_PER_SPLIT,
@@ -109,20 +116,23 @@ def attend(
 @triton.jit(do_not_specialize_on_alignment=["entry"])
 def _attend(
     queries: tl.tensor, cache: tl.tensor, sinks: tl.tensor, words: tl.tensor, entry: tl.tensor,
-    out: tl.tensor, partials: tl.tensor,
+    out: tl.tensor, partials: tl.tensor, selection: tl.tensor,
     out_stride: tl.constexpr, num_kv_heads: tl.constexpr, group: tl.constexpr,
     head_size: tl.constexpr, value_dims: tl.constexpr, scale: tl.constexpr, window: tl.constexpr,
     padded_size: tl.constexpr, page_stride: tl.constexpr, values_offset: tl.constexpr,
     tile_queries: tl.constexpr, tile_keys: tl.constexpr, split_keys: tl.constexpr,
-    merges: tl.constexpr,
+    merges: tl.constexpr, selection_stride: tl.constexpr, pool: tl.constexpr,
 ) -> None:  # fmt: skip
     """This is the prefill kernel if it `merges`, and otherwise the decoding kernel."""
     await_inputs()
     kv_head = tl.program_id(0) % num_kv_heads
     own, own_keys = tl.arange(0, tile_queries), tl.arange(0, tile_keys)
-    dims = tl.arange(0, triton.next_power_of_2(padded_size))[None, :]
+    dims = tl.arange(0, min(triton.next_power_of_2(padded_size), _MOST_KEY_DIMS))[None, :]
+    last_dims = _MOST_KEY_DIMS + tl.arange(0, _LAST_KEY_DIMS)[None, :]
     out_dims = (tl.program_id(0) // num_kv_heads * value_dims + tl.arange(0, value_dims))[None, :]
-    in_page = kv_head * (_PAGE_SIZE * padded_size) + own_keys % _PAGE_SIZE * padded_size
+    in_page = kv_head * (_PAGE_SIZE * padded_size)
+    if selection is None:
+        in_page += own_keys % _PAGE_SIZE * padded_size
 
     # What the compiler would move out of this loop, it would have to spill.
     tasks, num_tasks = words + tl.load(entry), tl.load(entry + 1)
@@ -134,20 +144,37 @@ def _attend(
         starts = (rows * (num_kv_heads * group) + heads).to(tl.int64) * padded_size
         is_query = own < num_queries
         q = tl.load(queries + starts[:, None] + dims, is_query[:, None] & (dims < padded_size), 0.0)
+        if padded_size > _MOST_KEY_DIMS:
+            is_last = is_query[:, None] & (last_dims < padded_size)
+            last_q = tl.load(queries + starts[:, None] + last_dims, is_last, 0.0)
+        chosen = selection
+        if selection is not None:
+            chosen += (first_query // group).to(tl.int64) * selection_stride
         last_position = first_position + (first_query % group + num_queries - 1) // group
 
         if merges:
             merged = _empty(tile_queries, value_dims)
         best, total, sums = _empty(tile_queries, value_dims)
         first_tile, table = first_key // tile_keys * tile_keys, words + first_page
-        pages = _find_pages(table, first_tile + own_keys, first_key, end_key)
+        pages = _find_pages(table, first_tile + own_keys, first_key, end_key, chosen, pool)
         for tile in range(first_tile, end_key, tile_keys):
-            stored = cache + (pages.to(tl.int64) * page_stride + in_page)[:, None]
+            if selection is None:
+                stored = cache + (pages.to(tl.int64) * page_stride + in_page)[:, None]
+            else:
+                slots = in_page + pages % _PAGE_SIZE * padded_size
+                stored = cache + ((pages // _PAGE_SIZE).to(tl.int64) * page_stride + slots)[:, None]
             # Read a turn ahead, or page numbers would take half of the pipeline's stages.
-            pages = _find_pages(table, tile + tile_keys + own_keys, first_key, end_key)
+            pages = _find_pages(
+                table, tile + tile_keys + own_keys, first_key, end_key, chosen, pool
+            )
             k = tl.load(stored + dims, dims < padded_size, 0.0)
             v = tl.load(stored + values_offset + out_dims, out_dims < padded_size, 0.0)
             scores = dot(q, tl.trans(k), tl.full((tile_queries, tile_keys), 0.0, tl.float32))
+            if padded_size > _MOST_KEY_DIMS:
+                last_k = tl.load(stored + last_dims, last_dims < padded_size, 0.0)
+                scores = dot(last_q, tl.trans(last_k), scores)
+            if values_offset == 0:  # a weight of zero would not silence a NaN
+                v = tl.where(tl.abs(v) < float("inf"), v, tl.zeros_like(v))
 
             needs_mask = tile + tile_keys - 1 > first_position
             if window is not None:
@@ -229,11 +256,20 @@ def _locate(
 
 @triton.jit
 def _find_pages(
-    table: tl.tensor, keys: tl.tensor, first_key: tl.tensor, end_key: tl.tensor
-) -> tl.tensor:
-    """Returns each key's page. A key outside the task is masked, and gets the nearest page."""
+    table: tl.tensor, keys: tl.tensor, first_key: tl.tensor, end_key: tl.tensor,
+    chosen: tl.tensor, pool: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Returns each key's page or, if pools are `chosen`, its slot among those of all pages.
+
+    A key outside the task is masked, and stands for the nearest one.
+    """
     inside = tl.minimum(tl.maximum(keys, first_key), end_key - 1)
-    return tl.load(table + inside.to(tl.uint32) // _PAGE_SIZE)
+    if chosen is not None:
+        inside = tl.load(chosen + inside // pool).to(tl.int32) * pool + inside % pool
+    found = tl.load(table + inside.to(tl.uint32) // _PAGE_SIZE)
+    if chosen is not None:
+        found = found * _PAGE_SIZE + inside % _PAGE_SIZE
+    return found
 
 
 @triton.jit

@@ -19,6 +19,7 @@ def route(
     num_rows: int,
     gains: Tensor | None = None,
     biases: Tensor | None = None,
+    epsilon: float = 0.0,
 ) -> None:
     """Picks each token's experts, and writes their weights to `shares`. See `ops.Experts`.
 
@@ -31,6 +32,7 @@ def route(
         (triton.cdiv(num_rows, _ROUTED_ROWS),),
         *(scores, gains, biases, routes.counts, routes.picks, shares, num_rows),
         *(scores.stride(0), routes.picks.stride(0), num_experts, num_active, renormalizes),
+        epsilon,
         _ROUTED_ROWS,
     )
 
@@ -40,7 +42,8 @@ def _route(
     scores: tl.tensor, gains: tl.tensor, biases: tl.tensor, counts: tl.tensor, picks: tl.tensor,
     shares: tl.tensor, num_rows: tl.tensor,
     stride: tl.constexpr, picks_stride: tl.constexpr, num_experts: tl.constexpr,
-    num_active: tl.constexpr, renormalizes: tl.constexpr, tile_rows: tl.constexpr,
+    num_active: tl.constexpr, renormalizes: tl.constexpr, epsilon: tl.constexpr,
+    tile_rows: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     rows = tl.program_id(0) * tile_rows + tl.arange(0, tile_rows)[:, None]
@@ -61,7 +64,7 @@ def _route(
         weights = tl.where(places >= 0, weights, 0.0)
     total = tl.sum(tl.where(is_finite, weights, float("nan")), 1, keep_dims=True)
     if biases is not None:  # `total * 0` keeps a NaN
-        total = total + 1e-6 if renormalizes else total * 0.0 + 1.0
+        total = total + epsilon if renormalizes else total * 0.0 + 1.0
     if gains is not None:
         weights *= tl.load(gains + experts, experts < num_experts, 0.0)
     is_picked, own_picks = inside & (places >= 0), rows * num_active + places

@@ -213,6 +213,9 @@ def _find_expert(
 def activate(x: tl.tensor, name: tl.constexpr) -> tl.tensor:
     if name == "relu":
         x = tl.maximum(x, 0.0, tl.PropagateNan.ALL)
+    elif name == "relu_squared":
+        x = tl.maximum(x, 0.0, tl.PropagateNan.ALL)
+        x *= x
     elif name == "silu":
         x = x / (1.0 + tl.exp(-x))
     elif name == "sigmoid":

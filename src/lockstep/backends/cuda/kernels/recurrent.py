@@ -1,4 +1,4 @@
-"""Recurrent layers: the short convolution, and the gated delta rule token by token.
+"""Recurrent layers: the short convolution, and the scan token by token.
 
 `directory` says where in `words` the runs' `StateTask`s are, and how many: see `batch.py`.
 `states` is [slots, floats], and a layer's state starts at `offset` in each slot.
@@ -12,7 +12,7 @@ from lockstep.backends.cuda.batch import STATE_WORDS
 from lockstep.backends.cuda.kernels.launching import await_inputs, launch
 from lockstep.backends.cuda.kernels.matmul import activate
 from lockstep.engine.memory.states import MAX_UNCOMMITTED
-from lockstep.graph.ops import DeltaHeads
+from lockstep.graph.ops import ScanHeads
 
 _CHANNELS = 1024  # that one program convolves
 _COLUMNS = 32  # of a head's matrix, that one program keeps in its registers
@@ -21,12 +21,12 @@ _STATE_WORDS = tl.constexpr(STATE_WORDS)
 _DECAY_FLOATS = tl.constexpr(16)  # one, and padding that aligns the next token
 
 
-def count_convolution_floats(width: int, num_taps: int) -> int:
+def count_convolution_floats(width: int, reach: int) -> int:
     """Its state is a ring of the last inputs by position, with room for draft tokens."""
-    return (num_taps - 1 + MAX_UNCOMMITTED) * width
+    return (reach + MAX_UNCOMMITTED) * width
 
 
-def count_scan_floats(shape: DeltaHeads, num_heads: int) -> int:
+def count_scan_floats(shape: ScanHeads, num_heads: int) -> int:
     """Each strip of columns has its matrix, and then a ring of the updates not committed to it."""
     rows = int(triton.next_power_of_2(shape.key_size))
     strip = rows * _COLUMNS + MAX_UNCOMMITTED * (rows + _COLUMNS + int(_DECAY_FLOATS.value))
@@ -35,21 +35,14 @@ def count_scan_floats(shape: DeltaHeads, num_heads: int) -> int:
 
 def convolve(
     x: Tensor, taps: Tensor, activation: str, out: Tensor, words: Tensor, directory: Tensor,
-    row_tasks: Tensor, states: Tensor, offset: int, num_rows: int,
+    row_tasks: Tensor, states: Tensor, offset: int, num_rows: int, dilation: int = 1,
 ) -> None:  # fmt: skip
-    """`taps` is [taps, channels]. `row_tasks` has each row's run, or -1."""
-    num_taps, width = taps.shape
-    sizes = (
-        x.stride(0),
-        states.stride(0),
-        width,
-        num_taps,
-        num_taps - 1 + MAX_UNCOMMITTED,
-        _CHANNELS,
-    )
+    """`taps` is [bias and taps, channels]. `row_tasks` has each row's run, or -1."""
+    reach, width = (len(taps) - 2) * dilation, taps.shape[1]
+    sizes = x.stride(0), states.stride(0), width, reach, reach + MAX_UNCOMMITTED, _CHANNELS
     num_tiles = triton.cdiv(width, _CHANNELS)
     tensors = x, words, directory, states[:, offset:]
-    rest = taps, out, row_tasks, row_tasks.stride(0), activation
+    rest = taps, out, row_tasks, row_tasks.stride(0), activation, dilation
     launch(_convolve, (num_rows, num_tiles), *tensors, *sizes, *rest)
     launch(_keep_inputs, (min(num_rows, _MOST_RUN_PROGRAMS), num_tiles), *tensors, *sizes)
 
@@ -57,9 +50,10 @@ def convolve(
 @triton.jit(do_not_specialize_on_alignment=["directory", "states", "row_tasks"])
 def _convolve(
     x: tl.tensor, words: tl.tensor, directory: tl.tensor, states: tl.tensor,
-    stride: tl.constexpr, slot_floats: tl.constexpr, width: tl.constexpr, num_taps: tl.constexpr,
+    stride: tl.constexpr, slot_floats: tl.constexpr, width: tl.constexpr, reach: tl.constexpr,
     ring_size: tl.constexpr, tile: tl.constexpr, taps: tl.tensor, out: tl.tensor,
     row_tasks: tl.tensor, task_stride: tl.constexpr, activation: tl.constexpr,
+    dilation: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     row, channels = tl.program_id(0), tl.program_id(1) * tile + tl.arange(0, tile)
@@ -68,20 +62,20 @@ def _convolve(
         task = words + tl.load(directory) + index * _STATE_WORDS
         first_row, start = tl.load(task), tl.load(task + 1)
         ring = states + tl.load(task + 3).to(tl.int64) * slot_floats
-        sums = tl.zeros((tile,), tl.float32)
-        for tap in tl.static_range(num_taps):
-            position = start + row - first_row + 1 - num_taps + tap
+        sums = tl.load(taps + channels, inside, 0.0)
+        for tap in tl.static_range(reach // dilation + 1):
+            position = start + row - first_row - reach + tap * dilation
             value = _input_at(
                 x, ring, position, first_row, start, channels, stride, width, ring_size
             )
-            sums = tl.fma(value, tl.load(taps + tap * width + channels, inside, 0.0), sums)
+            sums = tl.fma(value, tl.load(taps + (1 + tap) * width + channels, inside, 0.0), sums)
         tl.store(out + row.to(tl.int64) * stride + channels, activate(sums, activation), inside)
 
 
 @triton.jit(do_not_specialize_on_alignment=["directory", "states"])
 def _keep_inputs(
     x: tl.tensor, words: tl.tensor, directory: tl.tensor, states: tl.tensor,
-    stride: tl.constexpr, slot_floats: tl.constexpr, width: tl.constexpr, num_taps: tl.constexpr,
+    stride: tl.constexpr, slot_floats: tl.constexpr, width: tl.constexpr, reach: tl.constexpr,
     ring_size: tl.constexpr, tile: tl.constexpr,
 ) -> None:  # fmt: skip
     """Fills the snapshots' rings, and last the run's own, which loses inputs that they need."""
@@ -95,9 +89,7 @@ def _keep_inputs(
         for save in range(tl.load(task + 6)):
             end, slot = tl.load(saves + 2 * save), tl.load(saves + 2 * save + 1)
             target = states + slot.to(tl.int64) * slot_floats + channels
-            for position in range(
-                tl.maximum(end + 1 - num_taps, 0), tl.where(slot == own, stop, end)
-            ):
+            for position in range(tl.maximum(end - reach, 0), tl.where(slot == own, stop, end)):
                 value = _input_at(
                     x, ring, position, first_row, start, channels, stride, width, ring_size
                 )
@@ -118,10 +110,10 @@ def _input_at(
 
 
 def scan(
-    qkv: Tensor, gates: Tensor, settings: Tensor, shape: DeltaHeads, heads: range, out: Tensor,
+    qkv: Tensor, gates: Tensor, settings: Tensor, shape: ScanHeads, heads: range, out: Tensor,
     words: Tensor, directory: Tensor, states: Tensor, offset: int, num_rows: int,
 ) -> None:  # fmt: skip
-    """`settings` is [rates and biases, value heads]."""
+    """`settings` is [rates and biases, value heads], and for Mamba-2 has the skips too."""
     num_strips = len(heads) * triton.cdiv(shape.value_size, _COLUMNS)
     launch(
         _scan,
@@ -129,6 +121,7 @@ def scan(
         *(qkv, gates, settings, out, words, directory, states[:, offset:]),
         *(qkv.stride(0), gates.stride(0), out.stride(0), states.stride(0), heads.start, *shape),
         *(shape.key_size**-0.5, triton.next_power_of_2(shape.key_size), _COLUMNS, MAX_UNCOMMITTED),
+        len(settings) == 3,
         num_warps=2,
     )
 
@@ -141,11 +134,12 @@ def _scan(
     slot_floats: tl.constexpr, first_head: tl.constexpr, num_keys: tl.constexpr,
     num_values: tl.constexpr, key_size: tl.constexpr, value_size: tl.constexpr,
     is_tiled: tl.constexpr, scale: tl.constexpr, tile_rows: tl.constexpr,
-    tile_columns: tl.constexpr, ring_size: tl.constexpr,
+    tile_columns: tl.constexpr, ring_size: tl.constexpr, is_mamba: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     strips_per_head: tl.constexpr = (value_size + tile_columns - 1) // tile_columns
     update_floats: tl.constexpr = tile_rows + tile_columns + _DECAY_FLOATS
+    keys_width: tl.constexpr = num_keys * key_size
     head = first_head + tl.program_id(0) // strips_per_head
     key_head = head % num_keys if is_tiled else head // (num_values // num_keys)
     dims, lanes = tl.arange(0, tile_rows)[:, None], tl.arange(0, tile_columns)[None, :]
@@ -175,18 +169,28 @@ def _scan(
             for position in range(tl.maximum(begin, start), end):
                 row = (first_row + position - start).to(tl.int64)
                 x, by = qkv + row * stride, gates + row * gates_stride + head
-                q = _unit(tl.load(x + key_head * key_size + dims, dims < key_size, 0.0)) * scale
-                k = _unit(
-                    tl.load(x + (num_keys + key_head) * key_size + dims, dims < key_size, 0.0)
-                )
-                x += 2 * num_keys * key_size + head * value_size
-                v = tl.load(x + columns, columns < value_size, 0.0)
-                decay = tl.exp(rate * _softplus(tl.load(by + num_values) + bias))
-                known = tl.sum(matrix * k, 0, keep_dims=True) * decay
-                change = (v - known) * activate(tl.load(by), "sigmoid")
+                if is_mamba:
+                    v = tl.load(x + head * value_size + columns, columns < value_size, 0.0)
+                    x += num_values * value_size + key_head * key_size
+                    k = tl.load(x + dims, dims < key_size, 0.0)
+                    q = tl.load(x + keys_width + dims, dims < key_size, 0.0)
+                    step = _softplus(tl.load(by) + bias)
+                    decay, change = tl.exp(rate * step), v * step
+                else:
+                    values = x + 2 * keys_width + head * value_size
+                    v = tl.load(values + columns, columns < value_size, 0.0)
+                    x += key_head * key_size
+                    q = _unit(tl.load(x + dims, dims < key_size, 0.0)) * scale
+                    k = _unit(tl.load(x + keys_width + dims, dims < key_size, 0.0))
+                    decay = tl.exp(rate * _softplus(tl.load(by + num_values) + bias))
+                    known = tl.sum(matrix * k, 0, keep_dims=True) * decay
+                    change = (v - known) * activate(tl.load(by), "sigmoid")
                 matrix = tl.fma(k, change, matrix * decay)
+                result = tl.sum(matrix * q, 0, keep_dims=True)
+                if is_mamba:
+                    result += v * tl.load(settings + 2 * num_values + head)
                 target = out + row * out_stride + head * value_size + columns
-                tl.store(target, tl.sum(matrix * q, 0, keep_dims=True), columns < value_size)
+                tl.store(target, result, columns < value_size)
                 if not is_saved:
                     kept = ring + position % ring_size * update_floats
                     tl.store(kept + dims, k)

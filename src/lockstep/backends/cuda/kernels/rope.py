@@ -12,24 +12,30 @@ _PAGE_SIZE = tl.constexpr(PAGE_SIZE)
 
 
 def compute_angles(
-    positions: Tensor, frequencies: Tensor, amplitude: float, out: Tensor, num_rows: int
+    positions: Tensor,
+    frequencies: Tensor,
+    amplitude: float,
+    out: Tensor,
+    num_rows: int,
+    delay: int = 0,
 ) -> None:
     """Writes a step's angles for all layers. `out` is [rows, cosines and sines, pairs]."""
     num_pairs, tile = len(frequencies), 256
     grid = (triton.cdiv(num_rows * num_pairs, tile),)
-    settings = amplitude, positions.stride(0), num_pairs, tile
+    settings = amplitude, delay, positions.stride(0), num_pairs, tile
     launch(_compute_angles, grid, positions, frequencies, out, num_rows, *settings)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _compute_angles(
     positions: tl.tensor, frequencies: tl.tensor, out: tl.tensor, num_rows: tl.tensor,
-    amplitude: tl.constexpr, stride: tl.constexpr, num_pairs: tl.constexpr, tile: tl.constexpr,
+    amplitude: tl.constexpr, delay: tl.constexpr, stride: tl.constexpr, num_pairs: tl.constexpr,
+    tile: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     items = tl.program_id(0) * tile + tl.arange(0, tile)
     rows, pairs = items // num_pairs, items % num_pairs
-    position = tl.load(positions + rows * stride, rows < num_rows, 0)
+    position = tl.load(positions + rows * stride, rows < num_rows, 0) - delay
     # The angle is rounded to a float, as it was when these models were trained.
     angles = position.to(tl.float32) * tl.load(frequencies + pairs)
     out += rows * 2 * num_pairs + pairs
@@ -47,16 +53,21 @@ def rotate_and_store(
     cache: Tensor | None,
     head_size: int,
     num_rows: int,
+    growth: tuple[Tensor, float, int] | None = None,
 ) -> None:
     """Normalises and rotates the heads, and writes them to `queries` and `cache`.
 
     `gains` has a row for the queries, and may have one for the keys and one for the values. A row
     whose slot is negative is not stored, and without a cache `qkv` holds only queries.
     `queries` is [rows, heads, padded head size], and `cache` is one layer's:
-    [pages, keys and values, KV heads, tokens, padded head size].
+    [pages, keys and values, KV heads, tokens, padded head size]. It may lack the values, and
+    have a key only for each pool of tokens. `growth` is the rows' positions, and the two settings
+    of `ops.Rope` by which queries grow.
     """
     _, num_heads, padded_size = queries.shape
     num_kv_heads, strides = (0, (0, 0)) if cache is None else (cache.shape[2], cache.stride()[:2])
+    has_values = cache is not None and cache.shape[1] == 2
+    pool = 1 if cache is None else PAGE_SIZE // cache.shape[3]
     tile_items, tile_size = row_tile(head_size)
     tile_items = max(1, tile_items // 4)  # each loads five times its size
     launch(
@@ -66,6 +77,7 @@ def rotate_and_store(
         *(epsilon, qkv.stride(0), slots.stride(0), 0 if angles is None else angles.shape[2]),
         *(num_heads, num_kv_heads, head_size, padded_size, *strides),
         *(gains is not None and len(gains) == 3, tile_items, tile_size),
+        *(has_values, pool, *(growth or (None, 0.0, 1))),
     )
 
 
@@ -77,6 +89,8 @@ def _rotate_and_store(
     num_heads: tl.constexpr, num_kv_heads: tl.constexpr, head_size: tl.constexpr,
     padded_size: tl.constexpr, page_stride: tl.constexpr, values_offset: tl.constexpr,
     normalizes_values: tl.constexpr, tile_items: tl.constexpr, tile_size: tl.constexpr,
+    has_values: tl.constexpr, pool: tl.constexpr, positions: tl.tensor, growth: tl.constexpr,
+    period: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     items = tl.program_id(0) * tile_items + tl.arange(0, tile_items)[:, None]
@@ -99,7 +113,12 @@ def _rotate_and_store(
         angles += rows * (2 * num_pairs) + dims % num_pairs
         sines = tl.load(angles + num_pairs, turns, 0.0)
         x = x * tl.load(angles, turns, 1.0) + tl.where(dims < num_pairs, -y, y) * sines
-    values = tl.load(qkv + num_kv_heads * head_size + dims, inside & is_key, 0.0)
+    if positions is not None:
+        periods = tl.load(positions + rows * slot_stride, rows < num_rows, 0) // period
+        x *= tl.where(is_key, 1.0, 1.0 + growth * tl.log(1.0 + periods.to(tl.float32)))
+    values = tl.zeros_like(x)
+    if has_values:
+        values = tl.load(qkv + num_kv_heads * head_size + dims, inside & is_key, 0.0)
     if normalizes_values:  # in a key's item, where `gains` points at the keys' row
         values *= inverse_rms(values, head_size, epsilon)
         values *= tl.load(gains + head_size + dims, inside & is_key, 0.0)
@@ -116,8 +135,11 @@ def _rotate_and_store(
     tl.store(queries, x.to(kind), inside & (heads < num_heads))
     if cache is not None:
         slot = tl.load(slots + rows * slot_stride, rows < num_rows, -1).to(tl.int64)
-        in_page = ((heads - num_heads) * _PAGE_SIZE + slot % _PAGE_SIZE) * padded_size + dims
+        in_page = (
+            (heads - num_heads) * _PAGE_SIZE + slot % _PAGE_SIZE
+        ) // pool * padded_size + dims
         cache += slot // _PAGE_SIZE * page_stride + in_page
-        is_stored = inside & is_key & (slot >= 0)
+        is_stored = inside & is_key & (slot >= 0) & (slot % pool == pool - 1)
         tl.store(cache, x.to(kind), is_stored)
-        tl.store(cache + values_offset, values.to(kind), is_stored)
+        if has_values:
+            tl.store(cache + values_offset, values.to(kind), is_stored)

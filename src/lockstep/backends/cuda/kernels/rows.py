@@ -1,4 +1,4 @@
-"""Kernels that take a row at a time: looking rows up, norms, scales and gates."""
+"""Kernels that take a row at a time: looking rows up, moving columns, norms, sums and gates."""
 
 import triton
 import triton.language as tl
@@ -8,7 +8,7 @@ from lockstep.backends.cuda import tiles
 from lockstep.backends.cuda.kernels.launching import await_inputs, launch
 from lockstep.backends.cuda.kernels.matmul import activate
 
-_SCALED_AT_ONCE = 1024
+_AT_ONCE = 1024
 
 
 def row_tile(width: int) -> tuple[int, int]:
@@ -56,6 +56,73 @@ def _look_up(
     tl.store(out + rows.to(tl.int64) * width + columns, x, inside)
 
 
+def take(x: Tensor, columns: Tensor, out: Tensor, num_rows: int) -> None:
+    """Copies columns of `x` to `out`. `columns` is [those of `x` and those of `out`, count]."""
+    count = columns.shape[1]
+    grid = (triton.cdiv(num_rows * count, _AT_ONCE),)
+    launch(_take, grid, x, columns, out, num_rows, x.stride(0), out.stride(0), count, _AT_ONCE)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _take(
+    x: tl.tensor, columns: tl.tensor, out: tl.tensor, num_rows: tl.tensor,
+    stride: tl.constexpr, out_stride: tl.constexpr, count: tl.constexpr, tile: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs()
+    places = tl.program_id(0).to(tl.int64) * tile + tl.arange(0, tile)
+    rows, columns = places // count, columns + places % count
+    values = tl.load(x + rows * stride + tl.load(columns), rows < num_rows)
+    out += rows * out_stride + tl.load(columns + count)
+    tl.store(out, values.to(out.dtype.element_ty), rows < num_rows)
+
+
+def add_runs(x: Tensor, out: Tensor, num_rows: int) -> None:
+    """Adds up the runs of `x` that are as wide as `out`. Neither view has any padding."""
+    size = out.shape[1]
+    sizes = x.stride(0), out.stride(0), size, x.shape[1] // size, _AT_ONCE
+    launch(_add_runs, (triton.cdiv(num_rows * size, _AT_ONCE),), x, out, num_rows, *sizes)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _add_runs(
+    x: tl.tensor, out: tl.tensor, num_rows: tl.tensor, stride: tl.constexpr,
+    out_stride: tl.constexpr, size: tl.constexpr, num_runs: tl.constexpr, tile: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs()
+    places = tl.program_id(0).to(tl.int64) * tile + tl.arange(0, tile)
+    rows, columns = places // size, places % size
+    sums = tl.zeros((tile,), tl.float32)
+    for run in tl.static_range(num_runs):
+        sums += tl.load(x + rows * stride + run * size + columns, rows < num_rows, 0.0)
+    tl.store(out + rows * out_stride + columns, sums.to(out.dtype.element_ty), rows < num_rows)
+
+
+def match(keys: Tensor, queries: Tensor, size: int, out: Tensor, num_rows: int) -> None:
+    """See `ops.Match`. `out` has no padding."""
+    (tile_rows, tile_columns), num_runs = row_tile(size), out.shape[1]
+    sizes = keys.stride(0), out.stride(0), size, size**-0.5, num_runs, tile_rows, tile_columns
+    grid = (triton.cdiv(num_rows * num_runs, tile_rows),)
+    launch(_match, grid, keys, queries, out, num_rows, *sizes)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _match(
+    keys: tl.tensor, queries: tl.tensor, out: tl.tensor, num_rows: tl.tensor,
+    stride: tl.constexpr, out_stride: tl.constexpr, size: tl.constexpr, scale: tl.constexpr,
+    num_runs: tl.constexpr, tile_rows: tl.constexpr, tile_columns: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs()
+    items = tl.program_id(0) * tile_rows + tl.arange(0, tile_rows)[:, None]
+    rows, runs = (items // num_runs).to(tl.int64), items % num_runs
+    columns = tl.arange(0, tile_columns)[None, :]
+    offsets, inside = rows * stride + runs * size + columns, (rows < num_rows) & (columns < size)
+    products = tl.load(keys + offsets, inside, 0.0) * tl.load(queries + offsets, inside, 0.0)
+    scores = tl.sum(products, 1, keep_dims=True) * scale
+    roots = tl.sqrt_rn(tl.maximum(tl.abs(scores), 1e-6))
+    roots = tl.where(scores > 0, roots, tl.where(scores < 0, -roots, scores))
+    tl.store(out + rows * out_stride + runs, roots, rows < num_rows)
+
+
 def normalize(
     x: Tensor,
     gains: Tensor,
@@ -65,15 +132,17 @@ def normalize(
     out: Tensor,
     num_rows: int,
     num_runs: int = 1,  # in each row, that are normalised apart
+    run: int | None = None,  # their size, if each has gains of its own
 ) -> None:
     """Applies a layer norm if there is a bias, and otherwise an RMS norm."""
-    tile_rows, tile_columns = row_tile(len(gains))
+    run = run or len(gains)
+    tile_rows, tile_columns = row_tile(run)
     num_rows *= num_runs
     launch(
         _normalize,
         (triton.cdiv(num_rows, tile_rows),),
         *(x, gains, bias, residual, out, num_rows),
-        *(epsilon, len(gains), x.stride(0), num_runs, tile_rows, tile_columns),
+        *(epsilon, run, x.stride(0), num_runs, len(gains) > run, tile_rows, tile_columns),
         num_warps=8,
     )
 
@@ -83,7 +152,7 @@ def _normalize(
     x: tl.tensor, gains: tl.tensor, bias: tl.tensor, residual: tl.tensor, out: tl.tensor,
     num_rows: tl.tensor,
     epsilon: tl.constexpr, width: tl.constexpr, stride: tl.constexpr, num_runs: tl.constexpr,
-    tile_rows: tl.constexpr, tile_columns: tl.constexpr,
+    has_own_gains: tl.constexpr, tile_rows: tl.constexpr, tile_columns: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     rows = tl.program_id(0) * tile_rows + tl.arange(0, tile_rows)[:, None]
@@ -94,6 +163,8 @@ def _normalize(
     if bias is not None:
         row = tl.where(inside, row - tl.sum(row, 1, keep_dims=True) / width, 0.0)
     row *= inverse_rms(row, width, epsilon)
+    if has_own_gains:
+        gains += rows % num_runs * width
     row *= tl.load(gains + columns, columns < width, 0.0)
     if bias is not None:
         row += tl.load(bias + columns, columns < width, 0.0)
@@ -113,9 +184,9 @@ def scale(
 ) -> None:  # fmt: skip
     """Writes `x * factor * activation(gates) + residual`. A gate serves `gate_run` columns."""
     width = out.shape[1]
-    grid = (triton.cdiv(num_rows * width, _SCALED_AT_ONCE),)
+    grid = (triton.cdiv(num_rows * width, _AT_ONCE),)
     gate_layout = (0, 0) if gates is None else (gates.stride(0), gates.shape[1])
-    settings = factor, activation, *gate_layout, gate_run, width, _SCALED_AT_ONCE
+    settings = factor, activation, *gate_layout, gate_run, width, _AT_ONCE
     launch(_scale, grid, x, gates, residual, out, num_rows, *settings)
 
 

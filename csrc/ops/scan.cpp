@@ -1,4 +1,4 @@
-#include "ops/delta_rule.h"
+#include "ops/scan.h"
 
 #include "kernels/elementary.h"
 
@@ -9,11 +9,11 @@ constexpr int kTokensAtOnce = 16;  // with a strip of the state, they fit the L1
 constexpr float kNoBias[kMaxHeadSize] = {};
 constexpr float kEpsilon = 1e-6f;  // of the L2 norms
 
-DeltaSizes sizes_of(const DeltaShape& shape) {
-  return {round_up(shape.key_size, kLanes), shape.value_size};
+ScanSizes sizes_of(const ScanShape& shape, bool recalls = true) {
+  return {round_up(shape.key_size, kLanes), shape.value_size, recalls};
 }
 
-size_t head_floats(const DeltaSizes& sizes) {
+size_t head_floats(const ScanSizes& sizes) {
   return matrix_floats(sizes) + kMaxUncommitted * token_floats(sizes);
 }
 
@@ -29,13 +29,17 @@ int end_of_run(const Segment& segment, int position) {
 
 }  // namespace
 
-size_t DeltaRule::state_floats(const DeltaShape& shape) {
+size_t Scan::state_floats(const ScanShape& shape) {
   return (shape.heads.end - shape.heads.begin) * head_floats(sizes_of(shape));
 }
 
-DeltaRule::DeltaRule(const DeltaShape& shape, std::vector<float> rates, std::vector<float> biases,
-                     size_t offset)
-    : shape_(shape), rates_(std::move(rates)), biases_(std::move(biases)), offset_(offset) {
+Scan::Scan(const ScanShape& shape, std::vector<float> rates, std::vector<float> biases,
+           std::vector<float> skips, size_t offset)
+    : shape_(shape),
+      rates_(std::move(rates)),
+      biases_(std::move(biases)),
+      skips_(std::move(skips)),
+      offset_(offset) {
   require(0 < shape.key_size && shape.key_size <= kMaxHeadSize && 0 < shape.value_size,
           "unsupported head size");
   require(shape.num_key_heads > 0 && shape.num_value_heads % shape.num_key_heads == 0,
@@ -43,7 +47,8 @@ DeltaRule::DeltaRule(const DeltaShape& shape, std::vector<float> rates, std::vec
   require(0 <= shape.heads.begin && shape.heads.begin < shape.heads.end &&
               shape.heads.end <= shape.num_value_heads,
           "no such heads");
-  require(std::ssize(rates_) == shape.num_value_heads && biases_.size() == rates_.size(),
+  require(std::ssize(rates_) == shape.num_value_heads && biases_.size() == rates_.size() &&
+              (skips_.empty() || skips_.size() == rates_.size()),
           "each head needs a rate and a bias");
   // An L2 norm is an RMS norm over the root of the size. Queries are divided by that root again.
   const float size = static_cast<float>(shape.key_size);
@@ -51,16 +56,26 @@ DeltaRule::DeltaRule(const DeltaShape& shape, std::vector<float> rates, std::vec
   query_gains_.assign(key_gains_.size(), 1.0f / size);
 }
 
-void DeltaRule::prepare(const Kernels& kernels, const float* qkv, const float* gates, int head,
-                        float* token) const {
+void Scan::prepare(const Kernels& kernels, const float* qkv, const float* gates, int head,
+                   float* token) const {
   const auto [num_key_heads, num_heads, size, value_size, is_tiled, own] = shape_;
   const int key_head = is_tiled ? head % num_key_heads : head / (num_heads / num_key_heads);
-  const DeltaToken<float> parts(token, sizes_of(shape_));
+  const ScanToken<float> parts(token, sizes_of(shape_));
   const auto normalize = [&, size = size](const float* x, const float* gains, float* target) {
     kernels.normalize(x, {gains, kNoBias, size, kEpsilon / static_cast<float>(size), false},
                       target);
-    std::fill(target + size, target + round_up(size, kLanes), 0.0f);
   };
+  for (float* part : {parts.query, parts.key})
+    std::fill(part + size, part + round_up(size, kLanes), 0.0f);
+  if (!skips_.empty()) {
+    const float* key = qkv + num_heads * value_size + key_head * size;
+    std::copy_n(qkv + head * value_size, value_size, parts.value);
+    std::copy_n(key, size, parts.key);
+    std::copy_n(key + num_key_heads * size, size, parts.query);
+    *parts.beta = softplus(gates[head] + biases_[head]);
+    *parts.decay = exponential(rates_[head] * *parts.beta);
+    return;
+  }
   normalize(qkv + key_head * size, query_gains_.data(), parts.query);
   normalize(qkv + (num_key_heads + key_head) * size, key_gains_.data(), parts.key);
   std::copy_n(qkv + 2 * num_key_heads * size + head * value_size, value_size, parts.value);
@@ -68,10 +83,10 @@ void DeltaRule::prepare(const Kernels& kernels, const float* qkv, const float* g
   *parts.decay = exponential(rates_[head] * softplus(gates[num_heads + head] + biases_[head]));
 }
 
-void DeltaRule::apply(Runtime& runtime, std::span<const Segment> segments, const StatePool& states,
-                      const Rows& qkv, const Rows& gates, Rows& output,
-                      std::vector<Memory>& scratch) const {
-  const DeltaSizes sizes = sizes_of(shape_);
+void Scan::apply(Runtime& runtime, std::span<const Segment> segments, const StatePool& states,
+                 const Rows& qkv, const Rows& gates, Rows& output,
+                 std::vector<Memory>& scratch) const {
+  const ScanSizes sizes = sizes_of(shape_, skips_.empty());
   const size_t matrix_size = matrix_floats(sizes), token_size = token_floats(sizes);
   scratch.resize(runtime.pool.num_threads());
   for (Memory& own : scratch)
@@ -112,7 +127,12 @@ void DeltaRule::apply(Runtime& runtime, std::span<const Segment> segments, const
       }
       float* results =
           is_replay ? nullptr : output.row(row_of_zero + begin) + head * sizes.value_size;
-      runtime.kernels.delta_rule(sizes, tokens, end - begin, matrix, results, output.stride());
+      runtime.kernels.scan(sizes, tokens, end - begin, matrix, results, output.stride());
+      for (int t = 0; results && !skips_.empty() && t < end - begin; ++t) {
+        const float* value = ScanToken<float>(tokens + t * token_size, sizes).value;
+        float* __restrict result = results + t * output.stride();
+        for (int j = 0; j < sizes.value_size; ++j) result[j] += skips_[head] * value[j];
+      }
       for (const auto& [place, slot] : use.snapshots) {
         if (place == end) std::copy_n(matrix, matrix_size, states.slot(slot) + offset);
       }
