@@ -8,12 +8,11 @@ import multiprocessing
 import resource
 import sys
 from collections import defaultdict
-from functools import partial
 from pathlib import Path
 from statistics import median
 
 from llama_cpp import SETTINGS, LlamaCpp, run
-from speed import ROWS, report
+from speed import HEADER, Row, report
 
 from lockstep.base.machine import default_num_threads
 from lockstep.base.options import EngineOptions
@@ -50,12 +49,9 @@ def main() -> None:
 
     folder = arguments.llama_cpp / "build" / "random-gpt-oss-20b"
     if not (folder / "config.json").exists():
-        run(sys.executable, Path(__file__).with_name("random_gpt_oss.py"), folder)
+        run(sys.executable, Path(__file__).with_name("random_models.py"), "gpt-oss-20b", folder)
     peer = LlamaCpp(arguments.llama_cpp, str(folder), "q8_0", default_num_threads())
-    peer_works = {
-        "prefill": partial(peer.prefill, PROMPT_TOKENS),
-        "decode": partial(peer.decode, 1, DECODE_TOKENS),
-    }
+    rows = {"prefill": Row("prefill", PROMPT_TOKENS), "decode": Row("decode", 1)}
     models = {"safetensors": folder, "GGUF": peer.file}
     turns, peer_speeds = defaultdict(list), defaultdict(list)
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
@@ -64,15 +60,14 @@ def main() -> None:
                 turns[name].append(pool.apply(take_turn, [model, arguments.rows]))
                 print(name, turns[name][-1], file=sys.stderr)
             for row in arguments.rows:
-                peer_speeds[row].append(list(map(peer_works[row], SETTINGS)))
+                peer_speeds[row].append([rows[row].theirs(peer, x) for x in SETTINGS])
                 print("llama.cpp", row, peer_speeds[row][-1], file=sys.stderr)
 
-    print("| Work | Weights | Lockstep | llama.cpp | Ratio | Lockstep's share of the limit |")
-    print("|---|---|--:|--:|---|---|")
+    print(HEADER)
     for row, speeds in peer_speeds.items():
         fastest = list(max(zip(*speeds, strict=True), key=median))
         for name, own in turns.items():
-            report(name, ROWS[row], [results[row] for results, _ in own], fastest)
+            report(name, rows[row], [results[row] for results, _ in own], [fastest])
     for name, own in turns.items():
         print(f"{name}: a peak of {max(peak for _, peak in own) / 1e9:.1f} GB")
 

@@ -1,34 +1,50 @@
-"""llama.cpp as a peer: makes its GGUF files, and runs its own benchmark programs."""
+"""llama.cpp and ik_llama.cpp as peers: makes their GGUF files, and runs their own benchmark."""
 
 import json
-import signal
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.base.disk_cache import DiskCache
 from lockstep.checkpoint.files import open_model
-from lockstep.tools.bench import DECODE_PROMPT_TOKENS
+
+Settings = tuple[str, ...]
 
 # Tried for each row; the fastest is the one that Lockstep is compared with.
 SETTINGS = [("-fa", "on"), ("-fa", "off")]
 BATCH_SETTINGS = [*SETTINGS, ("-fa", "on", "-kvu"), ("-fa", "off", "-kvu")]
-_MAX_TESTS = 100
+_IK_SETTINGS = [("-fa", "on", "-rtr"), ("-fa", "off", "-rtr"), ("-fa", "on")]
+_SMALL_CACHE = "-ctk", "q8_0", "-ctv", "q8_0"
+_LONG_PROMPT = 2000
+
+
+class Load(NamedTuple):
+    num_requests: int
+    num_prompt_tokens: int
+    num_tokens: int  # that each request decodes
+
+
+class Speeds(NamedTuple):
+    prefill: float
+    decode: float
 
 
 def run(*command: object) -> str:
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+    """Returns both outputs as one, since ik_llama.cpp prints its results among its log."""
+    outputs = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    done = subprocess.run(list(map(str, command)), **outputs, errors="replace", check=False)
     if done.returncode != 0:
-        sys.exit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
+        sys.exit(f"{command[0]} failed:\n{done.stdout[-2000:]}")
     return done.stdout
 
 
 class LlamaCpp:
+    name = "llama.cpp"
+
     def __init__(self, tree: Path, model: str, kind: str, num_threads: int) -> None:
         """`tree` is llama.cpp's source, built in build/. The GGUF files go there too."""
         self._tree = tree.resolve()
@@ -44,49 +60,33 @@ class LlamaCpp:
             if kind.islower():
                 folder = open_model(model, None, DiskCache()).require("config.json").parent
                 converter = self._tree / "convert_hf_to_gguf.py"
-                run(sys.executable, converter, folder, "--outtype", kind, "--outfile", draft)
+                is_qwen = (
+                    "qwen3_5" in json.loads((folder / "config.json").read_text())["model_type"]
+                )
+                options = "--outtype", kind, "--outfile", draft, *["--no-mtp"] * is_qwen
+                run(sys.executable, converter, folder, *options)
             else:
                 run(self._programs / "llama-quantize", self._file_of(model, "bf16"), draft, kind)
             draft.rename(file)
         return file
 
-    def prefill(self, num_tokens: int, settings: tuple[str, ...]) -> float:
-        return self._llama_bench("-p", num_tokens, "-n", 0, *settings)
+    def settings_for(self, load: Load) -> list[Settings]:
+        if load.num_prompt_tokens > _LONG_PROMPT:
+            return [*SETTINGS, (*SETTINGS[0], *_SMALL_CACHE)]
+        return BATCH_SETTINGS if load.num_requests > 1 else SETTINGS
 
-    def decode(self, num_requests: int, num_tokens: int, settings: tuple[str, ...]) -> float:
-        if num_requests == 1:
-            return self._llama_bench("-p", 0, "-n", num_tokens, *settings)
+    def time(self, load: Load, settings: Settings) -> Speeds:
+        context = load.num_requests * (load.num_prompt_tokens + load.num_tokens + 256)
         output = run(
             self._programs / "llama-batched-bench",
-            *("-m", self.file, "-t", self._num_threads, "-tb", self._num_threads),
-            *("-c", 256 * num_requests, "-npp", DECODE_PROMPT_TOKENS, "-ntg", num_tokens),
-            *("-npl", num_requests, "--output-format", "jsonl", *settings),
+            *("-m", self.file, "-t", self._num_threads, "-tb", self._num_threads, "-c", context),
+            *("-npl", load.num_requests, "-npp", load.num_prompt_tokens, "-ntg", load.num_tokens),
+            *settings,
         )
-        return float(json.loads(output[output.index("{") : output.rindex("}") + 1])["speed_tg"])
+        cells = [line for line in output.splitlines() if line.startswith("|")][-1].split("|")
+        return Speeds(float(cells[6]), float(cells[8]))
 
-    @contextmanager
-    def decoder_at_depth(
-        self, depth: int, num_tokens: int, settings: tuple[str, ...]
-    ) -> Iterator[Callable[[], float]]:
-        """One llama-bench fills its cache once, and is held in its pause between two tests."""
-        tests = ",".join([str(num_tokens)] * _MAX_TESTS)
-        command = self._bench_command("-p", 0, "-n", tests, "-d", depth, "--delay", 1, *settings)
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as bench:
-
-            def decode() -> float:
-                assert bench.stdout is not None
-                bench.send_signal(signal.SIGCONT)
-                line = bench.stdout.readline() or sys.exit(f"this failed, or ran out: {command}")
-                bench.send_signal(signal.SIGSTOP)
-                return float(json.loads(line)["avg_ts"])
-
-            try:
-                decode()
-                yield decode
-            finally:
-                bench.kill()
-
-    def server_command(self, num_slots: int, settings: tuple[str, ...]) -> list[object]:
+    def server_command(self, num_slots: int, settings: Settings) -> list[object]:
         return [
             *(self._programs / "llama-server", "-m", self.file, "-t", self._num_threads),
             *("-np", num_slots, "-c", 256 * num_slots, *settings),
@@ -105,9 +105,16 @@ class LlamaCpp:
         output.unlink()
         return logits
 
-    def _bench_command(self, *arguments: object) -> list[str]:
-        common = ("-m", self.file, "-t", self._num_threads, "-r", 1, "-o", "jsonl")
-        return list(map(str, (self._programs / "llama-bench", *common, *arguments)))
 
-    def _llama_bench(self, *arguments: object) -> float:
-        return float(json.loads(run(*self._bench_command(*arguments)))["avg_ts"])
+class IkLlamaCpp(LlamaCpp):
+    name = "ik_llama.cpp"
+
+    def __init__(self, tree: Path, file: Path, num_threads: int) -> None:
+        """It reads llama.cpp's file."""
+        self._programs = tree.resolve() / "build" / "bin"
+        self.file, self._num_threads = file, num_threads
+
+    def settings_for(self, load: Load) -> list[Settings]:
+        if load.num_prompt_tokens > _LONG_PROMPT:
+            return [_IK_SETTINGS[0], (*_IK_SETTINGS[0], *_SMALL_CACHE)]
+        return _IK_SETTINGS
