@@ -20,6 +20,15 @@ BATCH_SETTINGS = [*SETTINGS, ("-fa", "on", "-kvu"), ("-fa", "off", "-kvu")]
 _IK_SETTINGS = [("-fa", "on", "-rtr"), ("-fa", "off", "-rtr"), ("-fa", "on")]
 _SMALL_CACHE = "-ctk", "q8_0", "-ctv", "q8_0"
 _LONG_PROMPT = 2000
+_PLAIN_CONVERTER = """
+import sys
+sys.path[:0] = [tree := sys.argv.pop(1), f"{tree}/gguf-py"]
+import conversion.qwen, convert_hf_to_gguf
+for model in vars(conversion.qwen).values():
+    if hasattr(model, "_SHARED_INPUT_MERGES"):
+        model._SHARED_INPUT_MERGES = ()
+convert_hf_to_gguf.main()
+"""
 
 
 class Load(NamedTuple):
@@ -52,21 +61,25 @@ class LlamaCpp:
         self._num_threads = num_threads
         self.file = self._file_of(model, kind)
 
-    def _file_of(self, model: str, kind: str) -> Path:
-        """The converter spells its kinds in lower case, and llama-quantize in capitals."""
-        file = self._tree / "build" / f"{Path(model).name}-{kind}.gguf"
+    def _file_of(self, model: str, kind: str, is_plain: bool = False) -> Path:
+        """The converter spells its kinds in lower case, and llama-quantize in capitals.
+
+        It joins some of Qwen3.5's tensors, unless the file `is_plain`.
+        """
+        folder = open_model(model, None, DiskCache()).require("config.json").parent
+        is_qwen = "qwen3_5" in json.loads((folder / "config.json").read_text())["model_type"]
+        is_plain &= is_qwen
+        file = self._tree / "build" / f"{Path(model).name}{'-plain' * is_plain}-{kind}.gguf"
         if not file.exists():
             draft = file.with_suffix(".part")
             if kind.islower():
-                folder = open_model(model, None, DiskCache()).require("config.json").parent
                 converter = self._tree / "convert_hf_to_gguf.py"
-                is_qwen = (
-                    "qwen3_5" in json.loads((folder / "config.json").read_text())["model_type"]
-                )
+                program = ["-c", _PLAIN_CONVERTER, self._tree] if is_plain else [converter]
                 options = "--outtype", kind, "--outfile", draft, *["--no-mtp"] * is_qwen
-                run(sys.executable, converter, folder, *options)
+                run(sys.executable, *program, folder, *options)
             else:
-                run(self._programs / "llama-quantize", self._file_of(model, "bf16"), draft, kind)
+                floats = self._file_of(model, "bf16", is_plain)
+                run(self._tree / "build" / "bin" / "llama-quantize", floats, draft, kind)
             draft.rename(file)
         return file
 
@@ -109,10 +122,13 @@ class LlamaCpp:
 class IkLlamaCpp(LlamaCpp):
     name = "ik_llama.cpp"
 
-    def __init__(self, tree: Path, file: Path, num_threads: int) -> None:
-        """It reads llama.cpp's file."""
+    def __init__(
+        self, tree: Path, llama_cpp: Path, model: str, kind: str, num_threads: int
+    ) -> None:
+        """It reads llama.cpp's files, but not their joined tensors."""
+        self._tree, self._num_threads = llama_cpp.resolve(), num_threads
         self._programs = tree.resolve() / "build" / "bin"
-        self.file, self._num_threads = file, num_threads
+        self.file = self._file_of(model, kind, is_plain=True)
 
     def settings_for(self, load: Load) -> list[Settings]:
         if load.num_prompt_tokens > _LONG_PROMPT:

@@ -128,9 +128,11 @@ def main() -> None:
     for kind, own in MODES.items():
         if not (chosen := {mode: x for mode, x in own.items() if mode in arguments.modes}):
             continue
-        peers = [LlamaCpp(arguments.llama_cpp, arguments.model, kind, default_num_threads())]
-        if arguments.ik:
-            peers.append(IkLlamaCpp(arguments.ik, peers[0].file, default_num_threads()))
+        setting = arguments.llama_cpp, arguments.model, kind, default_num_threads()
+        peers = [
+            LlamaCpp(*setting),
+            *([IkLlamaCpp(arguments.ik, *setting)] if arguments.ik else []),
+        ]
         benches = {
             mode: Bench(
                 peers[0].file if options is None else arguments.model,
