@@ -132,3 +132,11 @@ def test_damage_is_refused_by_name(tiny_model, tmp_path, scheme, suffix, value, 
     tiny.edit_weights(folder, damage)
     with pytest.raises(ModelError, match=message):
         LLM(folder)
+
+
+@pytest.mark.parametrize("word", [0x88888888 - 2**32, 0])
+def test_symmetric_gptq_needs_no_true_zero_points(tiny_model, tmp_path, word):
+    folder, _ = quantizers.save(tiny_model("llama-blocks"), "gptq", tmp_path)
+    expected = scores(folder)
+    tiny.edit_weights(folder, lambda x: [x[name].fill_(word) for name in x if "qzeros" in name])
+    assert bits(scores(folder)) == bits(expected)

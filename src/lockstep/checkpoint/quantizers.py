@@ -98,7 +98,9 @@ class _Reader:
 
         self._pass_over_zeros(f"{start}bias")
         levels = partial(_awq_rows, words) if is_awq else lambda rows: _as_bytes(words[:, rows].T)
-        whole = replace(whole, read_levels=levels, read_zeros=read_zeros)
+        # Some programs fill a symmetric matrix's zero points with another value than they should.
+        is_symmetric = scheme.is_symmetric and zeros.array.min() == zeros.array.max()
+        whole = replace(whole, read_levels=levels, read_zeros=None if is_symmetric else read_zeros)
         return self._in_order(replace(whole, kind="int4" if bits == 4 else "int8"), f"{start}g_idx")
 
     def _with_scales(self, stored: Tensor, scales: Tensor) -> Quantized:

@@ -15,6 +15,7 @@ class Scheme(NamedTuple):
     method: str = ""
     block_sizes: tuple[int, ...] = ()  # of weights that share a scale, where the last may be short
     lowers_zeros: bool = False  # GPTQ's first format stores each zero point less one
+    is_symmetric: bool = False  # GPTQ says so, whatever zero points it stores
 
 
 NO_SCHEME = Scheme()
@@ -44,7 +45,8 @@ def read_scheme(config: Config) -> Scheme:
         own.require("is_marlin_format", False)
     key = "checkpoint_format" if "checkpoint_format" in own else "format"
     lowers_zeros = method == "gptq" and own.choice(key, ["gptq", "gptq_v2"], "gptq") == "gptq"
-    return Scheme(method, tuple(size for x in sections for size in _block_sizes(x)), lowers_zeros)
+    block_sizes = tuple(size for x in sections for size in _block_sizes(x))
+    return Scheme(method, block_sizes, lowers_zeros, method == "gptq" and own.flag("sym", True))
 
 
 def _require_4_or_8(settings: Config, key: str) -> None:
