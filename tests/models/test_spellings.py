@@ -97,3 +97,9 @@ def test_latent_attention_keeps_one_compressed_key_for_a_token(tmp_path):
     changes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_hidden_layers": 3}
     _, backend = load(tiny.save("glm4-moe-lite", tmp_path, changes), EngineOptions())
     assert backend.token_bytes == 3 * (512 + 64) * 2
+
+
+def test_olmo_3s_first_ggufs_have_yarns_amplitude_as_a_factor(tiny_model, tmp_path):
+    metadata = {"olmo2.rope.scaling.attn_factor": 0.1 * math.log(tiny.YARN["factor"]) + 1}
+    path = tiny_gguf.save(tiny_model("olmo3"), tmp_path / "a.gguf", metadata=metadata)
+    assert scores(path) == scores(tiny_model("olmo3"))

@@ -17,6 +17,7 @@ YARN_ATTN_FACTOR = "rope.scaling.yarn_attn_factor"
 ORIGINAL_CONTEXT = "rope.scaling.original_context_length"
 # For proportional RoPE, the converter writes 1e30 for the pairs that do not turn.
 _STILLING = 1e29
+_ATTN_FACTOR = "rope.scaling.attn_factor"
 _LOG_MULTIPLIER = "rope.scaling.yarn_log_multiplier"
 _LLAMA3_DIVISORS = "rope_freqs.weight"
 _LONG_DIVISORS, _SHORT_DIVISORS = "rope_factors_long.weight", "rope_factors_short.weight"
@@ -30,9 +31,10 @@ def read_gguf_rope(
     trained_context = settings.size(ORIGINAL_CONTEXT, max_context)
     scaling = Config(settings.filename, _read_scaling(settings, trained_context, yarn_truncates))
     rope = make_rope(scaling, size, head_size, theta, max_context)
-    rope = replace(
-        rope, amplitude=rope.amplitude * settings.positive("rope.scaling.attn_factor", 1)
-    )
+    factor = settings.positive(_ATTN_FACTOR, 1)
+    # Olmo 3's first files have all of YaRN's amplitude there.
+    is_whole = settings.architecture == "olmo2" and _ATTN_FACTOR in settings
+    rope = replace(rope, amplitude=factor if is_whole else rope.amplitude * factor)
 
     def divided_by(name: str) -> tuple[float, ...]:
         divisors = tensors.get(name, (size // 2,)).to_floats().tolist()
