@@ -29,6 +29,7 @@ def edited(source, folder, **changes):
         ("nemotron-moe", {"layers_block_type": None, "hybrid_override_pattern": "ME*E"}),
         ("glm4-moe-lite", {"mlp_layer_types": None, "head_dim": None, "first_k_dense_replace": 1}),
         ("olmo3", {"rope_parameters": None, "rope_theta": 5e5, "rope_scaling": tiny.YARN}),
+        ("olmo3", {"rope_parameters": tiny.YARN | {"rope_theta": 5e5}}),
         ("qwen4", {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}),
     ],
 )

@@ -15,7 +15,7 @@ _THETA = 5e5
 
 
 def olmo3(config: Config) -> Graph:
-    config = config.with_defaults(rms_norm_eps=1e-5, sliding_window=4096)
+    config = _without_flat_rope(config.with_defaults(rms_norm_eps=1e-5, sliding_window=4096))
     model, theta = Decoder(config), config.positive("rope_theta", _THETA)
     windows = read_windows(config, lambda index: (index + 1) % 4 > 0)
     global_rope, local_rope = read_global_and_local_rope(config, model.heads.size, theta, theta)
@@ -27,6 +27,15 @@ def olmo3(config: Config) -> Graph:
         x += model.rms_norm(h, f"{layer}.post_attention_layernorm")
         x += model.rms_norm(model.mlp(x, f"{layer}.mlp"), f"{layer}.post_feedforward_layernorm")
     return model.predict(model.rms_norm(x, "model.norm"))
+
+
+def _without_flat_rope(config: Config) -> Config:
+    """Early versions of transformers 5 saved `rope_scaling` and the base as `rope_parameters`."""
+    flat = config.section("rope_parameters")
+    if "rope_type" not in flat or "full_attention" in flat or "rope_scaling" in config:
+        return config
+    theta = flat.positive("rope_theta", config.positive("rope_theta", _THETA))
+    return config.with_values(rope_parameters=None, rope_scaling=flat.values, rope_theta=theta)
 
 
 def _from_gguf(metadata: Metadata) -> dict[str, Any]:
