@@ -31,6 +31,10 @@ def edited(source, folder, **changes):
         ("olmo3", {"rope_parameters": None, "rope_theta": 5e5, "rope_scaling": tiny.YARN}),
         ("olmo3", {"rope_parameters": tiny.YARN | {"rope_theta": 5e5}}),
         ("qwen4", {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}),
+        (
+            "qwen4",
+            {"layer_types": ["linear_attention", "qwen_sparse_attention", "linear_attention"]},
+        ),
     ],
 )
 def test_older_keys_mean_the_same(tiny_model, tmp_path, variant, changes):

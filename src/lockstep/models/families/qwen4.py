@@ -15,7 +15,8 @@ _DEFAULTS = {
     "qwen4_text": _INDEXER | {"indexer_n_heads": 16, "intermediate_size": 12288},
     "qwen4_moe_text": _INDEXER | {"indexer_n_heads": 4},
 }
-_KINDS = "linear_attention", "indexed_attention", "full_attention"  # the last two are the same
+# All but the first are the same.
+_KINDS = "linear_attention", "indexed_attention", "full_attention", "qwen_sparse_attention"
 
 
 def qwen4_text(config: Config) -> Graph:
