@@ -108,3 +108,11 @@ def test_olmo_3s_first_ggufs_have_yarns_amplitude_as_a_factor(tiny_model, tmp_pa
     metadata = {"olmo2.rope.scaling.attn_factor": 0.1 * math.log(tiny.YARN["factor"]) + 1}
     path = tiny_gguf.save(tiny_model("olmo3"), tmp_path / "a.gguf", metadata=metadata)
     assert scores(path) == scores(tiny_model("olmo3"))
+
+
+def test_a_gguf_may_leave_yarns_amplitude_alone_with_a_multiplier_of_zero(tiny_model, tmp_path):
+    folder = tiny_model("ministral3")
+    rope = json.loads((folder / "config.json").read_text())["rope_parameters"]
+    rope |= {"mscale_all_dim": 0.0, "llama_4_scaling_beta": 0.0}
+    folder = edited(folder, tmp_path / "model", rope_parameters=rope)
+    assert scores(tiny_gguf.save(folder, tmp_path / "a.gguf")) == scores(folder)

@@ -19,6 +19,7 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
     "rope.scale_linear": (0,),
     "rope.scaling.finetuned": (False, True),
     "rope.scaling.yarn_ext_factor": (1,),
+    "rope.scaling.yarn_log_multiplier": (0,),
     "tensor_data_layout": ("Meta AI original pth",),
 }
 # Files that carry these hold rotated weights.
