@@ -12,7 +12,9 @@ from lockstep.backends.cpu.team import Team
 from lockstep.backends.cpu.weights import PackedWeights
 from lockstep.base.disk_cache import DiskCache
 from lockstep.base.options import EngineOptions
+from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.files import open_model
+from lockstep.checkpoint.scheme import read_scheme
 from lockstep.graph.ops import Linear
 from lockstep.loading.sources import read_source
 from support import quantizers, tiny
@@ -140,3 +142,15 @@ def test_symmetric_gptq_needs_no_true_zero_points(tiny_model, tmp_path, word):
     expected = scores(folder)
     tiny.edit_weights(folder, lambda x: [x[name].fill_(word) for name in x if "qzeros" in name])
     assert bits(scores(folder)) == bits(expected)
+
+
+def test_modelopt_may_name_only_its_algorithm(tiny_model, tmp_path):
+    folder, _ = quantizers.save(tiny_model("llama-blocks"), "nvfp4-modelopt", tmp_path)
+    expected = scores(folder)
+    tiny.edit_json(folder / "config.json", quantization_config={"quant_algo": "NVFP4"})
+    assert scores(folder) == expected
+
+
+def test_the_settings_may_be_among_the_text_models():
+    text = {"quantization_config": {"quant_method": "awq"}}
+    assert read_scheme(Config("config.json", {"text_config": text})).method == "awq"

@@ -23,10 +23,13 @@ NO_SCHEME = Scheme()
 
 def read_scheme(config: Config) -> Scheme:
     """Refuses the other methods, and the settings that would give the tensors another meaning."""
+    if "quantization_config" not in config:  # transformers then looks in the text model's settings
+        config = config.section("text_config")
     if "quantization_config" not in config:
         return NO_SCHEME
     own = config.section("quantization_config")
-    method = own.choice("quant_method", _METHODS)
+    # Older versions of ModelOpt name only their algorithm.
+    method = own.choice("quant_method", _METHODS, "modelopt" if "quant_algo" in own else None)
     sections = [own]
     if method == "compressed-tensors":
         own.choice("format", _DENSE_FORMATS, "dense")
