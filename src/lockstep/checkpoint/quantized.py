@@ -5,7 +5,7 @@ they are widened to floats, which each back end narrows in its own way.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -67,7 +67,8 @@ class Quantized:
     def __getitem__(self, rows: slice) -> Tensor:
         levels = np.ascontiguousarray(self.read_levels(rows))
         blocks = np.arange(len(self))[rows] // self.block[0]
-        scales = self.scales.to_floats()[blocks]
+        stored_scales = replace(self.scales, array=self.scales.array[blocks])
+        scales = stored_scales.to_floats()
         if self.is_widened:
             floats = self._finite(self._widen(levels, scales, blocks))
             return Tensor("f32", floats, self.stored.mapping, self.name, is_widened=True)
@@ -75,7 +76,7 @@ class Quantized:
             self._finite(scales * self.factor)
             if scales.min() < 0:
                 raise ModelError(f"the weights are damaged: {self.scales.name} is negative")
-            header = self.scales.array[blocks]
+            header = stored_scales.array
         else:
             fields = [scales, -scales * self._zeros(blocks)] if self.dtype == "q4_1" else [scales]
             units = np.arange(0, self.shape[1], _UNIT) // self.block[1]
@@ -92,8 +93,9 @@ class Quantized:
         return 8 if self.kind == "int4" else 128
 
     def _zeros(self, blocks: NDArray[np.int64]) -> Bytes:
-        middle = np.full(self.scales.array.shape, self._middle, np.uint8)
-        return (self.read_zeros() if self.read_zeros else middle)[blocks]
+        if self.read_zeros:
+            return self.read_zeros()[blocks]
+        return np.full((len(blocks), self.scales.array.shape[1]), self._middle, np.uint8)
 
     def _widen(
         self, levels: Bytes, scales: NDArray[np.float32], blocks: NDArray[np.int64]
