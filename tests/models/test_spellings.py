@@ -91,6 +91,7 @@ def test_granite_4_without_mamba_has_granite_3s_architecture_in_gguf(tmp_path):
         ("nemotron-h", {"time_step_limit": [0.1, 9]}),
         ("nemotron-h", {"hybrid_override_pattern": "M*X", "layers_block_type": None}),
         ("qwen4", {"indexer_compress_ratio": 3}),
+        ("glm4-moe-lite", {"num_attention_heads": 2**24}),
     ],
 )
 def test_what_is_not_built_is_refused_by_name(tiny_model, tmp_path, variant, changes):

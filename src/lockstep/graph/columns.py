@@ -1,6 +1,7 @@
 """Cuts results up and joins them, with one `Take` however often that is done."""
 
 from bisect import bisect_left
+from itertools import accumulate, pairwise
 
 from lockstep.graph.ops import Op, Take
 
@@ -21,7 +22,7 @@ def take(x: Op, *runs: range) -> Op:
 
 def split(x: Op, *widths: int) -> list[Op]:
     """Returns runs of those widths, from the first column on."""
-    return [take(x, range(sum(widths[:i]), sum(widths[: i + 1]))) for i in range(len(widths))]
+    return [take(x, range(*ends)) for ends in pairwise(accumulate(widths, initial=0))]
 
 
 def join(*parts: Op) -> Op:

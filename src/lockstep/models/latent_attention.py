@@ -11,12 +11,14 @@ from lockstep.graph.columns import join, split, take
 from lockstep.graph.ops import Attend, HeadLinear, Norm, Op, Paged, Rope, Rotate, Store
 from lockstep.graph.weights import Matrix, Part, Runs, Vector
 from lockstep.models.blocks import linear
+from lockstep.models.settings import MAX_EXPERTS
 
 _EPSILON = 1e-6  # of the two inner norms, whatever the config gives the others
 
 
 def latent_attention(x: Op, module: str, config: Config, rope: Rope) -> Op:
-    count, rank = config.size("num_attention_heads"), config.size("kv_lora_rank")
+    most = MAX_EXPERTS // config.size("num_hidden_layers")  # like an expert, a head has matrices
+    count, rank = config.size("num_attention_heads", limit=most), config.size("kv_lora_rank")
     plain_size, turned_size = config.size("qk_nope_head_dim"), config.size("qk_rope_head_dim")
     has_bias, size = config.flag("attention_bias", False), turned_size + rank
     config.refuse_null("rope_interleave")
