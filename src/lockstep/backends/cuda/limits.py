@@ -5,10 +5,10 @@ from importlib.util import find_spec
 from lockstep.base.errors import ModelError, OptionError
 from lockstep.base.options import EngineOptions
 from lockstep.graph.graph import Graph
-from lockstep.graph.ops import Attend, Scan
+from lockstep.graph.ops import Attend, Index, Scan
 from lockstep.graph.sharding import check_shardable
 
-MAX_HEAD_SIZE = 512
+MAX_HEAD_SIZE = 576
 MAX_F32_HEAD_SIZE = 256  # a larger one's tiles would not fit the shared memory
 
 
@@ -32,7 +32,7 @@ def check_supported(graph: Graph, options: EngineOptions) -> None:
             "with device cuda, heads that differ by layer need sizes that divide by 16"
         )
     is_f32 = (options.kv_dtype or graph.kv_dtype) == "f32"
-    sizes = [(size, is_f32) for _, size in shapes]
+    sizes = [(op.memory.head_size, is_f32) for op in graph.ops if isinstance(op, Attend | Index)]
     for size, in_f32 in sizes + [(op.shape.key_size, True) for op in graph.all(Scan)]:
         if size > (limit := MAX_F32_HEAD_SIZE if in_f32 else MAX_HEAD_SIZE):
             remark = " in f32" if in_f32 else ""
