@@ -99,3 +99,9 @@ def test_a_hash_that_does_not_fit_the_table_is_refused(folder, name, values, mes
     tiny.edit_weights(folder, lambda x: x.update({f"{MODULE}.{name}": torch.tensor(values)}))
     with pytest.raises(ModelError, match=message):
         LLM(folder)
+
+
+def test_a_table_without_rows_is_refused(folder):
+    tiny.edit_weights(folder, lambda x: x.update({f"{TABLE}.shard_0.weight": torch.tensor(1.0)}))
+    with pytest.raises(ModelError, match="must have rows of"):
+        LLM(folder)

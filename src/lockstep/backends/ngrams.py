@@ -25,6 +25,7 @@ class NgramTable:
         names = (f"{module}.shard_{index}.weight" for index in itertools.count())
         shards = [*itertools.takewhile(tensors.__contains__, names)] or [f"{module}.weight"]
         self._shards = [tensors.get_raw(x, [*FLOATS, "F8_E4M3", *BLOCKS]) for x in shards]
+        self._check_shapes(module)
         self._places = [tensors.place_of(x) for x in self._shards]
         self._first_rows = [*itertools.accumulate(map(len, self._shards), initial=0)]
         self._scale = np.float32(1)
@@ -32,7 +33,7 @@ class NgramTable:
             self._scale = tensors.get(f"{module}.weight_scale", (1,)).to_floats()[0]
         stored = (tensors.get_raw(f"{op.module}.{x}", ["I64"]).array for x in _HASH_TENSORS)
         self._hash = op.hash or NgramHash(*(tuple(x.ravel().tolist()) for x in stored))
-        self._check(module)
+        self._check_hash(module)
 
     def read(self, spans: Iterable[Span]) -> NDArray[np.float32]:
         """Returns a row for each position."""
@@ -62,23 +63,22 @@ class NgramTable:
         for position in range(start, stop):
             mixed, has_ended = tokens[position] * multipliers[0], False
             for back in range(1, op.length):
-                has_ended = (
-                    has_ended or back > position or tokens[position - back] == op.boundary_id
-                )
-                mixed ^= (op.boundary_id if has_ended else tokens[position - back]) * multipliers[
-                    back
-                ]
+                token = op.boundary_id if has_ended or back > position else tokens[position - back]
+                has_ended = token == op.boundary_id
+                mixed ^= token * multipliers[back]
                 heads = range((back - 1) * per_length, back * per_length)
                 rows += [offsets[head] + mixed % sizes[head] for head in heads]
         return rows
 
-    def _check(self, module: str) -> None:
-        op, (multipliers, offsets, sizes) = self._op, self._hash
-        dtype = self._shards[0].dtype
+    def _check_shapes(self, module: str) -> None:
+        op, dtype = self._op, self._shards[0].dtype
         block_weights, block_bytes = BLOCKS.get(dtype.upper(), (1, 1))
         row_shape = (op.head_size / block_weights * block_bytes,)
         if any((x.dtype, x.array.shape[1:]) != (dtype, row_shape) for x in self._shards):
             raise ModelError(f"{module}.weight must have rows of {op.head_size}, all of one type")
+
+    def _check_hash(self, module: str) -> None:
+        op, (multipliers, offsets, sizes) = self._op, self._hash
         if (len(multipliers), len(offsets), len(sizes)) != (op.length, op.num_heads, op.num_heads):
             raise ModelError(f"the hash of {module} does not suit ngram_size and heads_per_ngram")
         pairs = zip(offsets, sizes, strict=True)
