@@ -19,15 +19,17 @@ MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "1.7B")]
 
 
 def lockstep_logprobs(
-    model: str | Path, options: EngineArguments, ids: list[int], vocab_size: int
+    model: str | Path, options: EngineArguments, ids: list[int], shape: torch.Size
 ) -> torch.Tensor:
-    """Row i is the whole distribution of token i + 1. The prefix cache spares most of the work."""
-    rows = torch.empty(len(ids), vocab_size, dtype=torch.float64)
-    params = SamplingParams(max_tokens=1, logprobs=vocab_size)
+    """The whole distribution after each of the last tokens. The prefix cache spares most work."""
+    rows, first = torch.empty(shape, dtype=torch.float64), len(ids) - shape[0]
+    params = SamplingParams(max_tokens=1, logprobs=shape[1])
     with LLM(model, **options) as llm:
-        for start in range(0, len(ids), 16):
+        for start in range(first, len(ids), 16):
             prefixes = [ids[: i + 1] for i in range(start, min(start + 16, len(ids)))]
-            for row, answer in zip(rows[start:], llm.generate(prefixes, params), strict=False):
+            for row, answer in zip(
+                rows[start - first :], llm.generate(prefixes, params), strict=False
+            ):
                 (top,) = answer.top_logprobs
                 row[list(top)] = torch.tensor(list(top.values()), dtype=torch.float64)
     return rows
@@ -37,35 +39,46 @@ def divergence(exact: torch.Tensor, logprobs: torch.Tensor) -> float:
     return float((exact.exp() * (exact - logprobs)).sum(-1).mean())
 
 
+def compare(
+    model: str, options: EngineArguments | None, peer: LlamaCpp, ids: list[int], exact: torch.Tensor
+) -> str:
+    """llama.cpp gets the same type of KV cache."""
+    source, options = (peer.file, {}) if options is None else (model, options)
+    logits = torch.from_numpy(peer.logits(ids, len(exact), options.get("kv_dtype") or "f16"))
+    theirs = divergence(exact, logits.double().log_softmax(-1))
+    their_bytes = sum(tensor.n_bytes for tensor in gguf.GGUFReader(peer.file).tensors)
+    ours = divergence(exact, lockstep_logprobs(source, options, ids, exact.shape))
+    our_bytes = load(source, EngineOptions.parse(options))[1].weight_bytes
+    return f"{ours:.5f} | {theirs:.5f} | {our_bytes / 1e6:.0f} | {their_bytes / 1e6:.0f}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_cpp", type=Path, help="llama.cpp's source, built in build/")
     parser.add_argument("--models", nargs="+", default=MODELS)
-    parser.add_argument("--files", nargs="+", choices=MODES, default=MODES)
+    modes = [mode for own in MODES.values() for mode in own]
+    parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
+    parser.add_argument("--text", type=Path, default=PROSE)
     parser.add_argument("--tokens", type=int, default=768)
+    parser.add_argument("--last", type=int, help="compare only after so many of the last tokens")
     arguments = parser.parse_args()
 
     print("| Model | Weights | Lockstep | llama.cpp | Lockstep's MB | llama.cpp's MB |")
     print("|---|---|--:|--:|--:|--:|")
     for model in arguments.models:
         tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-        ids = tokenizer.encode(PROSE.read_text())[: arguments.tokens]
+        ids = tokenizer.encode(arguments.text.read_text())[: arguments.tokens]
+        count = arguments.last or len(ids)
         with torch.no_grad():
             fp32 = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-            exact = fp32(torch.tensor([ids])).logits[0].double().log_softmax(-1)
+            logits = fp32(torch.tensor([ids]), logits_to_keep=count, use_cache=False).logits
+            exact = logits[0].double().log_softmax(-1)
         del fp32
-        for kind in arguments.files:
-            peer = LlamaCpp(arguments.llama_cpp, model, kind, default_num_threads())
-            theirs = divergence(exact, torch.from_numpy(peer.logits(ids)).double().log_softmax(-1))
-            their_bytes = sum(tensor.n_bytes for tensor in gguf.GGUFReader(peer.file).tensors)
-            for mode, options in MODES[kind].items():
-                source, options = (peer.file, {}) if options is None else (model, options)
-                ours = divergence(exact, lockstep_logprobs(source, options, ids, exact.shape[1]))
-                our_bytes = load(source, EngineOptions.parse(options))[1].weight_bytes
+        for kind, own in MODES.items():
+            for mode in filter(arguments.modes.__contains__, own):
+                peer = LlamaCpp(arguments.llama_cpp, model, kind, default_num_threads())
                 print(
-                    f"| {Path(model).name} | {mode} | {ours:.5f} | {theirs:.5f} "
-                    f"| {our_bytes / 1e6:.0f} | {their_bytes / 1e6:.0f} |",
-                    flush=True,
+                    f"| {Path(model).name} | {mode} | {compare(model, own[mode], peer, ids, exact)} |"
                 )
 
 

@@ -105,16 +105,16 @@ class LlamaCpp:
             *("-np", num_slots, "-c", 256 * num_slots, *settings),
         ]
 
-    def logits(self, token_ids: list[int]) -> NDArray[np.float32]:
-        """A row for each token."""
+    def logits(self, token_ids: list[int], count: int, kv_dtype: str) -> NDArray[np.float32]:
+        """A row for each of the last tokens."""
         program, output = self._programs / "lockstep-logits", self._tree / "build" / "logits.f32"
         run(
             *("c++", "-O2", "-std=c++17", Path(__file__).with_name("llama_logits.cpp")),
             *("-I", self._tree / "include", "-I", self._tree / "ggml" / "include"),
             *("-L", self._programs, f"-Wl,-rpath,{self._programs}", "-lllama", "-o", program),
         )
-        run(program, self.file, self._num_threads, output, *token_ids)
-        logits = np.fromfile(output, np.float32).reshape(len(token_ids), -1)
+        run(program, self.file, self._num_threads, kv_dtype, count, output, *token_ids)
+        logits = np.fromfile(output, np.float32).reshape(count, -1)
         output.unlink()
         return logits
 

@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
@@ -26,10 +27,12 @@ GREEDY = SamplingParams(max_tokens=96, temperature=0, seed=0)
 # So hot that no two tokens come twice in a row.
 RANDOM = SamplingParams(max_tokens=48, temperature=50, seed=0, ignore_eos=True)
 CASES = {
-    "edit": ("prompt lookup, editing a text", "ngram", EDITS, GREEDY),
-    "chat": ("prompt lookup, chat", "ngram", QUESTIONS, GREEDY),
-    "nothing": ("prompt lookup, finding nothing", "ngram", EDITS, RANDOM),
-    "draft": ("the 135M model drafting, chat", SMALL, QUESTIONS, GREEDY),
+    "chat": ("chat", "auto", QUESTIONS, GREEDY),
+    "sampled": ("chat, at temperature 0.7", "auto", QUESTIONS, replace(GREEDY, temperature=0.7)),
+    "edit": ("editing a text", "auto", EDITS, GREEDY),
+    "lookup": ("chat, by lookup alone", "ngram", QUESTIONS, GREEDY),
+    "nothing": ("nothing to look up", "ngram", EDITS, RANDOM),
+    "draft": ("chat, with the 135M model drafting", SMALL, QUESTIONS, GREEDY),
 }
 
 
@@ -45,15 +48,19 @@ def decode(llm: LLM, text: str, params: SamplingParams) -> tuple[float, list[flo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=LARGE)
+    parser.add_argument("--quantize", choices=["q8", "q4"])
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--rounds", type=int, default=1, help="over the prompts")
     arguments = parser.parse_args()
 
     print("| Case | Without | With | Ratio |\n|---|--:|--:|---|")
-    with LLM(arguments.model) as plain:
+    # Without the prefix cache, no answer is looked up in an earlier round's.
+    options = {"quantize": arguments.quantize, "prefix_cache": False, "kv_cache_size": "512M"}
+    with LLM(arguments.model, speculate="off", **options) as plain:
         for label, drafter, texts, params in map(CASES.get, arguments.cases):
             rates = []
-            with LLM(arguments.model, speculate=drafter) as drafting:
+            with LLM(arguments.model, speculate=drafter, **options) as drafting:
+                decode(drafting, PROSE[:200], GREEDY)  # during which the model's copy is built
                 for turn, text in enumerate(texts * arguments.rounds):
                     order = 1 if turn % 2 else -1
                     runs = [decode(llm, text, params) for llm in (plain, drafting)[::order]]

@@ -18,7 +18,11 @@ from lockstep.tools.bench import DECODE_PROMPT_TOKENS, Bench, Result, Run
 # For each of llama.cpp's files, its rivals: options for the original, or None for that file.
 MODES: dict[str, dict[str, EngineArguments | None]] = {
     "bf16": {"bf16": {}, "fp32 activations": {"activations": "f32"}},
-    "Q8_0": {"q8": {"quantize": "q8"}, "Q8_0": None},
+    "Q8_0": {
+        "q8": {"quantize": "q8"},
+        "q8 and its cache": {"quantize": "q8", "kv_dtype": "q8"},
+        "Q8_0": None,
+    },
     "Q4_0": {"q4": {"quantize": "q4"}, "Q4_0": None},
     "Q4_K_M": {"Q4_K_M": None},
 }
@@ -82,7 +86,7 @@ def compare(
     peer_speeds: list[list[float]] = [[] for _ in peers]
     for run in ours.values():
         run()  # the peers warm up too
-    # With two modes the peers run between them, so that they are next to both.
+    # With several modes the peers run among them, so that none is far from them.
     first, *others = benches
     order: list[str | int] = [first, *reversed(range(len(peers))), *others]
     for turn in range(num_rounds):

@@ -195,6 +195,7 @@ void bind_matrix(nb::module_& m) {
                       span_of(columns));
           },
           "runtime"_a, "source"_a, "format"_a, "columns"_a, "factor"_a = 1.0f, Computing())
+      .def("shrink_from", &Matrix::shrink_from, "runtime"_a, "source"_a, Computing())
       .def("fill_apart", fill_apart, "runtime"_a, "levels"_a, "scales"_a, "columns"_a,
            "factor"_a = 1.0f, Computing())
       .def(
@@ -409,6 +410,7 @@ void bind_program(nb::module_& m) {
       .def(nb::init<Runtime&, const std::vector<CacheLayer>&, Format, int, RankGroup*>(),
            "runtime"_a, "layers"_a, "kv_format"_a, "num_pages"_a, "group"_a.none() = nb::none(),
            nb::keep_alive<1, 2>(), nb::keep_alive<1, 6>())
+      .def(nb::init<const Program*>(), "first"_a, nb::keep_alive<1, 2>())
       .def("add_states", &Program::add_states, "num_slots"_a, "slot_floats"_a)
       .def("add_buffer", &Program::add_buffer, "width"_a)
       .def("add_embedding", &Program::add_embedding, "tokens"_a, "first_token"_a, "vocab_size"_a,

@@ -19,6 +19,8 @@ ISAS = _native.available_isas()
 FAST_ISAS = ISAS[1:] or ISAS
 TINY = ["llama", "llama-llama3", "llama-yarn", "gpt2", "neox"]
 OTHERS = [
+    ("llama", "q8 cache"),
+    ("gemma4", "q8 cache"),
     ("mixed.gguf", "stored"),
     ("small-types.gguf", "stored"),
     (tiny.MXFP4, "stored"),

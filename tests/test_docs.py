@@ -178,7 +178,7 @@ def test_the_recipe_for_a_family_agrees_with_transformers(monkeypatch, tmp_path)
     monkeypatch.setitem(all_families(), "exaone4", *recipe("exaone4.py")["FAMILIES"])
     changes = {"model_type": "exaone4", "sliding_window": 9, "sliding_window_pattern": 2}
     folder, ids = tiny.save("llama", tmp_path, changes), tiny.token_ids(0, 50)
-    with LLM(folder, kv_dtype="f32") as llm:
+    with LLM(folder, activations="f32", kv_dtype="f32") as llm:
         (scores,) = llm.score(ids)
     assert oracle.errors(oracle.load(folder), ids, scores.logprobs[1:]).max() < oracle.ROUNDING
 

@@ -15,8 +15,11 @@ from lockstep import LLM, SamplingParams, _native
 from lockstep.api.requests import Conventions, RequestBuilder
 from lockstep.base.options import EngineOptions
 from lockstep.engine.engine import Engine
-from lockstep.engine.speculation.drafters import DraftModel, PromptLookup
+from lockstep.engine.speculation.draft_model import DraftModel
+from lockstep.engine.speculation.lookup import PromptLookup
+from lockstep.engine.speculation.own_copy import OwnCopy
 from lockstep.loading.model import load
+from lockstep.loading.starting import own_copy
 from support import tiny
 from support.bits import ARITHMETIC, bits
 from support.drive import drive, outcome
@@ -30,6 +33,9 @@ MODELS = [
     ("llama", "q8"),
     ("llama", "q4"),
     ("llama", "bf16x2"),
+    ("llama", "q8 cache"),
+    ("gemma4", "q8 cache"),
+    (tiny.MXFP4, "q8 cache"),
     ("mixed.gguf", "stored"),
     ("small-types.gguf", "stored"),
     ("gpt2", "stored"),
@@ -163,6 +169,13 @@ def loaded(tiny_model):
     return load_once
 
 
+@functools.cache
+def copy_of(backend):
+    if copy := own_copy(backend):
+        return copy._replace(build=functools.cache(copy.build), reads=0.05, patience=0)
+    return None
+
+
 # It can only pick among two tokens, so that any model gives prompt lookup its chance.
 REFRAIN = SamplingParams(max_tokens=30, seed=1, temperature=5, logit_bias={5: 100, 6: 100})
 DRAFTED = {
@@ -188,6 +201,7 @@ def test_a_request_gives_the_bits_that_it_gives_alone(loaded, monkeypatch, varia
     @settings(max_examples=40)
     @example(**DRAFTED, drafts="lookup")
     @example(**DRAFTED, drafts="itself")
+    @example(**DRAFTED, drafts="copy")
     @given(
         arrivals=st.lists(st.tuples(st.integers(0, 30), calls), min_size=2, max_size=8),
         isa=st.sampled_from(FAST_ISAS),
@@ -195,15 +209,18 @@ def test_a_request_gives_the_bits_that_it_gives_alone(loaded, monkeypatch, varia
         chunk=st.sampled_from([512, 1, 3, 16, 17, 50]),
         prefix_cache=st.sampled_from([True, True, False]),
         spare_pages=st.sampled_from([0, 2, 6, 200]),
-        drafts=st.sampled_from([None, None, "lookup", "itself"]),
+        drafts=st.sampled_from([None, None, "lookup", "itself", "copy"]),
     )
     def check(arrivals, isa, threads, chunk, prefix_cache, spare_pages, drafts):
         _, backend = loaded(variant, arithmetic, isa, threads)
         timed = [(step, r) for step, call in arrivals for r in requests_for(builder, *call)]
         layout = backend.cache._replace(step_tokens=chunk)
         num_pages = max(pages_needed(request, layout) for _, request in timed) + spare_pages
-        twin = loaded(variant, other)[1] if drafts == "itself" else None
-        drafter = drafts and (DraftModel(twin, tiny.CONTEXT, 0.05) if twin else PromptLookup())
+        drafter = drafts and PromptLookup()
+        if drafts == "itself":
+            drafter = DraftModel(loaded(variant, other)[1], tiny.CONTEXT, 0.05)
+        elif drafts == "copy" and (copy := copy_of(backend)):
+            drafter = OwnCopy(copy)
         engine = Engine(SmallCache(backend, num_pages), chunk, prefix_cache, drafter)
         updates = drive(engine, timed)
         for _, request in timed:
@@ -213,7 +230,7 @@ def test_a_request_gives_the_bits_that_it_gives_alone(loaded, monkeypatch, varia
 
     check()
     assert num_drafted["lookup"] > num_accepted["lookup"] > 0
-    assert num_accepted["itself"] > 0
+    assert num_accepted["itself"] > 0 < num_accepted["copy"]
 
 
 @pytest.mark.parametrize(("variant", "arithmetic"), MODELS)

@@ -31,7 +31,13 @@ PARAMS = SamplingParams(max_tokens=4, seed=7)
 
 @pytest.mark.parametrize("released", ANSWERS, ids=lambda x: "-".join(x["options"].values()))
 def test_each_set_of_settings_keeps_its_bits_and_is_selected_by_its_fingerprint(released):
-    for options in (released["options"], {"expect_fingerprint": released["fingerprint"]}):
+    # The changelog's step, for those who gave neither of the two.
+    given = (
+        released["options"]
+        if "quantize" in released["options"]
+        else {"activations": "f32"} | released["options"]
+    )
+    for options in (given, {"expect_fingerprint": released["fingerprint"]}):
         with LLM(MODEL, **options) as llm:
             (answer,) = llm.generate("The tide", PARAMS)
         for name in ("fingerprint", "token_ids", "logprobs"):

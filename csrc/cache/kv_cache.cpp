@@ -7,6 +7,7 @@
 
 #include "base/require.h"
 #include "cache/transpose.h"
+#include "kernels/elementary.h"
 
 namespace lockstep {
 namespace {
@@ -24,11 +25,52 @@ void write_slot(T* head, int slot, const T* key, const T* value, int size, int p
   write_row(head + (kPageSize + slot) * padded_size, value, size, padded_size);
 }
 
+// Returns the bits of the largest magnitude, which are infinity's or above if any is not finite.
+uint32_t rotate_head(const Kernels& kernels, const float* head, int size, int padded_size,
+                     float* rotated) {
+  write_row(rotated, head, size, padded_size);
+  kernels.hadamard(rotated, padded_size);
+  int32_t largest = 0;
+  for (int d = 0; d < padded_size; ++d) {
+    largest = std::max(largest, static_cast<int32_t>(to_bits(magnitude(rotated[d]))));
+  }
+  return largest;
+}
+
+// A value's scale is a power of two, whose exponent is read off the float's bits as a straight
+// line between whole ones. That falls short of the logarithm by at most 0.087.
+void write_levels(const Kernels& kernels, std::byte* head, int slot, const float* key,
+                  const float* value, int size, int padded_size) {
+  LevelScales& scales = *reinterpret_cast<LevelScales*>(head);
+  float keys[kMaxHeadSize], values[kMaxHeadSize];
+  const BlockRange range(rotate_head(kernels, key, size, padded_size, keys), Format::q8_0);
+  const float largest = from_bits(rotate_head(kernels, value, size, padded_size, values));
+  const float exponent = static_cast<float>(to_bits(largest / 127.0f)) * 0x1p-23f - 126.913f;
+  // Only a score can carry a fault onward.
+  scales.keys[slot] = largest < kInfinity ? range.scale : __builtin_nanf("");
+  scales.value_logs[slot] = larger(-24.0f, smaller(24.0f, exponent));
+  const float inverse = scales.value_inverses[slot] = rough_power_of_two(-scales.value_logs[slot]);
+  uint8_t key_levels[kMaxHeadSize], value_levels[kMaxHeadSize];
+  const auto low_byte = [](float level) {
+    return static_cast<uint8_t>(to_bits(level + kRoundingShift));
+  };
+  for (int d = 0; d < padded_size; ++d) {
+    key_levels[d] = low_byte(nearest_level(keys[d], range.inverse_scale)) ^ 128;
+    value_levels[d] = low_byte(nearest_level(values[d], inverse));
+  }
+  auto* bytes = reinterpret_cast<uint8_t*>(&scales + 1);
+  for (int d = 0; d < padded_size; d += 4)
+    std::memcpy(bytes + d * kPageSize + slot * 4, key_levels + d, 4);
+  bytes += (kPageSize + slot / 4 * 4) * padded_size + slot % 4;
+  for (int d = 0; d < padded_size; ++d) bytes[4 * d] = value_levels[d];
+}
+
 }  // namespace
 
 std::vector<KvCache::PlacedLayer> KvCache::place(const std::vector<CacheLayer>& layers,
                                                  Format format) {
-  require(format == Format::f16 || format == Format::f32, "the KV cache holds f16 or f32");
+  require(format == Format::f16 || format == Format::f32 || format == Format::q8,
+          "the KV cache holds f16, f32 or q8");
   require(!layers.empty(), "the KV cache needs a layer");
   std::vector<PlacedLayer> placed;
   std::map<int, size_t> ends;  // by group
@@ -37,7 +79,10 @@ std::vector<KvCache::PlacedLayer> KvCache::place(const std::vector<CacheLayer>& 
     require(0 < layer.head_size && layer.head_size <= kMaxHeadSize, "unsupported head size");
     require(layer.pool > 0 && kPageSize % layer.pool == 0, "a pool must divide a page");
     const int num_rows = layer.has_values ? 2 * kPageSize : round_up(kPageSize / layer.pool, 2);
-    const size_t head_bytes = num_rows * layer.padded_head_size() * element_bytes(format);
+    require(layer.has_values || format != Format::q8, "q8 needs values");
+    const size_t num_elements = num_rows * layer.padded_head_size(format);
+    const size_t head_bytes = format == Format::q8 ? sizeof(LevelScales) + num_elements
+                                                   : num_elements * element_bytes(format);
     placed.push_back({layer, ends[layer.group], head_bytes});
     ends[layer.group] += layer.num_heads * head_bytes;
   }
@@ -65,7 +110,10 @@ KvCache::KvCache(const std::vector<CacheLayer>& layers, Format format, int num_p
 
 void KvCache::store(const Kernels& kernels, int page, int layer, int kv_head, int slot,
                     const float* key, const float* value) const {
-  const int size = layers_[layer].head_size, padded = layers_[layer].padded_head_size();
+  const int size = layers_[layer].head_size, padded = layers_[layer].padded_head_size(format_);
+  if (format_ == Format::q8) {
+    return write_levels(kernels, head(page, layer, kv_head), slot, key, value, size, padded);
+  }
   const auto write = [&]<class T>(const T* own_key, const T* own_value) {
     if (layers_[layer].has_values) {
       T* target = reinterpret_cast<T*>(head(page, layer, kv_head));
@@ -83,7 +131,7 @@ void KvCache::store(const Kernels& kernels, int page, int layer, int kv_head, in
 void KvCache::unfold(int page, int layer, int kv_head, std::byte* target) const {
   const std::byte* rows[kPageSize];
   for (int slot = 0; slot < kPageSize; ++slot) rows[slot] = key(page, layer, kv_head, slot);
-  transpose(format_, rows, layers_[layer].padded_head_size(), target);
+  transpose(format_, rows, layers_[layer].padded_head_size(format_), target);
   const size_t num_bytes = kPageSize * row_bytes(layer);
   std::memcpy(target + num_bytes, rows[0], num_bytes);
 }
@@ -98,7 +146,11 @@ void KvCache::copy_slots(int page, int layer, int kv_head, int slot, int count, 
     }
   };
   // The usual size, as a constant, makes each copy one move.
-  count* element == 8 ? copy_keys(std::integral_constant<size_t, 8>()) : copy_keys(count * element);
+  if (count * element == 8) {
+    copy_keys(std::integral_constant<size_t, 8>());
+  } else {
+    copy_keys(count * element);
+  }
   std::memcpy(target + (kPageSize + target_slot) * row, source + (kPageSize + slot) * row,
               count * row);
 }

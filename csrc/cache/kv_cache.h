@@ -14,7 +14,9 @@ struct CacheLayer {
   int num_heads, head_size;
   bool has_values = true;  // without them, a page has a row for each key
   int pool = 1;            // such a key may stand for so many tokens
-  int padded_head_size() const { return round_up(head_size, kLanes); }
+  int padded_head_size(Format format) const {
+    return round_up(head_size, format == Format::q8 ? kGroupSize : kLanes);
+  }
 };
 
 // A page holds 16 tokens of all the layers in one group, so memory is touched only as pages are
@@ -40,7 +42,7 @@ class KvCache {
     return head(page, layer, kv_head) + slot / layers_[layer].pool * row_bytes(layer);
   }
   size_t row_bytes(int layer) const {
-    return layers_[layer].padded_head_size() * element_bytes(format_);
+    return layers_[layer].padded_head_size(format_) * element_bytes(format_);
   }
 
   void store(const Kernels& kernels, int page, int layer, int kv_head, int slot, const float* key,

@@ -106,6 +106,10 @@ inline void store_levels(int8_t* p, Ints x) {
       _mm_packs_epi16(_mm256_castsi256_si128(shorts), _mm256_extracti128_si256(shorts, 1)));
 }
 
+inline void store_low_bytes(int8_t* p, Ints x) {
+  store_levels(p, ((x & Ints(255u)) ^ Ints(128u)) + Ints(-128u));  // signed, since that saturates
+}
+
 // Each byte, which is below 16, picks one of the table's.
 inline Ints look_up(const uint8_t* table, Ints x) {
   const __m256i both = _mm256_broadcastsi128_si256(load_128(table));

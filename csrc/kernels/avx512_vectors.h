@@ -96,6 +96,7 @@ inline void pin(Ints& x) { asm volatile("" : "+v"(x.v)); }
 inline void store_levels(int8_t* p, Ints x) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm512_cvtepi32_epi8(x.v));
 }
+inline void store_low_bytes(int8_t* p, Ints x) { store_levels(p, x); }
 
 }  // namespace
 }  // namespace lockstep

@@ -50,6 +50,17 @@ inline T exponential(T x) {
   return select(x < T(-64.0f), T(0.0f), polynomial(r, kSeries) * power_of_two(shifted));
 }
 
+// 2^x for x below 88, within 1e-4, which is plenty for weights that are rounded to 8 bits. It is
+// exact at 0, and constant below -80.
+template <class T>
+inline T rough_power_of_two(T x) {
+  constexpr float kSeries[] = {0.05500893f, 0.24221097f, 0.69328293f, 1.0f};
+  const T clamped = larger(T(-80.0f), x), shifted = clamped + T(kRoundingShift);
+  return polynomial(clamped - (shifted - T(kRoundingShift)), kSeries) * power_of_two(shifted);
+}
+
+constexpr float kLog2E = 1.442695f, kLn2 = 0.6931472f;
+
 // The nearest bf16, ties to even, as both sides of a bf16x2 product take it. Zero below 2^-40, so
 // that no sum is ever denormal: bf16 instructions flush those, and fused multiply-adds do not.
 template <class T>

@@ -13,6 +13,8 @@ constexpr int kMaxTileRows = 16;   // no kernel multiplies more rows at once
 constexpr int kPageSize = kLanes;  // tokens in a KV page
 constexpr int kSplitSize = 256;    // keys that attention reduces from an empty state
 constexpr int kPagesPerSplit = kSplitSize / kPageSize;
+// With a q8 cache a split is longer, since a GPU needs that, and is taken a tile at a time.
+constexpr int kLevelSplitSize = 1024, kKeyTile = 64;
 constexpr int kMaxHeadSize = 576;
 constexpr int kMaxTaps = 16;  // of a convolution
 
@@ -134,6 +136,14 @@ struct Split {
   std::byte* partials;                 // one for each row, partial_bytes(head_size) apart
 };
 
+// A q8 page's head is these, then keys + 128 as [head_size / 4][16][4], and then values as
+// [4][head_size][4]. So four steps of either sum lie side by side. Both are rotated.
+struct LevelScales {
+  float keys[kPageSize];
+  float value_logs[kPageSize];  // a value's scale is two to this power
+  float value_inverses[kPageSize];
+};
+
 // One head of a recurrent layer. Its matrix is strips of 16 columns: [strips][key_size][16].
 struct ScanSizes {
   int key_size;  // padded to a multiple of 16
@@ -152,6 +162,10 @@ struct Kernels {
   void (*finish)(const float* sums, int num_rows, const Epilogue& epilogue);
   // The unscaled Hadamard transform of each 64 values, in place.
   void (*hadamard)(float* values, int count);
+  // Rounds a panel of floats to q8 or q4 at the speed of memory, for drafts, whose bits are free.
+  // It is null in the reference.
+  void (*shrink)(Format from, const std::byte* panel, int depth, const float* input_scales,
+                 Format to, std::byte* shrunk);
 
   void (*normalize)(const float* row, const Norm& norm, float* output);
   // Turns each pair (head[i], head[i + count]) by the angle with cos[i] and sin[i].
@@ -169,6 +183,9 @@ struct Kernels {
   void (*to_halves)(const float* values, int count, uint16_t* halves);
   // Indexed by Format: f32 or f16.
   void (*attend[2])(const Split& split);
+  // For a q8 cache, whose heads are padded to 64. It gives rotated sums, and reads only the pages
+  // of tiles that some row sees.
+  void (*attend_levels)(const Split& split);
   void (*merge)(Partial& state, const Partial& next, int head_size);
 
   float (*maximum)(const float* values, int count);

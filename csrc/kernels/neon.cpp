@@ -180,6 +180,28 @@ inline void add_dot(Ints& sums, const WeightQuad<bits>& weights, const int8_t* l
   }
 }
 
+// Both sides of udot are unsigned, so attention's values gain 128, which `start_weighted` takes
+// off.
+struct ValueQuad {
+  explicit ValueQuad(Ints x) : bytes(x ^ Ints(0x80808080u)) {}
+  Ints bytes;
+};
+inline void store_weights(int8_t* p, Ints x) { store_levels(p, x); }
+inline void add_weighted(Ints& sums, const ValueQuad& values, const int8_t* weights) {
+  uint32_t four;
+  __builtin_memcpy(&four, weights, sizeof four);
+  const uint8x16_t repeated = vreinterpretq_u8_u32(vdupq_n_u32(four));
+  _Pragma("GCC unroll 4") for (int i = 0; i < 4; ++i) {
+    sums.q[i] = vdotq_u32(sums.q[i], vreinterpretq_u8_u32(values.bytes.q[i]), repeated);
+  }
+}
+inline Ints start_weighted(const int8_t* weights) {
+  uint32_t total = 0;
+  for (int i = 0; i < 64; i += 16) total += vaddlvq_u8(vreinterpretq_u8_s8(vld1q_s8(weights + i)));
+  return -128u * total;
+}
+inline Vec end_weighted(Ints sums) { return to_floats(sums); }
+
 #undef EACH_QUARTER
 
 }  // namespace

@@ -119,6 +119,59 @@ void attend(const Split& split) {
   }
 }
 
+// Scores are integer sums, and count in powers of two. A value's scale joins its score, so the
+// best of a tile's keys gets the weight 255. Tiles then join a running softmax from left to right.
+void attend_levels(const Split& split) {
+  const int size = split.head_size;
+  for (int row = 0; row < split.num_rows; ++row) {
+    float rotated[kMaxHeadSize];
+    int8_t query[kMaxHeadSize];
+    hadamard(std::copy_n(split.queries + row * size, size, rotated) - size, size);
+    const float scale = quantize(rotated, size, Format::q8, query) * (split.scale * kLog2E);
+    Partial& partial = partial_at(split.partials, row, size);
+    float* output = values_of(partial);
+    std::fill_n(output, size, 0.0f);
+    float best = -kInfinity, totals[kLanes] = {};
+    for (int begin = split.first_keys[row], end; begin < split.end_keys[row]; begin = end) {
+      end = least(split.end_keys[row], round_up(begin + 1, kKeyTile));
+      const auto scales_of = [&](int key) {
+        return reinterpret_cast<const LevelScales*>(split.pages[key / kPageSize]);
+      };
+      float scores[kKeyTile], tile_totals[kLanes] = {};
+      for (int key = begin; key < end; ++key) {
+        const auto* keys = reinterpret_cast<const uint8_t*>(scales_of(key) + 1);
+        const int slot = key % kPageSize;
+        int32_t dot = 0;
+        for (int d = 0; d < size; ++d)
+          dot += query[d] * (keys[(d / 4 * kPageSize + slot) * 4 + d % 4] - 128);
+        scores[key - begin] = fused(static_cast<float>(dot) * scale, scales_of(key)->keys[slot],
+                                    scales_of(key)->value_logs[slot]);
+      }
+      const float tile_best = maximum(scores, end - begin), new_best = larger(tile_best, best);
+      int32_t sums[kMaxHeadSize] = {};
+      for (int key = begin; key < end; ++key) {
+        const int slot = key % kPageSize;
+        const float weight = rough_power_of_two(scores[key - begin] - tile_best);
+        tile_totals[slot] = fused(weight, scales_of(key)->value_inverses[slot], tile_totals[slot]);
+        const int level = to_bits(fused(weight, 255.0f, kRoundingShift)) & 255;
+        const auto* values = reinterpret_cast<const int8_t*>(scales_of(key) + 1) + kPageSize * size;
+        for (int d = 0; d < size; ++d)
+          sums[d] += level * values[(slot / 4 * size + d) * 4 + slot % 4];
+      }
+      const float kept = rough_power_of_two(best - new_best);
+      const float added = rough_power_of_two(tile_best - new_best);
+      for (int i = 0; i < kLanes; ++i) totals[i] = fused(tile_totals[i], added, totals[i] * kept);
+      for (int d = 0; d < size; ++d) {
+        output[d] = fused(static_cast<float>(sums[d]), added, output[d] * kept);
+      }
+      best = new_best;
+    }
+    RowSum total;
+    for (int i = 0; i < kLanes; ++i) total.add(i, totals[i]);
+    partial = {best * kLn2, total.total() * 255.0f};
+  }
+}
+
 void merge(Partial& state, const Partial& next, int head_size) {
   const float largest = larger(state.maximum, next.maximum);
   const float kept = exponential(state.maximum - largest);
@@ -162,6 +215,7 @@ constexpr Kernels scalar_kernels() {
       .products = {},
       .finish = finish,
       .hadamard = hadamard,
+      .shrink = nullptr,
       .normalize = normalize,
       .rotate = rotate,
       .gate = gate,
@@ -169,6 +223,7 @@ constexpr Kernels scalar_kernels() {
       .scan = scan,
       .to_halves = to_halves,
       .attend = {attend<Format::f32>, attend<Format::f16>},
+      .attend_levels = attend_levels,
       .merge = merge,
       .maximum = maximum,
       .exponentiate = exponentiate,

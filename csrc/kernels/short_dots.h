@@ -82,5 +82,21 @@ inline void add_dot(Ints& sums, const WeightQuad<bits>& weights, const Level<bit
   pin(sums);
 }
 
+// Attention's weights are unsigned, and its values signed. A value is widened in the upper byte of
+// its 16 bits, so the sums are 256 times too large until `end_weighted`.
+struct ValueQuad {
+  explicit ValueQuad(Ints x) : even(x << 8 & Ints(0xff00ff00u)), odd(x & Ints(0xff00ff00u)) {}
+  Ints even, odd;
+};
+inline void store_weights(int16_t* p, Ints x) { store_levels(p, x & Ints(255u)); }
+inline Ints start_weighted(const int16_t*) { return 0u; }
+inline void add_weighted(Ints& sums, const ValueQuad& values, const int16_t* weights) {
+  sums = sums + short_dots(values.even, load_32(weights));
+  pin(sums);
+  sums = sums + short_dots(values.odd, load_32(weights + 2));
+  pin(sums);
+}
+inline Vec end_weighted(Ints sums) { return to_floats(sums) * 0x1p-8f; }
+
 }  // namespace
 }  // namespace lockstep

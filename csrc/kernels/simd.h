@@ -3,10 +3,12 @@
 
 #include "kernels/simd_attention.h"
 #include "kernels/simd_gguf.h"
+#include "kernels/simd_level_attention.h"
 #include "kernels/simd_limits.h"
 #include "kernels/simd_quantize.h"
 #include "kernels/simd_recurrent.h"
 #include "kernels/simd_rotated.h"
+#include "kernels/simd_shrink.h"
 
 namespace lockstep {
 namespace {
@@ -50,6 +52,7 @@ constexpr Kernels simd_kernels() {
       .products = {},
       .finish = finish,
       .hadamard = hadamard,
+      .shrink = shrink,
       .normalize = normalize,
       .rotate = rotate,
       .gate = gate,
@@ -57,6 +60,7 @@ constexpr Kernels simd_kernels() {
       .scan = scan,
       .to_halves = to_halves,
       .attend = {attend<Format::f32>, attend<Format::f16>},
+      .attend_levels = attend_levels,
       .merge = merge,
       .maximum = maximum,
       .exponentiate = exponentiate,

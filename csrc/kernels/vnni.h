@@ -33,5 +33,17 @@ inline void add_dot(Ints& sums, const WeightQuad<bits>& weights, const int8_t* l
   add_byte_dots(sums, weights.bytes, load_32(levels));
 }
 
+// Attention's weights are unsigned, and its values signed.
+struct ValueQuad {
+  explicit ValueQuad(Ints x) : bytes(x) {}
+  Ints bytes;
+};
+inline void store_weights(int8_t* p, Ints x) { store_low_bytes(p, x); }
+inline Ints start_weighted(const int8_t*) { return 0u; }
+inline void add_weighted(Ints& sums, const ValueQuad& values, const int8_t* weights) {
+  add_byte_dots(sums, load_32(weights), values.bytes);
+}
+inline Vec end_weighted(Ints sums) { return to_floats(sums); }
+
 }  // namespace
 }  // namespace lockstep

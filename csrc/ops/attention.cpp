@@ -11,8 +11,15 @@ Attention::Attention(Runtime& runtime, const KvCache& cache)
 
 int Attention::add_layer(AttentionLayer settings, int query_width, int output_width) {
   const CacheLayer& stored = cache_.layer(settings.cache_layer);
-  const AttentionShape shape{settings.num_heads, stored.num_heads,      stored.head_size,
-                             settings.window,    settings.num_selected, settings.pool};
+  const bool has_levels = cache_.format() == Format::q8;
+  const AttentionShape shape{.num_heads = settings.num_heads,
+                             .num_kv_heads = stored.num_heads,
+                             .head_size = stored.head_size,
+                             .padded_head_size = stored.padded_head_size(cache_.format()),
+                             .split_size = has_levels ? kLevelSplitSize : kSplitSize,
+                             .window = settings.window,
+                             .num_selected = settings.num_selected,
+                             .pool = settings.pool};
   const int width = shape.num_heads * shape.head_size;
   require(shape.num_heads > 0 && shape.num_heads % shape.num_kv_heads == 0, "uneven head groups");
   require(width <= query_width && 0 <= settings.first_column &&
@@ -20,7 +27,8 @@ int Attention::add_layer(AttentionLayer settings, int query_width, int output_wi
           "wrong attention width");
   require(settings.window > 0, "a window cannot be empty");
   require(stored.pool == 1 && shape.pool > 0 && kPageSize % shape.pool == 0 &&
-              (!shape.num_selected || (stored.has_values && shape.window == settings.kNoWindow)),
+              (!shape.num_selected ||
+               (stored.has_values && !has_levels && shape.window == settings.kNoWindow)),
           "this layer cannot select keys");
   require(stored.has_values || shape.window == settings.kNoWindow, "a window needs values");
   require(settings.sinks.empty() || std::ssize(settings.sinks) == shape.num_heads,
@@ -28,10 +36,10 @@ int Attention::add_layer(AttentionLayer settings, int query_width, int output_wi
   const size_t max_rows = AttentionPlan::kBlockPositions * shape.queries_per_kv_head();
   const auto grow = [](auto& items, size_t size) { items.resize(std::max(items.size(), size)); };
   for (Scratch& scratch : scratch_) {
-    grow(scratch.queries, max_rows * shape.padded_head_size());
+    grow(scratch.queries, max_rows * shape.padded_head_size);
     grow(scratch.first_keys, max_rows);
     grow(scratch.end_keys, max_rows);
-    const size_t num_bytes = 2 * max_rows * partial_bytes(shape.padded_head_size());
+    const size_t num_bytes = 2 * max_rows * partial_bytes(shape.padded_head_size);
     scratch.partials.reserve(std::max(scratch.partials.num_bytes(), num_bytes));
     if (stored.has_values && !shape.num_selected) continue;
     const size_t split_bytes = 2 * kSplitSize * cache_.row_bytes(settings.cache_layer);
@@ -65,13 +73,14 @@ void Attention::apply(int index, const Rows& queries, const Rows* selection, Row
 }
 
 // Pages that the window has left may be another sequence's by now, so none of them is listed.
-void Attention::list_pages(const Layer& layer, const Task& task, int split,
+void Attention::list_pages(const Layer& layer, const Task& task, int split, int count,
                            const std::byte** pages) const {
   const int first_page = layer.plan.shape.first_key(task.block->start) / kPageSize;
   const int last_page = (task.block->stop - 1) / kPageSize;
   const std::vector<int32_t>& table = task.block->segment->pages[layer.cache_group];
-  for (int i = 0; i < kPagesPerSplit; ++i) {
-    const int index = std::clamp(split * kPagesPerSplit + i, first_page, last_page);
+  for (int i = 0; i < count; ++i) {
+    const int index =
+        std::clamp(split * (layer.plan.shape.split_size / kPageSize) + i, first_page, last_page);
     pages[i] = cache_.head(table[index], layer.cache_layer, task.kv_head);
   }
 }
@@ -110,7 +119,7 @@ void Attention::run_task(const Layer& layer, int index, const Rows& queries, Row
   const Block& block = *task.block;
   Scratch& scratch = scratch_[thread];
   const AttentionShape& shape = layer.plan.shape;
-  const int size = shape.head_size, padded = shape.padded_head_size();
+  const int size = shape.head_size, padded = shape.padded_head_size;
   const int group = shape.queries_per_kv_head(), num_rows = block.num_query_rows;
   for (int row = 0; row < num_rows; ++row) {
     const int head = task.kv_head * group + row % group;
@@ -120,24 +129,30 @@ void Attention::run_task(const Layer& layer, int index, const Rows& queries, Row
   }
 
   const auto attend = [&](int split, std::byte* partials) {
-    const std::byte *pages[kPagesPerSplit], *next_pages[kPagesPerSplit];
+    const std::byte *pages[kLevelSplitSize / kPageSize], *next_pages[kLevelSplitSize / kPageSize];
+    const bool has_levels = cache_.format() == Format::q8;
+    const int origin = split * shape.split_size;
+    const int count =
+        has_levels ? least(kLevelSplitSize, round_up(block.stop - origin, kKeyTile)) / kPageSize
+                   : kPagesPerSplit;
     const bool is_staged =
         shape.selects(block.start) || !cache_.layer(layer.cache_layer).has_values;
     is_staged ? stage_pages(layer, task, split, pages, scratch)
-              : list_pages(layer, task, split, pages);
+              : list_pages(layer, task, split, count, pages);
     if (is_staged) {
-      std::ranges::copy(pages, next_pages);
+      std::copy_n(pages, count, next_pages);
     } else if (task.partials || split + 1 == block.end_split) {
-      list_pages(layer, next_task, next_task.split, next_pages);
+      list_pages(layer, next_task, next_task.split, count, next_pages);
     } else {
-      list_pages(layer, task, split + 1, next_pages);
+      list_pages(layer, task, split + 1, count, next_pages);
     }
     for (int row = 0; row < num_rows; ++row) {
-      const int position = block.start + row / group, origin = split * kSplitSize;
+      const int position = block.start + row / group;
       scratch.first_keys[row] = std::max(0, shape.first_key(position) - origin);
-      scratch.end_keys[row] = least(kSplitSize, shape.end_key(position) - origin);
+      scratch.end_keys[row] = least(shape.split_size, shape.end_key(position) - origin);
     }
-    runtime_.kernels.attend[static_cast<int>(cache_.format())](
+    const Kernels& kernels = runtime_.kernels;
+    (has_levels ? kernels.attend_levels : kernels.attend[index_of(cache_.format())])(
         {scratch.queries.data(), scratch.first_keys.data(), scratch.end_keys.data(), num_rows,
          padded, layer.scale, pages, next_pages, partials});
   };
@@ -154,7 +169,7 @@ void Attention::run_task(const Layer& layer, int index, const Rows& queries, Row
 
 void Attention::merge_rows(const Layer& layer, const Block& block, std::byte* state,
                            std::byte* next) const {
-  const int size = layer.plan.shape.padded_head_size();
+  const int size = layer.plan.shape.padded_head_size;
   for (int row = 0; row < block.num_query_rows; ++row) {
     runtime_.kernels.merge(partial_at(state, row, size), partial_at(next, row, size), size);
   }
@@ -164,12 +179,16 @@ void Attention::write_rows(const Layer& layer, const Task& task, std::byte* stat
                            Rows& output) const {
   const AttentionShape& shape = layer.plan.shape;
   const int size = shape.head_size, group = shape.queries_per_kv_head();
+  // In q8 a whole weight is 255, and the sums are rotated. Doing that again multiplies them by 64.
+  const bool has_levels = cache_.format() == Format::q8;
+  const float unit = has_levels ? 255 : 1;
   for (int row = 0; row < task.block->num_query_rows; ++row) {
-    const Partial& partial = partial_at(state, row, shape.padded_head_size());
+    Partial& partial = partial_at(state, row, shape.padded_head_size);
     const int head = task.kv_head * group + row % group;
     float total = partial.total;
-    if (!layer.sinks.empty()) total += exponential(layer.sinks[head] - partial.maximum);
-    const float inverse = 1.0f / total;
+    if (!layer.sinks.empty()) total += unit * exponential(layer.sinks[head] - partial.maximum);
+    if (has_levels) runtime_.kernels.hadamard(values_of(partial), shape.padded_head_size);
+    const float inverse = 1.0f / (has_levels ? total * kGroupSize : total);
     float* target =
         output.row(task.block->first_row + row / group) + layer.first_column + head * size;
     for (int d = 0; d < size; ++d) target[d] = values_of(partial)[d] * inverse;

@@ -1,7 +1,8 @@
 // Causal attention over paged keys and values, with sliding windows, sinks and selected keys.
 //
-// Keys are reduced in splits of 256 at absolute positions, and splits merge left to right. That is
-// the same recurrence for a prompt token and a generated one, on one thread or on many.
+// Keys are reduced in splits of 256 (1,024 in q8) at absolute positions, and splits merge left to
+// right. That is the same recurrence for a prompt token and a generated one, on one thread or on
+// many.
 #pragma once
 
 #include <deque>
@@ -52,7 +53,8 @@ class Attention {
     Memory partials, pages;
   };
 
-  void list_pages(const Layer& layer, const Task& task, int split, const std::byte** pages) const;
+  void list_pages(const Layer& layer, const Task& task, int split, int count,
+                  const std::byte** pages) const;
   void stage_pages(const Layer& layer, const Task& task, int split, const std::byte** pages,
                    Scratch& scratch) const;
   void run_task(const Layer& layer, int index, const Rows& queries, Rows& output, int thread);

@@ -15,14 +15,14 @@ void AttentionPlan::cut_blocks(std::span<const Segment> segments) {
   int num_rows = 0;
   for (const Segment& segment : segments) {
     for (int start = segment.start; start < segment.stop;) {
-      const int first_split = shape.first_key(start) / kSplitSize;
+      const int first_split = shape.first_key(start) / shape.split_size;
       int stop = least(segment.stop, round_up(start + 1, kBlockPositions));
-      while (shape.first_key(stop - 1) / kSplitSize > first_split) --stop;
+      while (shape.first_key(stop - 1) / shape.split_size > first_split) --stop;
       while (stop > start + 1 && shape.selects(stop - 1)) --stop;
       const int num_query_rows = (stop - start) * shape.queries_per_kv_head();
       blocks.push_back({&segment, num_rows, start, stop, first_split,
-                        ceil_div(shape.end_key(stop - 1), kSplitSize), num_query_rows,
-                        num_query_rows * partial_bytes(shape.padded_head_size())});
+                        ceil_div(shape.end_key(stop - 1), shape.split_size), num_query_rows,
+                        num_query_rows * partial_bytes(shape.padded_head_size)});
       num_rows += stop - start;
       start = stop;
     }

@@ -11,11 +11,10 @@
 namespace lockstep {
 
 struct AttentionShape {
-  int num_heads, num_kv_heads, head_size;
+  int num_heads, num_kv_heads, head_size, padded_head_size, split_size;
   int window;  // a position sees so many keys, its own included
   // If set, it sees only so many groups of `pool` keys and its own unfinished group, closed up.
   int num_selected = 0, pool = 1;
-  int padded_head_size() const { return round_up(head_size, kLanes); }
   int queries_per_kv_head() const { return num_heads / num_kv_heads; }
   int first_key(int position) const { return position < window ? 0 : position + 1 - window; }
   bool selects(int position) const { return num_selected && (position + 1) / pool > num_selected; }

@@ -82,8 +82,9 @@ void Indexer::score(const Block& block, int cache_layer, int num_heads, int firs
     const int page = block.segment->pages[stored.group][position / kPageSize];
     keys[i] = cache_.key(page, cache_layer, 0, position % kPageSize);
   }
+  // The product reads past the keys' width, where the panel keeps the zeros that it began with.
   std::byte* columns = scratch_[thread].panel.data();
-  transpose(cache_.format(), keys, stored.padded_head_size(), columns);
+  transpose(cache_.format(), keys, stored.padded_head_size(cache_.format()), columns);
 
   const Product& product = runtime_.kernels.products[index_of(cache_.format())];
   const int num_rows = (block.stop - block.start) * num_heads;

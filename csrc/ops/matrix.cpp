@@ -151,6 +151,17 @@ void Matrix::fill(Runtime& runtime, const StoredMatrix& source, std::span<const 
   });
 }
 
+void Matrix::shrink_from(Runtime& runtime, const Matrix& source) {
+  require(runtime.kernels.shrink && holds_floats(source.format_) && source.depth_ == depth_ &&
+              source.num_columns_ == num_columns_ &&
+              (format_ == Format::q8 || format_ == Format::q4),
+          "this matrix cannot be shrunk so");
+  runtime.pool.for_each(num_panels(), [&](int index, int) {
+    runtime.kernels.shrink(source.format_, source.panel(index), padded_depth(), input_scales(),
+                           format_, panel(index));
+  });
+}
+
 void Matrix::fill_column(const Kernels& kernels, const StoredMatrix& source, int row_index,
                          int column, float* scratch) {
   const int64_t size = is_gguf(source.format) ? 1 : element_bytes(source.format);

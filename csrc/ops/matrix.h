@@ -32,6 +32,8 @@ class Matrix {
   // Row i of `source` becomes column columns[i], if that is not negative. It is copied, unless
   // the format is rotated.
   void fill(Runtime& runtime, const StoredMatrix& source, std::span<const int32_t> columns);
+  // Fills it, if it is q8 or q4, with roughly the weights of a matrix of floats; see Kernels.
+  void shrink_from(Runtime& runtime, const Matrix& source);
   // Writes padded_depth() floats: an embedding lookup.
   void read_column(const Kernels& kernels, int column, float* output) const;
 

@@ -22,8 +22,15 @@ Program::Program(Runtime& runtime, const std::vector<CacheLayer>& layers, Format
                  int num_pages, RankGroup* group)
     : runtime_(runtime),
       group_(group),
-      cache_(layers, kv_format, num_pages),
+      memory_(std::make_shared<std::pair<KvCache, StatePool>>(KvCache(layers, kv_format, num_pages),
+                                                              StatePool())),
       all_rows_(runtime, cache_) {}
+
+Program::Program(const Program* first)
+    : runtime_(first->runtime_),
+      group_(first->group_),
+      memory_(first->memory_),
+      all_rows_(runtime_, cache_) {}
 
 int Program::add_buffer(int width) {
   require(width > 0, "a buffer cannot be empty");

@@ -4,6 +4,7 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <utility>
 
@@ -30,6 +31,8 @@ class Program {
 
   Program(Runtime& runtime, const std::vector<CacheLayer>& layers, Format kv_format, int num_pages,
           RankGroup* group = nullptr);
+  // A second program on the threads, the pages and the states of the first.
+  explicit Program(const Program* first);
 
   // Comes before any recurrent layer is added.
   void add_states(int num_slots, size_t slot_floats) { states_ = {num_slots, slot_floats}; }
@@ -122,8 +125,9 @@ class Program {
 
   Runtime& runtime_;
   RankGroup* group_;
-  KvCache cache_;
-  StatePool states_;
+  std::shared_ptr<std::pair<KvCache, StatePool>> memory_;
+  KvCache& cache_ = memory_->first;
+  StatePool& states_ = memory_->second;
   Attending all_rows_;
   std::optional<Attending> selected_rows_;
   std::deque<Rows> buffers_;  // a deque, since ops hold references

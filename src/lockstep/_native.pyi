@@ -3,7 +3,7 @@
 import enum
 from array import array
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -102,6 +102,7 @@ class Matrix:
         columns: _Ids,
         factor: float = 1,
     ) -> None: ...
+    def shrink_from(self, runtime: Runtime, source: Matrix) -> None: ...
     def read_column(self, runtime: Runtime, column: int) -> list[float]: ...
     def multiply(self, runtime: Runtime, rows: _Floats) -> list[float]: ...
 
@@ -229,6 +230,9 @@ class Piece:
     def __init__(self, input: int, first_column: int, step: int, count: int) -> None: ...
 
 class Program:
+    @overload
+    def __init__(self, first: Program) -> None: ...
+    @overload
     def __init__(
         self,
         runtime: Runtime,

@@ -3,7 +3,6 @@
 import math
 
 import pytest
-import torch
 
 from lockstep import LLM, GenerationError, ModelError, OptionError, RequestError, SamplingParams
 from support import tiny
@@ -48,7 +47,7 @@ def shard_named(name):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (config(model_type="mamba"), "smollm3, not 'mamba'"),
+        (config(model_type="mamba"), "does not run model_type 'mamba'"),
         (config(rope_scaling={"type": "dynamic", "factor": 2}), "yarn, longrope, not 'dynamic'"),
         (config(rope_parameters={"rope_type": "mrope"}), "rope_type in config.json must be"),
         (config(rope_parameters={"rope_type": "linear"}), "config.json lacks factor"),
@@ -64,7 +63,7 @@ def shard_named(name):
         (config(head_dim=578), "head size is 578; the limit is 576"),
         (config(head_dim=2**20), "RoPE cannot turn 1048576"),
         (config(hidden_size=60000, intermediate_size=2**24), "TiB of memory, and"),
-        (config(quantization_config={"quant_method": "hqq"}), "quant_method.*not 'hqq'"),
+        (config(quantization_config={"quant_method": "hqq"}), "mxfp4, not 'hqq'"),
         (config(eos_token_id="2"), "eos_token_id in config.json must be an integer"),
         (rewrite("config.json", lambda data: data[:-9]), "config.json is not valid JSON"),
         (rewrite("config.json", lambda data: b"[]"), "must hold a JSON object"),
@@ -73,7 +72,10 @@ def shard_named(name):
         (rewrite("model.safetensors", lambda data: data[:100]), "model.safetensors is truncated"),
         (rewrite("model.safetensors", lambda data: b""), "model.safetensors is empty"),
         (rewrite("tokenizer.json", lambda data: data[:500]), "tokenizer.json is damaged"),
-        (weights(lambda t: t.update({"lm_head.weight": torch.ones(1).char()})), "stored as I8"),
+        (
+            weights(lambda t: t.update({"lm_head.weight": t["lm_head.weight"].char()})),
+            "stored as I8",
+        ),
         (remove("config.json"), "has no config.json"),
         (remove("model.safetensors"), "pickle files are never loaded"),
         (remove("tokenizer.json"), "neither tokenizer.json nor tokenizer.model"),

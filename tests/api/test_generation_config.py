@@ -66,7 +66,7 @@ CHANGES = {
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_default_gives_the_tokens_of_transformers(model_copy, llm, usual, name):
     with_config(model_copy, **{"max_new_tokens": 12} | CHANGES[name](usual))
-    with LLM(model_copy, kv_dtype="f32") as changed:
+    with LLM(model_copy, activations="f32", kv_dtype="f32") as changed:
         (answer,) = changed.generate(PROMPT, GREEDY)
     theirs = oracle.load(model_copy).generate(oracle.torch.tensor([PROMPT]), do_sample=False)
     assert usual != answer.token_ids == theirs[0, len(PROMPT) :].tolist()

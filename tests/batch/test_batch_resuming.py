@@ -139,7 +139,7 @@ def test_an_output_of_other_settings_is_refused(batch, tiny_model, size):
     batch.refuses(f"its date is {DATE}, and this one is 2020-01-01", date="2020-01-01")
     batch.refuses("its model is .*, and this one is other", served_model_name="other")
     batch.refuses("its max_context is 700, and this one is 600", max_context=600)
-    batch.refuses("with --activations f32 --kv-dtype f16, so leave out --kv-d", kv_dtype="f32")
+    batch.refuses("with --activations bf16 --kv-dtype f16, so leave out --kv-d", kv_dtype="f32")
     batch.model = tiny_model("gpt2")
     batch.refuses("cannot go on with .* they differ in the config and the weights")
 

@@ -62,8 +62,9 @@ def test_a_file_gives_the_bits_of_its_checkpoint(tiny_model, write, variant):
 
 
 def test_llama_3s_divisors_give_its_rope(tiny_model, write):
-    expected = scores(tiny_model("llama-llama3"), kv_dtype="f32")
-    assert scores(write("llama-llama3"), kv_dtype="f32") == pytest.approx(expected, abs=ROUNDING)
+    options = {"activations": "f32", "kv_dtype": "f32"}
+    expected = scores(tiny_model("llama-llama3"), **options)
+    assert scores(write("llama-llama3"), **options) == pytest.approx(expected, abs=ROUNDING)
 
 
 @pytest.mark.parametrize(

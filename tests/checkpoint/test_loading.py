@@ -29,17 +29,26 @@ def test_shards_give_the_same_bits(tiny_model, tmp_path):
     assert scores_of(tmp_path) == scores_of(tiny_model("llama"))
 
 
-@pytest.mark.parametrize("quantize", [None, "q8"])
+@pytest.mark.parametrize("options", [{"activations": "f32"}, {"quantize": "q8"}], ids=["f32", "q8"])
 @pytest.mark.parametrize("variant", ["llama", "neox", "gpt2-rescaled"])
 @pytest.mark.parametrize("widened", ["", "k_proj", "up_proj"])
 def test_weights_widened_to_fp32_give_the_same_bits(
-    tiny_model, tmp_path, variant, quantize, widened
+    tiny_model, tmp_path, variant, options, widened
 ):
     folder = tiny.copy(tiny_model(variant), tmp_path / "model")
     tiny.edit_weights(
         folder, lambda t: t.update({k: v.float() for k, v in t.items() if widened in k})
     )
-    assert scores_of(folder, quantize=quantize) == scores_of(tiny_model(variant), quantize=quantize)
+    assert scores_of(folder, **options) == scores_of(tiny_model(variant), **options)
+
+
+@pytest.mark.parametrize(
+    ("variant", "activations"), [("llama", "bf16"), ("neox", "f32"), ("mixed.gguf", "f32")]
+)
+def test_only_bf16_weights_get_bf16_activations_by_default(tiny_model, variant, activations):
+    model = tiny_model(variant)
+    assert fingerprint_of(model) == fingerprint_of(model, activations=activations)
+    assert scores_of(model) == scores_of(model, activations=activations)
 
 
 @pytest.mark.parametrize("variant", ["llama", "llama-linear", "llama-llama3", "llama-yarn", "neox"])
@@ -194,7 +203,8 @@ def test_the_fingerprint_follows_whatever_changes_the_bits(model_copy):
             {"quantize": "q8"},
             {"quantize": "q4"},
             {"kv_dtype": "f32"},
-            {"activations": "bf16"},
+            {"kv_dtype": "q8"},
+            {"activations": "f32"},
         )
     ]
     for change in [

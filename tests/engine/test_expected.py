@@ -9,7 +9,7 @@ from lockstep import SamplingParams
 from lockstep.api.requests import RequestBuilder
 from lockstep.base.options import EngineOptions
 from lockstep.engine.engine import Engine
-from lockstep.engine.speculation.drafters import PromptLookup
+from lockstep.engine.speculation.lookup import PromptLookup
 from lockstep.loading.model import load
 from support.bits import bits
 from support.drive import drive, outcome

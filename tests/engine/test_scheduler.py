@@ -12,7 +12,8 @@ from lockstep.engine.memory.layout import CacheLayout
 from lockstep.engine.memory.states import MAX_UNCOMMITTED
 from lockstep.engine.plan import Costs
 from lockstep.engine.request import BeamSettings, Request, Sampling, TokenScore
-from lockstep.engine.speculation.drafters import DraftModel, PromptLookup
+from lockstep.engine.speculation.draft_model import DraftModel
+from lockstep.engine.speculation.lookup import PromptLookup
 from support.drive import drive, outcome
 
 PAGE = 4

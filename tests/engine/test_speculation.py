@@ -6,11 +6,13 @@ import random
 import pytest
 
 from lockstep import LLM, OptionError, SamplingParams
-from lockstep.api.requests import RequestBuilder
+from lockstep.api.requests import Conventions, RequestBuilder
 from lockstep.backends.cpu.backend import CpuBackend
+from lockstep.backends.cpu.draft_copy import DraftCopy
 from lockstep.base.options import EngineOptions
 from lockstep.engine.engine import Engine
-from lockstep.engine.speculation.drafters import DraftModel
+from lockstep.engine.speculation.draft_model import DraftModel
+from lockstep.engine.speculation.lookup import PromptLookup
 from lockstep.engine.speculation.policy import Guess
 from lockstep.loading.model import load
 from support import oracle, tiny
@@ -23,15 +25,16 @@ LONG = {"max_tokens": 120, "ignore_eos": True, "seed": 1}
 class Oracle:
     """Knows one answer, and is right about the given share of its tokens."""
 
-    round_cost = 0.0
-
     def __init__(self, tokens, accuracy=1.0):
         self._tokens, self._accuracy, self._random = tokens, accuracy, random.Random(0)
 
-    def begin(self, plan, drafts):
-        return self.guess(drafts)
+    def begin(self, plan, drafts, affords):
+        return self.guess(drafts, affords)
 
-    def guess(self, drafts):
+    def remember(self, job):
+        pass
+
+    def guess(self, drafts, affords):
         places = (len(draft.segment.tokens) + len(draft.token_ids) for draft in drafts)
         right = [self._tokens[place] if place < len(self._tokens) else 9 for place in places]
         return [Guess(id if self._random.random() < self._accuracy else 404, 0.95) for id in right]
@@ -130,11 +133,71 @@ def test_both_kv_caches_must_fit(tiny_model, monkeypatch):
 def test_prompt_lookup_copies_a_text_in_few_steps():
     text = "The ferry left the quay at seven, with forty passengers and a cargo of salt.\n"
     params = SamplingParams(max_tokens=40, temperature=0, logprobs=1, seed=0)
-    with LLM(oracle.SMOLLM) as plain, LLM(oracle.SMOLLM, speculate="ngram") as drafting:
+    with (
+        LLM(oracle.SMOLLM, speculate="off") as plain,
+        LLM(oracle.SMOLLM, speculate="ngram") as drafting,
+    ):
         pieces = list(drafting.stream(text * 3, params))
         assert bits(drafting.generate(text * 3, params)) == bits(plain.generate(text * 3, params))
         assert drafting.fingerprint == plain.fingerprint
     assert len(pieces) < 10
+
+
+def count_steps(llm, prompt, params):
+    return len(list(llm.stream(prompt, params)))
+
+
+@pytest.mark.parametrize(
+    ("prefix_cache", "salt", "is_found"),
+    [(True, "a", True), (True, "b", False), (False, "a", False)],
+)
+def test_lookup_finds_only_the_callers_own_earlier_answers(loaded, prefix_cache, salt, is_found):
+    builder, engine = (
+        RequestBuilder(loaded[0]),
+        Engine(loaded[1], 512, prefix_cache, PromptLookup()),
+    )
+    steps = []
+    for own in ("a", salt):
+        conventions = Conventions(cache_salt=own.encode())
+        (request,) = builder.choices([5, 6, 7], SamplingParams(**LONG), conventions)
+        steps.append(len(drive(engine, [(0, request)])[request.id]))
+    assert steps[0] > 100
+    assert steps[1] < 30 if is_found else steps[1] > 100
+
+
+def test_lookup_forgets_the_oldest_answers(tiny_model, monkeypatch):
+    monkeypatch.setattr("lockstep.engine.speculation.lookup._REMEMBERED_TOKENS", 200)
+    with LLM(tiny_model("llama")) as llm:
+        steps = [count_steps(llm, [5, 6, id], SamplingParams(**LONG)) for id in (7, 8, 8, 7)]
+    assert [count < 30 for count in steps] == [False, False, True, False]
+
+
+def test_by_default_a_copy_of_the_model_drafts_once_an_answer_is_long(monkeypatch):
+    builds, build = [], DraftCopy.build
+    monkeypatch.setattr(DraftCopy, "build", lambda copy: builds.append(1) or build(copy))
+    params = SamplingParams(max_tokens=80, temperature=0.7, logprobs=1, seed=0, ignore_eos=True)
+    with LLM(oracle.SMOLLM, prefix_cache=False) as llm:
+        llm.generate("Why is the sky blue?", SamplingParams(max_tokens=20))
+        llm.generate(["Why is the sky blue?"] * 4, params)
+        assert not builds
+        answers = llm.generate("Why is the sea salty?", params)
+        assert builds == [1]
+        assert count_steps(llm, "Why is the sea salty?", params) < 50
+    with LLM(oracle.SMOLLM, speculate="off") as plain:
+        assert bits(plain.generate("Why is the sea salty?", params)) == bits(answers)
+
+
+def test_without_memory_for_the_copy_the_answer_goes_on(llm, tiny_model, monkeypatch):
+    params = SamplingParams(**LONG)
+    with LLM(tiny_model("llama"), speculate="self") as drafting:
+        monkeypatch.setattr("lockstep.base.machine.available_memory", lambda: 0)
+        monkeypatch.delattr(DraftCopy, "build")
+        assert bits(drafting.generate([5], params)) == bits(llm.generate([5], params))
+
+
+def test_a_quantised_model_has_no_copy(tiny_model):
+    with pytest.raises(OptionError, match="speculate self needs weights in floats"):
+        LLM(tiny_model("llama"), speculate="self", quantize="q8")
 
 
 def test_a_draft_model_with_a_short_context_stops_drafting_there(llm, tiny_model, model_copy):

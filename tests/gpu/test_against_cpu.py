@@ -57,7 +57,7 @@ def scores(model, **options):
 def test_in_fp32_only_the_order_of_sums_differs(small_model, variant):
     model = small_model(variant, "float32")
     ours = scores(model, **on_gpu(kv_dtype="f32"))
-    assert np.abs(ours - scores(model, kv_dtype="f32")).max() < ROUNDING
+    assert np.abs(ours - scores(model, activations="f32", kv_dtype="f32")).max() < ROUNDING
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_in_fp32_only_the_order_of_sums_differs(small_model, variant):
 )
 def test_16_bit_inputs_cost_what_their_precision_implies(small_model, variant, dtype, precision):
     model = small_model(variant, dtype)
-    errors = np.abs(scores(model, **on_gpu()) - scores(model))
+    errors = np.abs(scores(model, **on_gpu()) - scores(model, activations="f32"))
     # Each of nine products adds about that relative error, to logits that spread over less than 1.
     assert precision / 20 < errors.mean() < precision * 3
 
@@ -87,7 +87,7 @@ def test_a_product_may_read_the_residual_stream_itself(tmp_path, monkeypatch):
     monkeypatch.setitem(all_families(), "exaone4", *manual.recipe("exaone4.py")["FAMILIES"])
     changes = {"model_type": "exaone4", "hidden_size": 48, "sliding_window": 9}
     model = tiny.save("llama", tmp_path, changes | {"sliding_window_pattern": 2})
-    errors = np.abs(scores(model, **on_gpu()) - scores(model))
+    errors = np.abs(scores(model, **on_gpu()) - scores(model, activations="f32"))
     assert 2**-8 / 20 < errors.mean() < 2**-8 * 3  # as above
 
 

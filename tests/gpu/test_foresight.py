@@ -10,7 +10,7 @@ from lockstep.backends.cuda.batch import PAGE_SIZE
 from lockstep.backends.cuda.foresight import Foresight
 from lockstep.base.options import EngineOptions
 from lockstep.engine.engine import Engine
-from lockstep.engine.speculation.drafters import PromptLookup
+from lockstep.engine.speculation.lookup import PromptLookup
 from lockstep.loading.model import load
 from support import tiny
 from support.drive import drive

@@ -23,7 +23,7 @@ from lockstep.base.options import EngineOptions
 from lockstep.engine.engine import Engine
 from lockstep.engine.limits import EXTRA_PLACES, MAX_RUNNING
 from lockstep.engine.plan import Plan, Segment
-from lockstep.engine.speculation.drafters import DraftModel
+from lockstep.engine.speculation.draft_model import DraftModel
 from lockstep.loading.model import load
 from support import command, gpu, gpu_models, tiny
 from support.bits import bits

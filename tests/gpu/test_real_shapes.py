@@ -59,10 +59,13 @@ class Knowing:
     def __init__(self, tokens):
         self._tokens = tokens
 
-    def begin(self, plan, drafts):
-        return self.guess(drafts)
+    def begin(self, plan, drafts, affords):
+        return self.guess(drafts, affords)
 
-    def guess(self, drafts):
+    def remember(self, job):
+        pass
+
+    def guess(self, drafts, affords):
         places = (len(draft.segment.tokens) + len(draft.token_ids) for draft in drafts)
         return [
             Guess(self._tokens[i] if i % 5 and i < len(self._tokens) else 3, 0.9) for i in places

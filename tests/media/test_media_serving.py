@@ -84,7 +84,7 @@ def test_a_worker_and_its_ranks_give_commavq_video_by_the_frame(tmp_path):
     codes = np.random.RandomState(0).randint(0, MARKER, 128).tolist()
     prompt = [MARKER, *codes, MARKER, 7]
     options = {"max_tokens": 300, "seed": 2, "logit_bias": {tiny.EOS: 4}}
-    with LLM(folder, kv_dtype="f32") as llm:
+    with LLM(folder, activations="f32", kv_dtype="f32") as llm:
         (answer,) = llm.generate(prompt, SamplingParams(**options))
         runs = llm.runs(answer.token_ids, after=prompt)
     assert [(kind, len(ids)) for kind, ids in runs] == [("video", n) for n in (127, 129, 44)]

@@ -129,7 +129,7 @@ def changed(config, path, value):
 
 
 def ours(folder):
-    with LLM(folder, kv_dtype="f32", kv_cache_size="1MiB") as llm:
+    with LLM(folder, activations="f32", kv_dtype="f32", kv_cache_size="1MiB") as llm:
         return llm.score(IDS)[0].logprobs[1:]
 
 

@@ -11,7 +11,7 @@ from support.oracle import ROUNDING
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
 def test_logprobs_match(tiny_model, variant):
     ids = tiny.token_ids(0, 600)  # three attention splits
-    with LLM(tiny_model(variant), kv_dtype="f32") as llm:
+    with LLM(tiny_model(variant), activations="f32", kv_dtype="f32") as llm:
         (scores,) = llm.score(ids, logprobs=3)
     theirs = oracle.load(tiny_model(variant))
     assert oracle.errors(theirs, ids, scores.logprobs[1:]).max() < ROUNDING
@@ -25,7 +25,11 @@ def test_logprobs_match(tiny_model, variant):
     [
         (variant, options, precision)
         for variant in ["llama", "llama-tied-biased", "gpt2", "neox"]
-        for options, precision in [({"kv_dtype": "f16"}, 2**-11), ({"quantize": "q8"}, 2**-7)]
+        for options, precision in [
+            ({"activations": "f32", "kv_dtype": "f16"}, 2**-11),
+            ({"quantize": "q8"}, 2**-7),
+            ({"activations": "f32", "kv_dtype": "q8"}, 2**-7),
+        ]
     ]
     + [(variant, {"quantize": "q4"}, 2**-4) for variant in ["llama", "gpt2", "neox"]]
     + [(variant, {"activations": "bf16"}, 2**-9) for variant in ["llama", "gpt2-rescaled"]],
@@ -44,7 +48,7 @@ def test_narrower_types_cost_what_their_precision_implies(tiny_model, variant, o
 def test_beams_match_for_many_prompts_at_once(tiny_model, width, length_penalty):
     stop_ids = list(range(0, 400, 10))  # enough that beams end at all lengths
     prompts = [tiny.token_ids(seed, 5 + 11 * seed) for seed in range(4)]
-    with LLM(tiny_model("llama"), kv_dtype="f32") as llm:
+    with LLM(tiny_model("llama"), activations="f32", kv_dtype="f32") as llm:
         beams = llm.beam_search(
             prompts, width, max_tokens=20, length_penalty=length_penalty, stop_token_ids=stop_ids
         )

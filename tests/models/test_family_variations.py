@@ -18,7 +18,9 @@ IDS = tiny.token_ids(0, 300)
 
 
 def scores(model, ids=IDS, **options):
-    with LLM(model, **options) as llm:
+    with LLM(
+        model, **options if "quantize" in options else {"activations": "f32"} | options
+    ) as llm:
         return llm.score(ids)[0].logprobs[1:]
 
 
@@ -68,7 +70,7 @@ def test_experts_in_mxfp4_stay_packed(tiny_model):
 @pytest.mark.parametrize("length", [127, 129, 300])
 def test_gpt_oss_generates_as_its_reference_on_both_sides_of_the_window(tiny_model, length):
     params = SamplingParams(max_tokens=4, seed=1, ignore_eos=True)
-    with LLM(tiny_model("gpt-oss"), kv_dtype="f32") as llm:
+    with LLM(tiny_model("gpt-oss"), activations="f32", kv_dtype="f32") as llm:
         (answer,) = llm.generate(IDS[:length], params)
     ids = IDS[:length] + answer.token_ids
     assert oracle.errors(oracle.load(tiny_model("gpt-oss")), ids, answer.logprobs).max() < ROUNDING

@@ -115,13 +115,15 @@ def save(model_copy, monkeypatch):
 def test_layers_may_differ_in_shape_and_read_each_others_pages(save):
     folder, graph, weights = save(unusual)
     prompts = [tiny.token_ids(seed, 300) for seed in range(3)]
-    with LLM(folder, kv_dtype="f32") as llm:
+    with LLM(folder, activations="f32", kv_dtype="f32") as llm:
         scores = llm.score(prompts)
     for ids, ours in zip(prompts, scores, strict=True):
         expected = interpret(graph, weights, ids).log_softmax(-1)[range(299), ids[1:]]
         assert ours.logprobs[1:] == pytest.approx(expected.tolist(), abs=ROUNDING)
     # So few pages that each serves both shapes in turn.
-    with LLM(folder, kv_dtype="f32", kv_cache_size="160KiB", max_batch_tokens=7) as llm:
+    with LLM(
+        folder, activations="f32", kv_dtype="f32", kv_cache_size="160KiB", max_batch_tokens=7
+    ) as llm:
         assert llm.max_context < 400
         assert bits(llm.score(prompts)) == bits(scores)
 

@@ -9,7 +9,7 @@ from lockstep import LLM, SamplingParams
 from lockstep.api.requests import RequestBuilder
 from lockstep.base.options import EngineOptions
 from lockstep.engine.engine import Engine
-from lockstep.engine.speculation.drafters import DraftModel
+from lockstep.engine.speculation.draft_model import DraftModel
 from lockstep.integrations.gpt_oss import setup_model
 from lockstep.loading.model import load
 from support import oracle, tiny, tiny_gguf
@@ -30,7 +30,7 @@ def folder(tiny_model):
 
 @pytest.mark.parametrize("length", [20, SHORT - 5, SHORT, SHORT + 1])
 def test_each_token_is_as_transformers_generates_it(folder, length):
-    with LLM(folder, kv_dtype="f32") as llm:
+    with LLM(folder, activations="f32", kv_dtype="f32") as llm:
         (answer,) = llm.generate(IDS[:length], GREEDY)
     prompt = torch.tensor([IDS[:length]])
     theirs = oracle.load(folder).generate(
@@ -48,7 +48,7 @@ def test_each_token_is_as_transformers_generates_it(folder, length):
 
 def test_beams_cross_the_switch_as_in_transformers(folder):
     prompt = IDS[: SHORT - 3]
-    with LLM(folder, kv_dtype="f32") as llm:
+    with LLM(folder, activations="f32", kv_dtype="f32") as llm:
         beams = llm.beam_search(prompt, 3, max_tokens=8)
     expected = oracle.beams(oracle.load(folder), prompt, 3, 8, 1.0, [tiny.EOS])
     assert [beam.token_ids for beam in beams] == [ids for ids, _ in expected]

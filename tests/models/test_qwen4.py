@@ -28,7 +28,7 @@ def take_table(tensors):
 
 def test_an_n_gram_does_not_reach_past_an_end_of_text(folder):
     ids = [*IDS[:9], tiny.EOS, *IDS[:5], tiny.EOS, tiny.EOS, 7, tiny.EOS, *IDS[:5]]
-    with LLM(folder, kv_dtype="f32", max_batch_tokens=3) as llm:
+    with LLM(folder, activations="f32", kv_dtype="f32", max_batch_tokens=3) as llm:
         ours = llm.score(ids)[0].logprobs[1:]
     assert oracle.errors(oracle.load(folder), ids, ours).max() < ROUNDING
 
@@ -78,7 +78,7 @@ def test_the_table_takes_no_memory_and_a_change_to_it_is_an_error(folder):
     (folder / "model.safetensors").rename(folder / "rest.safetensors")
     files = {"a": "rest.safetensors", "b": "table.safetensors"}
     tiny.edit_json(folder / "model.safetensors.index.json", weight_map=files)
-    with LLM(folder, kv_dtype="f32") as llm:
+    with LLM(folder, activations="f32", kv_dtype="f32") as llm:
         assert llm.score(IDS)[0].logprobs[1:] == expected
         mapping = Path("/proc/self/smaps").read_text().partition(f"{folder}/table.")[2]
         assert int(mapping.partition("Rss:")[2].split()[0]) < 4096  # KiB, of 36 MiB

@@ -14,7 +14,7 @@ from support import oracle
 from support.bits import bits
 from support.tiny import PROSE
 
-# The project's bound on the mean error at the default KV type.
+# The project's bound on the mean error with fp32 activations and the default KV type.
 MEAN_ERROR = 0.003
 # Two tokens this close may swap. An fp16 KV cache moves one logprob by up to 0.01, and both move.
 NEAR_TIE = 0.02
@@ -28,7 +28,7 @@ def name(request):
 
 @pytest.fixture(scope="module")
 def ours(name):
-    with LLM(name) as llm:
+    with LLM(name, activations="f32") as llm:
         yield llm
 
 
@@ -59,6 +59,16 @@ def test_logprobs_of_500_tokens_of_prose(ours, ids, errors_of):
     print(f"mean {errors.mean():.5f}, largest {errors.max():.5f}")
     assert len(errors) == 500
     assert errors.mean() < MEAN_ERROR
+
+
+def test_the_default_is_nearer_to_fp32_than_transformers_in_bf16():
+    with LLM(oracle.SMOLLM) as llm:
+        ids = llm.tokenize(PROSE)[:129]
+        ours = llm.score(ids)[0].logprobs[1:]
+    exact = oracle.load(oracle.SMOLLM)
+    narrow = transformers.AutoModelForCausalLM.from_pretrained(oracle.SMOLLM, dtype=torch.bfloat16)
+    theirs = oracle.scores(narrow, ids)
+    assert oracle.errors(exact, ids, ours).mean() < oracle.errors(exact, ids, theirs).mean()
 
 
 def test_greedy_tokens_are_the_oracles_best_but_for_near_ties(ours, theirs, tokenizer):

@@ -211,6 +211,36 @@ class Model {
   std::deque<Memory> storage_;
 };
 
+// Attention over a q8 cache, with two sizes of head, past the end of its first split.
+uint64_t digest_levels(const Kernels& kernels, uint64_t hash) {
+  Runtime runtime(kernels, 2);
+  Program program(runtime, {{0, 2, 28}, {0, 1, 80}}, Format::q8, 70);
+  Memory storage[2];
+  const Matrix embedding = random_matrix(runtime, Format::f32, 500, 280, storage[0]);
+  const int embedded = program.add_buffer(280), mixed = program.add_buffer(168);
+  const int wide = program.add_buffer(240), last = program.add_buffer(80);
+  const int picked = program.add_buffer(80);
+  program.add_embedding(embedding, 0, 500, 20.0f, std::nullopt, embedded);
+  program.add_rotary(embedded, {6, 28, 0, {{1.0f, 0.3f, 0.01f}, 1.1f}});
+  program.add_attention(embedded, {6, 0, 0.2f}, mixed);
+  program.add_take({{mixed, 0, 1, 168}, {mixed, 0, 1, 72}}, wide);
+  program.add_rotary(wide, {1, 80, 1});
+  program.add_attention(wide, {1, 1, 0.2f, 100, floats(1, 2)}, last);
+  program.add_selection(last, picked);
+  program.set_head(picked, {random_matrix(runtime, Format::f32, 500, 80, storage[1]), {}}, 500);
+  std::vector<int32_t> tokens(1060), pages(70);
+  std::iota(pages.begin(), pages.end(), 0);
+  for (int32_t& token : tokens) token = static_cast<int32_t>(next() % 500);
+  for (int start = 0, stop = 1; stop < 1060; start = stop, stop += stop == 7 ? 1000 : 1 + stop % 3) {
+    Segment segment{tokens, {pages}, start, stop, start, stop, stop + 1, 0, 0, nullptr};
+    for (const TokenScore& score : program.step({&segment, 1}, {})) {
+      require(std::isfinite(score.logprob), "a NaN would hide a difference");
+      hash = (hash ^ to_bits(score.logprob)) * 0x100000001b3;
+    }
+  }
+  return hash;
+}
+
 void print_digest(const Kernels& kernels, const char* remark) {
   state = 1;
   uint64_t hash = 0;
@@ -218,6 +248,7 @@ void print_digest(const Kernels& kernels, const char* remark) {
     hash = Model(kernels, Format(i), Activation(i), Format(i % 2)).digest(hash);
   }
   for (int i = 0; i < kNumFormats; ++i) hash = digest_products(kernels, Format(i), hash);
+  hash = digest_levels(kernels, hash);
   std::printf("%016llx %s%s\n", static_cast<unsigned long long>(hash), kernels.name, remark);
 }
 

@@ -60,18 +60,18 @@ def test_memory_follows_the_cgroups_limit(tmp_path, files):
     assert available_memory(make_root(tmp_path, files)) == 7000
 
 
-def test_kernels_that_differ_from_the_reference_are_passed_over(monkeypatch, caplog):
+@pytest.mark.parametrize("cache", [_native.Format.f16, _native.Format.q8])
+def test_kernels_that_differ_from_the_reference_are_passed_over(monkeypatch, caplog, cache):
     *others, best = _native.available_isas()
     formats = frozenset(_native.Format)
-    assert self_check.best_sound_isa(best, formats) == best
-    assert not re.search(
-        "nan|inf", self_check._outcome("scalar", formats)
-    )  # which would hide a difference
+    assert self_check.best_sound_isa(best, formats, cache) == best
+    # Either would hide a difference.
+    assert not re.search("nan|inf", self_check._outcome("scalar", formats, cache))
     outcome = self_check._outcome
     monkeypatch.setattr(
-        self_check, "_outcome", lambda isa, _: outcome(isa, formats) + "!" * (isa == best)
+        self_check, "_outcome", lambda isa, *rest: outcome(isa, *rest) + "!" * (isa == best)
     )
-    assert self_check.best_sound_isa(best, formats) == (others or [best])[-1]
+    assert self_check.best_sound_isa(best, formats, cache) == (others or [best])[-1]
     assert (f"the {best} kernels differ" in caplog.text) == bool(others)
 
 

@@ -64,7 +64,7 @@ def through_server(evaluate):
 
 @pytest.fixture(scope="module")
 def one_by_one(through_server):
-    with serve(oracle.SMOLLM, prefix_cache=False) as server:
+    with serve(oracle.SMOLLM, activations="f32", prefix_cache=False) as server:
         return through_server(server, batch_size=1)
 
 
@@ -86,7 +86,8 @@ def test_scores_match_the_hf_back_end(evaluate, one_by_one):
 def test_scores_are_bit_equal_at_any_batch_size_and_concurrency(
     through_server, one_by_one, batch_size, concurrency
 ):
-    with serve(oracle.SMOLLM) as server:  # a fresh one, or all would come from the cache
+    # A fresh one, or all would come from the cache.
+    with serve(oracle.SMOLLM, activations="f32", speculate="auto") as server:
         assert bits(through_server(server, batch_size, concurrency)) == bits(one_by_one)
 
 

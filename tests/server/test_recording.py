@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import requests
 
-from lockstep import OptionError
+from lockstep import LLM, OptionError
 from lockstep.base.errors import IncompleteError
 from lockstep.server.recording import files, recorder
 from support import command
@@ -193,18 +193,21 @@ def test_a_full_disk_refuses_new_requests_and_loses_nothing(model, tmp_path, mon
 
 
 @pytest.fixture
-def sample(llm, tmp_path):
-    """With today's fingerprint. It has no logprobs, so other roundings leave it right."""
+def sample(model, tmp_path):
+    """With this model's fingerprint, for the settings that were the defaults then."""
+    with LLM(model, activations="f32") as llm:
+        fingerprint = llm.fingerprint.encode()
     for name in NAMES:
         text = (SAMPLE / name).read_bytes()
-        (tmp_path / name).write_bytes(re.sub(rb"fp_\w+", llm.fingerprint.encode(), text))
+        (tmp_path / name).write_bytes(re.sub(rb"fp_\w+", fingerprint, text))
     return tmp_path
 
 
 def test_a_recording_of_version_1_is_audited_and_continued(model, sample):
     with recording(model, sample) as server:
         server.post(COMPLETIONS, **SHORT)
-    assert verdicts(audit(model, sample)) == ["confirmed"] * 3 + ["partial", "confirmed"]
+    # The new answer has today's defaults, and the rarer fingerprint comes first.
+    assert verdicts(audit(model, sample)) == ["confirmed"] * 4 + ["partial"]
 
 
 @pytest.mark.parametrize(
@@ -220,7 +223,7 @@ def test_a_kill_in_a_write_costs_only_that_request(model, sample, cuts, at_once,
     assert verdicts(audit(model, sample)) == ["confirmed"] * 3 + [at_once]
     with recording(model, sample) as server:
         server.post(COMPLETIONS, **SHORT)
-    assert verdicts(audit(model, sample)) == ["confirmed"] * 3 + after_restart + ["confirmed"]
+    assert verdicts(audit(model, sample)) == ["confirmed"] * 4 + after_restart
 
 
 def test_a_batch_answers_all_but_a_torn_last_line(model, sample):

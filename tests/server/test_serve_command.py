@@ -53,7 +53,7 @@ def test_lockstep_flags_win_over_tgis_variables(monkeypatch):
     assert options == {"port": 1, "max_context": 2, "prefix_cache": False}
 
 
-@pytest.mark.parametrize(("given", "meant"), [("3", "ngram"), ("0", None), ("a/b", "a/b")])
+@pytest.mark.parametrize(("given", "meant"), [("3", "ngram"), ("0", "off"), ("a/b", "a/b")])
 def test_a_number_of_tokens_to_speculate_means_prompt_lookup(given, meant):
     assert apply_tgi_flags({"speculate": given}, {}) == {"speculate": meant}
 

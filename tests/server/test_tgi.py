@@ -72,7 +72,9 @@ def test_what_is_not_asked_for_is_left_out(server):
     ],
 )
 def test_logprobs_come_after_the_warpers(tiny_model, parameters, processors):
-    with serve(tiny_model("llama"), kv_dtype="f32", max_alternatives=tiny.VOCAB_SIZE) as server:
+    with serve(
+        tiny_model("llama"), activations="f32", kv_dtype="f32", max_alternatives=tiny.VOCAB_SIZE
+    ) as server:
         ids = server.ids(prompt := "the the ferry the")
         details = generate(
             server, prompt, max_new_tokens=6, top_n_tokens=tiny.VOCAB_SIZE, seed=2, **parameters

@@ -6,10 +6,11 @@ import json
 
 # The engine options of each way to multiply.
 ARITHMETIC = {
-    "stored": {},
+    "stored": {"activations": "f32"},
     "q8": {"quantize": "q8"},
     "q4": {"quantize": "q4"},
     "bf16x2": {"activations": "bf16"},
+    "q8 cache": {"quantize": "q8", "kv_dtype": "q8"},
 }
 
 

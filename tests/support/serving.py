@@ -129,8 +129,8 @@ class Server:
 
 
 def serve(model, **options):
-    """Takes engine options and server settings."""
-    return _serve(functools.partial(load_weights, model), options)
+    """Takes engine options and server settings. Unless they say so, a step gives one token."""
+    return _serve(functools.partial(load_weights, model), {"speculate": "off"} | options)
 
 
 def serve_script(tokenizer_folder, turns, **options):

@@ -17,7 +17,8 @@ from lockstep.api.requests import Conventions, RequestBuilder
 from lockstep.base.options import EngineOptions
 from lockstep.engine.constraint import allows
 from lockstep.engine.engine import Engine
-from lockstep.engine.speculation.drafters import DraftModel, PromptLookup
+from lockstep.engine.speculation.draft_model import DraftModel
+from lockstep.engine.speculation.lookup import PromptLookup
 from lockstep.engine.speculation.policy import Guess
 from lockstep.loading.model import load
 from lockstep.text.grammars import matcher as grammar_matcher
@@ -107,10 +108,13 @@ class Wild:
     def __init__(self, answers):
         self._answers, self._random = answers, random.Random(0)
 
-    def begin(self, plan, drafts):
-        return self.guess(drafts)
+    def begin(self, plan, drafts, affords):
+        return self.guess(drafts, affords)
 
-    def guess(self, drafts):
+    def remember(self, job):
+        pass
+
+    def guess(self, drafts, affords):
         guesses = []
         for draft in drafts:
             answer, request = self._answers[draft.job.request.id], draft.job.request

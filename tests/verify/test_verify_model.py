@@ -17,7 +17,7 @@ from lockstep.engine import scheduler
 from lockstep.engine.memory.layout import CacheLayout
 from lockstep.engine.memory.manager import MemoryManager
 from lockstep.engine.memory.pages import PagePool
-from lockstep.engine.speculation.drafters import PromptLookup
+from lockstep.engine.speculation.lookup import PromptLookup
 from lockstep.runtime.workers.ledger import Ledger
 from lockstep.tools.verify.model import hardware, restart
 from lockstep.tools.verify.model.verification import ModelVerification

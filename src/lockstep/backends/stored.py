@@ -1,16 +1,18 @@
 """Finds what a graph names among a checkpoint's tensors, for any back end to lay out."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lockstep.backends.ngrams import NgramTable
 from lockstep.base import exact
 from lockstep.checkpoint.quantized import Quantized
 from lockstep.checkpoint.quantizers import is_quantized, read_quantized
 from lockstep.checkpoint.tensors import Tensor, Tensors
-from lockstep.graph.ops import Convolve
+from lockstep.graph.ops import Convolve, EmbedNgrams
 from lockstep.graph.weights import Matrix, Part, Vector
 
 # A large tensor is read in slices, so that the file and its packed copy are not both in memory.
@@ -25,6 +27,9 @@ class StoredWeights:
         """Without `keeps_levels`, quantised safetensors are widened to floats."""
         self.tensors, self._gate_run, self._keeps_levels = tensors, gate_run, keeps_levels
         self._quantized: dict[tuple[str, tuple[int, int] | None], Quantized] = {}
+        # What is small is kept, so that a second program needs none of the files.
+        self.types, self.ngrams = functools.cache(self._types), functools.cache(self._ngrams)
+        self.bias, self.vector = functools.cache(self._bias), functools.cache(self._vector)
 
     def count_columns(self, matrix: Matrix) -> int:
         padding = -matrix.num_kept % (2 * self._gate_run) if matrix.gated else 0
@@ -47,7 +52,13 @@ class StoredWeights:
                     yield tensor[rows], own[rows]
                     tensor.release()
 
-    def bias(self, matrix: Matrix) -> NDArray[np.float32]:
+    def _types(self, matrix: Matrix) -> list[str]:
+        return [tensor.dtype for tensor in self.parts(matrix)]
+
+    def _ngrams(self, op: EmbedNgrams) -> NgramTable:
+        return NgramTable(op, self.tensors)
+
+    def _bias(self, matrix: Matrix) -> NDArray[np.float32]:
         """Returns the bias in the order of the columns, or an empty one."""
         if not matrix.has_bias:
             return np.zeros(0, np.float32)
@@ -57,7 +68,7 @@ class StoredWeights:
         bias[columns[columns >= 0]] = values[columns >= 0]
         return bias
 
-    def vector(self, vector: Vector) -> NDArray[np.float32]:
+    def _vector(self, vector: Vector) -> NDArray[np.float32]:
         """Returns the values that the model uses. A convolution's are [taps, channels], flat."""
         if not vector.is_stored:
             values = np.full(vector.size * vector.num_taps, float(vector.form), np.float32)

@@ -14,6 +14,8 @@ MAX_RANKS = 64
 MAX_BATCH_TOKENS = 65536
 _CUDA_BATCH_TOKENS = 2048  # a GPU needs more rows than a CPU to be busy
 
+_DRAFTERS = "off", "ngram", "self"
+
 _check = Checker(OptionError)
 
 
@@ -56,12 +58,21 @@ class EngineOptions:
     max_context: int | None = None
     max_batch_tokens: int = 512
     prefix_cache: bool = True
-    speculate: str | None = None
+    speculate: str | None = None  # None is "auto"
     isa: str | None = None
     chat_template: str | None = None
     generation_config: bool = True
     modalities: str | None = None
     date: datetime.date | None = None
+
+    @property
+    def asks_to_speculate(self) -> bool:
+        return self.speculate not in (None, "off")
+
+    @property
+    def draft_model(self) -> str | None:
+        """Returns the model that `speculate` names, if it names one."""
+        return None if self.speculate in _DRAFTERS else self.speculate
 
     @classmethod
     def parse(cls, arguments: EngineArguments) -> Self:
@@ -71,6 +82,8 @@ class EngineOptions:
         given = {name: value for name, value in arguments.items() if value is not None}
         if "quantize" in given and "activations" in given:
             raise OptionError("quantize makes the activations 8-bit, so leave out activations")
+        if given.get("speculate") == "auto":
+            del given["speculate"]
         if given.get("device") == "cuda":
             given.setdefault("max_batch_tokens", _CUDA_BATCH_TOKENS)
         return cls(**{name: _parse(name, value) for name, value in given.items()})  # type: ignore[arg-type]
@@ -97,7 +110,7 @@ def _parse(name: str, value: object) -> object:
         case "activations":
             return _check.choice(name, value, ["f32", "bf16"])
         case "kv_dtype":
-            return _check.choice(name, value, ["f16", "f32"])
+            return _check.choice(name, value, ["f16", "f32", "q8"])
         case "kv_cache_size":
             return parse_size(name, value)
         case "max_context":
@@ -106,7 +119,11 @@ def _parse(name: str, value: object) -> object:
             return _check.integer(name, value, 1, MAX_BATCH_TOKENS)
         case "prefix_cache" | "generation_config":
             return _check.flag(name, value)
-        case "chat_template" | "modalities" | "speculate" if isinstance(value, os.PathLike):
+        case "speculate" if isinstance(value, os.PathLike):
+            return (
+                os.fspath(value) if os.fspath(value) not in _DRAFTERS else f"./{os.fspath(value)}"
+            )
+        case "chat_template" | "modalities" if isinstance(value, os.PathLike):
             return os.fspath(value)
         case "date":
             return _check.date(name, value)

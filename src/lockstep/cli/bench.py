@@ -54,7 +54,7 @@ def bench(
         "threads": cpu.num_threads if cpu else None,
         "multiplies": cpu.multiplies if cpu else subject.backend.kernels,
         "quantize": engine.get("quantize"),
-        "activations": engine.get("activations"),
+        "activations": subject.backend.arithmetic.get("activations"),
         "prompt_tokens": prompt_tokens,
         "decode_tokens": decode_tokens,
         "batch": batch,

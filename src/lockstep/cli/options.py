@@ -32,8 +32,10 @@ ENGINE_FLAGS = {
     "threads": Flag(int, "N", "Default: the cores that this process may use."),
     "tp": Flag(int, "N", "Share the weights and the threads out among N processes. Default: 1."),
     "quantize": Flag(str, "q8|q4", "Multiply 8- or 4-bit weights by 8-bit activations."),
-    "activations": Flag(str, "f32|bf16", "bf16 is faster with AVX512-BF16. Default: f32."),
-    "kv_dtype": Flag(str, "f16|f32", "Default: f16, and f32 for GPT-NeoX."),
+    "activations": Flag(str, "f32|bf16", "Default: bf16 for bf16 weights, and else f32."),
+    "kv_dtype": Flag(
+        str, "f16|f32|q8", "q8 is half of f16, and faster. Default: f16; GPT-NeoX: f32."
+    ),
     "kv_cache_size": Flag(str, "SIZE", "The most that the KV cache takes, such as 2GiB."),
     "max_context": Flag(int, "N", "Default: the model's."),
     "max_batch_tokens": Flag(int, "N", "The most tokens in one step. Default: 512; cuda: 2048."),
@@ -44,7 +46,7 @@ ENGINE_FLAGS = {
         "--prefix-cache/--no-prefix-cache",
     ),
     "speculate": Flag(
-        str, "ngram|MODEL", "Guess tokens from the text so far, or with a smaller model."
+        str, "auto|off|ngram|self|MODEL", "How tokens are guessed ahead. Default: auto."
     ),
     "isa": Flag(
         str,

@@ -120,7 +120,7 @@ def apply_tgi_flags(own: dict[str, Any], tgi: dict[str, Any]) -> dict[str, Any]:
     if used:
         _log.warning("taking %s from the environment, as TGI does", ", ".join(used))
     if (count := options.get("speculate", "")).isdecimal():  # TGI's is a number of tokens
-        options["speculate"] = "ngram" if count.strip("0") else None
+        options["speculate"] = "ngram" if count.strip("0") else "off"
     if "max_batch_tokens" in options.keys() - own.keys():  # TGI needs it to hold a whole prompt
         options["max_batch_tokens"] = min(options["max_batch_tokens"], MAX_BATCH_TOKENS)
     return options

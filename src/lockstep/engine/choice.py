@@ -115,6 +115,10 @@ class Choice(Job):
         return segment.start == len(segment.tokens) - 1 >= self._num_prompt_tokens
 
     @property
+    def num_tokens_left(self) -> int:
+        return self._max_length - len(self.sequences[0].tokens)
+
+    @property
     def luck(self) -> float:
         """Returns how much better than expected this answer's drafts have done."""
         return (self._num_right + 1) / (self._num_expected + 1)

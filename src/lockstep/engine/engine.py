@@ -26,7 +26,9 @@ class Engine:
         self._backend = backend
         self._budget = StepBudget(max_batch_tokens, backend.costs)
         memory = MemoryManager(backend.cache._replace(step_tokens=max_batch_tokens), prefix_cache)
-        self.scheduler = Scheduler(memory, self._budget)
+        # Without the prefix cache, no request leaves a trace in the time that another takes.
+        remember = drafter.remember if drafter and prefix_cache else None
+        self.scheduler = Scheduler(memory, self._budget, remember)
         self._expectations = Expectations(max_batch_tokens)
         self._speculation = (
             Speculation(drafter, backend.costs, max_batch_tokens) if drafter else None

@@ -52,6 +52,13 @@ class Costs:
 
     per_key: float  # for each key that a token attends to
     per_result: float  # for each row of logits
+    experts_share: float = 0.0  # of the weights that a step with one row reads
+    active_share: float = 1.0  # of the experts, for one row
+
+    def count_reads(self, num_rows: float) -> float:
+        """Returns how many times the weights of a step with one row a step with so many reads."""
+        num_sets = (1 - (1 - self.active_share) ** max(1, num_rows)) / self.active_share
+        return float(1 + self.experts_share * (num_sets - 1))
 
 
 class Backend(Protocol):

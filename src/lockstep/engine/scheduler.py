@@ -1,7 +1,7 @@
 """Decides what each step computes. Calls take turns to start jobs; the youngest yields pages."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 
 from lockstep.engine.beams import BeamSearch
@@ -19,8 +19,10 @@ _LOGPROB = attrgetter("logprob")
 
 
 class Scheduler:
-    def __init__(self, memory: MemoryManager, budget: StepBudget) -> None:
-        self.memory = memory
+    def __init__(
+        self, memory: MemoryManager, budget: StepBudget, on_end: Callable[[Job], None] | None = None
+    ) -> None:
+        self.memory, self._on_end = memory, on_end
         self.running: dict[int, Job] = {}  # by request id, oldest first
         self.waiting = WaitingJobs()
         self.num_preemptions = self.num_drafted = self.num_accepted = 0
@@ -53,6 +55,8 @@ class Scheduler:
         self.waiting.remove(request_id)
         if job := self.running.pop(request_id, None):
             job.release()
+            if self._on_end:
+                self._on_end(job)
 
     def plan(self) -> Plan:
         self._plan, self.owners = self.memory.begin_plan(), []

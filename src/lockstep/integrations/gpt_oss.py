@@ -31,7 +31,7 @@ def setup_model(
     With a `seed`, sampled tokens are those that `LLM.generate` gives with it.
     """
     parsed = EngineOptions.parse(options)
-    if parsed.speculate is not None:
+    if parsed.asks_to_speculate:
         raise OptionError("infer_next_token gives one token at a time, so leave out speculate")
     seed = SamplingParams(seed=seed).seed
     model, backend = load(checkpoint, parsed)

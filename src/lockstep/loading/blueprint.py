@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from lockstep import _native
-from lockstep.backends.cpu.backend import arithmetic_of, check_supported
+from lockstep.backends.cpu.backend import arithmetic_of, check_supported, with_default_activations
 from lockstep.backends.cuda import limits as cuda_limits
 from lockstep.base.disk_cache import DiskCache
 from lockstep.base.errors import FingerprintError, ModelError, OptionError, one_line
@@ -115,15 +115,22 @@ def _read(
         files.remember()
         graph = prepare(source.graph, options.max_context or source.graph.max_context)
         blueprint = Blueprint(os.fspath(model), files.commit, source, graph, options)
+
+        def completed(options: EngineOptions) -> EngineOptions:
+            is_cpu = options.device == "cpu"
+            return with_default_activations(options, graph, source.tensors) if is_cpu else options
+
         if is_selecting:
-            options = select_options(options, lambda x: blueprint.identity(arithmetic_of(graph, x)))
+            options = select_options(
+                options, lambda x: blueprint.identity(arithmetic_of(graph, completed(x)))
+            )
             check(source.graph, bool(source.tensors.block_types))
     if source.tensors.are_quantized and (options.quantize or options.activations == "bf16"):
         if not is_draft:
             option = "quantize" if options.quantize else "activations"
             raise OptionError(f"{model} is quantised already, so leave out {option}")
         options = replace(options, quantize=None)
-    return replace(blueprint, options=options)
+    return replace(blueprint, options=completed(options))
 
 
 def _is_selecting(options: EngineOptions) -> bool:

@@ -20,7 +20,7 @@ Identity = Mapping[str, Any]
 
 # The arithmetic options of every release. None of them may ever go.
 _WEIGHTS = [{"activations": "f32"}, {"activations": "bf16"}, {"quantize": "q8"}, {"quantize": "q4"}]
-_CACHES = [{"kv_dtype": "f16"}, {"kv_dtype": "f32"}]
+_CACHES = [{"kv_dtype": "f16"}, {"kv_dtype": "f32"}, {"kv_dtype": "q8"}]
 _NAMES = ("quantize", "activations", "kv_dtype")
 _PARTS_IN_WORDS = {
     "arithmetic": "the device or the version of its arithmetic",

@@ -14,7 +14,7 @@ from lockstep.checkpoint.finite import is_finite
 from lockstep.checkpoint.gguf import read_gguf
 from lockstep.checkpoint.gguf_names import choose_gguf
 from lockstep.checkpoint.safetensors_files import read_safetensors
-from lockstep.checkpoint.scheme import read_scheme
+from lockstep.checkpoint.scheme import NO_SCHEME, read_scheme
 from lockstep.checkpoint.tensors import Tensors
 from lockstep.graph.graph import Graph
 from lockstep.loading.generation_config import find_eos_ids, read_sampling_defaults
@@ -96,13 +96,14 @@ def _from_safetensors(
 ) -> Source:
     files.require("config.json")
     config = files.config("config.json")
-    check(graph := build_graph(config), "quantization_config" in config)
+    graph, scheme = build_graph(config), read_scheme(config)
+    check(graph, scheme != NO_SCHEME or files.has("hf_quant_config.json"))
     tokenizer = load_tokenizer(files) if has_tokenizer(files) else NoTokenizer()
     modalities = _modalities_of(files.name, given, tokenizer, graph)
     text = read_text_source(
         files, options, tokenizer, modalities, graph.vocab_size, graph.max_context
     )
-    tensors = read_safetensors(files, graph.renames, read_scheme(config))
+    tensors = read_safetensors(files, graph.renames, scheme)
     graph = as_stored(graph, config, tensors)
     return Source(**vars(text), graph=graph, tensors=tensors, config=config.values, is_gguf=False)
 

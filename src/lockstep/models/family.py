@@ -1,5 +1,6 @@
 """What a family's file declares, and how the family of a config is found."""
 
+import difflib
 import functools
 import importlib
 import pkgutil
@@ -7,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from lockstep.base.errors import ModelError
 from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.scheme import read_scheme
 from lockstep.graph.graph import Graph
@@ -75,7 +77,12 @@ def all_families() -> dict[str, Family]:
 
 def build_graph(config: Config) -> Graph:
     """Returns the graph that a `config.json` describes."""
-    family = all_families()[config.choice("model_type", all_families())]
+    model_type = config.text("model_type")
+    if not (family := all_families().get(model_type)):
+        nearest = ", ".join(difflib.get_close_matches(model_type[:60], all_families(), 5, 0))
+        raise ModelError(
+            f"Lockstep does not run model_type {model_type!r:.60}; the nearest names are {nearest}"
+        )
     check_common(config, family.reads_per_layer)
     read_scheme(config)
     return family.build(config)

@@ -60,7 +60,7 @@ class EngineBench:
     """On any device, and so without its limits."""
 
     def __init__(self, model: str | os.PathLike[str], options: EngineOptions) -> None:
-        if options.speculate is not None:
+        if options.asks_to_speculate:
             raise OptionError("bench times the model on random tokens, so leave out speculate")
         self.model, self.backend = load(model, options)
         self._options = options

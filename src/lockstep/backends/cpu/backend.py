@@ -1,17 +1,17 @@
 """Sets a model up within the machine's memory, and runs each plan as one native call."""
 
 import sys
-import weakref
+from dataclasses import replace
 from functools import partial
-from itertools import repeat
 from operator import attrgetter
 from typing import Any, NoReturn
 
 from lockstep import _native
 from lockstep.backends.cpu.calibration import calibrate
+from lockstep.backends.cpu.draft_copy import DraftCopy
 from lockstep.backends.cpu.lowering import KERNELS, Lowering, cache_layers, state_sizes
-from lockstep.backends.cpu.sampler import native_options
 from lockstep.backends.cpu.self_check import best_sound_isa
+from lockstep.backends.cpu.steps import Steps
 from lockstep.backends.cpu.team import Team
 from lockstep.backends.cpu.weights import PackedWeights
 from lockstep.backends.loaded import (
@@ -26,13 +26,15 @@ from lockstep.base.disk_cache import DiskCache
 from lockstep.base.errors import ModelError, OptionError, one_line
 from lockstep.base.options import EngineOptions, MemoryShare
 from lockstep.base.sizes import format_size
-from lockstep.checkpoint.tensors import Tensors
+from lockstep.checkpoint.tensors import FLOATS, Tensors
 from lockstep.engine.memory.layout import CacheLayout
 from lockstep.engine.plan import Costs, Plan
-from lockstep.engine.request import Sampling, TokenScore
+from lockstep.engine.request import TokenScore
 from lockstep.graph.buffers import assign_buffers
 from lockstep.graph.graph import Graph
+from lockstep.graph.memory import layers_of
 from lockstep.graph.ops import Convolve, Experts, RotateAndStore, Scan
+from lockstep.graph.quantization import choose_formats
 from lockstep.graph.sharding import check_shardable, shard
 from lockstep.graph.work import Work
 
@@ -49,6 +51,8 @@ def check_supported(graph: Graph, options: EngineOptions, is_quantized: bool) ->
     machine.choose_isa(options.isa)
     check_kernels(graph, KERNELS, "cpu")
     check_shardable(graph, options.tp)
+    if options.kv_dtype == "q8" and not all(x.has_values for x in layers_of(graph).values()):
+        raise OptionError("kv_dtype q8 is not built for sparse or latent attention")
     sizes = [op.head_size for op in graph.all(RotateAndStore)]
     if (size := max(sizes + [op.shape.key_size for op in graph.all(Scan)])) > _native.MAX_HEAD_SIZE:
         raise ModelError(f"the head size is {size}; the limit is {_native.MAX_HEAD_SIZE}")
@@ -59,6 +63,18 @@ def check_supported(graph: Graph, options: EngineOptions, is_quantized: bool) ->
     num_weights = sum(matrix.num_weights for matrix in graph.matrices)
     least_bits = 4 if is_quantized or options.quantize == "q4" else 8 if options.quantize else 16
     _memory_left_after(num_weights * least_bits // 8, graph, options, least_bits == 16)
+
+
+def with_default_activations(
+    options: EngineOptions, graph: Graph, tensors: Tensors
+) -> EngineOptions:
+    """Makes them bf16 if all weights that they would apply to are."""
+    if options.activations or options.quantize or tensors.are_quantized:
+        return options
+    parts = (part for matrix in choose_formats(graph, "bf16x2") for part in matrix.parts)
+    entries = map(tensors.entry, {part.module + part.suffixes[0] for part in parts})
+    dtypes = {entry.dtype for entry in entries if entry and entry.dtype in FLOATS}
+    return replace(options, activations="bf16") if dtypes == {"BF16"} else options
 
 
 def arithmetic_of(graph: Graph, options: EngineOptions) -> dict[str, Any]:
@@ -96,12 +112,17 @@ class CpuBackend:
         self.isa: str = (
             beside.isa
             if beside
-            else best_sound_isa(machine.choose_isa(options.isa), weights.formats)
+            else best_sound_isa(machine.choose_isa(options.isa), weights.formats, kv_format)
         )
         self.weight_format = weights.main_format
         work = Work.of(graph)
-        key_cost = work.per_key * (1 if self.weight_format.holds_floats else _INTEGER_SPEEDUP)
-        self.costs = Costs(key_cost / work.per_token, work.per_reading / work.per_token)
+        key_cost: float = work.per_key * (
+            1 if self.weight_format.holds_floats else _INTEGER_SPEEDUP
+        )
+        if kv_format is _native.Format.q8:
+            key_cost /= _INTEGER_SPEEDUP
+        shares = key_cost / work.per_token, work.per_reading / work.per_token
+        self.costs = Costs(*shares, work.experts_share, work.active_share)
 
         num_threads = team.share_of(options.threads or machine.default_num_threads())
         self.num_threads = sum(team.collect(num_threads))
@@ -124,8 +145,11 @@ class CpuBackend:
         self._program = _native.Program(
             runtime, cache_layers(own), kv_format, self.cache.num_pages, team.group
         )
-        self._feed = Lowering(own, weights, self._program, self.cache.num_states).feed
-        self._options: dict[int, _native.SamplerOptions] = {}  # by the id() of a live Sampling
+        self._steps = Steps(Lowering(own, weights, self._program, self.cache.num_states))
+        can_shrink = team.size == 1 and self.isa != "scalar" and self.weight_format.holds_floats
+        self.copy: DraftCopy | None = None
+        if can_shrink and options.speculate in (None, "self"):
+            self.copy = DraftCopy(own, weights, runtime, self._program)
         team.collect(0)  # so that a rank that cannot load fails the load
 
     @property
@@ -145,15 +169,7 @@ class CpuBackend:
         return self.team.why_lost
 
     def run(self, plan: Plan) -> list[TokenScore]:
-        known = self._options
-        samplers = [
-            None if (own := s.sampling) is None else known.get(id(own)) or self._convert(own)
-            for s in plan.segments
-        ]
-        self._feed(plan.segments)
-        copies = plan.page_copies, plan.state_copies
-        results = self.team.lead(self._program.step, plan.segments, samplers, *copies)
-        return list(map(tuple.__new__, repeat(TokenScore), results))  # with no call of Python code
+        return self.team.lead(self._steps.run, plan)
 
     def follow(self) -> NoReturn:
         """Takes part in the first rank's steps, on each of the others."""
@@ -166,11 +182,6 @@ class CpuBackend:
             return _native.Runtime(self.isa, count)
         except RuntimeError as error:
             raise OptionError(f"cannot start {count} threads: {one_line(error)}") from None
-
-    def _convert(self, sampling: Sampling) -> _native.SamplerOptions:
-        options = self._options[id(sampling)] = native_options(sampling)
-        weakref.finalize(sampling, self._options.pop, id(sampling))
-        return options
 
     def _count_pages(
         self, layout: CacheLayout, options: EngineOptions, beside: "CpuBackend | None"

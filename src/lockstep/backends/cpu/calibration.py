@@ -7,26 +7,24 @@ from array import array
 from collections.abc import Callable
 
 from lockstep import _native
-from lockstep.backends.cpu.lowering import Lowering, cache_layers
+from lockstep.backends.cpu.lowering import Lowering, Weights, cache_layers
 from lockstep.backends.cpu.team import Team
-from lockstep.backends.cpu.weights import PackedWeights
 from lockstep.engine.memory.states import StateUse
 from lockstep.engine.plan import Segment
 from lockstep.graph.graph import Graph
 from lockstep.graph.weights import Matrix
 
-_NUM_TOKENS = 128
-
 
 def calibrate(
     graph: Graph,
-    weights: PackedWeights,
+    weights: Weights,
     runtime: _native.Runtime,
     team: Team,
     fill: Callable[[Matrix], None],
+    num_tokens: int = 128,
 ) -> None:
     """Sets each matrix's input scales, and calls `fill` on it just before it is multiplied."""
-    count = min(_NUM_TOKENS, graph.max_context)
+    count = min(num_tokens, graph.max_context)
     length, num_groups = -(-count // _native.PAGE_SIZE), len(graph.windows)
     pages = [list(range(group * length, (group + 1) * length)) for group in range(num_groups)]
     cache = cache_layers(graph), _native.Format.f32, num_groups * length

@@ -2,19 +2,27 @@
 
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from lockstep import _native
-from lockstep.backends.cpu.weights import PackedWeights
 from lockstep.backends.ngrams import NgramTable
+from lockstep.backends.stored import StoredWeights
 from lockstep.engine.plan import Segment
 from lockstep.graph import ops
 from lockstep.graph.buffers import assign_buffers
 from lockstep.graph.graph import Graph
 from lockstep.graph.memory import layers_of, place_states, recurrent_layers
 from lockstep.graph.weights import Matrix
+
+
+class Weights(Protocol):
+    stored: StoredWeights
+
+    def pieces(self, matrix: Matrix) -> list[Matrix]: ...
+    def table(self, matrix: Matrix) -> _native.Matrix: ...
+    def __getitem__(self, matrix: Matrix) -> _native.Matrix: ...
 
 
 def cache_layers(graph: Graph) -> list[_native.CacheLayer]:
@@ -36,16 +44,16 @@ def state_sizes(graph: Graph) -> dict[ops.Op, int]:
 
 class Lowering:
     def __init__(
-        self, graph: Graph, weights: PackedWeights, program: _native.Program, num_states: int
+        self, graph: Graph, weights: Weights, program: _native.Program, num_states: int
     ) -> None:
-        """Adds the graph's ops to an empty program."""
+        """Adds the graph's ops to an empty program. With no `num_states`, that has them already."""
         self.products: list[Matrix] = []  # the matrices that it multiplies by, in order
-        self._weights, self._stored, self._program = weights, weights.stored, program
+        self._weights, self._stored, self.program = weights, weights.stored, program
         self._layers = {op: index for index, op in enumerate(layers_of(graph))}
         self._buffers = assign_buffers(graph, attrgetter("width"), program.add_buffer)
         sizes = state_sizes(graph)
         self._offsets = place_states(sizes)
-        if sizes:
+        if sizes and num_states:
             program.add_states(num_states, sum(sizes.values()))
         self._body = graph.body
         self._tables: list[NgramTable] = []
@@ -56,53 +64,53 @@ class Lowering:
         """Gives the first rank's program the rows that the host looks up for its next step."""
         for index, table in enumerate(self._tables):
             rows = table.read((x.tokens, x.start, x.stop) for x in segments)
-            self._program.set_input(index, rows.ravel())
+            self.program.set_input(index, rows.ravel())
 
     def embed(self, op: ops.Embed) -> None:
-        table = self._weights[op.table], op.table.columns.start, op.table.num_outputs
-        positions = self._weights[op.positions] if op.positions else None
-        self._program.add_embedding(*table, op.scale, positions, self._buffers[op])
+        table = self._weights.table(op.table), op.table.columns.start, op.table.num_outputs
+        positions = self._weights.table(op.positions) if op.positions else None
+        self.program.add_embedding(*table, op.scale, positions, self._buffers[op])
 
     def embed_ngrams(self, op: ops.EmbedNgrams) -> None:
-        self._tables.append(NgramTable(op, self._stored.tensors))
-        self._program.add_input(self._buffers[op])
+        self._tables.append(self._stored.ngrams(op))
+        self.program.add_input(self._buffers[op])
 
     def norm(self, op: ops.Norm) -> None:
         gains = self._stored.vector(op.gains)
         bias = self._stored.vector(op.bias) if op.bias else np.zeros_like(gains)
         settings = gains, bias, op.epsilon, op.bias is not None
-        self._program.add_norm(self._buffers[op.x], *settings, *self._ending(op), op.run or 0)
+        self.program.add_norm(self._buffers[op.x], *settings, *self._ending(op), op.run or 0)
 
     def scale(self, op: ops.Scale) -> None:
         factor = self._stored.scalar(op.factor)
-        self._program.add_scale(self._buffers[op.x], factor, *self._ending(op))
+        self.program.add_scale(self._buffers[op.x], factor, *self._ending(op))
 
     def take(self, op: ops.Take) -> None:
         sources = [self._buffers[x] for x in op.sources]
         pieces = [_native.Piece(sources[i], x.start, x.step, len(x)) for i, x in op.pieces]
-        self._program.add_take(pieces, self._buffers[op])
+        self.program.add_take(pieces, self._buffers[op])
 
     def sum(self, op: ops.Sum) -> None:
-        self._program.add_sum(self._buffers[op.x], self._buffers[op])
+        self.program.add_sum(self._buffers[op.x], self._buffers[op])
 
     def match(self, op: ops.Match) -> None:
-        self._program.add_match(*(self._buffers[x] for x in (op.keys, op.queries, op)))
+        self.program.add_match(*(self._buffers[x] for x in (op.keys, op.queries, op)))
 
     def gate(self, op: ops.Gate) -> None:
         inputs = self._buffers[op.x], self._buffers[op.gates]
-        self._program.add_gate(*inputs, _native.Activation[op.activation], *self._ending(op))
+        self.program.add_gate(*inputs, _native.Activation[op.activation], *self._ending(op))
 
     def linear(self, op: ops.Linear) -> None:
         residual, output = self._ending(op)
         for linear in self._linears(op.matrix, op.activation):
-            self._program.add_linear(self._buffers[op.x], linear, residual, output)
+            self.program.add_linear(self._buffers[op.x], linear, residual, output)
             if op.matrix.gated:  # any second piece has the values, which multiply the gates
                 residual = output
 
     def head_linear(self, op: ops.HeadLinear) -> None:
         linears = [self._linears(matrix)[0] for matrix in op.stack]
         x, output = self._buffers[op.x], self._buffers[op]
-        self._program.add_head_linears(x, linears, op.heads.start, output)
+        self.program.add_head_linears(x, linears, op.heads.start, output)
 
     def experts(self, op: ops.Experts) -> None:
         mlps = [
@@ -115,7 +123,7 @@ class Lowering:
         routing.gains = self._stored.vector(op.gains).tolist() if op.gains else []
         routing.biases = self._stored.vector(op.biases).tolist() if op.biases else []
         routing.epsilon = op.epsilon
-        self._program.add_mixture(*inputs, mlps, routing, *columns, *self._ending(op))
+        self.program.add_mixture(*inputs, mlps, routing, *columns, *self._ending(op))
 
     def rotate_and_store(self, op: ops.RotateAndStore) -> None:
         layer = _native.RotaryLayer(len(op.heads), op.head_size, self._layers.get(op))
@@ -125,11 +133,11 @@ class Lowering:
             own.delay = rope.delay
             layer.rope = own
         layer.gains, layer.epsilon = [self._stored.vector(x).tolist() for x in op.gains], op.epsilon
-        self._program.add_rotary(self._buffers[op], layer, is_selected=op not in self._body)
+        self.program.add_rotary(self._buffers[op], layer, is_selected=op not in self._body)
 
     def index(self, op: ops.Index) -> None:
         layer = self._layers[op.cache]
-        self._program.add_index(self._buffers[op.queries], layer, self._buffers[op])
+        self.program.add_index(self._buffers[op.queries], layer, self._buffers[op])
 
     def attend(self, op: ops.Attend) -> None:
         layer = _native.AttentionLayer(len(op.heads), self._layers[op.cache], op.scale)
@@ -143,29 +151,29 @@ class Lowering:
             selection = self._buffers[index]
             layer.num_selected, layer.pool = index.num_selected, index.memory.pool
         queries, output = self._buffers[op.queries], self._buffers[op]
-        self._program.add_attention(queries, layer, output, op not in self._body, selection)
+        self.program.add_attention(queries, layer, output, op not in self._body, selection)
 
     def convolve(self, op: ops.Convolve) -> None:
         taps, activation = self._stored.convolution(op), _native.Activation[op.activation]
         layer = _native.Convolution(taps, op.width, op.dilation, activation, self._offsets[op])
-        self._program.add_convolution(self._buffers[op.x], layer, self._buffers[op])
+        self.program.add_convolution(self._buffers[op.x], layer, self._buffers[op])
 
     def scan(self, op: ops.Scan) -> None:
         rates, biases = (self._stored.vector(x).tolist() for x in (op.rates, op.biases))
         skips = self._stored.vector(op.skips).tolist() if op.skips else []
         layer = _native.Scan(_scan_shape(op), rates, biases, skips, self._offsets[op])
         inputs = self._buffers[op.x], self._buffers[op.gates]
-        self._program.add_scan(*inputs, layer, self._buffers[op])
+        self.program.add_scan(*inputs, layer, self._buffers[op])
 
     def gather(self, op: ops.Gather) -> None:
-        self._program.add_gather(self._buffers[op], _columns(op.own))
+        self.program.add_gather(self._buffers[op], _columns(op.own))
 
     def select(self, op: ops.Select) -> None:
-        self._program.add_selection(self._buffers[op.x], self._buffers[op])
+        self.program.add_selection(self._buffers[op.x], self._buffers[op])
 
     def head(self, op: ops.Head) -> None:
         (linear,) = self._linears(op.matrix, op.activation)
-        self._program.set_head(self._buffers[op.x], linear, op.width, op.cap or 1)
+        self.program.set_head(self._buffers[op.x], linear, op.width, op.cap or 1)
 
     def _ending(
         self, op: ops.Norm | ops.Scale | ops.Gate | ops.Linear | ops.Experts

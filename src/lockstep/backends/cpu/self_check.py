@@ -24,10 +24,12 @@ _NUM_TOKENS = 15
 _log = logging.getLogger("lockstep")
 
 
-def best_sound_isa(wanted: str, formats: frozenset[_native.Format]) -> str:
+def best_sound_isa(
+    wanted: str, formats: frozenset[_native.Format], kv_format: _native.Format
+) -> str:
     """Returns that one, or else the best before it that gives the reference's bits."""
     for isa in reversed(_native.available_isas(wanted)[1:]):
-        if _outcome(isa, formats) == _outcome("scalar", formats):
+        if _outcome(isa, formats, kv_format) == _outcome("scalar", formats, kv_format):
             return isa
         _log.warning("the %s kernels differ from the reference here, so they are not used", isa)
     return "scalar"
@@ -65,10 +67,10 @@ def _matrix(runtime: _native.Runtime, name: str, num_columns: int, depth: int) -
 
 
 @functools.cache
-def _outcome(isa: str, formats: frozenset[_native.Format]) -> str:
+def _outcome(isa: str, formats: frozenset[_native.Format], kv_format: _native.Format) -> str:
     runtime = _native.Runtime(isa, 1)
     sums = array("f", _multiply_levels(runtime, formats))
-    return repr(_run_model(runtime)) + sums.tobytes().hex()
+    return repr(_run_model(runtime, kv_format)) + sums.tobytes().hex()
 
 
 def _multiply_levels(runtime: _native.Runtime, formats: frozenset[_native.Format]) -> list[float]:
@@ -83,15 +85,15 @@ def _multiply_levels(runtime: _native.Runtime, formats: frozenset[_native.Format
     return sums
 
 
-def _run_model(runtime: _native.Runtime) -> object:
+def _run_model(runtime: _native.Runtime, kv_format: _native.Format) -> object:
     """Runs the float formats, a norm, attention and the sampler, on tall tiles and single rows."""
-    formats, activations = _native.Format, _native.Activation
+    activations = _native.Activation
 
     def matrix(name: str, num_columns: int) -> _native.Matrix:
         return _matrix(runtime, name, num_columns, _WIDTH)
 
     layers = [_native.CacheLayer(group=0, num_heads=1, head_size=16)]
-    program = _native.Program(runtime, layers, formats.f16, num_pages=1)
+    program = _native.Program(runtime, layers, kv_format, num_pages=1)
     embedded, normed, qkv, mixed, gated, summed, picked = (
         program.add_buffer(width) for width in (64, 64, 96, 64, 64, 64, 64)
     )

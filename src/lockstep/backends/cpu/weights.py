@@ -36,7 +36,7 @@ class PackedWeights:
         wanted = "bf16x2" if options.activations == "bf16" else options.quantize
         formats = choose_formats(graph, wanted) if wanted else {}
         self._formats = {
-            piece: self._format_of(piece, formats.get(matrix))
+            piece: self._choose_format(piece, formats.get(matrix))
             for matrix in graph.matrices
             for piece in self.pieces(matrix)
         }
@@ -61,9 +61,12 @@ class PackedWeights:
         # Of most of the layers' products.
         self.main_format = num_weights.most_common()[0][0]
 
+    def format_of(self, piece: Matrix) -> _native.Format:
+        return self._formats[piece]
+
     def pieces(self, matrix: Matrix) -> list[Matrix]:
         """Returns the matrix or, if its parts are stored in several types, each run of one type."""
-        types = [tensor.dtype for tensor in self.stored.parts(matrix)]
+        types = self.stored.types(matrix)
         if len(set(types)) == 1:
             return [matrix]
         runs = itertools.groupby(zip(types, matrix.parts, strict=True), lambda pair: pair[0])
@@ -73,6 +76,8 @@ class PackedWeights:
 
     def __getitem__(self, matrix: Matrix) -> _native.Matrix:
         return self._packed[matrix]
+
+    table = __getitem__
 
     def pack(
         self,
@@ -122,7 +127,7 @@ class PackedWeights:
             for key, matrix in entries.items():
                 cache.write(key, self._storage[matrix].data)
 
-    def _format_of(self, piece: Matrix, wanted: str | None) -> _native.Format:
+    def _choose_format(self, piece: Matrix, wanted: str | None) -> _native.Format:
         first = self.stored.parts(piece)[0]
         if first.is_widened:  # q8 is as small as FP8, and errs far less
             return _native.Format["q8" if wanted in (None, "bf16x2") else wanted]

@@ -104,7 +104,7 @@ class CudaBackend:
         self.page_bytes: int = sum(team.collect(own_bytes))
         self.token_bytes: float = kv_bytes * len(graph.windows) / PAGE_SIZE
         # With drafts, the next plan is seldom the plain one, and a wrong guess would spoil a state.
-        looks_ahead = not (beside or options.speculate or state_bytes)
+        looks_ahead = not (beside or options.asks_to_speculate or state_bytes)
         num_ahead = buffers.max_read_rows * len(graph.windows) if looks_ahead else 0
         num_spare = num_ahead + SPARE_STATES * -(-state_bytes // self.page_bytes)
         num_pages = count_pages(own_bytes, num_spare, layout, context, options, team, beside)

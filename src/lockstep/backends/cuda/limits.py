@@ -20,6 +20,8 @@ def check_supported(graph: Graph, options: EngineOptions) -> None:
             )
     if options.quantize:
         raise OptionError(f"device cuda has no {options.quantize} weights, so leave out quantize")
+    if options.kv_dtype == "q8":
+        raise OptionError("device cuda has no q8 KV cache, so give kv_dtype f16 or f32")
     for name in ("activations", "isa"):
         if getattr(options, name):
             raise OptionError(f"{name} is for the CPU, so leave it out with device cuda")

@@ -68,7 +68,7 @@ def count_pages(
         count = min(most, _INTERPRETED_CONTEXTS * layout.count_pages(context))
     else:
         count = max(most - _SLACK_BYTES // own_page_bytes, most // 2)
-        count //= 1 if options.speculate in (None, "ngram") else 2
+        count //= 2 if options.draft_model else 1
     if not 0 < count <= most:
         whose, advice = ("the draft model's", "; lower kv_cache_size") if beside else ("a", "")
         raise OptionError(

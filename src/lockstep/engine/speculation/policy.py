@@ -6,7 +6,7 @@ answer: these estimates decide only its speed.
 
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -19,6 +19,7 @@ from lockstep.engine.plan import Costs, Plan, Segment
 
 MAX_DRAFTS = 16
 _MAX_CHANCE = 0.97
+_USUAL_CHANCE = 0.9  # of a model's guess
 # Until a long prompt has shown better, a step is taken to carry this many rows for about free.
 _LEAST_FREE_ROWS = 4.0
 _FEW_TOKENS = 4
@@ -51,14 +52,26 @@ class Draft:
             )
 
 
-class Drafter(Protocol):
-    round_cost: float  # the time of one `guess`, as a share of a step with one row
+class Round(NamedTuple):
+    """What a model's round of guesses takes, as shares of the main model's."""
 
-    def begin(self, plan: Plan, drafts: Sequence[Draft]) -> list[Guess | None]:
+    reads: float  # of the bytes that a step with one row reads
+    per_row: float  # of the arithmetic
+
+
+# Says whether guesses for those drafts are worth such a round, and if so counts it as spent.
+Affords = Callable[[Sequence[Draft], Round], bool]
+
+
+class Drafter(Protocol):
+    def begin(self, plan: Plan, drafts: Sequence[Draft], affords: Affords) -> list[Guess | None]:
         """Sees every plan, and gives each draft's first guess."""
 
-    def guess(self, drafts: Sequence[Draft]) -> list[Guess | None]:
+    def guess(self, drafts: Sequence[Draft], affords: Affords) -> list[Guess | None]:
         """Returns the next guess for some of those drafts, which hold all their earlier ones."""
+
+    def remember(self, job: Job) -> None:
+        """Sees each job that has ended, if requests may gain from earlier ones."""
 
 
 class Speculation:
@@ -86,9 +99,9 @@ class Speculation:
                 for index, ((job, _), segment) in enumerate(zip(owners, plan.segments, strict=True))
                 if isinstance(job, Choice) and job.can_draft(segment)
             ]
-        growing = self._take(drafts, self._drafter.begin(plan, drafts))
-        while growing and self._is_worth_a_round(growing):
-            growing = self._take(growing, self._drafter.guess(growing))
+        growing = self._take(drafts, self._drafter.begin(plan, drafts, self._affords))
+        while growing:
+            growing = self._take(growing, self._drafter.guess(growing, self._affords))
         for draft in drafts:
             draft.join(plan)
 
@@ -96,7 +109,8 @@ class Speculation:
         """Notes the back end's time. It keeps the least, which other load has disturbed least."""
         seconds = max(seconds, 1e-6)
         if self._num_tokens <= _FEW_TOKENS:
-            self._least_seconds = min(self._least_seconds or seconds, seconds)
+            one_row = seconds / self._costs.count_reads(self._num_tokens)
+            self._least_seconds = min(self._least_seconds or one_row, one_row)
         self._least_seconds_per_row = min(self._least_seconds_per_row, seconds / self._rows)
         self._free_rows = max(_LEAST_FREE_ROWS, self._least_seconds / self._least_seconds_per_row)
 
@@ -128,16 +142,19 @@ class Speculation:
                     growing.append(draft)
         return growing
 
-    def _is_worth_a_round(self, drafts: Sequence[Draft]) -> bool:
-        overhead = self._drafter.round_cost * self._free_rows
-        hope = sum(draft.chance for draft in drafts) * _MAX_CHANCE
-        if is_worth := self._pays(hope, len(drafts), overhead):
+    def _affords(self, drafts: Sequence[Draft], round: Round) -> bool:
+        reads = round.reads * self._costs.count_reads(len(drafts))
+        overhead = math.hypot(reads * self._free_rows, round.per_row * len(drafts))
+        hope = sum(x.chance * min(_MAX_CHANCE, _USUAL_CHANCE * x.job.luck) for x in drafts)
+        if is_worth := self._pays(hope, len(drafts), len(drafts), overhead):
             self._overhead += overhead
         return is_worth
 
-    def _pays(self, tokens: float, rows: float, overhead: float = 0) -> bool:
+    def _pays(self, tokens: float, rows: float, count: int = 1, overhead: float = 0) -> bool:
         """Returns whether the step would give more tokens a second with these."""
         # A step takes the time of reading the weights or that of its rows, whichever is far more.
-        now = math.hypot(self._free_rows, self._rows) + self._overhead
-        then = math.hypot(self._free_rows, self._rows + rows) + self._overhead + overhead
+        reads, free = self._costs.count_reads, self._free_rows
+        now = math.hypot(free * reads(self._num_tokens), self._rows) + self._overhead
+        then = math.hypot(free * reads(self._num_tokens + count), self._rows + rows)
+        then += self._overhead + overhead
         return (self._tokens + tokens) * now > self._tokens * then

@@ -36,8 +36,8 @@ def place(blueprint: Blueprint, address: str, num_engines: int) -> tuple[Bluepri
     )
     # A node may have cached another commit.
     options = replace(options, threads=threads, revision=blueprint.commit)
-    if options.speculate and options.speculate != "ngram":
-        options = replace(options, speculate=_absolute(options.speculate))
+    if options.draft_model:
+        options = replace(options, speculate=_absolute(options.draft_model))
     placed = replace(blueprint, name=_absolute(blueprint.name), options=options, memory_share=share)
     return placed, 0 if address == LOCAL else threads
 

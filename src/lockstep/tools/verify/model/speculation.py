@@ -4,8 +4,11 @@ from msgspec.structs import replace
 
 from lockstep.engine.plan import Backend, Plan
 from lockstep.engine.request import TokenScore
-from lockstep.engine.speculation.drafters import DraftModel, PromptLookup
-from lockstep.loading.starting import load_drafter
+from lockstep.engine.speculation.draft_model import DraftModel
+from lockstep.engine.speculation.lookup import PromptLookup
+from lockstep.engine.speculation.own_copy import OwnCopy
+from lockstep.engine.speculation.policy import Drafter
+from lockstep.loading.starting import load_drafter, own_copy
 from lockstep.tools.verify.model.cases import is_sampled
 from lockstep.tools.verify.model.rig import Results, require_pages, smaller_cache
 from lockstep.tools.verify.model.subject import Subject
@@ -24,9 +27,16 @@ def prompt_lookup(subject: Subject) -> Trial:
 def draft_model(subject: Subject) -> Trial:
     cases, backend, options = subject.cases, subject.backend, subject.options
     requests = [cases.greedy, cases.sampled]
-    if options.speculate not in (None, "ngram"):
+    if options.draft_model:
         rig = subject.rig(drafter=load_drafter(subject.model, backend, options))
         return _trial(subject, rig.one_by_one(requests), f"by {options.speculate}: ")
+    if copy := own_copy(backend):
+        drafter: Drafter = OwnCopy(
+            copy._replace(reads=_CLAIMED_ROUND_COST, reads_per_key=0, patience=0)
+        )
+        return _trial(
+            subject, subject.rig(drafter=drafter).one_by_one(requests), "by its q4 copy: "
+        )
     size = max(backend.cache.count_pages(len(x.prompt) + x.max_tokens) for x in requests)
     require_pages(backend, 2 * size)
     drafter = DraftModel(_Understudy(backend, size), subject.model.max_context, _CLAIMED_ROUND_COST)

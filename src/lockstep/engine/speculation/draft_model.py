@@ -1,4 +1,4 @@
-"""Two sources of guesses: the sequence's own earlier tokens, and a smaller model."""
+"""Guesses from a smaller model, which has a KV cache of its own."""
 
 import logging
 import math
@@ -8,51 +8,13 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from lockstep.base.errors import one_line
+from lockstep.engine.job import Job
 from lockstep.engine.memory.states import StateUse
 from lockstep.engine.plan import Backend, Plan, Segment
 from lockstep.engine.request import TokenScore
-from lockstep.engine.speculation.policy import Draft, Guess
-
-_MATCH_LENGTHS = (2, 3, 4, 6, 10, 16)
+from lockstep.engine.speculation.policy import Affords, Draft, Guess, Round
 
 _log = logging.getLogger("lockstep")
-
-
-class PromptLookup:
-    """Guesses that what followed the last tokens when they came before will follow them again."""
-
-    round_cost = 0.0
-
-    def __init__(self) -> None:
-        self._matches: dict[Draft, tuple[int, int]] = {}  # where each ends, and its length
-
-    def begin(self, plan: Plan, drafts: Sequence[Draft]) -> list[Guess | None]:
-        self._matches = {draft: _longest_match(draft.segment.tokens) for draft in drafts}
-        return self.guess(drafts)
-
-    def guess(self, drafts: Sequence[Draft]) -> list[Guess | None]:
-        return [self._next(draft, *self._matches[draft]) for draft in drafts]
-
-    @staticmethod
-    def _next(draft: Draft, end: int, length: int) -> Guess | None:
-        if length == 0:
-            return None
-        known, count = draft.segment.tokens, len(draft.token_ids)
-        source = end + count
-        token_id = known[source] if source < len(known) else draft.token_ids[source - len(known)]
-        return Guess(token_id, (length + count) / (length + count + 3))
-
-
-def _longest_match(tokens: "array[int]") -> tuple[int, int]:
-    """Returns the end and length of the latest earlier copy of the last tokens, or length 0."""
-    data, size = tokens.tobytes(), tokens.itemsize
-    end, found = len(tokens) - 1, 0
-    for length in _MATCH_LENGTHS:
-        start = data.rfind(data[-length * size :], 0, end * size)
-        if start < 0 or start % size:  # the second is a chance likeness of parts of ids
-            break
-        end, found = start // size + length, length
-    return end, found
 
 
 class DraftModel:
@@ -64,9 +26,9 @@ class DraftModel:
     def __init__(self, backend: Backend, max_context: int, round_cost: float) -> None:
         self._backend: Backend | None = backend  # None once it has failed
         self._max_context, self._has_states = max_context, backend.cache.num_states > 0
-        self.round_cost = round_cost
+        self._round = Round(round_cost, round_cost)
 
-    def begin(self, plan: Plan, drafts: Sequence[Draft]) -> list[Guess | None]:
+    def begin(self, plan: Plan, drafts: Sequence[Draft], affords: Affords) -> list[Guess | None]:
         drafting = {draft.index for draft in drafts}
         segments = {
             index: _mirrored(segment, picks=index in drafting)
@@ -78,7 +40,9 @@ class DraftModel:
         by_index = dict(zip((i for i in segments if i in drafting), picks, strict=True))
         return [_as_guess(by_index[d.index]) if d.index in by_index else None for d in drafts]
 
-    def guess(self, drafts: Sequence[Draft]) -> list[Guess | None]:
+    def guess(self, drafts: Sequence[Draft], affords: Affords) -> list[Guess | None]:
+        if not affords(drafts, self._round):
+            return [None] * len(drafts)
         segments = {}
         for draft in drafts:
             tokens = draft.segment.tokens + array("i", draft.token_ids)
@@ -94,6 +58,9 @@ class DraftModel:
                 )
         picks = dict(zip(segments, self._run(Plan(list(segments.values()), [])), strict=True))
         return [_as_guess(picks[draft]) if draft in picks else None for draft in drafts]
+
+    def remember(self, job: Job) -> None:
+        pass
 
     def _run(self, plan: Plan) -> list[TokenScore]:
         if self._backend is not None:
