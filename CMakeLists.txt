@@ -3,6 +3,7 @@ project(lockstep LANGUAGES CXX)
 
 option(LOCKSTEP_WERROR "Treat compiler warnings as errors" OFF)
 option(LOCKSTEP_DIGESTS "Build tests/native/digests.cpp, which needs no Python" OFF)
+set(LOCKSTEP_THREAD_POOL csrc/base/thread_pool.cpp CACHE STRING "benchmarks/cores.py has its own")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -16,7 +17,7 @@ find_package(Threads REQUIRED)
 add_library(core OBJECT
   csrc/base/memory.cpp
   csrc/base/rank_group.cpp
-  csrc/base/thread_pool.cpp
+  ${LOCKSTEP_THREAD_POOL}
   csrc/cache/kv_cache.cpp
   csrc/kernels/dispatch.cpp
   csrc/kernels/reference.cpp

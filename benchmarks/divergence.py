@@ -77,9 +77,8 @@ def main() -> None:
         for kind, own in MODES.items():
             for mode in filter(arguments.modes.__contains__, own):
                 peer = LlamaCpp(arguments.llama_cpp, model, kind, default_num_threads())
-                print(
-                    f"| {Path(model).name} | {mode} | {compare(model, own[mode], peer, ids, exact)} |"
-                )
+                figures = compare(model, own[mode], peer, ids, exact)
+                print(f"| {Path(model).name} | {mode} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

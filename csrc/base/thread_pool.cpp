@@ -1,17 +1,11 @@
 #include "base/thread_pool.h"
 
-#include <algorithm>
 #include <stdexcept>
 
 #include "base/float_mode.h"
 
 namespace lockstep {
 namespace {
-
-// A worker looks at this many shares, to bound the traffic on a large machine.
-constexpr int kSharesPerWorker = 8;
-// Claimed tasks cannot be stolen, so a thread that loses its core holds up no more than this many.
-constexpr int kMaxClaim = 16;
 
 // Spins briefly, then sleeps, until `value` differs from `old`.
 template <class T>
@@ -59,26 +53,22 @@ void ThreadPool::run(int num_tasks, const void* context, Call call) {
   }
   ++epoch_;
   epoch_.notify_all();
-  drain(0, num_threads());
+  drain(0);
   while (const int left = num_unfinished_.load(std::memory_order_acquire)) {
     await_change(num_unfinished_, left);
   }
 }
 
-void ThreadPool::drain(int thread, int num_shares) {
+void ThreadPool::drain(int thread) {
   int num_done = 0;
-  for (int offset = 0; offset < num_shares; ++offset) {
+  for (int offset = 0; offset < num_threads(); offset = next_offset(thread, offset)) {
     std::atomic<Range>& tasks = shares_[(thread + offset) % num_threads()].tasks;
-    const bool own = offset == 0;
     Range range = tasks.load(std::memory_order_relaxed);
     while (range.begin < range.end) {
-      // The owner takes up to half of what is left, since each claim stalls its stream of weights.
-      const int count = own ? std::min(kMaxClaim, (range.end - range.begin + 1) / 2) : 1;
-      const int first = own ? range.begin : range.end - count;
-      const Range rest = own ? Range{first + count, range.end} : Range{range.begin, first};
+      const auto [claimed, rest] = claim(range, offset == 0);
       if (!tasks.compare_exchange_weak(range, rest, std::memory_order_acquire)) continue;
-      for (int task = first; task < first + count; ++task) call_(context_, task, thread);
-      num_done += count;
+      for (int task = claimed.begin; task < claimed.end; ++task) call_(context_, task, thread);
+      num_done += claimed.end - claimed.begin;
       range = rest;
     }
   }
@@ -91,7 +81,7 @@ void ThreadPool::serve(int thread) {
     await_change(epoch_, seen);
     seen = epoch_;
     if (stopping_) return;
-    drain(thread, std::min(num_threads(), kSharesPerWorker));
+    drain(thread);
   }
 }
 

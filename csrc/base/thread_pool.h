@@ -1,6 +1,7 @@
 // Runs numbered tasks on a fixed set of threads. Which thread runs a task never changes its result.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstdint>
@@ -55,8 +56,26 @@ class ThreadPool {
     std::atomic<Range> tasks{};
   };
 
+  // Claimed tasks cannot be stolen, so a thread that loses its core holds up no more than this
+  // many.
+  static constexpr int kMaxClaim = 16;
+
+  // How far from its own lies the next share that a thread looks at. A worker sees only a few, near
+  // and far, to bound the traffic on a large machine.
+  static int next_offset(int thread, int offset) {
+    return thread && offset ? 2 * offset : offset + 1;
+  }
+
+  // Returns the tasks to take, and the rest. The owner takes up to half of what is left, since each
+  // claim stalls its stream of weights.
+  static std::pair<Range, Range> claim(Range range, bool is_own) {
+    if (!is_own) return {{range.end - 1, range.end}, {range.begin, range.end - 1}};
+    const int middle = range.begin + std::min(kMaxClaim, (range.end - range.begin + 1) / 2);
+    return {{range.begin, middle}, {middle, range.end}};
+  }
+
   void run(int num_tasks, const void* context, Call call);
-  void drain(int thread, int num_shares);
+  void drain(int thread);
   void serve(int thread);
   void stop();
 

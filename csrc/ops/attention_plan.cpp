@@ -4,19 +4,21 @@ namespace lockstep {
 namespace {
 
 static_assert(kSplitSize % AttentionPlan::kBlockPositions == 0);
-// With fewer tasks for each thread than this, short blocks share out their splits as well.
+// With fewer tasks for each thread than this, blocks are cut shorter, and short ones share out
+// their splits as well.
 constexpr int kTasksPerThread = 8;
 constexpr int kShortBlock = 4;
+constexpr int kFewQueries = 24;  // fewer would not repay the reading of their keys
 
 }  // namespace
 
-void AttentionPlan::cut_blocks(std::span<const Segment> segments) {
+void AttentionPlan::cut_blocks(std::span<const Segment> segments, int size) {
   blocks.clear();
   int num_rows = 0;
   for (const Segment& segment : segments) {
     for (int start = segment.start; start < segment.stop;) {
       const int first_split = shape.first_key(start) / shape.split_size;
-      int stop = least(segment.stop, round_up(start + 1, kBlockPositions));
+      int stop = least(segment.stop, round_up(start + 1, size));
       while (shape.first_key(stop - 1) / shape.split_size > first_split) --stop;
       while (stop > start + 1 && shape.selects(stop - 1)) --stop;
       const int num_query_rows = (stop - start) * shape.queries_per_kv_head();
@@ -30,8 +32,12 @@ void AttentionPlan::cut_blocks(std::span<const Segment> segments) {
 }
 
 void AttentionPlan::make(std::span<const Segment> segments, int num_threads) {
-  cut_blocks(segments);
-  const bool few_tasks = std::ssize(blocks) * shape.num_kv_heads < kTasksPerThread * num_threads;
+  bool few_tasks = true;
+  for (int size = kBlockPositions; few_tasks && size >= kShortBlock; size /= 2) {
+    cut_blocks(segments, size);
+    few_tasks = std::ssize(blocks) * shape.num_kv_heads < kTasksPerThread * num_threads;
+    if (size * shape.queries_per_kv_head() <= kFewQueries) break;
+  }
   const auto is_shared_out = [&](const Block& block) {
     return few_tasks && block.stop - block.start <= kShortBlock && block.num_splits() > 1;
   };
@@ -57,9 +63,11 @@ void AttentionPlan::make(std::span<const Segment> segments, int num_threads) {
     }
     partials += shape.num_kv_heads * bytes_per_head;
   }
-  // A prompt's blocks follow each other, since they read the same keys.
+  // A prompt's blocks follow each other, since they read the same keys. They come from both ends by
+  // turns, so that any run of them is about the same work.
   for (int kv_head = 0; kv_head < shape.num_kv_heads; ++kv_head) {
-    for (const Block& block : blocks) {
+    for (size_t i = 0; i < blocks.size(); ++i) {
+      const Block& block = blocks[i % 2 ? i / 2 : blocks.size() - 1 - i / 2];
       if (!is_shared_out(block)) tasks.push_back({&block, kv_head, block.first_split, nullptr});
     }
   }

@@ -55,7 +55,7 @@ class AttentionPlan {
   std::vector<Task> merges;  // the first task of each block and head whose splits are shared out
 
  private:
-  void cut_blocks(std::span<const Segment> segments);
+  void cut_blocks(std::span<const Segment> segments, int size);
 
   Memory shared_partials_;
 };

@@ -10,6 +10,7 @@ namespace {
 constexpr size_t kBandBytes = 512 << 10;
 // Fewer rows would make the repeated reading of the weights the limit.
 constexpr int kMinBandRows = 96;
+constexpr int kPlentyOfTasks = 8;  // for each thread
 // The hardware's prefetcher follows one stream in each 4 KiB.
 constexpr int kLinesPerPage = 64;
 
@@ -18,9 +19,23 @@ int part_start(int count, int num_parts, int index) {
   return static_cast<int>(int64_t{count} * index / num_parts);
 }
 
+// Returns the number of bands, from `least_bands` on, with which the busiest thread has least to
+// do. A task's own costs count as those of one more tile.
+int count_bands(int least_bands, int num_tiles, int num_panels, int num_threads) {
+  const auto busiest = [&](int num_bands) {
+    return ceil_div(num_bands * num_panels, num_threads) * (ceil_div(num_tiles, num_bands) + 1);
+  };
+  int best = least_bands;
+  if (least_bands * num_panels >= kPlentyOfTasks * num_threads) return best;
+  for (int count = best + 1; count <= least(num_tiles, num_threads); ++count) {
+    if (busiest(count) < busiest(best)) best = count;
+  }
+  return best;
+}
+
 // One group's product. Its rows are cut into tiles, and a task is a band of tiles and a panel.
 struct Cut {
-  Cut(const Kernels& kernels, const RowGroup& rows, const Cut* before)
+  Cut(const Kernels& kernels, const RowGroup& rows, const Cut* before, int num_threads)
       : group(rows),
         matrix(rows.linear->matrix),
         expansion(kernels.products[index_of(matrix.format())].expansion),
@@ -32,7 +47,8 @@ struct Cut {
         num_tiles(ceil_div(rows.num_rows, product.tile_rows)) {
     const size_t row_bytes = matrix.padded_depth() / kGroupSize * product.group_bytes;
     const int band_rows = std::max(kMinBandRows, static_cast<int>(kBandBytes / row_bytes));
-    num_bands = ceil_div(rows.num_rows, band_rows);
+    num_bands = count_bands(ceil_div(rows.num_rows, band_rows), num_tiles, matrix.num_panels(),
+                            num_threads);
     // Two more cache lines for each row cover every kind of padding.
     tile_bytes = product.prepare ? product.tile_rows * (row_bytes / 64 + 2) * 64 : 0;
     const int num_lines = static_cast<int>(matrix.panel_bytes() / 64);
@@ -127,9 +143,10 @@ void apply_linears(Runtime& runtime, std::span<const RowGroup> groups, const Row
   std::vector<Cut> cuts;
   cuts.reserve(groups.size());
   size_t expanded_bytes = 0;
+  const int threads_each = ceil_div(runtime.pool.num_threads(), static_cast<int>(groups.size()));
   for (const RowGroup& group : groups) {
-    const Cut& cut =
-        cuts.emplace_back(runtime.kernels, group, cuts.empty() ? nullptr : &cuts.back());
+    const Cut& cut = cuts.emplace_back(runtime.kernels, group,
+                                       cuts.empty() ? nullptr : &cuts.back(), threads_each);
     if (cut.expands) expanded_bytes = cut.panel_bytes;
     // A NaN that an earlier request left in the padding would survive its zero weights.
     for (int row = 0; row < group.num_rows; ++row) input.clear_padding(group.first_input + row);

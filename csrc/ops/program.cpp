@@ -7,7 +7,9 @@
 namespace lockstep {
 namespace {
 
-// Scoring a long prompt makes its logits in slices of about this size.
+// Scoring a long prompt makes its logits in slices of about this size. They are larger where the
+// head would be read for too few rows, or where some threads would have none to score. Ranks must
+// agree on it, whatever their threads.
 constexpr size_t kLogitBytes = 16 << 20;
 constexpr int kMinLogitRows = 24;
 
@@ -418,7 +420,8 @@ void Program::compute_logits(auto use_slice) {
   const Linear& head = linears_[*head_];
   const Columns own{head.first_column, head.first_column + head.matrix.num_columns()};
   const int slice_rows =
-      std::max(kMinLogitRows, static_cast<int>(kLogitBytes / (logits_.stride() * sizeof(float))));
+      std::max({kMinLogitRows, group_ ? 0 : 2 * runtime_.pool.num_threads(),
+                static_cast<int>(kLogitBytes / (logits_.stride() * sizeof(float)))});
   for (int first = 0; first < count; first += slice_rows) {
     logits_.resize(least(slice_rows, count - first));
     apply_linear(runtime_, head, *head_input_, first, nullptr, logits_, scratch_);

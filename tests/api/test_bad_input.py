@@ -73,8 +73,8 @@ def shard_named(name):
         (rewrite("model.safetensors", lambda data: b""), "model.safetensors is empty"),
         (rewrite("tokenizer.json", lambda data: data[:500]), "tokenizer.json is damaged"),
         (
-            weights(lambda t: t.update({"lm_head.weight": t["lm_head.weight"].char()})),
-            "stored as I8",
+            weights(lambda t: t.update({"lm_head.weight": t["lm_head.weight"].short()})),
+            "stored as I16",
         ),
         (remove("config.json"), "has no config.json"),
         (remove("model.safetensors"), "pickle files are never loaded"),

@@ -231,7 +231,8 @@ uint64_t digest_levels(const Kernels& kernels, uint64_t hash) {
   std::vector<int32_t> tokens(1060), pages(70);
   std::iota(pages.begin(), pages.end(), 0);
   for (int32_t& token : tokens) token = static_cast<int32_t>(next() % 500);
-  for (int start = 0, stop = 1; stop < 1060; start = stop, stop += stop == 7 ? 1000 : 1 + stop % 3) {
+  for (int start = 0, stop = 1; stop < 1060;
+       start = stop, stop += stop == 7 ? 1000 : 1 + stop % 3) {
     Segment segment{tokens, {pages}, start, stop, start, stop, stop + 1, 0, 0, nullptr};
     for (const TokenScore& score : program.step({&segment, 1}, {})) {
       require(std::isfinite(score.logprob), "a NaN would hide a difference");
