@@ -30,6 +30,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="try every change to each config")
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks torch and transformers, for a second
 

@@ -271,7 +271,7 @@ def test_extreme_weights_give_the_same_bits_everywhere(model_copy, monkeypatch, 
 
 @pytest.mark.parametrize("arithmetic", ARITHMETIC)
 def test_one_huge_step_on_many_threads_gives_the_same_bits(tiny_model, arithmetic):
-    """Enough for several bands of rows, several slices of logits, and workers that see few shares."""
+    """Enough for several bands of rows and slices of logits, and for workers to skip shares."""
     prompts = [tiny.token_ids(seed, 690) for seed in range(15)]
     results = []
     for options in ({"threads": 1}, {"threads": 12, "max_batch_tokens": 65536}):

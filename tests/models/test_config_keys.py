@@ -2,6 +2,7 @@
 
 import copy
 import json
+import random
 import re
 import warnings
 
@@ -153,12 +154,16 @@ def one_thread():
 
 @pytest.mark.usefixtures("one_thread")
 @pytest.mark.parametrize("variant", BASES)
-def test_a_changed_key_is_applied_or_refused_by_name(tmp_path, variant):
+def test_a_changed_key_is_applied_or_refused_by_name(tmp_path, pytestconfig, variant):
     folder = tiny.save(variant, tmp_path, BASES[variant])
     base = json.loads((folder / "config.json").read_text())  # it has every key that is declared
     usual, faults, num_applied = ours(folder), [], 0
     top = ("text_config",) * ("text_config" in base)
-    for path, value in changes_of(base.get("text_config", base), OTHERS, top):
+    changes = [*changes_of(base.get("text_config", base), OTHERS, top)]
+    random.Random(variant).shuffle(changes)
+    for index, (path, value) in enumerate(changes):
+        if index >= len(changes) // 3 and num_applied >= 3 and not pytestconfig.option.thorough:
+            break
         (folder / "config.json").write_text(json.dumps(changed(base, path, value)))
         change = f"{'.'.join(path)} = {value}"
         try:

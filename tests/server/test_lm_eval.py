@@ -64,22 +64,24 @@ def through_server(evaluate):
 
 @pytest.fixture(scope="module")
 def one_by_one(through_server):
-    with serve(oracle.SMOLLM, activations="f32", prefix_cache=False) as server:
+    with serve(oracle.SMOLLM, prefix_cache=False) as server:
         return through_server(server, batch_size=1)
 
 
-def test_scores_match_the_hf_back_end(evaluate, one_by_one):
+def test_scores_match_the_hf_back_end(evaluate, through_server):
+    with serve(oracle.SMOLLM, activations="f32") as server:
+        served = through_server(server, batch_size=16)
     arguments = {"pretrained": oracle.SMOLLM, "dtype": "float32", "max_length": WINDOW}
     theirs = evaluate("hf", arguments, device="cpu")
-    assert one_by_one["generation"] == theirs["generation"]
+    assert served["generation"] == theirs["generation"]
     assert len({text for _, text in theirs["generation"]}) > 3
-    for (text, ours), (_, expected) in zip(one_by_one["rolling"], theirs["rolling"], strict=True):
+    for (text, ours), (_, expected) in zip(served["rolling"], theirs["rolling"], strict=True):
         assert ours == pytest.approx(expected, abs=TOLERANCE * len(text.split()))
     for task in ("choice", "likelihood"):
-        for (text, ours), (_, expected) in zip(one_by_one[task], theirs[task], strict=True):
+        for (text, ours), (_, expected) in zip(served[task], theirs[task], strict=True):
             assert ours[0] == pytest.approx(expected[0], abs=TOLERANCE * len(text.split()))
             assert ours[1] == expected[1]
-    assert {is_greedy for _, (_, is_greedy) in one_by_one["likelihood"]} == {False, True}
+    assert {is_greedy for _, (_, is_greedy) in served["likelihood"]} == {False, True}
 
 
 @pytest.mark.parametrize(("batch_size", "concurrency"), [(16, 1), (1, 12), (16, 3)])
@@ -87,7 +89,7 @@ def test_scores_are_bit_equal_at_any_batch_size_and_concurrency(
     through_server, one_by_one, batch_size, concurrency
 ):
     # A fresh one, or all would come from the cache.
-    with serve(oracle.SMOLLM, activations="f32", speculate="auto") as server:
+    with serve(oracle.SMOLLM, speculate="auto") as server:
         assert bits(through_server(server, batch_size, concurrency)) == bits(one_by_one)
 
 
