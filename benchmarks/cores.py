@@ -1,7 +1,8 @@
 """How well a step would use many cores, by replaying the measured times of its tasks.
 
 It builds the native module with simulated_pool.cpp, for which it needs cmake and nanobind. What
-runs outside the pool's loops, Python included, counts as serial. Memory and caches are not modelled.
+runs outside the pool's loops, Python included, counts as serial. Memory and caches are not
+modelled.
 """
 
 import argparse
