@@ -141,6 +141,7 @@ def test_every_flag_is_documented():
 def test_every_documented_flag_exists(path):
     page = read(path)
     tools = [*ROOT.glob("benchmarks/**/*.py"), *filter(Path.is_file, ROOT.glob("scripts/*"))]
+    tools.append(ROOT / "tests" / "conftest.py")
     known = set().union(
         *map(flags_of, [typer.main.get_command(app), *COMMANDS.values()]),
         *(FLAG.findall(tool.read_text()) for tool in tools),

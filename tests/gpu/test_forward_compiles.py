@@ -164,7 +164,7 @@ def test_fp32_weights_and_caches_and_the_widest_heads_compile():
         attend(512)
         attend(576)
 
-    assert len(compiled(launch_all)) == 19
+    assert len(compiled(launch_all)) == 22
 
 
 @pytest.mark.skipif(not EVERY_TILE, reason="slow to compile; set LOCKSTEP_ALL_TILES=1")
