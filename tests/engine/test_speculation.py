@@ -195,6 +195,18 @@ def test_without_memory_for_the_copy_the_answer_goes_on(llm, tiny_model, monkeyp
         assert bits(drafting.generate([5], params)) == bits(llm.generate([5], params))
 
 
+@pytest.mark.parametrize("variant", ["llama", "nemotron-h", "qwen4"])
+def test_the_copy_drafts_under_a_grammar_and_changes_no_bit(tiny_model, variant):
+    params = SamplingParams(max_tokens=60, seed=1, logprobs=1, regex="([a-z]{2,5} [0-9],){40}")
+    results = []
+    for speculate in ("off", "self"):
+        with LLM(tiny_model(variant), speculate=speculate, prefix_cache=False) as llm:
+            results.append((bits(llm.generate([5, 6], params)), count_steps(llm, [5, 6], params)))
+    (expected, plain_steps), (actual, steps) = results
+    assert actual == expected
+    assert steps < plain_steps
+
+
 def test_a_quantised_model_has_no_copy(tiny_model):
     with pytest.raises(OptionError, match="speculate self needs weights in floats"):
         LLM(tiny_model("llama"), speculate="self", quantize="q8")

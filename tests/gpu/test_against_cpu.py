@@ -52,6 +52,7 @@ def scores(model, **options):
         *("granite", "granite-moe", "smollm3-windowed", "qwen3.5", "qwen3-next"),
         *("gemma4", "gemma4-moe", "lfm2-moe", "lfm3"),
         *("nemotron-moe", "glm4-moe-lite", "qwen4", "qwen4-exp", "ministral3", "olmo3"),
+        *("granite-hybrid", "muse-glimmer"),
     ],
 )
 def test_in_fp32_only_the_order_of_sums_differs(small_model, variant):
