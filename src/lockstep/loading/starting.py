@@ -23,7 +23,7 @@ from lockstep.loading.model import Model, load
 
 _LEAST_BYTES_TO_COPY = 128 << 20  # with fewer, a step waits for other things than its weights
 _COPY_BITS = 4.6  # for a weight, with the head's 8 and a round's fixed costs
-_PATIENCE = 8  # about as many steps as building the copy takes
+_PATIENCE = 8  # steps of a long answer, after which it is likely to repay building the copy
 
 
 class Loaded(NamedTuple):

@@ -24,12 +24,8 @@ class DraftCopy:
         program: _native.Program,
     ) -> None:
         self.stored = original.stored
-        self._graph, self._original, self._runtime, self._program = (
-            graph,
-            original,
-            runtime,
-            program,
-        )
+        self._graph, self._original = graph, original
+        self._runtime, self._program = runtime, program
         self._shrunk: dict[Matrix, _native.Matrix] = {}
 
     def pieces(self, matrix: Matrix) -> list[Matrix]:

@@ -82,8 +82,8 @@ class OwnCopy:
 
     def _build_if_due(self, drafts: Sequence[Draft]) -> Run | None:
         """Building takes as long as some steps, which short answers and batches would not repay."""
-        is_long = any(x.job.num_tokens_left >= _LONG_ANSWER and not x.token_ids for x in drafts)
         if self._patience > 0:
+            is_long = any(x.job.num_tokens_left >= _LONG_ANSWER and not x.token_ids for x in drafts)
             self._patience -= is_long and len(self._plan.segments) <= 2
             return None
         try:
