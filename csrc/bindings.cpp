@@ -412,7 +412,18 @@ void bind_program(nb::module_& m) {
            nb::keep_alive<1, 2>(), nb::keep_alive<1, 6>())
       .def(nb::init<const Program*>(), "first"_a, nb::keep_alive<1, 2>())
       .def("add_states", &Program::add_states, "num_slots"_a, "slot_floats"_a)
+      .def("stay_at_stored_keys", &Program::stay_at_stored_keys)
       .def("add_buffer", &Program::add_buffer, "width"_a)
+      .def(
+          "read_buffer",
+          [](const Program& self, int index) {
+            const Rows& rows = self.buffer(index);
+            const size_t height = rows.num_rows(), width = rows.width();
+            return nb::ndarray<nb::numpy, float>(rows.row(0), {height, width}, {},
+                                                 {static_cast<int64_t>(rows.stride()), 1})
+                .cast(nb::rv_policy::copy);
+          },
+          "index"_a)
       .def("add_embedding", &Program::add_embedding, "tokens"_a, "first_token"_a, "vocab_size"_a,
            "scale"_a, "positions"_a.none(), "output"_a, nb::keep_alive<1, 2>(),
            nb::keep_alive<1, 6>())

@@ -18,8 +18,8 @@ from lockstep.engine.engine import Engine
 from lockstep.engine.speculation.draft_model import DraftModel
 from lockstep.engine.speculation.lookup import PromptLookup
 from lockstep.engine.speculation.own_copy import OwnCopy
+from lockstep.loading.drafters import own_copy
 from lockstep.loading.model import load
-from lockstep.loading.starting import own_copy
 from support import tiny
 from support.bits import ARITHMETIC, bits
 from support.drive import drive, outcome

@@ -407,6 +407,14 @@ void Program::run_ops() {
   all_rows_.begin_step(step_.segments, step_.tokens.size());
   if (selected_rows_) {
     selected_segments_ = step_.selected_segments();
+    for (Segment& segment : selected_segments_) {
+      if (!stays_) break;
+      require(segment.stop - segment.start == 1 && 0 < segment.num_stored &&
+                  segment.num_stored <= segment.stop,
+              "a row has no stored position");
+      segment.stop = segment.num_stored;
+      segment.start = segment.stop - 1;
+    }
     selected_rows_->begin_step(selected_segments_, step_.read_rows.size());
   }
   for (const auto& op : ops_) op();

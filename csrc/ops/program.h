@@ -36,7 +36,11 @@ class Program {
 
   // Comes before any recurrent layer is added.
   void add_states(int num_slots, size_t slot_floats) { states_ = {num_slots, slot_floats}; }
+  // For a program that stores no keys: each segment is one selected row, which RoPE and attention
+  // take to be at the last stored position.
+  void stay_at_stored_keys() { stays_ = true; }
   int add_buffer(int width);
+  const Rows& buffer(int index) const { return buffers_.at(index); }
   // `tokens` has the vocabulary's rows from `first_token` on.
   void add_embedding(const Matrix& tokens, int first_token, int vocab_size, float scale,
                      std::optional<Matrix> positions, int output);
@@ -143,6 +147,7 @@ class Program {
   const Rows* head_input_ = nullptr;
   int vocab_size_ = 0, num_logits_ = 0, max_position_ = 1 << 24;
   float logit_scale_ = 1;
+  bool stays_ = false;
   Rows logits_{0};
   LinearScratch scratch_;
   std::vector<Memory> scan_scratch_;

@@ -73,7 +73,10 @@ def test_kills_of_the_command_and_of_its_worker_change_no_byte(batch):
                 process.kill()
 
     with begun(20) as process:
+        process.send_signal(signal.SIGSTOP)  # so that only the second run could change the file
+        os.waitpid(process.pid, os.WUNTRACED)
         batch.refuses("another run is writing")
+        process.send_signal(signal.SIGCONT)
         (worker,) = psutil.Process(process.pid).children()
         worker.kill()
         assert b"starting another" in process.stderr.readline()

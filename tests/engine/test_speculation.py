@@ -13,7 +13,7 @@ from lockstep.base.options import EngineOptions
 from lockstep.engine.engine import Engine
 from lockstep.engine.speculation.draft_model import DraftModel
 from lockstep.engine.speculation.lookup import PromptLookup
-from lockstep.engine.speculation.policy import Guess
+from lockstep.engine.speculation.policy import Drafter, Guess
 from lockstep.loading.model import load
 from support import oracle, tiny
 from support.bits import bits
@@ -22,7 +22,7 @@ from support.drive import drive, outcome
 LONG = {"max_tokens": 120, "ignore_eos": True, "seed": 1}
 
 
-class Oracle:
+class Oracle(Drafter):
     """Knows one answer, and is right about the given share of its tokens."""
 
     def __init__(self, tokens, accuracy=1.0):
@@ -30,9 +30,6 @@ class Oracle:
 
     def begin(self, plan, drafts, affords):
         return self.guess(drafts, affords)
-
-    def remember(self, job):
-        pass
 
     def guess(self, drafts, affords):
         places = (len(draft.segment.tokens) + len(draft.token_ids) for draft in drafts)

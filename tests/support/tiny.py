@@ -275,6 +275,13 @@ def save(variant, folder, changes=None, **save_options):
         model = transformers.MuseGlimmerForConditionalGeneration(whole)
     else:
         model = transformers.AutoModelForCausalLM.from_config(config)
+    randomize(model, config, dtype)
+    model.save_pretrained(folder, **save_options)
+    _save_tokenizer(folder)
+    return folder
+
+
+def randomize(model, config, dtype):
     saved = [x for x in model.named_buffers() if x[0].endswith(("layer_scalar", "_bias"))]
     for name, weight in [*model.named_parameters(), *saved]:
         integers = np.random.RandomState(zlib.crc32(name.encode())).randint(
@@ -291,9 +298,6 @@ def save(variant, folder, changes=None, **save_options):
         if name.endswith("A_log"):  # so that some heads forget within tokens, and others slowly
             values = integers / 2**10 - 3
         weight.data = torch.from_numpy(values).float().to(dtype)
-    model.save_pretrained(folder, **save_options)
-    _save_tokenizer(folder)
-    return folder
 
 
 def pack_experts(folder):

@@ -181,7 +181,7 @@ def test_a_difference_is_shown_and_exits_with_1(tiny_model, monkeypatch):
         ("cache hits", PagePool, "match", lambda pool, keys: []),
         ("eviction", PagePool, "match", lambda pool, keys: []),
         ("preemption", CacheLayout, "count_pages", lambda layout, num_tokens: 20),
-        ("prompt lookup", PromptLookup, "_next", lambda *_: None),
+        ("prompt lookup", PromptLookup, "_look_up", lambda *_: None),
         ("draft model", scheduler, "_confirmed", lambda picks, drafts: picks[:1]),
         ("killed worker", psutil.Process, "kill", lambda process: None),
         *[(f"isa {x}", cpu, "best_sound_isa", lambda *_: BEST_ISA) for x in OTHER_ISAS[:1]],

@@ -14,7 +14,7 @@ MAX_RANKS = 64
 MAX_BATCH_TOKENS = 65536
 _CUDA_BATCH_TOKENS = 2048  # a GPU needs more rows than a CPU to be busy
 
-_DRAFTERS = "off", "ngram", "self"
+_DRAFTERS = "off", "ngram", "mtp", "self"
 
 _check = Checker(OptionError)
 
@@ -68,6 +68,10 @@ class EngineOptions:
     @property
     def asks_to_speculate(self) -> bool:
         return self.speculate not in (None, "off")
+
+    @property
+    def may_use_mtp(self) -> bool:
+        return self.speculate in (None, "mtp") and self.device == "cpu" and self.tp == 1
 
     @property
     def draft_model(self) -> str | None:

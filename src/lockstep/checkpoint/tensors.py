@@ -4,9 +4,10 @@ import hashlib
 import math
 import mmap
 from collections.abc import Collection, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -156,6 +157,13 @@ class Tensors:
         """Forgets the tensors whose names start so."""
         self._entries = {k: x for k, x in self._entries.items() if not k.startswith(prefixes)}
         self.unused &= self._entries.keys()
+
+    def view(self, renames: Sequence[tuple[str, str]]) -> Self:
+        """Returns all of the files' tensors for another graph. What that uses is counted apart."""
+        view = copy(self)
+        view._entries = {name: x for own in self._files.values() for name, x in own.items()}
+        view._renames, view._used, view.unused = renames, {}, set()
+        return view
 
     def __contains__(self, name: str) -> bool:
         return self.find(name) is not None

@@ -46,7 +46,7 @@ ENGINE_FLAGS = {
         "--prefix-cache/--no-prefix-cache",
     ),
     "speculate": Flag(
-        str, "auto|off|ngram|self|MODEL", "How tokens are guessed ahead. Default: auto."
+        str, "auto|off|ngram|mtp|self|MODEL", "How tokens are guessed ahead. Default: auto."
     ),
     "isa": Flag(
         str,

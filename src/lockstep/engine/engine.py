@@ -29,6 +29,7 @@ class Engine:
         # Without the prefix cache, no request leaves a trace in the time that another takes.
         remember = drafter.remember if drafter and prefix_cache else None
         self.scheduler = Scheduler(memory, self._budget, remember)
+        self._drafter = drafter
         self._expectations = Expectations(max_batch_tokens)
         self._speculation = (
             Speculation(drafter, backend.costs, max_batch_tokens) if drafter else None
@@ -55,10 +56,11 @@ class Engine:
 
     def _run(self, plan: Plan) -> list[TokenScore]:
         self._expectations.add_drafts(plan, self.scheduler.owners)
-        if self._speculation is None:
+        if not (self._speculation and self._drafter):
             return self._backend.run(plan)
         self._speculation.add_drafts(plan, self.scheduler.owners)
         started = time.perf_counter()
         results = self._backend.run(plan)
         self._speculation.record(time.perf_counter() - started)
+        self._drafter.follow(plan, self.scheduler.owners)
         return results

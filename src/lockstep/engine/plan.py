@@ -45,6 +45,13 @@ class Plan:
     page_copies: list[tuple[int, int]]  # (source, target), done in order before the segments
     state_copies: list[tuple[int, int]] = field(default_factory=list)  # likewise, of slots
 
+    def take_copies(self, segments: list[Segment]) -> "Plan":
+        """Returns a plan for rows that run before these, and so must make the copies instead."""
+        earlier = Plan(segments, self.page_copies.copy(), self.state_copies.copy())
+        self.page_copies.clear()
+        self.state_copies.clear()
+        return earlier
+
 
 @dataclass(frozen=True)
 class Costs:

@@ -25,6 +25,7 @@ from lockstep.graph.ops import (
     RotateAndStore,
     Scale,
     Store,
+    Stored,
 )
 from lockstep.graph.weights import Vector
 
@@ -76,8 +77,8 @@ def _trace(x: Op, head_size: int, through_norm: bool = True) -> _Heads:
 def _fuse_attention(op: Attend, stores: dict[Op, RotateAndStore]) -> Op:
     """`stores` has the fused form of each `Store` so far, for the layers that read it again."""
     store, heads, size = op.cache, range(op.num_heads), op.memory.head_size
-    if store in stores:
-        return changed(op, queries=_fuse_queries(op.queries, size), cache=stores[store])
+    if store in stores or isinstance(store, Stored):
+        return changed(op, queries=_fuse_queries(op.queries, size), cache=stores.get(store, store))
     assert isinstance(store, Store)
     parts = [op.queries, store.keys, *filter(None, [store.values])]
     q, k, *v = traced = [_trace(x, size) for x in parts]

@@ -35,6 +35,7 @@ class Graph:
     kv_dtype: str = "f16"  # the default
     layout: Layout | None = None  # if the family's ids are not text
     windows: tuple[int | None, ...] = (None,)  # of each KV cache group; see `memory.py`
+    mtp: "Graph | None" = None  # a layer that guesses the token after the next
 
     @cached_property
     def ops(self) -> list[Op]:
@@ -65,7 +66,14 @@ class Graph:
     def body(self) -> set[Op]:
         """Returns the ops of a fused graph that later tokens depend on, so every row needs them."""
         storing = [op for op in self.all(Attend) if not op.shares_cache]
-        return set(ancestors([*storing, *self.all(Scan), *self.all(Convolve)]))
+        hidden = [self.head.hidden] if self.mtp and self.head.hidden else []
+        return set(ancestors([*storing, *self.keeping, *hidden]))
+
+    @property
+    def keeping(self) -> list[Op]:
+        """Returns the ops of a fused graph that write to the KV cache or to a state."""
+        storing = [op for op in self.all(RotateAndStore) if op.memory]
+        return [*storing, *self.all(Scan), *self.all(Convolve)]
 
     @property
     def small_matrices(self) -> set[Matrix]:

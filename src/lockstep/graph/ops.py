@@ -118,6 +118,16 @@ class EmbedNgrams(Op):
         return self.num_heads * self.head_size
 
 
+class Hidden(Op):
+    """In a graph that drafts for a model: the hidden state that each token was picked from."""
+
+    size: int
+
+    @property
+    def width(self) -> int:
+        return self.size
+
+
 class Linear(Op):
     """Computes `activation(x @ matrix + bias) + residual`."""
 
@@ -163,6 +173,7 @@ class Head(Op):
     x: Op
     matrix: Matrix
     cap: float | None = None  # if set, they are `cap * tanh(x @ matrix)`
+    hidden: Op | None = None  # what `Hidden` is for the next token
 
     @property
     def activation(self) -> str:
@@ -299,6 +310,17 @@ class RotateAndStore(Op):
     memory: Paged | None
 
 
+class Stored(Op):
+    """In a graph that drafts for a model: the keys and values of one of that model's layers."""
+
+    layer: int  # counted among those that store
+    memory: Paged
+
+    @property
+    def width(self) -> int:
+        return 1  # it has no rows
+
+
 class Index(Op):
     """Chooses the pools of tokens that attention sees: by the heads' sum of `relu(query . key)`.
 
@@ -324,7 +346,7 @@ class Attend(Op):
     """Computes causal attention over the keys and values that this or an earlier layer stored."""
 
     queries: Op
-    cache: Store | RotateAndStore
+    cache: Store | RotateAndStore | Stored
     num_heads: int
     scale: float
     sinks: Vector | None = None  # one extra logit for each head, in the softmax's denominator

@@ -3,14 +3,23 @@
 from dataclasses import replace
 
 from lockstep.graph.fusion import fuse
-from lockstep.graph.graph import Graph, changed
-from lockstep.graph.memory import group_layers
+from lockstep.graph.graph import Graph, ancestors, changed
+from lockstep.graph.memory import group_layers, join_groups
 from lockstep.graph.ops import Attend, Op, Rotate, Select
 
 
-def prepare(graph: Graph, context: int) -> Graph:
+def prepare(graph: Graph, context: int, *, keeps_mtp: bool = False) -> Graph:
     """`context` is the most tokens that a sequence will have."""
-    return group_layers(_select_rows(fuse(_drop_long_rope(graph, context))), context)
+    graph = fuse(_drop_long_rope(graph if keeps_mtp else replace(graph, mtp=None), context))
+    graph = group_layers(_select_rows(graph, graph.body), context)
+    return replace(graph, mtp=graph.mtp and join_groups(prepare_drafter(graph.mtp), graph.windows))
+
+
+def prepare_drafter(graph: Graph) -> Graph:
+    """Prepares an MTP layer or an assistant. Most rows of the first only leave their keys."""
+    graph = fuse(graph)
+    sparse = [op for op in graph.all(Attend) if op.selection]
+    return _select_rows(graph, set(ancestors([*graph.keeping, *sparse])))
 
 
 def _drop_long_rope(graph: Graph, context: int) -> Graph:
@@ -24,15 +33,17 @@ def _drop_long_rope(graph: Graph, context: int) -> Graph:
     return graph.rewrite(shortened)
 
 
-def _select_rows(graph: Graph) -> Graph:
+def _select_rows(graph: Graph, body: set[Op]) -> Graph:
     """Runs all but the body on only the rows whose logits are wanted.
 
     That is the rest of the last layer that keeps anything, and any layers that share its keys.
     """
-    new: dict[Op, Op] = {op: Select(op) for op in graph.body}
+    new: dict[Op, Op] = {op: Select(op) for op in body}
     for op in graph.ops:
-        if isinstance(op, Attend) and op not in graph.body:
+        if isinstance(op, Attend) and op not in body:
             new[op] = changed(op, queries=new[op.queries])
-        elif op not in graph.body:
+        elif op not in body:
             new[op] = op.rewired(new)
-    return graph.with_head(new[graph.head])
+    head = new[graph.head]
+    # An MTP layer reads the hidden state of every row.
+    return graph.with_head(changed(head, hidden=graph.head.hidden) if graph.mtp else head)

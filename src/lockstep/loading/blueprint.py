@@ -113,7 +113,8 @@ def _read(
         given = modalities or options.modalities
         source = read_source(files, options, first_check, given)
         files.remember()
-        graph = prepare(source.graph, options.max_context or source.graph.max_context)
+        context = options.max_context or source.graph.max_context
+        graph = prepare(source.graph, context, keeps_mtp=options.may_use_mtp)
         blueprint = Blueprint(os.fspath(model), files.commit, source, graph, options)
 
         def completed(options: EngineOptions) -> EngineOptions:

@@ -1,7 +1,7 @@
 """What a model's files give, in the same form for safetensors and for GGUF."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lockstep.base import exact
@@ -17,6 +17,7 @@ from lockstep.checkpoint.safetensors_files import read_safetensors
 from lockstep.checkpoint.scheme import NO_SCHEME, read_scheme
 from lockstep.checkpoint.tensors import Tensors
 from lockstep.graph.graph import Graph
+from lockstep.graph.ops import Norm
 from lockstep.loading.generation_config import find_eos_ids, read_sampling_defaults
 from lockstep.loading.gguf_generation import read_gguf_generation
 from lockstep.loading.text_source import TextSource, read_text_source
@@ -88,7 +89,14 @@ def read_source(
         source = _from_safetensors(files, options, check, given)
     else:
         source = _from_gguf(files, filename, options, check, given)
+    if (mtp := source.graph.mtp) and not _is_stored(mtp, source.tensors):
+        source = replace(source, graph=replace(source.graph, mtp=None))
     return source.fitted_to_modalities()
+
+
+def _is_stored(mtp: Graph, tensors: Tensors) -> bool:
+    """Many copies of a model leave its MTP layer out, whatever their config says."""
+    return f"{mtp.all(Norm)[0].gains.module}.weight" in tensors.view(mtp.renames)
 
 
 def _from_safetensors(

@@ -12,7 +12,9 @@ from lockstep.models.family import build_graph
 
 
 def as_stored(graph: Graph, config: Config, tensors: Tensors) -> Graph:
-    return _stack_experts(_untie_head(graph, config, tensors), tensors)
+    graph = _stack_experts(_untie_head(graph, config, tensors), tensors)
+    mtp = graph.mtp and _stack_experts(graph.mtp, tensors.view(graph.mtp.renames))
+    return replace(graph, mtp=mtp)
 
 
 def _untie_head(graph: Graph, config: Config, tensors: Tensors) -> Graph:

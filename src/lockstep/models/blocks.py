@@ -206,14 +206,23 @@ class Decoder:
         return MlpWeights(Matrix(up, self.width, has_bias), down)
 
     def predict(
-        self, x: Op, renames: tuple[tuple[str, str], ...] = (), cap: float | None = None
+        self,
+        x: Op,
+        renames: tuple[tuple[str, str], ...] = (),
+        cap: float | None = None,
+        hidden: Op | None = None,
+        mtp: Graph | None = None,
     ) -> Graph:
-        """Ends the model with its output head. `cap` is a soft limit on the size of a logit."""
+        """Ends the model with its output head. `cap` is a soft limit on the size of a logit.
+
+        A drafter reads `hidden`, or else `x`.
+        """
         renames += (("model.", ""),)
         head = single("lm_head", self._embedding.num_outputs, self.width)
         if self._config.flag("tie_word_embeddings", False):  # saved under either of the two names
             head, renames = self._embedding, (*renames, ("model.embed_tokens.", "lm_head."))
-        return Graph(Head(x * (1 / (cap or 1)), head, cap), self.max_context, renames)
+        logits = Head(x * (1 / (cap or 1)), head, cap, hidden or x)
+        return Graph(logits, self.max_context, renames, mtp=mtp)
 
 
 def stacked_experts(up: str, down: str, count: int, width: int, inner: int) -> list[MlpWeights]:

@@ -1,12 +1,14 @@
 """The blocks that only Gemma 4 has: its attention, and its embedding for each layer."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import replace
 
 from lockstep.base.checks import shown
 from lockstep.base.errors import ModelError
 from lockstep.checkpoint.config import Config
 from lockstep.graph.columns import split
-from lockstep.graph.ops import Attend, Embed, Linear, Op, Rotate
+from lockstep.graph.ops import Attend, Embed, Linear, Op, Rotate, RotateAndStore, Store, Stored
 from lockstep.graph.weights import Matrix, Part, single
 from lockstep.models.blocks import Decoder, attend, linear
 from lockstep.models.rope import read_rope_by_layer_type
@@ -54,20 +56,23 @@ class Attention:
     """Builds each layer's attention, in order. Layers without a window have larger heads.
 
     The last layers may store nothing, and read the keys and values of the last of their kind that
-    did.
+    did. An assistant's all do: `stored` has its target's layers, by whether they have a window.
     """
 
-    def __init__(self, model: Decoder, config: Config) -> None:
+    def __init__(
+        self, model: Decoder, config: Config, stored: Mapping[bool, Stored] | None = None
+    ) -> None:
         self._model, self._config = model, config
         self._windows = [*read_windows(config, lambda index: (index + 1) % 6 > 0)[:-1], None]
         self._heads = _read_heads(config, self._windows)
         self._num_storing = max(0, len(model.layers) - config.count("num_kv_shared_layers", 0))
-        if set(self._windows[: self._num_storing]) != set(self._windows):
+        self._last: dict[bool, Store | RotateAndStore | Stored] = dict(stored or {})
+        self.kv_shapes = {bool(x): y[1:] for x, y in zip(self._windows, self._heads, strict=True)}
+        if not stored and set(self._windows[: self._num_storing]) != set(self._windows):
             raise ModelError(
                 f"num_kv_shared_layers in {config.filename} leaves one of layer_types "
                 "with no layer that stores keys"
             )
-        self._last: dict[int | None, Attend] = {}  # by window
         self.ignored = tuple(
             f"{layer}.self_attn.{name}"
             for layer in model.layers[self._num_storing :]
@@ -87,16 +92,21 @@ class Attention:
             return model.rms_norm(x, f"{module}.{name}_norm", heads.size)
 
         if self.is_shared(index):
-            earlier = self._last[window]
-            if (heads.num_kv, heads.size) != (earlier.memory.num_heads, earlier.memory.head_size):
+            cache = self._last[bool(window)]
+            if (memory := cache.memory) is None or heads[1:] != (
+                memory.num_heads,
+                memory.head_size,
+            ):
                 raise ModelError(f"per_layer_config gives layer {index} other heads than it reads")
             q = head_norm(linear(x, f"{module}.q_proj", heads.query_width, has_bias), "q")
-            mixed = Attend(Rotate(q, rope, heads.size), earlier.cache, heads.num_queries, scale=1)
+            if isinstance(cache, Stored):  # its rows see the keys of the position before theirs
+                rope = replace(rope, delay=-1)
+            mixed = Attend(Rotate(q, rope, heads.size), cache, heads.num_queries, scale=1)
         else:
             v = "k" if not window and self._config.flag("attention_k_eq_v", False) else "v"
             widths = ("q", heads.query_width), ("k", heads.kv_width), (v, heads.kv_width)
             parts = tuple(Part(f"{module}.{name}_proj", width) for name, width in widths)
-            mixed = self._last[window] = attend(
+            mixed = attend(
                 Linear(x, Matrix(parts, x.width, has_bias)),
                 heads,
                 rope,
@@ -105,6 +115,7 @@ class Attention:
                 head_norm=head_norm,
                 value_norm=lambda values: model.plain_norm(values, heads.size),
             )
+            self._last[bool(window)] = mixed.cache
         return linear(mixed, f"{module}.o_proj", model.width, has_bias)
 
 

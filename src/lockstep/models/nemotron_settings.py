@@ -10,6 +10,13 @@ RENAMES = (
     ("model.embed_tokens.", "model.embeddings."),
     ("model.", "backbone."),
 )
+# The MTP layer is stored as two: its attention, and then its experts.
+STORED_MTP = {
+    "post_attention_layernorm.": "mtp.layers.1.norm.",
+    "shared_head.norm.": "mtp.layers.1.final_layernorm.",
+    "mixer.": "mtp.layers.1.mixer.",
+    "": "mtp.layers.0.",
+}
 _DEFAULTS = {"num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 4096}
 _DEFAULTS |= {"mamba_num_heads": 128, "mamba_head_dim": 64, "ssm_state_size": 128, "n_groups": 8}
 _DEFAULTS |= {"conv_kernel": 4, "num_experts_per_tok": 2, "routed_scaling_factor": 1}

@@ -1,15 +1,19 @@
 """The blocks that only Qwen4 has: its residual streams, its indexer and its n-gram embedding."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Self
 
 from lockstep.base.errors import ModelError
 from lockstep.checkpoint.config import Config
 from lockstep.graph.columns import join, split
+from lockstep.graph.graph import Graph
 from lockstep.graph.ops import (
     Activate,
     Convolve,
     EmbedNgrams,
     Gate,
+    Hidden,
     Index,
     Linear,
     Match,
@@ -24,6 +28,8 @@ from lockstep.graph.ops import (
 )
 from lockstep.graph.weights import Matrix, Vector, runs_of
 from lockstep.models.blocks import Decoder, linear, router
+from lockstep.models.delta_net import GGUF_LAYOUT
+from lockstep.models.mtp import QWEN_MTP, mtp_module, renames_of
 from lockstep.models.settings import divide
 
 GGUF_HASH = "n-gram hash from GGUF"  # a key of the config that is made from such a file
@@ -37,11 +43,11 @@ class Streams:
     def __init__(self, model: Decoder, config: Config) -> None:
         self._model, self._config = model, config
         self._count = config.size("hc_count", 4, limit=_MAX_STREAMS)
-        self._all = self._to_each(model.embed())
+        self.all = self._to_each(model.embed())
 
     def read(self, module: str) -> Op:
         # All that reads the norm divides by the number of streams, so its gains do.
-        x = self._normed = self._norm(self._all, f"{module}.hc_norm", 1 / self._count)
+        x = self._normed = self._norm(self.all, f"{module}.hc_norm", 1 / self._count)
         self._module = module
         h = linear(x, f"{module}.input_mix_weight_down", self._config.size("hc_lowrank", 320))
         gates = linear(Activate(h, "silu"), f"{module}.input_mix_weight_up", x.width)
@@ -50,19 +56,33 @@ class Streams:
     def write(self, h: Op) -> None:
         """Adds the result of the block that read last."""
         gates = router(self._normed, f"{self._module}.block_inject_weight", self._count)
-        self._all += Gate(self._to_each(h * 2), gates, "sigmoid")
+        self.all += Gate(self._to_each(h * 2), gates, "sigmoid")
 
     def add_ngrams(self, module: str) -> None:
         """Adds the n-grams' value to each stream, as far as their key matches that stream."""
         config, width = self._config, self._model.width
         ngrams = _embed_ngrams(f"{module}.ple_embedding", config.with_defaults(ple_embed_dim=width))
-        keys = linear(ngrams, f"{module}.key_proj", self._all.width)
-        queries = self._norm(self._all, f"{module}.norm_query")
+        keys = linear(ngrams, f"{module}.key_proj", self.all.width)
+        queries = self._norm(self.all, f"{module}.norm_query")
         gates = Match(self._norm(keys, f"{module}.norm_key"), queries, width)
         h = Gate(self._to_each(linear(ngrams, f"{module}.value_proj", width)), gates, "sigmoid")
         taps = Vector(f"{module}.conv1d", h.width, num_taps=config.size("ple_conv_kernel_size", 4))
         normed = self._norm(h, f"{module}.norm_conv")
-        self._all += h + Convolve(normed, taps, "silu", dilation=ngrams.length)
+        self.all += h + Convolve(normed, taps, "silu", dilation=ngrams.length)
+
+    def mtp_layer(self, block: Callable[[Self, str], None]) -> Graph:
+        """Starts each stream from the token and from that stream of the model's."""
+        model, width, layer = self._model, self._model.width, mtp_module(self._model)
+        tokens = model.rms_norm(model.embed(), f"{layer}.enorm")
+        hidden = split(self._norm(Hidden(self.all.width), f"{layer}.hnorm"), *[width] * self._count)
+        if GGUF_LAYOUT in self._config:  # which has both projections in one tensor
+            self.all = join(*(linear(join(tokens, h), f"{layer}.eh_proj", width) for h in hidden))
+        else:
+            tokens = linear(tokens, f"{layer}.e_proj", width)
+            self.all = join(*(tokens + linear(h, f"{layer}.h_proj", width) for h in hidden))
+        block(self, layer)
+        x = self.read(f"{layer}.hyper_connection_mixer")
+        return model.predict(x, renames_of(model, QWEN_MTP), hidden=self.all)
 
     def _to_each(self, x: Op) -> Op:
         return join(*[x] * self._count)

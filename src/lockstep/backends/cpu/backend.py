@@ -108,7 +108,7 @@ class CpuBackend:
         self._memory_share: MemoryShare = beside._memory_share if beside else memory_share
         own = shard(graph, team.rank, team.size)
         kv_format = _native.Format[self.arithmetic["kv_dtype"]]
-        weights = PackedWeights(own, tensors, options)
+        weights = self.weights = PackedWeights(own, tensors, options)
         self.isa: str = (
             beside.isa
             if beside
@@ -139,17 +139,17 @@ class CpuBackend:
         self.cache: CacheLayout = add_states(layout, kv_bytes, self._state_bytes, beside)
 
         with team.on_own_node():
-            runtime = beside._runtime if beside else self._start_threads(num_threads)
+            runtime = beside.runtime if beside else self._start_threads(num_threads)
             weights.pack(runtime, cache, team, partial(calibrate, own, weights, runtime, team))
-        self._runtime: _native.Runtime = runtime
-        self._program = _native.Program(
+        self.runtime: _native.Runtime = runtime
+        self.program = _native.Program(
             runtime, cache_layers(own), kv_format, self.cache.num_pages, team.group
         )
-        self._steps = Steps(Lowering(own, weights, self._program, self.cache.num_states))
+        self.steps = Steps(Lowering(own, weights, self.program, self.cache.num_states))
         can_shrink = team.size == 1 and self.isa != "scalar" and self.weight_format.holds_floats
         self.copy: DraftCopy | None = None
         if can_shrink and options.speculate in (None, "self"):
-            self.copy = DraftCopy(own, weights, runtime, self._program)
+            self.copy = DraftCopy(own, weights, runtime, self.program)
         team.collect(0)  # so that a rank that cannot load fails the load
 
     @property
@@ -169,13 +169,13 @@ class CpuBackend:
         return self.team.why_lost
 
     def run(self, plan: Plan) -> list[TokenScore]:
-        return self.team.lead(self._steps.run, plan)
+        return self.team.lead(self.steps.run, plan)
 
     def follow(self) -> NoReturn:
         """Takes part in the first rank's steps, on each of the others."""
         with self.team.on_own_node():
             while True:
-                self._program.follow()
+                self.program.follow()
 
     def _start_threads(self, count: int) -> _native.Runtime:
         try:

@@ -5,6 +5,7 @@ from operator import attrgetter
 from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lockstep import _native
 from lockstep.backends.ngrams import NgramTable
@@ -55,7 +56,7 @@ class Lowering:
         self._offsets = place_states(sizes)
         if sizes and num_states:
             program.add_states(num_states, sum(sizes.values()))
-        self._body = graph.body
+        self._body, self._hidden = graph.body, graph.head.hidden
         self._tables: list[NgramTable] = []
         for op in graph.ops:
             KERNELS[type(op)](self, op)
@@ -66,6 +67,11 @@ class Lowering:
             rows = table.read((x.tokens, x.start, x.stop) for x in segments)
             self.program.set_input(index, rows.ravel())
 
+    def read_hidden(self) -> NDArray[np.float32]:
+        """Returns a copy of the last step's hidden states."""
+        assert self._hidden
+        return self.program.read_buffer(self._buffers[self._hidden])
+
     def embed(self, op: ops.Embed) -> None:
         table = self._weights.table(op.table), op.table.columns.start, op.table.num_outputs
         positions = self._weights.table(op.positions) if op.positions else None
@@ -74,6 +80,13 @@ class Lowering:
     def embed_ngrams(self, op: ops.EmbedNgrams) -> None:
         self._tables.append(self._stored.ngrams(op))
         self.program.add_input(self._buffers[op])
+
+    def hidden(self, op: ops.Hidden) -> None:
+        self.program.add_input(self._buffers[op])
+
+    def stored(self, op: ops.Stored) -> None:
+        self._layers[op] = op.layer
+        self.program.stay_at_stored_keys()
 
     def norm(self, op: ops.Norm) -> None:
         gains = self._stored.vector(op.gains)
@@ -203,6 +216,8 @@ class Lowering:
 KERNELS: dict[type[ops.Op], Callable[[Lowering, Any], None]] = {
     ops.Embed: Lowering.embed,
     ops.EmbedNgrams: Lowering.embed_ngrams,
+    ops.Hidden: Lowering.hidden,
+    ops.Stored: Lowering.stored,
     ops.Norm: Lowering.norm,
     ops.Scale: Lowering.scale,
     ops.Take: Lowering.take,

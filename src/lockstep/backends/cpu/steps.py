@@ -12,11 +12,11 @@ from lockstep.engine.request import Sampling, TokenScore
 
 class Steps:
     def __init__(self, lowering: Lowering) -> None:
-        self._lowering = lowering
+        self.lowering = lowering
         self._options: dict[int, _native.SamplerOptions] = {}  # by the id() of a live Sampling
 
     def run(self, plan: Plan) -> list[TokenScore]:
-        known, lowering = self._options, self._lowering
+        known, lowering = self._options, self.lowering
         samplers = [
             None if (own := s.sampling) is None else known.get(id(own)) or self._convert(own)
             for s in plan.segments

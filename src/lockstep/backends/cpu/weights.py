@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -28,8 +28,15 @@ Fill = Callable[[Matrix], None]
 class PackedWeights:
     """Knows its size at once, and takes the memory in `pack`."""
 
-    def __init__(self, graph: Graph, tensors: Tensors, options: EngineOptions) -> None:
-        self._tensors = tensors
+    def __init__(
+        self,
+        graph: Graph,
+        tensors: Tensors,
+        options: EngineOptions,
+        borrowed: "Mapping[Matrix, PackedWeights] | None" = None,
+    ) -> None:
+        """`borrowed` has the matrices that other weights have packed already."""
+        self._tensors, self._borrowed = tensors, borrowed or {}
         self._graph = graph
         # Each panel is half gates and half values, so that one task has both.
         self.stored = StoredWeights(tensors, gate_run=_native.PANEL_COLUMNS // 2)
@@ -38,10 +45,11 @@ class PackedWeights:
         self._formats = {
             piece: self._choose_format(piece, formats.get(matrix))
             for matrix in graph.matrices
+            if matrix not in self._borrowed
             for piece in self.pieces(matrix)
         }
         self._storage: dict[Matrix, NDArray[np.uint8]] = {}
-        self._packed: dict[Matrix, _native.Matrix] = {}
+        self._packed = {matrix: owner[matrix] for matrix, owner in self._borrowed.items()}
         self.sizes = {  # in bytes
             piece: _native.Matrix.packed_bytes(
                 format, self.stored.count_columns(piece), piece.num_inputs
@@ -54,7 +62,8 @@ class PackedWeights:
         *active, head = (matrix for op in graph.ops for matrix in op.active_matrices)
         pieces = [piece for matrix in active for piece in self.pieces(matrix)]
         # What one token reads.
-        self.step_bytes = self.sizes[head] + sum(self.sizes[piece] for piece in pieces)
+        self.step_bytes: int = self._borrowed.get(head, self).sizes[head]
+        self.step_bytes += sum(self.sizes[piece] for piece in pieces)
         num_weights: Counter[_native.Format] = Counter()
         for piece in pieces:
             num_weights[self._formats[piece]] += piece.num_weights
@@ -66,8 +75,7 @@ class PackedWeights:
 
     def pieces(self, matrix: Matrix) -> list[Matrix]:
         """Returns the matrix or, if its parts are stored in several types, each run of one type."""
-        types = self.stored.types(matrix)
-        if len(set(types)) == 1:
+        if matrix in self._borrowed or len(set(types := self.stored.types(matrix))) == 1:
             return [matrix]
         runs = itertools.groupby(zip(types, matrix.parts, strict=True), lambda pair: pair[0])
         return [

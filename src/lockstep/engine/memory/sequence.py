@@ -8,6 +8,9 @@ from collections.abc import Iterable
 from copy import copy
 from typing import Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from lockstep.engine.memory.layout import CacheLayout
 from lockstep.engine.memory.states import SequenceState
 
@@ -32,6 +35,7 @@ class TokenSequence:
         "_root",
         "checkpoints",
         "first_held",
+        "hidden",
         "inherited_page",
         "is_long",
         "max_stop",
@@ -61,6 +65,8 @@ class TokenSequence:
         self.inherited_page: int | None = None
         self.checkpoints: list[int] = []  # see `checkpoints.py`
         self.state: SequenceState | None = None  # while it runs, if there are recurrent layers
+        # For an MTP layer: the hidden states of its last rows, and the position after them.
+        self.hidden: tuple[NDArray[np.float32], int] | None = None
         self._keys: list[bytes] = []
         # Longer than a key, so that no salt can pose as the key of someone's earlier page.
         self._root = hashlib.sha512(salt).digest()

@@ -30,6 +30,13 @@ class StateUse(NamedTuple):
     commit: int  # its position after the step
     snapshots: list[tuple[int, int]]  # the positions to save, each with its slot
 
+    def split(self, position: int) -> "tuple[StateUse, StateUse]":
+        """Returns a use that commits up to that position, and one that goes on from there."""
+        earlier = [snapshot for snapshot in self.snapshots if snapshot[0] <= position]
+        later = [snapshot for snapshot in self.snapshots if snapshot[0] > position]
+        first = self._replace(commit=position, snapshots=earlier)
+        return first, self._replace(position=position, snapshots=later)
+
 
 @dataclass
 class SequenceState:

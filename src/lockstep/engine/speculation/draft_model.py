@@ -2,22 +2,20 @@
 
 import logging
 import math
-from array import array
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from lockstep.base.errors import one_line
-from lockstep.engine.job import Job
 from lockstep.engine.memory.states import StateUse
 from lockstep.engine.plan import Backend, Plan, Segment
 from lockstep.engine.request import TokenScore
-from lockstep.engine.speculation.policy import Affords, Draft, Guess, Round
+from lockstep.engine.speculation.policy import Affords, Draft, Drafter, Guess, Round
 
 _log = logging.getLogger("lockstep")
 
 
-class DraftModel:
+class DraftModel(Drafter):
     """Runs every plan on a smaller model too, which shares the requests' options, masks and noise.
 
     Its KV cache has the same page numbers, so the prefix cache and preemption serve both models.
@@ -38,29 +36,19 @@ class DraftModel:
         state_copies = plan.state_copies if self._has_states else []
         picks = self._run(Plan(list(segments.values()), plan.page_copies, state_copies))
         by_index = dict(zip((i for i in segments if i in drafting), picks, strict=True))
-        return [_as_guess(by_index[d.index]) if d.index in by_index else None for d in drafts]
+        return [Guess.of(by_index[d.index]) if d.index in by_index else None for d in drafts]
 
     def guess(self, drafts: Sequence[Draft], affords: Affords) -> list[Guess | None]:
         if not affords(drafts, self._round):
             return [None] * len(drafts)
         segments = {}
         for draft in drafts:
-            tokens = draft.segment.tokens + array("i", draft.token_ids)
-            if (stop := len(tokens)) <= self._max_context:
-                segments[draft] = replace(
-                    draft.segment,
-                    tokens=tokens,
-                    start=stop - 1,
-                    stop=stop,
-                    num_stored=stop - 1,
-                    state=_uncommitted(draft.segment.state),
-                    masks=draft.job.masks(first=len(draft.token_ids)),
-                )
+            rows = draft.next_rows(draft.segment.stop + len(draft.token_ids) - 1)
+            if rows.stop <= self._max_context:
+                state = _uncommitted(rows.state)
+                segments[draft] = replace(rows, num_stored=rows.start, state=state)
         picks = dict(zip(segments, self._run(Plan(list(segments.values()), [])), strict=True))
-        return [_as_guess(picks[draft]) if draft in picks else None for draft in drafts]
-
-    def remember(self, job: Job) -> None:
-        pass
+        return [Guess.of(picks[draft]) if draft in picks else None for draft in drafts]
 
     def _run(self, plan: Plan) -> list[TokenScore]:
         if self._backend is not None:
@@ -87,9 +75,3 @@ def _mirrored(segment: Segment, picks: bool) -> Segment:
 def _uncommitted(use: StateUse | None) -> StateUse | None:
     """Returns the use of a state that a step has committed already, for the draft tokens after."""
     return use and StateUse(use.slot, use.commit, use.commit, [])
-
-
-def _as_guess(pick: TokenScore) -> Guess | None:
-    if math.isnan(pick.logprob):
-        return None
-    return Guess(pick.token_id, 0.3 + 0.7 * math.exp(pick.logprob))

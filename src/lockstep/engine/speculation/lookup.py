@@ -1,15 +1,18 @@
 """Guesses that what followed the last tokens when they came before will follow them again."""
 
+from abc import abstractmethod
 from array import array
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from lockstep.engine.job import Job
+from lockstep.engine.memory.states import MAX_UNCOMMITTED
 from lockstep.engine.plan import Plan
-from lockstep.engine.speculation.policy import Affords, Draft, Guess
+from lockstep.engine.speculation.policy import Affords, Draft, Drafter, Guess
 
 _MATCH_LENGTHS = (2, 3, 4, 6, 10, 16)
+_SURE = 0.7  # a chance from which no model is asked
 _KEY_TOKENS = 3  # by which an earlier answer is found
 _REMEMBERED_TOKENS = 1 << 16  # of all callers' answers, which take about 200 bytes each
 
@@ -20,7 +23,7 @@ class _Match(NamedTuple):
     length: int
 
 
-class PromptLookup:
+class PromptLookup(Drafter):
     """Looks in a request's own tokens, and in earlier answers with its cache salt."""
 
     def __init__(self) -> None:
@@ -34,7 +37,7 @@ class PromptLookup:
         return self.guess(drafts, affords)
 
     def guess(self, drafts: Sequence[Draft], affords: Affords) -> list[Guess | None]:
-        return [*map(self._next, drafts)]
+        return [*map(self._look_up, drafts)]
 
     def remember(self, job: Job) -> None:
         salt, start = job.request.cache_salt, max(0, len(job.request.prompt) - _KEY_TOKENS)
@@ -49,7 +52,7 @@ class PromptLookup:
                 if (place := self._places.get(key)) and place[0] is oldest:
                     del self._places[key]
 
-    def _next(self, draft: Draft) -> Guess | None:
+    def _look_up(self, draft: Draft) -> Guess | None:
         match = self._matches.pop(draft, None)
         if (
             match
@@ -72,6 +75,26 @@ class PromptLookup:
         while length < most and answer[end - 1 - length] == tokens[-1 - length]:
             length += 1
         return _Match(answer, end, length)
+
+
+class LookupFirst(PromptLookup):
+    """Asks a model for the guesses that lookup is unsure of."""
+
+    def guess(self, drafts: Sequence[Draft], affords: Affords) -> list[Guess | None]:
+        best = dict(zip(drafts, super().guess(drafts, affords), strict=True))
+        unsure = [
+            draft
+            for draft, guess in best.items()
+            if not (guess and guess.chance >= _SURE)
+            and draft.job.num_tokens_left > len(draft.token_ids) + 1
+            and not (draft.segment.state and len(draft.token_ids) >= MAX_UNCOMMITTED)
+        ]
+        asked = self._ask(unsure, affords) if unsure else {}
+        return [asked.get(draft) or guess for draft, guess in best.items()]
+
+    @abstractmethod
+    def _ask(self, drafts: Sequence[Draft], affords: Affords) -> dict[Draft, Guess | None]:
+        """Returns the model's guesses for any of them."""
 
 
 def _keys_of(salt: bytes, answer: "array[int]") -> Iterator[tuple[tuple[bytes, bytes], int]]:

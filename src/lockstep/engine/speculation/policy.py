@@ -5,10 +5,11 @@ answer: these estimates decide only its speed.
 """
 
 import math
+from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Self
 
 from msgspec.structs import replace
 
@@ -16,6 +17,7 @@ from lockstep.engine.choice import Choice
 from lockstep.engine.job import Job
 from lockstep.engine.memory.sequence import TokenSequence
 from lockstep.engine.plan import Costs, Plan, Segment
+from lockstep.engine.request import TokenScore
 
 MAX_DRAFTS = 16
 _MAX_CHANCE = 0.97
@@ -29,6 +31,12 @@ class Guess(NamedTuple):
     token_id: int
     chance: float  # that it is right, if all before it are
 
+    @classmethod
+    def of(cls, pick: TokenScore, least_chance: float = 0.3) -> Self | None:
+        """A model that shares the sampler's noise is often right even with an unlikely token."""
+        chance = least_chance + (1 - least_chance) * math.exp(pick.logprob)
+        return None if math.isnan(chance) else cls(pick.token_id, chance)
+
 
 @dataclass(eq=False)
 class Draft:
@@ -39,6 +47,12 @@ class Draft:
     segment: Segment
     token_ids: list[int] = field(default_factory=list)
     chance: float = 1.0  # that all of them are right
+
+    def next_rows(self, start: int) -> Segment:
+        """Returns the rows from `start` to the last guess, which pick one more."""
+        tokens = self.segment.tokens + array("i", self.token_ids)
+        masks = self.job.masks(first=len(self.token_ids))
+        return replace(self.segment, tokens=tokens, start=start, stop=len(tokens), masks=masks)
 
     def join(self, plan: Plan) -> None:
         """Replaces its segment by one that checks the guesses too."""
@@ -63,14 +77,22 @@ class Round(NamedTuple):
 Affords = Callable[[Sequence[Draft], Round], bool]
 
 
-class Drafter(Protocol):
+Owners = Sequence[tuple[Job, TokenSequence]]  # of a plan's segments
+
+
+class Drafter(ABC):
+    @abstractmethod
     def begin(self, plan: Plan, drafts: Sequence[Draft], affords: Affords) -> list[Guess | None]:
         """Sees every plan, and gives each draft's first guess."""
 
+    @abstractmethod
     def guess(self, drafts: Sequence[Draft], affords: Affords) -> list[Guess | None]:
         """Returns the next guess for some of those drafts, which hold all their earlier ones."""
 
-    def remember(self, job: Job) -> None:
+    def follow(self, plan: Plan, owners: Owners) -> None:  # noqa: B027
+        """Sees every plan again, with its drafts, once the model has run it."""
+
+    def remember(self, job: Job) -> None:  # noqa: B027
         """Sees each job that has ended, if requests may gain from earlier ones."""
 
 
@@ -86,7 +108,7 @@ class Speculation:
         self._rows = self._tokens = self._overhead = 0.0
         self._num_tokens = 0
 
-    def add_drafts(self, plan: Plan, owners: Sequence[tuple[Job, TokenSequence]]) -> None:
+    def add_drafts(self, plan: Plan, owners: Owners) -> None:
         """Replaces some of the plan's segments by longer ones."""
         self._num_tokens = sum(s.stop - s.start for s in plan.segments)
         self._rows = sum(self._cost_of(segment) for segment in plan.segments)

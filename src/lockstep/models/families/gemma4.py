@@ -20,7 +20,14 @@ def gemma4_text(config: Config) -> Graph:
     attention = Attention(model, config)
 
     x = model.embed() * math.sqrt(model.width)
-    embeddings = embed_by_layer(x, model, config)
+    x = gemma4_layers(x, model, config, attention, embed_by_layer(x, model, config))
+    cap = config.positive(key) if (key := "final_logit_softcapping") in config else None
+    return replace(model.predict(x, cap=cap), ignored=attention.ignored)
+
+
+def gemma4_layers(
+    x: Op, model: Decoder, config: Config, attention: Attention, embeddings: list[Op]
+) -> Op:
     for index, layer in enumerate(model.layers):
         h = attention(model.rms_norm(x, f"{layer}.input_layernorm"), index)
         x += model.rms_norm(h, f"{layer}.post_attention_layernorm")
@@ -38,9 +45,7 @@ def gemma4_text(config: Config) -> Graph:
             h = linear(h, f"{layer}.per_layer_projection", model.width)
             x += model.rms_norm(h, f"{layer}.post_per_layer_input_norm")
         x *= Vector(f"{layer}.layer_scalar", 1, suffix="")
-    cap = config.positive(key) if (key := "final_logit_softcapping") in config else None
-    graph = model.predict(model.rms_norm(x, "model.norm"), cap=cap)
-    return replace(graph, ignored=attention.ignored)
+    return model.rms_norm(x, "model.norm")
 
 
 def _experts(x: Op, model: Decoder, config: Config, layer: str) -> Op:

@@ -2,11 +2,13 @@
 
 from lockstep.checkpoint.config import Config
 from lockstep.graph.graph import Graph
+from lockstep.graph.ops import Op
 from lockstep.models.blocks import Decoder
 from lockstep.models.experts import sigmoid_experts
 from lockstep.models.family import Family, GgufMap
 from lockstep.models.gguf.glm import GLM_NAMES, glm_config
 from lockstep.models.latent_attention import latent_attention
+from lockstep.models.mtp import mtp_layer
 from lockstep.models.rope import read_rope
 
 _DEFAULTS = {"max_position_embeddings": 202752, "q_lora_rank": 768, "kv_lora_rank": 512}
@@ -26,18 +28,21 @@ def glm4_moe_lite(config: Config) -> Graph:
         config.require("num_hidden_layers", len(config.array("mlp_layer_types", str)))
         kinds = config.choices("mlp_layer_types", ["dense", "sparse"], num_layers)
 
-    x = model.embed()
-    for layer, kind in zip(model.layers, kinds, strict=True):
+    def block(x: Op, layer: str, kind: str = "sparse") -> Op:
         h = model.rms_norm(x, f"{layer}.input_layernorm")
         x += latent_attention(h, f"{layer}.self_attn", config, rope)
         h = model.rms_norm(x, f"{layer}.post_attention_layernorm")
         if kind == "dense":
-            x += model.mlp(h, f"{layer}.mlp")
-        else:
-            x += sigmoid_experts(model, config, h, f"{layer}.mlp", model.mlp_weights)
-            width = config.size("moe_intermediate_size") * config.size("n_shared_experts", 1)
-            x += model.mlp(h, f"{layer}.mlp.shared_experts", inner_width=width)
-    return model.predict(model.rms_norm(x, "model.norm"))
+            return x + model.mlp(h, f"{layer}.mlp")
+        x += sigmoid_experts(model, config, h, f"{layer}.mlp", model.mlp_weights)
+        width = config.size("moe_intermediate_size") * config.size("n_shared_experts", 1)
+        return x + model.mlp(h, f"{layer}.mlp.shared_experts", inner_width=width)
+
+    x = model.embed()
+    for layer, kind in zip(model.layers, kinds, strict=True):
+        x = block(x, layer, kind)
+    mtp = mtp_layer(model, block, {}) if "sparse" in kinds else None
+    return model.predict(model.rms_norm(x, "model.norm"), mtp=mtp)
 
 
 FAMILIES = [Family("glm4_moe_lite", glm4_moe_lite, GgufMap("deepseek2", glm_config, GLM_NAMES))]

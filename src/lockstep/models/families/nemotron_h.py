@@ -10,7 +10,13 @@ from lockstep.models.blocks import Decoder, MlpWeights, linear
 from lockstep.models.experts import sigmoid_experts
 from lockstep.models.family import Family, GgufMap
 from lockstep.models.gguf.nemotron import NEMOTRON_NAMES, nemotron_config
-from lockstep.models.nemotron_settings import RENAMES, read_nemotron_config, read_nemotron_mamba
+from lockstep.models.mtp import mtp_layer
+from lockstep.models.nemotron_settings import (
+    RENAMES,
+    STORED_MTP,
+    read_nemotron_config,
+    read_nemotron_mamba,
+)
 from lockstep.models.settings import read_activation
 
 
@@ -30,19 +36,25 @@ def nemotron_h(config: Config) -> Graph:
         h = sigmoid_experts(model, config, x, module, partial(_ungated, width=h.width), h)
         return linear(h, f"{module}.fc2_latent_proj", x.width, has_bias)
 
-    x = model.embed()
-    for layer, kind in zip(model.layers, config.array("layer_types", str), strict=True):
-        h, name = model.rms_norm(x, f"{layer}.norm"), f"{layer}.mixer"
+    def block(x: Op, layer: str, kind: str, norm: str = "norm") -> Op:
+        h, name = model.rms_norm(x, f"{layer}.{norm}"), f"{layer}.mixer"
         if kind == "linear_attention":
-            x += mamba(h, name)
-        elif kind == "full_attention":
-            x += model.attention(h, name, rope=None)
-        elif kind == "mlp":
-            x += mlp(h, name, "intermediate_size")
-        else:
-            x += experts(h, name)
-            x += mlp(h, f"{name}.shared_experts", "moe_shared_expert_intermediate_size")
-    return model.predict(model.rms_norm(x, "model.norm_f"), RENAMES)
+            return x + mamba(h, name)
+        if kind == "full_attention":
+            return x + model.attention(h, name, rope=None)
+        if kind == "mlp":
+            return x + mlp(h, name, "intermediate_size")
+        x += experts(h, name)
+        return x + mlp(h, f"{name}.shared_experts", "moe_shared_expert_intermediate_size")
+
+    def both(x: Op, layer: str) -> Op:
+        return block(block(x, layer, "full_attention"), layer, "moe", "post_attention_layernorm")
+
+    x, kinds = model.embed(), config.array("layer_types", str)
+    for layer, kind in zip(model.layers, kinds, strict=True):
+        x = block(x, layer, kind)
+    mtp = mtp_layer(model, both, STORED_MTP) if "moe" in kinds else None
+    return model.predict(model.rms_norm(x, "model.norm_f"), RENAMES, mtp=mtp)
 
 
 def _ungated(module: str, inner_width: int, width: int, has_bias: bool = False) -> MlpWeights:

@@ -2,11 +2,13 @@
 
 from lockstep.checkpoint.config import Config
 from lockstep.graph.graph import Graph
+from lockstep.graph.ops import Op
 from lockstep.models.blocks import Decoder
 from lockstep.models.delta_net import DELTA_DEFAULTS, gated_delta_net, read_delta_layout
 from lockstep.models.experts import qwen_experts
 from lockstep.models.family import Family, GgufMap, text_model_of
 from lockstep.models.gguf.delta_net import DELTA_NAMES, delta_config
+from lockstep.models.mtp import QWEN_MTP, mtp_layer
 from lockstep.models.rope import read_rope
 from lockstep.models.settings import read_layer_types
 
@@ -27,20 +29,22 @@ def qwen3_5_text(config: Config) -> Graph:
     dense = config.array("mlp_only_layers", int, []) if is_next else []
     step = config.size("decoder_sparse_step", 1) if is_next else 1
 
-    x = model.embed()
-    for index, layer in enumerate(model.layers):
+    def block(x: Op, layer: str, is_linear: bool = False, has_mlp: bool = False) -> Op:
         h = model.rms_norm(x, f"{layer}.input_layernorm")
-        if is_linear[index]:
+        if is_linear:
             x += gated_delta_net(h, f"{layer}.linear_attn", config, layout)
         else:
             x += model.attention(h, f"{layer}.self_attn", rope, has_qk_norm=True, has_gate=True)
         h = model.rms_norm(x, f"{layer}.post_attention_layernorm")
-        if is_dense or index in dense or (index + 1) % step:
-            x += model.mlp(h, f"{layer}.mlp")
-        else:
-            routed, shared = qwen_experts(model, config, h, f"{layer}.mlp")
-            x = x + routed + shared
-    return model.predict(model.rms_norm(x, "model.norm"))
+        if is_dense or has_mlp:
+            return x + model.mlp(h, f"{layer}.mlp")
+        routed, shared = qwen_experts(model, config, h, f"{layer}.mlp")
+        return x + routed + shared
+
+    x = model.embed()
+    for index, layer in enumerate(model.layers):
+        x = block(x, layer, is_linear[index], index in dense or (index + 1) % step > 0)
+    return model.predict(model.rms_norm(x, "model.norm"), mtp=mtp_layer(model, block, QWEN_MTP))
 
 
 FAMILIES = [

@@ -33,12 +33,9 @@ def qwen4_text(config: Config) -> Graph:
     kinds = config.choices("layer_types", _KINDS, num_layers) if "layer_types" in config else usual
     with_ngrams = [] if is_dense else config.array("ple_layer_ids", int, [])  # counted from 1
 
-    streams = Streams(model, config)
-    for index, layer in enumerate(model.layers):
-        if index + 1 in with_ngrams:
-            streams.add_ngrams(f"{layer}.ple")
+    def block(streams: Streams, layer: str, is_linear: bool = False) -> None:
         h, name = streams.read(f"{layer}.attn_hyper_connection"), f"{layer}.self_attn"
-        if kinds[index] == "linear_attention":
+        if is_linear:
             h = gated_delta_net(h, f"{layer}.linear_attn", config, layout, gate)
         else:
             chosen = indexer(h, f"{name}.indexer", model, config, rope)
@@ -50,7 +47,14 @@ def qwen4_text(config: Config) -> Graph:
         else:
             routed, shared = qwen_experts(model, config, h, f"{layer}.mlp")
             streams.write(routed + shared)
-    return model.predict(streams.read("model.hyper_connection_mixer"))
+
+    streams = Streams(model, config)
+    for index, layer in enumerate(model.layers):
+        if index + 1 in with_ngrams:
+            streams.add_ngrams(f"{layer}.ple")
+        block(streams, layer, kinds[index] == "linear_attention")
+    x = streams.read("model.hyper_connection_mixer")
+    return model.predict(x, hidden=streams.all, mtp=Streams(model, config).mtp_layer(block))
 
 
 FAMILIES = [

@@ -1,5 +1,7 @@
 """Builds the graph of a GGUF file with the same function as that of its checkpoint."""
 
+from dataclasses import replace
+
 from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.gguf import Gguf
 from lockstep.graph.graph import Graph, changed
@@ -23,5 +25,6 @@ def build_gguf_graph(gguf: Gguf) -> Graph:
         scale = metadata.positive("attention.scale")
         graph = graph.rewrite(lambda op: changed(op, scale=scale) if isinstance(op, Attend) else op)
     metadata.refuse_unread()
+    mtp = graph.mtp and map_tensors(graph.mtp, gguf.tensors, gguf_map, metadata.heads)
     gguf.tensors.pass_over(tuple(f"blk.{index}." for index in metadata.mtp_layers))
-    return map_tensors(graph, gguf.tensors, gguf_map, metadata.heads)
+    return replace(map_tensors(graph, gguf.tensors, gguf_map, metadata.heads), mtp=mtp)

@@ -19,6 +19,7 @@ _BLOCKS = MAMBA_NAMES | {
     "fc2_latent_proj": "ffn_latent_up",
 }
 NEMOTRON_NAMES = under("mixer", _BLOCKS) | {"norm": "attn_norm", "model.norm_f": "output_norm"}
+NEMOTRON_NAMES["post_attention_layernorm"] = "post_attention_norm"  # in the MTP layer
 
 
 def nemotron_config(metadata: Metadata) -> dict[str, Any]:

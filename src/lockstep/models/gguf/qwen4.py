@@ -21,6 +21,7 @@ QWEN4_NAMES: dict[str, str | tuple[str, ...]] = {
     **_streams("attn_hyper_connection", "hc_attn"),
     **_streams("mlp_hyper_connection", "hc_ffn"),
     **_streams("model.hyper_connection_mixer", "output_hc"),
+    **_streams("hyper_connection_mixer", "nextn.hc_head"),
     **{f"ple.{name}": f"ple_{name}" for name in ("norm_key", "norm_query", "norm_conv", "conv1d")},
     "ple.key_proj": "ple_key",
     "ple.value_proj": "ple_value",

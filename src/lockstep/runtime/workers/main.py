@@ -14,8 +14,9 @@ from lockstep import _native
 from lockstep.base.errors import BackendLostError, LockstepError
 from lockstep.base.processes import bind_to_parent
 from lockstep.loading.blueprint import follow_recipe
+from lockstep.loading.drafters import load_drafter
 from lockstep.loading.model import Capacity, build_model, load_backend
-from lockstep.loading.starting import describe_backend, load_drafter, make_engine
+from lockstep.loading.starting import describe_backend, make_engine
 from lockstep.runtime.workers.core import EngineCore
 from lockstep.runtime.workers.messages import Command, LoadFailure, Ready
 from lockstep.runtime.workers.sockets import is_ready_for, listen_at

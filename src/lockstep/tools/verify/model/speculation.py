@@ -8,7 +8,7 @@ from lockstep.engine.speculation.draft_model import DraftModel
 from lockstep.engine.speculation.lookup import PromptLookup
 from lockstep.engine.speculation.own_copy import OwnCopy
 from lockstep.engine.speculation.policy import Drafter
-from lockstep.loading.starting import load_drafter, own_copy
+from lockstep.loading.drafters import load_drafter, own_copy
 from lockstep.tools.verify.model.cases import is_sampled
 from lockstep.tools.verify.model.rig import Results, require_pages, smaller_cache
 from lockstep.tools.verify.model.subject import Subject
@@ -27,9 +27,9 @@ def prompt_lookup(subject: Subject) -> Trial:
 def draft_model(subject: Subject) -> Trial:
     cases, backend, options = subject.cases, subject.backend, subject.options
     requests = [cases.greedy, cases.sampled]
-    if options.draft_model:
+    if name := options.draft_model or (backend.graph.mtp and "its MTP layer"):
         rig = subject.rig(drafter=load_drafter(subject.model, backend, options))
-        return _trial(subject, rig.one_by_one(requests), f"by {options.speculate}: ")
+        return _trial(subject, rig.one_by_one(requests), f"by {name}: ")
     if copy := own_copy(backend):
         drafter: Drafter = OwnCopy(
             copy._replace(reads=_CLAIMED_ROUND_COST, reads_per_key=0, patience=0)
