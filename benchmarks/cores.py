@@ -10,17 +10,14 @@ import ctypes
 import importlib.util
 import subprocess
 import sys
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import nanobind
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build" / "simulated"
-TOTALS = "measured_seconds", "simulated_seconds", "overhead_seconds"
+TOTALS = "measured_seconds", "simulated_seconds", "num_loops"
 
 
 def load_simulated_module() -> ctypes.CDLL:
@@ -40,13 +37,15 @@ def load_simulated_module() -> ctypes.CDLL:
     return ctypes.CDLL(file)
 
 
-def simulated_seconds(library: ctypes.CDLL, run: Callable[[], Any]) -> float:
+def simulated_seconds(library: ctypes.CDLL, bench: Any, num_tokens: int) -> float:
+    """Every run has the same prompt, and so the same tasks."""
     totals = [ctypes.c_double.in_dll(library, name) for name in TOTALS]
     for total in totals:
         total.value = 0
-    seconds = run().seconds
-    measured, simulated, overhead = (total.value for total in totals)
-    return seconds - measured - overhead + simulated
+    bench.random.seed(0)
+    seconds = bench.prefill(num_tokens).seconds
+    measured, simulated, _ = (total.value for total in totals)
+    return seconds - measured + simulated
 
 
 def main() -> None:
@@ -66,12 +65,12 @@ def main() -> None:
     print("|---|" + "--:|" * len(counts))
     for model in arguments.models:
         options = (EngineOptions(threads=x, quantize=arguments.quantize) for x in [1, *counts])
-        runs = [partial(EngineBench(model, own).prefill, arguments.tokens) for own in options]
-        _, *rounds = ([simulated_seconds(library, run) for run in runs] for _ in range(4))
-        shares = (
-            median(seconds[0] / seconds[index] / count for seconds in rounds)
-            for index, count in enumerate(counts, 1)
-        )
+        benches = [EngineBench(model, own) for own in options]
+        rounds = [
+            [simulated_seconds(library, x, arguments.tokens) for x in benches] for _ in range(5)
+        ]
+        one, *many = map(min, zip(*rounds, strict=True))
+        shares = (one / seconds / count for seconds, count in zip(many, counts, strict=True))
         print(f"| {Path(model).name} |", *(f"{share:.0%} |" for share in shares), flush=True)
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 
 from llama_cpp import SETTINGS, LlamaCpp, run
-from speed import HEADER, Row, report
+from speed import Row, header, report
 
 from lockstep.base.machine import default_num_threads
 from lockstep.base.options import EngineOptions
@@ -63,7 +63,7 @@ def main() -> None:
                 peer_speeds[row].append([rows[row].theirs(peer, x) for x in SETTINGS])
                 print("llama.cpp", row, peer_speeds[row][-1], file=sys.stderr)
 
-    print(HEADER)
+    print(header(peer.name))
     for row, speeds in peer_speeds.items():
         fastest = list(max(zip(*speeds, strict=True), key=median))
         for name, own in turns.items():

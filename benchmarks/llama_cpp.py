@@ -20,12 +20,15 @@ BATCH_SETTINGS = [*SETTINGS, ("-fa", "on", "-kvu"), ("-fa", "off", "-kvu")]
 _IK_SETTINGS = [("-fa", "on", "-rtr"), ("-fa", "off", "-rtr"), ("-fa", "on")]
 _SMALL_CACHE = "-ctk", "q8_0", "-ctv", "q8_0"
 _LONG_PROMPT = 2000
-_PLAIN_CONVERTER = """
+# Random checkpoints have another model's vocabulary, which it would not recognise.
+_QWEN_CONVERTER = """
 import sys
-sys.path[:0] = [tree := sys.argv.pop(1), f"{tree}/gguf-py"]
-import conversion.qwen, convert_hf_to_gguf
+tree, is_plain = sys.argv.pop(1), sys.argv.pop(1) == "True"
+sys.path[:0] = [tree, f"{tree}/gguf-py"]
+import conversion.base, conversion.qwen, convert_hf_to_gguf
+conversion.base.TextModel.get_vocab_base_pre = lambda *_: "qwen35"
 for model in vars(conversion.qwen).values():
-    if hasattr(model, "_SHARED_INPUT_MERGES"):
+    if is_plain and hasattr(model, "_SHARED_INPUT_MERGES"):
         model._SHARED_INPUT_MERGES = ()
 convert_hf_to_gguf.main()
 """
@@ -74,7 +77,7 @@ class LlamaCpp:
             draft = file.with_suffix(".part")
             if kind.islower():
                 converter = self._tree / "convert_hf_to_gguf.py"
-                program = ["-c", _PLAIN_CONVERTER, self._tree] if is_plain else [converter]
+                program = ["-c", _QWEN_CONVERTER, self._tree, is_plain] if is_qwen else [converter]
                 options = "--outtype", kind, "--outfile", draft, *["--no-mtp"] * is_qwen
                 run(sys.executable, *program, folder, *options)
             else:

@@ -26,10 +26,6 @@ MODES: dict[str, dict[str, EngineArguments | None]] = {
     "Q4_0": {"q4": {"quantize": "q4"}, "Q4_0": None},
     "Q4_K_M": {"Q4_K_M": None},
 }
-HEADER = (
-    "| Work | Weights | Lockstep | llama.cpp | ik_llama.cpp | Times the faster "
-    "| Lockstep's share of the limit |\n|---|---|--:|--:|--:|---|---|"
-)
 
 
 class Row(NamedTuple):
@@ -101,6 +97,18 @@ def compare(
         report(mode, row, own, peer_speeds)
 
 
+def header(*peers: str) -> str:
+    names = (
+        "Work",
+        "Weights",
+        "Lockstep",
+        *peers,
+        "Times the faster",
+        "Lockstep's share of the limit",
+    )
+    return f"| {' | '.join(names)} |\n|---|---|--:|{'--:|' * len(peers)}---|---|"
+
+
 def report(mode: str, row: Row, results: list[Result], peer_speeds: list[list[float]]) -> None:
     speeds = [result.tokens_per_second for result in results]
     ratios = [own / peer for own, peer in zip(speeds, max(peer_speeds, key=median), strict=True)]
@@ -110,7 +118,7 @@ def report(mode: str, row: Row, results: list[Result], peer_speeds: list[list[fl
     }
     limit = max(shares, key=shares.__getitem__)
     share = f"{shares[limit]:.0%} of {limit}" if shares[limit] else "not measured"
-    rates = [*(f"{median(own):.1f}" for own in (speeds, *peer_speeds)), ""][:3]
+    rates = [f"{median(own):.1f}" for own in (speeds, *peer_speeds)]
     print(f"| {row} | {mode} | {' | '.join(rates)} | {spread(ratios)} | {share} |", flush=True)
 
 
@@ -120,6 +128,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_cpp", type=Path, help="llama.cpp's source, built in build/")
     parser.add_argument("--ik", type=Path, help="likewise, ik_llama.cpp's")
+    parser.add_argument("--only-ik", action="store_true", help="where llama.cpp takes too long")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
     parser.add_argument("--rows", nargs="+", type=parse_row, default=rows, help=Row.__doc__)
@@ -128,7 +137,7 @@ def main() -> None:
     parser.add_argument("--isa", help="limits Lockstep alone, so build the peers to match")
     arguments = parser.parse_args()
 
-    print(HEADER)
+    print(header(*[LlamaCpp.name, IkLlamaCpp.name][arguments.only_ik : 1 + bool(arguments.ik)]))
     for kind, own in MODES.items():
         if not (chosen := {mode: x for mode, x in own.items() if mode in arguments.modes}):
             continue
@@ -145,7 +154,7 @@ def main() -> None:
             for mode, options in chosen.items()
         }
         for row in arguments.rows:
-            fastest = [at_its_fastest(peer, row, arguments.trials) for peer in peers]
+            fastest = [at_its_fastest(x, row, arguments.trials) for x in peers[arguments.only_ik :]]
             compare(row, benches, fastest, arguments.rounds)
         del benches
 

@@ -49,6 +49,7 @@ void bind_runtime(nb::module_& m) {
     nb::capsule owner(memory, [](void* p) noexcept { delete static_cast<Memory*>(p); });
     return nb::ndarray<nb::numpy, uint8_t>(memory->data(), {num_bytes}, owner);
   });
+  m.def("interleave_memory", Memory::interleave_over, "nodes"_a);
   struct StandardFloatMode {
     std::unique_ptr<FloatMode> scope;
   };

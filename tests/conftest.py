@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from lockstep import LLM
 from lockstep.base import machine
-from support import blocks, oracle, tiny
+from support import blocks, effort, oracle, tiny
 from support.hub import local_hub
 from support.serving import serve
 
@@ -31,7 +31,11 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="try every change to each config")
+    parser.addoption("--thorough", action="store_true", help="try every case of each sweep")
+
+
+def pytest_configure(config):
+    effort.is_thorough = config.option.thorough
 
 
 def pytest_collection_finish():

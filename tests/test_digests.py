@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from lockstep import LLM, SamplingParams, _native
-from support import oracle, tiny
+from support import effort, oracle, tiny
 from support.bits import ARITHMETIC, digest
 
 RECORDED = json.loads((Path(__file__).parent / "data" / "digests.json").read_text())
@@ -75,8 +75,9 @@ def test_the_digests_belong_to_this_arithmetic():
     assert RECORDED["arithmetic version"] == _native.ARITHMETIC_VERSION
 
 
-@pytest.mark.parametrize("isa", ISAS)
-@pytest.mark.parametrize(("variant", "arithmetic"), [*with_arithmetics(TINY), *OTHERS])
+@pytest.mark.parametrize(
+    ("variant", "arithmetic", "isa"), effort.crossed([*with_arithmetics(TINY), *OTHERS], ISAS, 3)
+)
 def test_small_models(tiny_model, monkeypatch, tmp_path, variant, arithmetic, isa):
     monkeypatch.setenv("LOCKSTEP_CACHE_DIR", str(tmp_path))  # so that each one quantises
     with LLM(tiny_model(variant), **ARITHMETIC[arithmetic], isa=isa) as llm:
@@ -91,8 +92,9 @@ def test_longropes_short_factors(tiny_model, max_context):
     assert actual == RECORDED["phi3-longrope q4, short"]
 
 
-@pytest.mark.parametrize("isa", FAST_ISAS)
-@pytest.mark.parametrize(("model", "arithmetic"), with_arithmetics(PUBLISHED))
+@pytest.mark.parametrize(
+    ("model", "arithmetic", "isa"), effort.crossed(with_arithmetics(PUBLISHED), FAST_ISAS, 3)
+)
 def test_published_models(model, arithmetic, isa):
     with LLM(model, **ARITHMETIC[arithmetic], isa=isa) as llm:
         actual = digest_of_answers(llm, tiny.PROSE[:200], 12)

@@ -5,10 +5,11 @@ import ctypes.util
 import functools
 import platform
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import example, given, seed, settings
 from hypothesis import strategies as st
 
 from lockstep import LLM, SamplingParams, _native
@@ -20,7 +21,7 @@ from lockstep.engine.speculation.lookup import PromptLookup
 from lockstep.engine.speculation.own_copy import OwnCopy
 from lockstep.loading.drafters import own_copy
 from lockstep.loading.model import load
-from support import tiny
+from support import effort, tiny
 from support.bits import ARITHMETIC, bits
 from support.drive import drive, outcome
 
@@ -141,7 +142,8 @@ class SmallCache:
     """A back end with fewer pages."""
 
     def __init__(self, backend, num_pages):
-        self.run, self.costs = backend.run, backend.costs
+        # A row's experts cost nothing, so that an unsure draft is tried too.
+        self.run, self.costs = backend.run, replace(backend.costs, experts_share=0)
         self.cache = backend.cache._replace(num_pages=num_pages)
 
 
@@ -198,7 +200,8 @@ def test_a_request_gives_the_bits_that_it_gives_alone(loaded, monkeypatch, varia
     other = "stored" if arithmetic == "q8" or variant.endswith(".gguf") else "q8"
     num_drafted, num_accepted = Counter(), Counter()
 
-    @settings(max_examples=40)
+    @seed(MODELS.index((variant, arithmetic)))
+    @settings(max_examples=effort.count(12, 40))
     @example(**DRAFTED, drafts="lookup")
     @example(**DRAFTED, drafts="itself")
     @example(**DRAFTED, drafts="copy")
@@ -234,7 +237,7 @@ def test_a_request_gives_the_bits_that_it_gives_alone(loaded, monkeypatch, varia
 
 
 @pytest.mark.parametrize(("variant", "arithmetic"), MODELS)
-@settings(max_examples=6)
+@settings(max_examples=effort.count(3, 6))
 @given(call=calls)
 def test_every_instruction_set_gives_the_bits_of_the_scalar_reference(
     loaded, variant, arithmetic, call

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <utility>
+#include <vector>
 
 namespace lockstep {
 
@@ -14,6 +15,10 @@ class Memory {
   Memory(Memory&& other) noexcept { *this = std::move(other); }
   Memory& operator=(Memory&& other) noexcept;
   ~Memory();
+
+  // Spreads large memory that is made from now on over those NUMA nodes, unless the user has set
+  // a policy. With none, a page goes to the node that first touches it.
+  static void interleave_over(const std::vector<int>& nodes);
 
   // Makes room for `num_bytes`. The contents are zero again if it had to grow.
   void reserve(size_t num_bytes);

@@ -25,6 +25,7 @@ void await_change(const std::atomic<T>& value, T old) {
 ThreadPool::ThreadPool(int num_threads) {
   if (num_threads < 1) throw std::invalid_argument("a pool needs at least one thread");
   shares_ = std::vector<Share>(num_threads);
+  even_starts_.resize(num_threads + 1);
   try {
     for (int thread = 1; thread < num_threads; ++thread) {
       workers_.emplace_back([this, thread] { serve(thread); });
@@ -42,14 +43,14 @@ void ThreadPool::stop() {
   for (std::thread& worker : workers_) worker.join();
 }
 
-void ThreadPool::run(int num_tasks, const void* context, Call call) {
+void ThreadPool::run(std::span<const int> starts, const void* context, Call call) {
+  const int num_tasks = starts.back();
   if (num_tasks == 0) return;
   context_ = context;
   call_ = call;
   num_unfinished_.store(num_tasks, std::memory_order_relaxed);
   for (int share = 0; share < num_threads(); ++share) {
-    const Range tasks{share_start(num_tasks, share), share_start(num_tasks, share + 1)};
-    shares_[share].tasks.store(tasks, std::memory_order_release);
+    shares_[share].tasks.store({starts[share], starts[share + 1]}, std::memory_order_release);
   }
   ++epoch_;
   epoch_.notify_all();

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <span>
 #include <thread>
 #include <vector>
 
@@ -42,7 +43,14 @@ class ThreadPool {
   template <class Body>
   void for_each(int num_tasks, const Body& body) {
     if (num_tasks == 1) return body(0, 0);
-    run(num_tasks, &body, [](const void* context, int task, int thread) {
+    for (int i = 0; i <= num_threads(); ++i) even_starts_[i] = share_start(num_tasks, i);
+    for_each(even_starts_, body);
+  }
+  // For tasks that differ in size. `starts` has each thread's first, and then their number.
+  template <class Body>
+  void for_each(std::span<const int> starts, const Body& body) {
+    if (starts.back() == 1) return body(0, 0);
+    run(starts, &body, [](const void* context, int task, int thread) {
       (*static_cast<const Body*>(context))(task, thread);
     });
   }
@@ -74,12 +82,13 @@ class ThreadPool {
     return {{range.begin, middle}, {middle, range.end}};
   }
 
-  void run(int num_tasks, const void* context, Call call);
+  void run(std::span<const int> starts, const void* context, Call call);
   void drain(int thread);
   void serve(int thread);
   void stop();
 
   std::vector<Share> shares_;
+  std::vector<int> even_starts_;
   std::vector<std::thread> workers_;
   alignas(128) std::atomic<uint32_t> epoch_{0};
   std::atomic<bool> stopping_{false};

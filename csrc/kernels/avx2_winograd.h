@@ -102,8 +102,8 @@ class PreparedRows {
 
 // Takes the activations' terms off each block's offset.
 template <Format format>
-void prepare_for_winograd(const float* rows, size_t stride, const Tile& tile) {
-  product<format>().prepare(rows, stride, tile);
+void prepare_for_winograd(const float* const* rows, const Tile& tile) {
+  product<format>().prepare(rows, tile);
   const PreparedRows<format> inputs(tile, tile.num_rows);
   for (int begin = 0; begin < tile.depth; begin += layout_of(format).block) {
     const int end = least(begin + layout_of(format).block, tile.depth);

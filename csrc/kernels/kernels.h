@@ -86,7 +86,7 @@ struct Expansion {
 struct Product {
   int tile_rows;
   size_t group_bytes;  // of 64 prepared activations, with their scales
-  void (*prepare)(const float* rows, size_t stride, const Tile& tile);  // or null
+  void (*prepare)(const float* const* rows, const Tile& tile);          // or null
   void (*multiply)(const Tile& tile, const Panel& panel, float* sums);  // writes [rows][32]
   // For measuring the machine: does nothing but multiply so, and returns how many times. Or null.
   uint64_t (*spin)(int num_rounds) = nullptr;

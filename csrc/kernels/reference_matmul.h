@@ -40,11 +40,11 @@ void multiply_floats(const Tile& tile, const Panel& panel, float* sums) {
   }
 }
 
-void round_rows(const float* rows, size_t stride, const Tile& tile) {
+void round_rows(const float* const* rows, const Tile& tile) {
   float* rounded = reinterpret_cast<float*>(tile.data);
   for (int row = 0; row < tile.num_rows; ++row) {
     for (int k = 0; k < tile.depth; ++k) {
-      rounded[row * rounded_stride<float>(tile) + k] = bfloat_operand(rows[row * stride + k]);
+      rounded[row * rounded_stride<float>(tile) + k] = bfloat_operand(rows[row][k]);
     }
   }
 }
@@ -88,14 +88,14 @@ RowUnit<int8_t>& unit_at(const Tile& tile, int row, int k) {
 // Activations share a scale for each rotated block, or for each unit if the weights are GGUF's.
 // The reference keeps both kinds as units.
 template <Format format>
-void quantize_rows(const float* rows, size_t stride, const Tile& tile) {
+void quantize_rows(const float* const* rows, const Tile& tile) {
   constexpr int kCount = is_rotated(format) ? kBlockSize : kUnitSize;
   for (int row = 0; row < tile.num_rows; ++row) {
     for (int begin = 0; begin < tile.depth; begin += kCount) {
       const int count = least(kCount, tile.depth - begin);
       float values[kCount];
       int8_t levels[kCount];
-      std::copy_n(rows + row * stride + begin, count, values);
+      std::copy_n(rows[row] + begin, count, values);
       for (int i = 0; i < count; ++i) {
         if (tile.input_centres) values[i] -= tile.input_centres[begin + i];
         if (tile.input_scales) values[i] *= tile.input_scales[begin + i];

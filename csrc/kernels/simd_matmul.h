@@ -155,11 +155,11 @@ void multiply_floats(const Tile& tile, const Panel& panel, float* sums) {
 
 // Stores each activation as a T, by whichever `store` takes one.
 template <class T>
-void round_rows(const float* rows, size_t stride, const Tile& tile) {
+void round_rows(const float* const* rows, const Tile& tile) {
   for (int row = 0; row < tile.num_rows; ++row) {
     T* rounded = reinterpret_cast<T*>(tile.data) + row * rounded_stride<T>(tile);
     for (int k = 0; k < tile.depth; k += kLanes) {
-      store(rounded + k, bfloat_operand(load(rows + row * stride + k)));
+      store(rounded + k, bfloat_operand(load(rows[row] + k)));
     }
   }
 }

@@ -54,7 +54,7 @@ inline Ints levels_of(const float* values, const BlockRange& range) {
   return truncated(nearest_level(load(values), Vec(range.inverse_scale)));
 }
 
-void quantize_rotated(const float* rows, size_t stride, const Tile& tile) {
+void quantize_rotated(const float* const* rows, const Tile& tile) {
   const float *centres = tile.input_centres, *factors = tile.input_scales;
   BlockScale* scales = reinterpret_cast<BlockScale*>(tile.data);
   Level<8>* levels = reinterpret_cast<Level<8>*>(tile.data + tile_scale_bytes(tile));
@@ -65,7 +65,7 @@ void quantize_rotated(const float* rows, size_t stride, const Tile& tile) {
       for (int i = 0; i < count; i += kGroupSize) {
         const auto input_at = [&](int j) {
           const int k = begin + i + j;
-          Vec x = load(rows + row * stride + k);
+          Vec x = load(rows[row] + k);
           if (centres) x = x - load(centres + k);
           return factors ? x * load(factors + k) : x;
         };
@@ -86,12 +86,12 @@ void quantize_rotated(const float* rows, size_t stride, const Tile& tile) {
 }
 
 template <Format format>
-void quantize_units(const float* rows, size_t stride, const Tile& tile) {
+void quantize_units(const float* const* rows, const Tile& tile) {
   constexpr Layout layout = layout_of(format);
   auto* units = reinterpret_cast<UnitOf<format>*>(tile.data);
   for (int row = 0; row < tile.num_rows; ++row) {
     for (int begin = 0; begin < tile.depth; begin += kUnitSize) {
-      const float* values = rows + row * stride + begin;
+      const float* values = rows[row] + begin;
       auto& unit = units[begin / kUnitSize * tile.num_rows + row];
       const BlockRange range = range_of(values, kUnitSize, format);
       const Ints first = levels_of(values, range), second = levels_of(values + kLanes, range);

@@ -5,7 +5,7 @@ namespace {
 
 static_assert(kSplitSize % AttentionPlan::kBlockPositions == 0);
 // With fewer tasks for each thread than this, blocks are cut shorter, and short ones share out
-// their splits as well.
+// their splits as well. Longer ones do only if threads would idle, since their partials are large.
 constexpr int kTasksPerThread = 8;
 constexpr int kShortBlock = 4;
 constexpr int kFewQueries = 24;  // fewer would not repay the reading of their keys
@@ -38,8 +38,10 @@ void AttentionPlan::make(std::span<const Segment> segments, int num_threads) {
     few_tasks = std::ssize(blocks) * shape.num_kv_heads < kTasksPerThread * num_threads;
     if (size * shape.queries_per_kv_head() <= kFewQueries) break;
   }
+  const bool has_idle_threads = std::ssize(blocks) * shape.num_kv_heads < 2 * num_threads;
   const auto is_shared_out = [&](const Block& block) {
-    return few_tasks && block.stop - block.start <= kShortBlock && block.num_splits() > 1;
+    const bool is_short = block.stop - block.start <= kShortBlock;
+    return few_tasks && (is_short || has_idle_threads) && block.num_splits() > 1;
   };
   size_t num_bytes = 0;
   for (const Block& block : blocks) {

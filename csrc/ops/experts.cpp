@@ -45,30 +45,33 @@ void Mixer::group_rows(const Mixture& mixture) {
   first_rows_.assign(mixture.experts.size() + 1, 0);
   for (Pick& pick : picks_) pick.row = first_rows_[pick.expert + 1]++;
   std::partial_sum(first_rows_.begin(), first_rows_.end(), first_rows_.begin());
-  for (Pick& pick : picks_) pick.row += first_rows_[pick.expert];
+  sources_.resize(picks_.size());
+  for (int row = 0, i = 0; i < std::ssize(picks_); ++row) {
+    for (const int end = i + mixture.num_active; i < end; ++i) {
+      sources_[picks_[i].row += first_rows_[picks_[i].expert]] = row;
+    }
+  }
 }
 
 void Mixer::apply(const Mixture& mixture, const Rows& input, const Rows& scores,
                   const Rows* residual, Rows& output, LinearScratch& scratch) {
-  const int num_rows = input.num_rows(), count = mixture.num_active, size = width();
+  const int num_rows = input.num_rows(), count = mixture.num_active;
   if (num_rows == 0) return;
   picks_.resize(static_cast<size_t>(num_rows) * count);
   const auto picks_of = [&](int row) { return std::span(picks_).subspan(row * count, count); };
   for_each_row(runtime_, num_rows,
                [&](int row) { route(mixture, scores.row(row), picks_of(row).data()); });
   group_rows(mixture);
-  for (Rows* rows : {&inputs_, &inner_, &outputs_}) rows->resize(num_rows * count);
-  for_each_row(runtime_, num_rows, [&](int row) {
-    for (const Pick& pick : picks_of(row)) std::copy_n(input.row(row), size, inputs_.row(pick.row));
-  });
+  for (Rows* rows : {&inner_, &outputs_}) rows->resize(num_rows * count);
 
   std::vector<RowGroup> groups;
   const auto multiply = [&](auto linear_of, const Rows& from, const Rows* gates, Rows& to) {
+    const int* sources = &from == &input ? sources_.data() : nullptr;
     groups.clear();
     for (size_t i = 0; i < mixture.experts.size(); ++i) {
       const int first = first_rows_[i], height = first_rows_[i + 1] - first;
       const Linear* linear = linear_of(mixture.experts[i]);
-      if (linear && height > 0) groups.push_back({linear, first, first, height});
+      if (linear && height > 0) groups.push_back({linear, first, first, height, sources});
     }
     if (!groups.empty()) apply_linears(runtime_, groups, from, gates, to, scratch);
   };
@@ -76,9 +79,9 @@ void Mixer::apply(const Mixture& mixture, const Rows& input, const Rows& scores,
   const auto whole = [](const Expert& x) { return x.up.size() == 1 ? x.up[0] : nullptr; };
   const auto gates = [](const Expert& x) { return x.up.size() == 2 ? x.up[0] : nullptr; };
   const auto values = [](const Expert& x) { return x.up.size() == 2 ? x.up[1] : nullptr; };
-  multiply(whole, inputs_, nullptr, inner_);
-  multiply(gates, inputs_, nullptr, inner_);
-  multiply(values, inputs_, &inner_, inner_);
+  multiply(whole, input, nullptr, inner_);
+  multiply(gates, input, nullptr, inner_);
+  multiply(values, input, &inner_, inner_);
   gather(runtime_, group_, inner_, mixture.inner_columns);
   multiply([](const Expert& x) { return x.down; }, inner_, nullptr, outputs_);
 

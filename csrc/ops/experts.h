@@ -34,9 +34,9 @@ struct Mixture : Routing {
 class Mixer {
  public:
   Mixer(Runtime& runtime, RankGroup* group, int width, int inner_width)
-      : runtime_(runtime), group_(group), inputs_(width), inner_(inner_width), outputs_(width) {}
+      : runtime_(runtime), group_(group), inner_(inner_width), outputs_(width) {}
 
-  int width() const { return inputs_.width(); }
+  int width() const { return outputs_.width(); }
   int inner_width() const { return inner_.width(); }
 
   // output = the weighted sum of what the active experts make of the input + any residual.
@@ -58,9 +58,10 @@ class Mixer {
 
   Runtime& runtime_;
   RankGroup* group_;
-  Rows inputs_, inner_, outputs_;
+  Rows inner_, outputs_;
   std::vector<Pick> picks_;      // `num_active` for each row, best first
   std::vector<int> first_rows_;  // of each expert, and then their number
+  std::vector<int> sources_;     // the input's row for each of the buffers'
 };
 
 }  // namespace lockstep

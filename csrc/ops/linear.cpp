@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 namespace lockstep {
 namespace {
@@ -20,10 +21,11 @@ int part_start(int count, int num_parts, int index) {
 }
 
 // Returns the number of bands, from `least_bands` on, with which the busiest thread has least to
-// do. A task's own costs count as those of one more tile.
+// do. A task's own costs count as those of one more tile, and some task takes twice its time.
 int count_bands(int least_bands, int num_tiles, int num_panels, int num_threads) {
   const auto busiest = [&](int num_bands) {
-    return ceil_div(num_bands * num_panels, num_threads) * (ceil_div(num_tiles, num_bands) + 1);
+    return (ceil_div(num_bands * num_panels, num_threads) + 1) *
+           (ceil_div(num_tiles, num_bands) + 1);
   };
   int best = least_bands;
   if (least_bands * num_panels >= kPlentyOfTasks * num_threads) return best;
@@ -44,13 +46,14 @@ struct Cut {
                     ? *expansion.product
                     : kernels.products[index_of(expands ? Format::q8 : matrix.format())]),
         panel_bytes(expands ? expansion.num_bytes(matrix.padded_depth()) : matrix.panel_bytes()),
+        is_prepared(product.prepare || rows.sources),
         num_tiles(ceil_div(rows.num_rows, product.tile_rows)) {
     const size_t row_bytes = matrix.padded_depth() / kGroupSize * product.group_bytes;
     const int band_rows = std::max(kMinBandRows, static_cast<int>(kBandBytes / row_bytes));
     num_bands = count_bands(ceil_div(rows.num_rows, band_rows), num_tiles, matrix.num_panels(),
                             num_threads);
     // Two more cache lines for each row cover every kind of padding.
-    tile_bytes = product.prepare ? product.tile_rows * (row_bytes / 64 + 2) * 64 : 0;
+    tile_bytes = is_prepared ? product.tile_rows * (row_bytes / 64 + 2) * 64 : 0;
     const int num_lines = static_cast<int>(matrix.panel_bytes() / 64);
     num_streams = least(feeding.most_streams, ceil_div(num_lines, kLinesPerPage));
     stream_bytes = size_t{64} * ceil_div(num_lines, num_streams);
@@ -58,23 +61,38 @@ struct Cut {
     first_prepared = before->end_prepared();
     first_task = before->end_task();
     first_byte = before->end_byte();
+    first_work = before->end_work();
   }
 
-  int end_prepared() const { return first_prepared + (product.prepare ? num_tiles : 0); }
+  int end_prepared() const { return first_prepared + (is_prepared ? num_tiles : 0); }
   int end_task() const { return first_task + num_bands * matrix.num_panels(); }
   size_t end_byte() const { return first_byte + num_tiles * tile_bytes; }
+  // A task's own costs count as those of one more tile.
+  int64_t end_work() const {
+    const int num_rows = group.num_rows + num_bands * product.tile_rows;
+    return first_work + int64_t{num_rows} * matrix.num_panels();
+  }
   int tile_start(int index) const { return part_start(group.num_rows, num_tiles, index); }
-  const float* tile_rows(const Rows& input, int index) const {
-    return input.row(group.first_input + tile_start(index));
+  int input_row(int row) const {
+    return group.sources ? group.sources[group.first_input + row] : group.first_input + row;
   }
   Tile tile(const Rows& input, std::byte* prepared, int index) const {
-    std::byte* own = reinterpret_cast<std::byte*>(input.row(group.first_input + tile_start(index)));
-    return {product.prepare ? prepared + first_byte + index * tile_bytes : own,
+    return {is_prepared ? prepared + first_byte + index * tile_bytes
+                        : reinterpret_cast<std::byte*>(input.row(input_row(tile_start(index)))),
             tile_start(index + 1) - tile_start(index),
             matrix.padded_depth(),
-            input.stride(),
+            is_prepared ? matrix.padded_depth() + size_t{kLanes} : input.stride(),
             matrix.input_centres(),
             matrix.input_scales()};
+  }
+  // Floats need no preparing, but must lie together.
+  void prepare(const Rows& input, const Tile& target, int index) const {
+    const float* rows[kMaxTileRows];
+    for (int i = 0; i < target.num_rows; ++i) rows[i] = input.row(input_row(tile_start(index) + i));
+    if (product.prepare) return product.prepare(rows, target);
+    for (int i = 0; i < target.num_rows; ++i) {
+      std::copy_n(rows[i], target.depth, reinterpret_cast<float*>(target.data) + i * target.stride);
+    }
   }
 
   RowGroup group;
@@ -84,15 +102,30 @@ struct Cut {
   Feeding feeding = best_feeding();
   const Product& product;
   size_t panel_bytes;  // as it is multiplied
+  bool is_prepared;
   int num_tiles, num_bands, num_streams;
   size_t tile_bytes, stream_bytes;
-  // Counted over all groups: tiles that need preparing, tasks, and prepared bytes.
+  // Counted over all groups: tiles that need preparing, tasks, prepared bytes and work.
   int first_prepared = 0, first_task = 0;
   size_t first_byte = 0;
+  int64_t first_work = 0;
 };
 
 const Cut& cut_with(std::span<const Cut> cuts, int number, int (Cut::*end)() const) {
   return *std::ranges::upper_bound(cuts, number, {}, end);
+}
+
+// Gives each thread as much work, since the groups' tasks differ in size.
+void share_out(std::span<const Cut> cuts, int num_threads, std::vector<int>& starts) {
+  starts.assign(num_threads + 1, cuts.back().end_task());
+  const Cut* cut = cuts.data();
+  for (int thread = 0; thread < num_threads; ++thread) {
+    const double work = static_cast<double>(cuts.back().end_work()) * thread / num_threads;
+    while (cut->end_work() <= work) ++cut;
+    const double part = (work - cut->first_work) / (cut->end_work() - cut->first_work);
+    starts[thread] =
+        cut->first_task + static_cast<int>(std::ceil(part * (cut->end_task() - cut->first_task)));
+  }
 }
 
 using Bias = std::array<float, kPanelColumns>;
@@ -114,15 +147,14 @@ void scale_columns(float* __restrict sums, int num_rows, const float* scales) {
 }
 
 // The panel that a thread will most likely read after this task's.
-const std::byte* panel_after(const ThreadPool& pool, std::span<const Cut> cuts, int task,
-                             int thread) {
-  const int num_tasks = cuts.back().end_task();
+const std::byte* panel_after(const ThreadPool& pool, std::span<const Cut> cuts, const Cut& cut,
+                             int task, int thread, int share_end) {
   const Matrix* next = cuts.back().group.linear->next;
-  if (next && task + 1 == pool.share_start(num_tasks, thread + 1)) {
+  if (next && task + 1 == share_end) {
     return next->panel(pool.share_start(next->num_panels(), thread) % next->num_panels());
   }
-  const Matrix& matrix = cut_with(cuts, (task + 1) % num_tasks, &Cut::end_task).matrix;
-  return matrix.panel((task + 1) % matrix.num_panels());
+  const Cut& later = task + 1 < cut.end_task() ? cut : &cut == &cuts.back() ? cuts[0] : (&cut)[1];
+  return later.matrix.panel((task + 1) % later.matrix.num_panels());
 }
 
 // These lines are far apart, and often in another core's cache.
@@ -148,8 +180,9 @@ void apply_linears(Runtime& runtime, std::span<const RowGroup> groups, const Row
     const Cut& cut = cuts.emplace_back(runtime.kernels, group,
                                        cuts.empty() ? nullptr : &cuts.back(), threads_each);
     if (cut.expands) expanded_bytes = cut.panel_bytes;
+    if (input.width() == input.padded_width()) continue;
     // A NaN that an earlier request left in the padding would survive its zero weights.
-    for (int row = 0; row < group.num_rows; ++row) input.clear_padding(group.first_input + row);
+    for (int row = 0; row < group.num_rows; ++row) input.clear_padding(cut.input_row(row));
   }
   scratch.panels.reserve(runtime.pool.num_threads() * expanded_bytes);
   scratch.tiles.reserve(cuts.back().end_byte());
@@ -158,12 +191,13 @@ void apply_linears(Runtime& runtime, std::span<const RowGroup> groups, const Row
     runtime.pool.for_each(count, [&](int number, int) {
       const Cut& cut = cut_with(cuts, number, &Cut::end_prepared);
       const int index = number - cut.first_prepared;
-      cut.product.prepare(cut.tile_rows(input, index), input.stride(),
-                          cut.tile(input, prepared, index));
+      cut.prepare(input, cut.tile(input, prepared, index), index);
     });
   }
 
-  runtime.pool.for_each(cuts.back().end_task(), [&](int task, int thread) {
+  std::vector<int>& starts = scratch.share_starts;
+  share_out(cuts, runtime.pool.num_threads(), starts);
+  runtime.pool.for_each(starts, [&](int task, int thread) {
     const Cut& cut = cut_with(cuts, task, &Cut::end_task);
     const Linear& linear = *cut.group.linear;
     const Matrix& matrix = linear.matrix;
@@ -174,7 +208,7 @@ void apply_linears(Runtime& runtime, std::span<const RowGroup> groups, const Row
     // The band's tiles share the job of fetching the next panel.
     const size_t bytes_read = (end_tile - first_tile) * cut.panel_bytes;
     Panel panel{matrix.panel(index),
-                panel_after(runtime.pool, cuts, task, thread),
+                panel_after(runtime.pool, cuts, cut, task, thread, starts[thread + 1]),
                 (128 * matrix.panel_bytes() + bytes_read - 1) / bytes_read,
                 cut.feeding.most_rows,
                 cut.num_streams,

@@ -23,10 +23,12 @@ struct Linear {
 struct RowGroup {
   const Linear* linear;
   int first_input, first_output, num_rows;
+  const int* sources = nullptr;  // if set, the input's row for each, from `first_input` on
 };
 
 struct LinearScratch {
   Memory tiles, panels;
+  std::vector<int> share_starts;
 };
 
 // The groups' matrices have one shape. `residual` has the rows of `output`, and may be it.

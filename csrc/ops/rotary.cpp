@@ -10,7 +10,7 @@ namespace {
 enum Role : size_t { kQuery, kKey, kValue };
 
 constexpr float kNoBias[kMaxHeadSize] = {};
-constexpr int kBlockPositions = 2 * kPageSize;  // whole pages, so that no two threads share one
+constexpr int kBlockPositions = kPageSize;  // so that no two threads share one
 
 }  // namespace
 

@@ -17,10 +17,10 @@ struct Runtime {
 // Calls body(row) for each row, for work so light that a few rows make one task.
 template <class Body>
 void for_each_row(Runtime& runtime, int num_rows, const Body& body) {
-  constexpr int kRowsPerTask = 8;
-  runtime.pool.for_each(ceil_div(num_rows, kRowsPerTask), [&](int task, int) {
-    const int end = least(num_rows, (task + 1) * kRowsPerTask);
-    for (int row = task * kRowsPerTask; row < end; ++row) body(row);
+  const int size = num_rows > 32 && num_rows < 32 * runtime.pool.num_threads() ? 2 : 8;
+  runtime.pool.for_each(ceil_div(num_rows, size), [&](int task, int) {
+    const int end = least(num_rows, (task + 1) * size);
+    for (int row = task * size; row < end; ++row) body(row);
   });
 }
 

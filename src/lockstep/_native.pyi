@@ -22,6 +22,7 @@ _Ids: TypeAlias = NDArray[np.int32] | array[int]
 def available_isas(last: str = "") -> list[str]:
     """Slowest first, and none after `last`. To list AMX is to ask the system for its tiles."""
 
+def interleave_memory(nodes: Sequence[int]) -> None: ...
 def allocate(num_bytes: int, /) -> NDArray[np.uint8]: ...
 
 class StandardFloatMode:

@@ -14,6 +14,7 @@ from lockstep.engine.plan import Costs
 from lockstep.engine.request import BeamSettings, Request, Sampling, TokenScore
 from lockstep.engine.speculation.draft_model import DraftModel
 from lockstep.engine.speculation.lookup import PromptLookup
+from support import effort
 from support.drive import drive, outcome
 
 PAGE = 4
@@ -129,14 +130,16 @@ def plain(id, prompt, max_tokens, num_prompt_alternatives=None):
 
 
 @pytest.mark.parametrize(
-    ("windows", "num_states"),
-    [((None,), 0), ((5,), 0), ((None, 8, 8), 0), ((9, 1), 0), ((None,), 3), ((None, 8), 12)],
+    ("seed", "short_context", "memory"),
+    effort.crossed(
+        [*((seed, 0) for seed in range(30)), *enumerate(range(1, 31))],
+        [((None,), 0), ((5,), 0), ((None, 8, 8), 0), ((9, 1), 0), ((None,), 3), ((None, 8), 12)],
+        period=2,
+    ),
     ids=str,
 )
-@pytest.mark.parametrize(
-    ("seed", "short_context"), [*((seed, 0) for seed in range(30)), *enumerate(range(1, 31))]
-)
-def test_random_arrivals_cancellations_and_preemptions(seed, short_context, windows, num_states):
+def test_random_arrivals_cancellations_and_preemptions(seed, short_context, memory):
+    windows, num_states = memory
     rng = random.Random(seed)
     arrivals = [(rng.randrange(150), random_request(rng, id)) for id in range(60)]
     cancellations = [(step + rng.randrange(30), r.id) for step, r in rng.sample(arrivals, 12)]

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from lockstep import LLM, ModelError
-from support import oracle, tiny
+from support import effort, oracle, tiny
 from support.oracle import ROUNDING
 
 IDS = tiny.token_ids(0, 24)
@@ -154,7 +154,7 @@ def one_thread():
 
 @pytest.mark.usefixtures("one_thread")
 @pytest.mark.parametrize("variant", BASES)
-def test_a_changed_key_is_applied_or_refused_by_name(tmp_path, pytestconfig, variant):
+def test_a_changed_key_is_applied_or_refused_by_name(tmp_path, variant):
     folder = tiny.save(variant, tmp_path, BASES[variant])
     base = json.loads((folder / "config.json").read_text())  # it has every key that is declared
     usual, faults, num_applied = ours(folder), [], 0
@@ -162,7 +162,7 @@ def test_a_changed_key_is_applied_or_refused_by_name(tmp_path, pytestconfig, var
     changes = [*changes_of(base.get("text_config", base), OTHERS, top)]
     random.Random(variant).shuffle(changes)
     for index, (path, value) in enumerate(changes):
-        if index >= len(changes) // 3 and num_applied >= 3 and not pytestconfig.option.thorough:
+        if index >= len(changes) // 3 and num_applied >= 3 and not effort.is_thorough:
             break
         (folder / "config.json").write_text(json.dumps(changed(base, path, value)))
         change = f"{'.'.join(path)} = {value}"

@@ -197,9 +197,19 @@ def test_ranks_keep_to_their_numa_nodes(tiny_model, tmp_path, monkeypatch):
         (folder := tmp_path / f"sys/devices/system/node/node{node}").mkdir(parents=True)
         (folder / "cpulist").write_text(cpus + "\n")
     nodes = machine.numa_nodes(tmp_path)
-    assert nodes == [cpus for cpus in ({min(allowed)}, allowed - {min(allowed)}) if cpus]
+    expected = {0: {min(allowed)}, 2: allowed - {min(allowed)}}
+    assert nodes == {node: cpus for node, cpus in expected.items() if cpus}
     monkeypatch.setattr(machine, "numa_nodes", lambda: nodes)
     with LLM(tiny_model("llama"), tp=2) as llm:
         llm.generate("x", SamplingParams(max_tokens=1))
         assert os.sched_getaffinity(llm._engine._thread.native_id) == nodes[0]
     assert os.sched_getaffinity(0) == allowed
+
+
+def test_one_process_spreads_its_memory_over_the_numa_nodes(tiny_model, monkeypatch):
+    seen = []
+    monkeypatch.setattr("lockstep._native.interleave_memory", seen.append)
+    for nodes in ({3: {0, 1}}, {0: {0}, 2: {1}}):
+        monkeypatch.setattr(machine, "numa_nodes", nodes.copy)
+        LLM(tiny_model("llama")).close()
+    assert seen == [[], [0, 2]]

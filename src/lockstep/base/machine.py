@@ -44,13 +44,14 @@ def default_num_threads(root: Path = Path("/")) -> int:
     return max(1, min(limits))
 
 
-def numa_nodes(root: Path = Path("/")) -> list[set[int]]:
-    """Returns the CPUs that this thread may use, for each NUMA node that has any."""
-    allowed, nodes = os.sched_getaffinity(0), []
+def numa_nodes(root: Path = Path("/")) -> dict[int, set[int]]:
+    """Returns the CPUs that this thread may use, by each NUMA node that has any."""
+    allowed, nodes = os.sched_getaffinity(0), {}
     for path in sorted((root / "sys/devices/system/node").glob("node[0-9]*/cpulist")):
         runs = [[*map(int, run.split("-"))] for run in _read(path).split(",") if run]
-        nodes.append(allowed & {cpu for run in runs for cpu in range(run[0], run[-1] + 1)})
-    return [cpus for cpus in nodes if cpus]
+        if cpus := allowed & {cpu for run in runs for cpu in range(run[0], run[-1] + 1)}:
+            nodes[int(path.parent.name.removeprefix("node"))] = cpus
+    return nodes
 
 
 def available_memory(root: Path = Path("/")) -> int:

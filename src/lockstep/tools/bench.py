@@ -67,7 +67,7 @@ class EngineBench:
         self._work = Work.of(self.backend.graph)
         self._step_bytes = self.backend.weight_bytes
         self._builder = RequestBuilder(self.model)
-        self._random = random.Random(0)
+        self.random = random.Random(0)
 
     def measure_limits(self) -> Limits:
         return Limits(None, None, None, None)
@@ -81,7 +81,7 @@ class EngineBench:
             seconds,
             weight_multiplies=num_tokens * self._work.per_token + self._work.per_reading,
             attention_multiplies=self._work.count_keys(range(num_tokens)) * self._work.per_key,
-            bytes_read=num_steps * self._step_bytes,
+            bytes_read=num_steps * self._count_bytes(num_tokens / num_steps),
         )
 
     def decode(self, num_requests: int, num_tokens: int) -> Run:
@@ -116,8 +116,12 @@ class EngineBench:
             seconds,
             weight_multiplies=total * (self._work.per_token + self._work.per_reading),
             attention_multiplies=num_keys * self._work.per_key,
-            bytes_read=num_steps * self._step_bytes + kv_bytes,
+            bytes_read=num_steps * self._count_bytes(num_requests) + kv_bytes,
         )
+
+    def _count_bytes(self, num_rows: float) -> float:
+        """Returns the weights that a step reads, if its rows pick their experts at random."""
+        return self._step_bytes * self.backend.costs.count_reads(num_rows)
 
     def summarize(self, runs: list[Run], samples: list[Limits]) -> Result:
         return Result(_median_run(runs).tokens_per_second, None, None)
@@ -132,7 +136,7 @@ class EngineBench:
         return make_engine(self.backend, self._options, drafter=None)
 
     def _new_prompt(self, num_tokens: int) -> list[int]:
-        return self._random.choices(range(self.model.vocab_size), k=num_tokens)
+        return self.random.choices(range(self.model.vocab_size), k=num_tokens)
 
     def _submit(self, engine: Engine, prompt: list[int], max_tokens: int) -> None:
         params = SamplingParams(max_tokens=max_tokens, ignore_eos=True)

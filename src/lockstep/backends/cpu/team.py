@@ -28,9 +28,12 @@ class Team:
         if memory is not None:
             shared = np.frombuffer(mmap.mmap(memory, _native.RankGroup.BYTES), np.uint8)
             self.group = _native.RankGroup(shared, rank, size)
-            # With fewer ranks than nodes, pinning would leave cores idle.
-            if 1 < len(nodes := machine.numa_nodes()) <= size:
-                self._cpus = nodes[rank * len(nodes) // size]
+        # With fewer ranks than nodes, pinning would leave cores idle. Then any thread may read any
+        # page, so all nodes should hold as many.
+        nodes = machine.numa_nodes()
+        _native.interleave_memory([*nodes] if len(nodes) > size else [])
+        if 1 < len(nodes) <= size:
+            self._cpus = [*nodes.values()][rank * len(nodes) // size]
 
     def share_of(self, num_threads: int) -> int:
         return max(1, num_threads // self.size)
