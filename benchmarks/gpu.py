@@ -1,4 +1,4 @@
-"""Greedy bf16 generation on a GPU, by turns with the same engine on cuBLAS and with transformers.
+"""Greedy generation on a GPU, by turns with the same engine on cuBLAS and with transformers.
 
 A time runs from the arrival of the prompts, as ids, to the last token. For a load at a depth, the
 prompts are in the prefix cache, and it runs from the first tokens. The weights are random.
@@ -13,7 +13,6 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from pathlib import Path
 from statistics import fmean, median
 from typing import NamedTuple
 
@@ -24,11 +23,14 @@ import triton
 from figures import spread
 from gpu_cublas import Cublas
 from gpu_shapes import checkpoint, config_of
-from gpu_timing import IS_GPU, Limits, measure_limits
+from gpu_timing import IS_GPU
 from gpu_transformers import Load, Transformers
+from serving import running
+from streams import NUM_STREAMS, stream_all
 
 from lockstep import SamplingParams
 from lockstep.api.requests import RequestBuilder
+from lockstep.backends.cuda.peaks import measure_peaks
 from lockstep.base.options import EngineOptions
 from lockstep.engine.engine import Engine
 from lockstep.engine.limits import MAX_RUNNING
@@ -64,6 +66,7 @@ ROWS = {
 }
 # Logprobs differ by about 1 if a product is wrong, and bf16's rounding gives hundredths.
 MOST_DISAGREEMENT = 0.2
+Q8 = {"quantize": "q8", "kv_dtype": "q8"}
 SHORT_PROMPT = 4096  # up to this length, a prefill is quick enough to repeat often
 
 
@@ -73,19 +76,20 @@ class Step(NamedTuple):
 
 
 class Lockstep:
-    def __init__(self, shape: str, folder: Path, loads: list[Load]) -> None:
+    def __init__(self, shape: str, loads: list[Load], is_q8: bool) -> None:
         config = config_of(shape)
         token_bytes = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
         # Room for all that run at once, and no more: the peers need the rest.
         num_tokens = max(min(count, MAX_RUNNING) * (a + b + 16) for count, a, b in loads)
         self._options = EngineOptions.parse(
-            {"device": "cuda", "kv_cache_size": num_tokens * token_bytes}
+            {"device": "cuda", "kv_cache_size": num_tokens * token_bytes} | (Q8 if is_q8 else {})
         )
-        model, self._backend = load_model(folder, self._options)
+        model, self._backend = load_model(checkpoint(shape), self._options)
+        self._is_q8, self._is_dense = is_q8, config.model_type == "llama"
         self._builder, self._ids = RequestBuilder(model), range(model.vocab_size)
         self._cached: dict[Row, tuple[Engine, list[list[int]]]] = {}
-        # cuBLAS has no MXFP4.
-        self.cublas = Cublas(self._backend) if config.model_type == "llama" else None
+        # cuBLAS has no MXFP4, and no scales for blocks.
+        self.cublas = Cublas(self._backend) if self._is_dense and not is_q8 else None
         # At 0, cuBLAS would not have run.
         if self.cublas and not 0 < (difference := self._disagreement()) < MOST_DISAGREEMENT:
             sys.exit(f"at {shape}, logprobs on cuBLAS differ by {difference}")
@@ -120,21 +124,22 @@ class Lockstep:
         with self.cublas.in_place():
             return self.time(row)
 
-    def share_of_limit(self, row: Row, seconds: float, limits: Limits) -> str:
-        """Returns how near that time is to the least that the card allows a dense bf16 model."""
-        if self.cublas is None:
+    def share_of_limit(self, row: Row, seconds: float) -> str:
+        """Returns how near that time is to the least that the card allows a dense model."""
+        if not (self._is_dense and (peaks := measure_peaks())):
             return ""
+        bandwidth, _, bfloats, integers = peaks
         (num_requests, num_in, num_out), work = row.load, Work.of(self._backend.graph)
         passed = range(num_in - 1 if row.only_decodes else 0, num_in + num_out - 1)
         multiplies = len(passed) * work.per_token + num_out * work.per_reading
         multiplies += work.count_keys(passed) * work.per_key
         num_steps = num_out * max(1, num_requests / MAX_RUNNING)
         token_bytes = self._backend.token_bytes
-        num_bytes = num_steps * 2 * (work.per_token + work.per_reading)
+        num_bytes = num_steps * self._backend.step_bytes
         num_bytes += num_requests * work.count_keys(range(num_in - 1, passed.stop)) * token_bytes
         least, limit = max(
-            (num_bytes / limits.bytes_per_second, "bandwidth"),
-            (num_requests * multiplies / limits.multiplies_per_second, "multiply rate"),
+            (num_bytes / bandwidth, "bandwidth"),
+            (num_requests * multiplies / (integers if self._is_q8 else bfloats), "multiply rate"),
         )
         return f"{least / seconds:.0%} of {limit}"
 
@@ -166,9 +171,7 @@ class Lockstep:
         return steps
 
 
-def compare(
-    row: Row, ours: Lockstep, peer: Transformers | None, rounds: int, limits: Limits
-) -> str:
+def compare(row: Row, ours: Lockstep, peer: Transformers | None, rounds: int) -> str:
     rivals: list[Callable[[Row], float]] = [ours.time, ours.time_on_cublas]
     num_requests, num_in, num_out = row.load
     short = min(num_requests, MAX_RUNNING), min(num_in, SHORT_PROMPT), min(num_out, 4)
@@ -185,10 +188,10 @@ def compare(
         figures = spread([b / a for a, b in zip(times[0], theirs, strict=True)])
         is_whole = not math.isnan(sum(theirs))
         cells += [f"{row.num_counted / median(theirs):,.0f}", figures] if is_whole else ["none", ""]
-    return f"| {' | '.join(cells)} | {ours.share_of_limit(row, median(times[0]), limits)} |"
+    return f"| {' | '.join(cells)} | {ours.share_of_limit(row, median(times[0]))} |"
 
 
-def measure(rows: list[Row], has_peers: bool, rounds: int, limits: Limits) -> None:
+def measure(rows: list[Row], has_peers: bool, rounds: int, is_q8: bool) -> None:
     """Loads the models of these rows together, and prints the rows' figures."""
     loads = {row.shape: [x.load for x in rows if x.shape == row.shape] for row in rows}
     with contextlib.ExitStack() as stack:
@@ -196,39 +199,56 @@ def measure(rows: list[Row], has_peers: bool, rounds: int, limits: Limits) -> No
         for shape in loads if has_peers else ():
             peers[shape] = Transformers(checkpoint(shape), loads[shape])
             stack.callback(peers[shape].close)
-        engines = {shape: Lockstep(shape, checkpoint(shape), loads[shape]) for shape in loads}
+        engines = {shape: Lockstep(shape, loads[shape], is_q8) for shape in loads}
         for peer in peers.values():
             peer.wait_until_ready()
         for row in rows:
-            print(compare(row, engines[row.shape], peers.get(row.shape), rounds, limits))
+            print(compare(row, engines[row.shape], peers.get(row.shape), rounds))
+
+
+def measure_server(rounds: int, is_q8: bool) -> None:
+    command = sys.executable, "-m", "lockstep", "serve", checkpoint("1b"), "--device", "cuda"
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in Q8.items() if is_q8]
+    rates = []
+    with running(*command, "--kv-cache-size", "8G", *flags) as url:
+        for _ in range(1 + rounds):
+            started = time.perf_counter()
+            rates.append(stream_all(url, temperature=0) / (time.perf_counter() - started))
+    print(f"| 1B, {NUM_STREAMS} streams over HTTP | {median(rates[1:]):,.0f} | | | | | |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     real = [name for name, row in ROWS.items() if row.shape != "tiny"]
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=real)
+    parser.add_argument("--rows", nargs="+", choices=[*ROWS, "http"], default=[*real, "http"])
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--no-transformers", action="store_true", help="saves minutes of compiling")
+    parser.add_argument("--q8", action="store_true", help="q8 weights and cache, with no peers")
     arguments = parser.parse_args()
+    has_peers = not (arguments.no_transformers or arguments.q8)
     random.seed(0)
 
-    limits = measure_limits()
-    print(
-        f"{torch.cuda.get_device_name() if IS_GPU else 'No GPU'}: the memory's peak is "
-        f"{limits.bytes_per_second / 1e12:.2f} TB/s, and cuBLAS does "
-        f"{2 * limits.multiplies_per_second / 1e12:.0f} TFLOP/s. torch {torch.__version__}, "
-        f"Triton {triton.__version__}, transformers {transformers.__version__}."
-    )
+    if peaks := measure_peaks():
+        print(
+            f"{torch.cuda.get_device_name()}: the memory's peak is "
+            f"{peaks.bytes_per_second / 1e12:.2f} TB/s, and cuBLAS does "
+            f"{2 * peaks.bfloat_multiplies_per_second / 1e12:.0f} TFLOP/s in bf16 and "
+            f"{2 * peaks.integer_multiplies_per_second / 1e12:.0f} TOP/s in int8."
+        )
+    print(*(f"{x.__name__} {x.__version__}" for x in (torch, triton, transformers)), sep=", ")
     gpu_sampler.main()
     print("\n| Tokens/s | Lockstep | On cuBLAS | Ratio | transformers | Ratio | Limit |")
     print("|---|--:|--:|---|--:|---|---|")
     # Peers compile side by side. Each other shape has the card to itself.
     groups: defaultdict[str, list[Row]] = defaultdict(list)
-    for row in (ROWS[name] for name in arguments.rows):
-        groups["peers" if row.has_peer and not arguments.no_transformers else row.shape].append(row)
+    for row in (ROWS[name] for name in arguments.rows if name in ROWS):
+        groups["peers" if row.has_peer and has_peers else row.shape].append(row)
     for name, rows in groups.items():
-        measure(rows, name == "peers", arguments.rounds, limits)
+        measure(rows, name == "peers", arguments.rounds, arguments.q8)
         gc.collect()
+    if "http" in arguments.rows:
+        torch.cuda.empty_cache()
+        measure_server(arguments.rounds, arguments.q8)
 
 
 if __name__ == "__main__":

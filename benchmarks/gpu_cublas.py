@@ -44,6 +44,7 @@ def _multiply(
     num_rows: int,
     activation: str = "identity",
     residual: torch.Tensor | None = None,
+    routes: None = None,
 ) -> None:
     assert weights.bias is None
     assert activation == ("silu" if weights.gated else "identity")

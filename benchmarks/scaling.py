@@ -65,8 +65,8 @@ class Scaling:
         self._bench = Bench(model, OPTIONS)
         self._builder = RequestBuilder(self._bench.model)
         self._random = random.Random(0)
-        self._program = TimedProgram(self._bench.backend._program)
-        self._bench.backend._program = cast(Any, self._program)
+        lowering = self._bench.backend.steps.lowering
+        self._program = lowering.program = TimedProgram(lowering.program)
 
     def per_request(self, num_prompt_tokens: int, num_rounds: int) -> list[list[float]]:
         """Each round's microseconds for a request and step: in the engine, and in the API."""

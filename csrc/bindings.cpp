@@ -136,6 +136,23 @@ void decode(Format format, const ByteRows& rows,
               depth, output.data());
 }
 
+void unpack(const Matrix& matrix, Runtime& runtime,
+            const nb::ndarray<int8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>& values,
+            const nb::ndarray<float, nb::ndim<3>, nb::c_contig, nb::device::cpu>& scales) {
+  const Layout layout = layout_of(matrix.format());
+  const int depth = static_cast<int>(scales.shape(1)) * layout.run;
+  require(depth >= matrix.padded_depth() && depth % kBlockSize == 0 &&
+              std::cmp_equal(values.shape(0), matrix.num_columns()) &&
+              std::cmp_equal(values.shape(1), layout.bits > 4 ? depth : depth / 2) &&
+              scales.shape(0) == 1u + layout.has_minimum && scales.shape(2) == values.shape(0),
+          "wrong room for a matrix");
+  matrix.unpack(runtime, depth, values.data(), scales.data());
+}
+
+std::vector<float> list_of(const float* values, int count) {
+  return {values, values + (values ? count : 0)};
+}
+
 void bind_matrix(nb::module_& m) {
   nb::enum_<Format>(m, "Format")
       .value("f32", Format::f32)
@@ -166,7 +183,11 @@ void bind_matrix(nb::module_& m) {
       .value("nvfp4", Format::nvfp4)
       .def_prop_ro("holds_floats", holds_floats)
       .def_prop_ro("scales_inputs", scales_inputs)
-      .def_prop_ro("is_gguf", is_gguf);
+      .def_prop_ro("is_gguf", is_gguf)
+      .def_prop_ro("run", [](Format x) { return layout_of(x).run; })
+      .def_prop_ro("has_minimum", [](Format x) { return layout_of(x).has_minimum; })
+      .def_prop_ro("has_binary_scales", [](Format x) { return layout_of(x).has_binary_scales; })
+      .def_prop_ro("table", table_of);
   m.def("decode", decode, "format"_a, "rows"_a, "output"_a.noconvert(), Computing());
   nb::class_<Matrix>(m, "Matrix")
       .def_static("gguf_row_bytes", gguf_row_bytes, "format"_a, "depth"_a)
@@ -209,7 +230,25 @@ void bind_matrix(nb::module_& m) {
             return weights;
           },
           "runtime"_a, "column"_a, Computing())
+      .def("unpack", unpack, "runtime"_a, "values"_a.noconvert(), "scales"_a.noconvert(),
+           Computing())
+      .def_prop_ro("input_centres",
+                   [](const Matrix& x) { return list_of(x.input_centres(), x.depth()); })
+      .def_prop_ro("input_scales",
+                   [](const Matrix& x) { return list_of(x.input_scales(), x.depth()); })
+      .def_prop_ro("output_offsets",
+                   [](const Matrix& x) { return list_of(x.output_offsets(), x.num_columns()); })
+      .def_prop_ro("output_scales",
+                   [](const Matrix& x) { return list_of(x.output_scales(), x.num_columns()); })
       .def("multiply", multiply, "runtime"_a, "rows"_a, Computing());
+}
+
+auto sample_row(Sampler& sampler, float* logits, std::span<const int32_t> tokens,
+                const SamplerOptions& options) {
+  TokenScore score{0, 0,
+                   std::vector<Alternative>(least(options.num_alternatives, sampler.vocab_size()))};
+  sampler.sample(logits, tokens, options, nullptr, score);
+  return std::pair(Alternative(score.token_id, score.logprob), score.alternatives);
 }
 
 void bind_sampler(nb::module_& m) {
@@ -238,13 +277,13 @@ void bind_sampler(nb::module_& m) {
       .def_rw("processed_logprobs", &SamplerOptions::processed_logprobs)
       .def_rw("num_alternatives", &SamplerOptions::num_alternatives);
 
-  // Both methods of Sampler that take a row, a history and options.
+  // For all that takes a row, a history and options.
   const auto on_row = [](auto method) {
     return [method](Sampler& self, const Vector<float>& logits, const Vector<const int32_t>& tokens,
                     const SamplerOptions& options) {
       require(std::ssize(span_of(logits)) == self.vocab_size(), "wrong number of logits");
       self.check(span_of(tokens), &options);
-      return (self.*method)(logits.data(), span_of(tokens), options);
+      return std::invoke(method, self, logits.data(), span_of(tokens), options);
     };
   };
   nb::class_<Sampler>(m, "Sampler")
@@ -258,6 +297,8 @@ void bind_sampler(nb::module_& m) {
       .def("adjust", on_row(&Sampler::adjust), "logits"_a.noconvert(), "tokens"_a, "options"_a,
            Computing())
       .def("pick", on_row(&Sampler::pick), "logits"_a.noconvert(), "tokens"_a, "options"_a,
+           Computing())
+      .def("sample", on_row(sample_row), "logits"_a.noconvert(), "tokens"_a, "options"_a,
            Computing());
 }
 

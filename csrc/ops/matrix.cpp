@@ -219,6 +219,47 @@ void Matrix::read_column(const Kernels& kernels, int column, float* output) cons
   std::fill(output + depth_, output + depth, 0.0f);
 }
 
+std::vector<int> table_of(Format format) {
+  const Layout layout = layout_of(format);
+  std::vector<int> table(layout.bits <= 4 ? 16 : 0);
+  for (int i = 0; i < std::ssize(table); ++i) {
+    table[i] = (layout.has_table() ? layout.table[i] : i) - layout.zero;
+  }
+  return table;
+}
+
+void Matrix::unpack(Runtime& runtime, int depth, int8_t* values, float* scales) const {
+  const std::vector<int> table = table_of(format_);
+  uint8_t codes[256] = {};
+  for (int i = 0; i < std::ssize(table); ++i) codes[table[i] + layout_of(format_).zero] = i;
+  with_format(format_, [&]<Format format>(FormatTag<format>) {
+    constexpr Layout layout = layout_of(format);
+    constexpr int kPiece = is_rotated(format) ? kGroupSize : kUnitSize;
+    const auto unpack_unit = [&](const std::byte* data, int column, int k) {
+      const int lane = column % kPanelColumns;
+      const Levels levels = read_unit<format>(data, k, lane);
+      const size_t row = static_cast<size_t>(column) * depth;
+      int8_t* pair = values + row / 2 + k / (2 * kPiece) * kPiece + k % kPiece;
+      for (int i = 0; i < kUnitSize; ++i) {
+        if constexpr (layout.bits > 4) values[row + k + i] = levels[i] - layout.zero;
+        if constexpr (layout.bits <= 4) pair[i] |= codes[levels[i]] << k / kPiece % 2 * 4;
+      }
+      for (int at = round_up(k, layout.run); at < k + kUnitSize; at += layout.run) {
+        for (int part = 0; part <= layout.has_minimum; ++part) {
+          const size_t run = (part * depth + at) / layout.run;
+          scales[run * num_columns_ + column] = read_scale<format>(data, at, lane, part);
+        }
+      }
+    };
+    runtime.pool.for_each(holds_floats(format) ? 0 : num_panels(), [&](int index, int) {
+      const int end = least(num_columns_, (index + 1) * kPanelColumns);
+      for (int column = index * kPanelColumns; column < end; ++column) {
+        for (int k = 0; k < padded_depth(); k += kUnitSize) unpack_unit(panel(index), column, k);
+      }
+    });
+  });
+}
+
 void decode_rows(const StoredMatrix& source, int depth, float* output) {
   std::vector<std::byte> panel(panel_bytes_of(source.format, round_up(depth, kGroupSize)));
   for (int row = 0; row < source.num_rows; ++row, output += depth) {

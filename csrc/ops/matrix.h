@@ -37,6 +37,10 @@ class Matrix {
   // Writes padded_depth() floats: an embedding lookup.
   void read_column(const Kernels& kernels, int column, float* output) const;
 
+  // Writes a quantised matrix as backends/cuda/kernels/levels.py lays it out, at a greater `depth`.
+  // `scales` is [runs][columns], and then likewise any minimums. Both start as zeros.
+  void unpack(Runtime& runtime, int depth, int8_t* values, float* scales) const;
+
   Format format() const { return format_; }
   int num_columns() const { return num_columns_; }
   int depth() const { return depth_; }
@@ -65,6 +69,9 @@ class Matrix {
   size_t panel_bytes_;
   std::byte* data_;
 };
+
+// Returns what each level of a format stands for, if there are no more than 16.
+std::vector<int> table_of(Format format);
 
 // Writes the weights of rows in one of GGUF's formats, end to end.
 void decode_rows(const StoredMatrix& source, int depth, float* output);

@@ -119,7 +119,7 @@ def test_the_fingerprint_follows_the_device_its_architecture_and_triton(small_mo
     ("options", "message"),
     [
         ({"device": "tpu"}, "device must be .*cuda"),
-        ({"quantize": "q8"}, "device cuda has no q8 weights"),
+        ({"quantize": "q4", "tp": 2}, "quantize q4 needs one card"),
         ({"isa": "scalar"}, "isa is for the CPU"),
         ({"tp": 7}, "at most 6 ranks"),
         ({"kv_cache_size": 100}, "must hold at least one page"),
@@ -130,11 +130,6 @@ def test_the_fingerprint_follows_the_device_its_architecture_and_triton(small_mo
 def test_options_that_cannot_work_are_refused_at_the_start(small_model, options, message):
     with pytest.raises(OptionError, match=message):
         LLM(small_model("llama"), **on_gpu(**options))
-
-
-def test_a_format_that_the_gpu_lacks_is_named(tiny_model):
-    with pytest.raises(ModelError, match=r"weight is stored as Q\d_\w, which device cuda lacks"):
-        LLM(tiny_model("mixed.gguf"), **on_gpu())
 
 
 def test_weights_that_do_not_fit_are_refused_before_they_are_read(small_model, monkeypatch):

@@ -1,25 +1,37 @@
-"""Every kernel of the forward pass compiles for an H100, at real shapes.
+"""Every kernel of the forward pass compiles for each kind of card, at real shapes.
 
 The code is read only for what would change a result. Its speed is for the benchmarks to judge.
-CI takes one launch of each kind. With LOCKSTEP_ALL_TILES=1, every tile and family is compiled.
+CI takes one launch of each kind, for an H100 and for the smallest card. With `--thorough`, every
+tile and family is compiled, for every card.
 """
 
-import os
 import re
 
 import pytest
 import torch
 import triton
 
+from lockstep import _native
 from lockstep.backends.cuda import tiles
-from lockstep.backends.cuda.kernels import attention, experts, matmul, pages, recurrent, rope, rows
+from lockstep.backends.cuda.kernels import (
+    attention,
+    exact_matmul,
+    experts,
+    levels,
+    matmul,
+    pages,
+    recurrent,
+    rope,
+    rows,
+)
 from lockstep.graph.ops import ScanHeads
-from support import gpu
+from support import cards, effort, gpu
 from support.gpu_models import load_on_gpu
 
-EVERY_TILE = os.environ.get("LOCKSTEP_ALL_TILES") == "1"
+EVERY_TILE = effort.is_thorough
+CARDS = cards.SHARED_BYTES if EVERY_TILE else (89, 90)
 PTXAS = tuple(map(int, triton.knobs.nvidia.ptxas.version.split(".")))
-BF16, F16, F32, I32 = torch.bfloat16, torch.float16, torch.float32, torch.int32
+BF16, F16, F32, I8, I32 = torch.bfloat16, torch.float16, torch.float32, torch.int8, torch.int32
 
 
 def empty(*shape, dtype=F32):
@@ -47,28 +59,48 @@ def expert_product(num_rows):
     matmul.multiply(x, weights, x, 4 * num_rows, "capped_silu", routes=routes)
 
 
-def attend(head_size, window=None, sinks=None, dtype=F16):
-    queries, cache = (
-        empty(1, 32, head_size, dtype=dtype),
-        empty(1, 2, 8, 16, head_size, dtype=dtype),
+def exact_product(format, num_outputs, depth, num_rows, gated=False):
+    width, (x, out) = num_outputs // (1 + gated), (empty(1, n) for n in (depth, num_outputs))
+    rounded, weights = (
+        None,
+        matmul.Weights(empty(1, num_outputs, depth, dtype=BF16), None, None, width, gated),
     )
-    words, out = empty(8, dtype=I32), empty(1, 32 * head_size, dtype=BF16)
-    attention.attend(queries, cache, sinks, words, words, out, empty(1), 0.1, window, head_size, 99)
+    if format:
+        own = _native.Format[format]
+        encoding = levels.Encoding(own.run, own.has_binary_scales, tuple(own.table))
+        values = empty(1, num_outputs, depth // (1 + bool(own.table)), dtype=I8)
+        more = empty(1) if own.has_minimum else None, None, empty(1) if own.scales_inputs else None
+        weights = levels.Levels(values, empty(1), None, depth, width, gated, encoding, *more)
+        rounded = levels.Rounded(empty(2048, depth, dtype=I8), empty(1), empty(1))
+        levels.look_up(weights, COLUMN, x, 1, 1.0)
+    exact_matmul.multiply(x, weights, rounded, out, num_rows, "silu" if gated else "identity")
 
 
-def compiled(launch_all):
-    with gpu.recorded_launches(run=False) as launches:
-        launch_all()
-    return [checked(kernel) for kernel in gpu.compile_for_sm90(launches)]
+def attend(head_size, window=None, sinks=None, dtype=F16, is_exact=False):
+    form, has_levels = tiles.AttentionForm.of(dtype.itemsize, is_exact), dtype == I8
+    queries = empty(
+        1, 32, head_size + 16 * has_levels, dtype=F32 if form.name == "chains" else dtype
+    )
+    cache = empty(1, 2, 8, 16, head_size + 4 * has_levels, dtype=dtype)
+    stored = empty(1, 2, 64), COLUMN, queries, cache, head_size
+    rope.rotate_and_store(empty(1, 48 * head_size), empty(2, head_size), 1e-6, *stored, 1)
+    words, out = empty(8, dtype=I32), empty(1, 32 * head_size, dtype=F32 if is_exact else BF16)
+    attention.attend(
+        form, queries, cache, sinks, words, words, out, empty(1), 0.1, window, head_size, 99
+    )
 
 
-def checked(kernel):
+def compiled(capability, launch_all):
+    return [checked(kernel, capability) for kernel in gpu.compile_for(capability, launch_all)]
+
+
+def checked(kernel, capability):
     """Checks what any kernel of the forward pass needs in order to give the right bits."""
     before, waits, _ = kernel.ptx.partition("griddepcontrol.wait")
-    assert waits, kernel.name
+    assert bool(waits) == (capability >= 90), kernel.name
     # Triton takes one that only bounds inner loops for unused, which the interpreter cannot show.
     assert kernel.carried[1] >= kernel.carried[0], kernel.name
-    assert not re.search(r"(ld|st|atom|cp\.async)\S*\.global", before), kernel.name
+    assert not (waits and re.search(r"(ld|st|atom|cp\.async)\S*\.global", before)), kernel.name
     assert not re.search(r"(atom|red)\.\S*f(16|32)", kernel.ptx), kernel.name
     assert not (PTXAS < (13, 3) and endangers_an_operand(kernel.instructions)), kernel.name
     return kernel
@@ -77,7 +109,7 @@ def checked(kernel):
 def endangers_an_operand(code):
     """Returns whether a `wgmma`'s first operand is in registers that may change as it is read."""
     for index, instruction in enumerate(code):
-        if found := re.match(r"HGMMA\S* R\d+, R(\d+),", instruction):
+        if found := re.match(r"[HI]GMMA\S* R\d+, R(\d+),", instruction):
             operand = {int(found[1]) + i for i in range(4)}
             for later in code[index + 1 :]:
                 if re.match(r"WARPGROUP\.DEPBAR.* 0x0$", later):
@@ -109,7 +141,8 @@ def test_an_endangered_operand_is_found():
         assert not endangers_an_operand([multiply, "MOV R12, R2", wait, harm])
 
 
-def test_products_and_attention_compile_and_no_product_reorders_its_depth():
+@pytest.mark.parametrize("capability", CARDS)
+def test_products_and_attention_compile_and_no_product_reorders_its_depth(capability):
     def launch_all():
         product(4096, 14336, 1)
         product(28672, 4096, 2048, gated=True)
@@ -124,50 +157,59 @@ def test_products_and_attention_compile_and_no_product_reorders_its_depth():
             attend(64, 128, empty(32))
 
     # With `mma.sync`, Triton may take widened weights in another order along the depth.
-    widening = [x for x in compiled(launch_all) if "mul.rn.bf16x2" in x.ptx]
-    assert {("wgmma" in x.ptx, "mma.sync" in x.ptx) for x in widening} == {(True, False)}
+    kernels = compiled(capability, launch_all)
+    widening = [x for x in kernels if re.search(r"(mul|fma)\.rn\.bf16x2", x.ptx)]
+    assert len({("wgmma" in x.ptx, "tcgen05" in x.ptx, "mma.sync" in x.ptx) for x in widening}) == 1
 
 
-def test_the_other_kernels_compile_and_wait_for_their_inputs():
+@pytest.mark.parametrize("capability", CARDS if EVERY_TILE else [90])
+def test_the_kernels_with_the_cpus_bits_round_only_as_ieee_754_says(capability):
     def launch_all():
-        x, narrow, angles = empty(1, 4096), empty(1, 4096, dtype=BF16), empty(1, 2, 64)
-        rows.look_up(narrow, COLUMN, x, 1, 1.0)
-        rows.normalize(x, empty(4096), None, 1e-5, None, narrow, 1)
-        rows.scale(x, 0.5, x, x, 1)
-        rows.scale(x, 1.0, None, narrow, 1, x, "sigmoid")
+        exact_product("q8", 28672, 4096, 2048, gated=True)
+        exact_product("q4_k", 4096, 14336, 1)
+        exact_product(None, 128, 2048, 1)
+        attend(128, dtype=I8, is_exact=True)
+        attend(128, is_exact=True)
+        for format in ("q8", "q4", "q8_0", "q4_0", "q4_k", "q6_k", "q2_k", None) * EVERY_TILE:
+            for num_rows in (1, 64, 128, 2048):
+                exact_product(format, 4096, 4096, num_rows)
+
+        x, angles = empty(1, 4096), empty(1, 2, 64)
+        rows.normalize(x, empty(4096), empty(4096), 1e-5, None, x, 1, exact=True)
+        rows.scale(x, 0.5, x, x, 1, x, "gelu")
         words, states, qkv = empty(8, dtype=I32), empty(2, 1 << 20), empty(1, 8192)
         recurrent.convolve(qkv, empty(5, 8192), "silu", qkv, words, words, COLUMN, states, 0, 1)
-        heads = ScanHeads(16, 32, 128, 128, False), range(32)
+        heads = ScanHeads(16, 32, 128, 128, False), range(32), empty(1)
         recurrent.scan(qkv, empty(1, 64), empty(2, 32), *heads, x, words, words, states, 0, 1)
         rope.compute_angles(COLUMN, empty(64), 1.0, angles, 1)
-        stored = empty(1, 32, 128, dtype=F16), empty(1, 2, 8, 16, 128, dtype=F16)
-        rope.rotate_and_store(empty(1, 6144), empty(2, 128), 1e-6, angles, COLUMN, *stored, 128, 1)
-        routes, shares = (
-            matmul.Routes(empty(32, dtype=I32), empty(32, 8, dtype=I32), 4),
-            empty(1, 4),
-        )
-        experts.route(empty(1, 64), routes, shares, True, 1)
+        routes = matmul.Routes(empty(32, dtype=I32), empty(32, 8, dtype=I32), 4, words)
+        experts.route(empty(1, 64), routes, shares := empty(1, 4), True, 1)
         experts.combine(x, shares, x, x, routes.counts, 1)
         pages.copy_pages(empty(2, 2, 2, 8, 16, 128, dtype=F16), routes.counts, 1)
 
-    assert len(compiled(launch_all)) == 12
+    kernels = compiled(capability, launch_all)
+    assert {x.name: x.inexact_instructions for x in kernels if x.inexact_instructions} == {}
 
 
-@pytest.mark.skipif(not EVERY_TILE, reason="slow to compile; set LOCKSTEP_ALL_TILES=1")
-def test_fp32_weights_and_caches_and_the_widest_heads_compile():
+@pytest.mark.skipif(not EVERY_TILE, reason="slow to compile; give --thorough")
+@pytest.mark.parametrize("capability", CARDS)
+def test_fp32_weights_and_caches_and_the_widest_heads_compile(capability):
     def launch_all():
         for num_rows in (1, 2048):
             product(768, 3072, num_rows, dtype=F32)
         for head_size in (64, 80, 128, 256):
             attend(head_size, dtype=F32)
-        attend(256, 512)
-        attend(512)
-        attend(576)
+        for head_size in (256, 512, 576):
+            attend(head_size, 512)
+            attend(head_size, is_exact=True)
+        for head_size in (64, 256, 512):
+            attend(head_size, 512, dtype=I8, is_exact=True)
 
-    assert len(compiled(launch_all)) == 22
+    assert compiled(capability, launch_all)
 
 
-@pytest.mark.skipif(not EVERY_TILE, reason="slow to compile; set LOCKSTEP_ALL_TILES=1")
+@pytest.mark.skipif(not EVERY_TILE, reason="slow to compile; give --thorough")
+@pytest.mark.parametrize("quantize", [None, "q8"])
 @pytest.mark.parametrize(
     ("variant", "dtype"),
     [
@@ -180,15 +222,17 @@ def test_fp32_weights_and_caches_and_the_widest_heads_compile():
         *[("glm4-moe-lite", "bfloat16"), ("qwen4-exp", "bfloat16"), ("ministral3", "bfloat16")],
     ],
 )
-def test_each_family_compiles_as_it_is_launched(small_model, variant, dtype):
-    _, backend = load_on_gpu(small_model(variant, dtype))
+def test_each_family_compiles_as_it_is_launched(small_model, variant, dtype, quantize):
+    _, backend = load_on_gpu(small_model(variant, dtype), quantize=quantize)
     launches = backend._runner._body._launches + backend._runner._tail._launches
-    assert compiled(lambda: [launch(1) for launch in launches])
+    kernels = compiled(90, lambda: [launch(1) for launch in launches])
+    assert not [x.name for x in kernels if quantize and x.inexact_instructions]
 
 
 def test_no_kernel_is_compiled_anew_for_a_number_of_rows():
-    with gpu.recorded_launches(run=False) as launches:
+    with gpu.recorded_launches() as launches:
         for num_rows in (1, 2, 3, 16):
             product(4096, 4096, num_rows)
+            exact_product("q8", 4096, 4096, num_rows)
             rows.normalize(empty(1, 64), empty(64), None, 1e-5, None, empty(1, 64), num_rows)
-    assert len(launches) == 2
+    assert len(launches) == 5

@@ -131,7 +131,9 @@ class Layer:
         out = zeros(count, self.HEADS * self.size) + torch.nan
         batch = buffers.words, buffers.directory(self.reader)
         reach = self.size**-0.5, self.window, self.size
-        attention.attend(*stored, self.sinks, *batch, out, buffers.partials, *reach, count)
+        attention.attend(
+            buffers.form, *stored, self.sinks, *batch, out, buffers.partials, *reach, count
+        )
         return out, words[1:DIRECTORY_WORDS:2].tolist()
 
     def exact(self, position):

@@ -13,10 +13,11 @@ BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
 
 @pytest.mark.skipif(not gpu.INTERPRETED, reason="scripts/test-gpu runs the benchmark itself")
-def test_the_benchmark_runs_and_its_cublas_variant_agrees(monkeypatch, tmp_path, capsys):
+@pytest.mark.parametrize("rows", ["tiny tiny-deep", "tiny --q8"])
+def test_the_benchmark_runs_and_its_cublas_variant_agrees(monkeypatch, tmp_path, capsys, rows):
     monkeypatch.syspath_prepend(BENCHMARKS)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    arguments = "--rows tiny tiny-deep --rounds 1 --no-transformers"
+    arguments = f"--rows {rows} --rounds 1 --no-transformers"
     monkeypatch.setattr(sys, "argv", ["", *arguments.split()])
     runpy.run_path(str(BENCHMARKS / "gpu.py"), run_name="__main__")
-    assert capsys.readouterr().out.count("| A tiny shape") == 2
+    assert capsys.readouterr().out.count("| A tiny shape") == rows.count("tiny")

@@ -36,7 +36,8 @@ needs_two = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="NCCL need
 
 
 def sampled(max_tokens, **more):
-    return SamplingParams(max_tokens=max_tokens, seed=1, logprobs=2, ignore_eos=True, **more)
+    goes_on = "regex" not in more
+    return SamplingParams(max_tokens=max_tokens, seed=1, logprobs=2, ignore_eos=goes_on, **more)
 
 
 def run(engine, arrivals):
@@ -95,6 +96,19 @@ def test_decoding_ahead_of_the_scheduler_equals_scoring(small_model, computed, m
         assert [order.takes_picks for order in computed] == [False] * 2 + [True] * 5
         (scores,) = llm.score(STEM[:13] + answers[0].token_ids)
     assert bits(scores.logprobs[13:]) == bits(answers[0].logprobs)
+
+
+@pytest.mark.parametrize("more", [{"regex": "[a-z ]{99}"}, {"logit_bias": {5: 100}}], ids=str)
+def test_steps_are_computed_ahead_under_a_grammar_and_beside_drafts(small_model, computed, more):
+    answers = []
+    for speculate in ("off", "ngram"):
+        computed.clear()
+        with LLM(small_model("llama"), **on_gpu(speculate=speculate)) as llm:
+            (answer,) = llm.generate([STEM[:3]], sampled(8, **more))
+        assert any(order.takes_picks for order in computed)
+        answers.append(bits(answer.top_logprobs))
+    assert answers[0] == answers[1]
+    assert (max(len(x.runs[0].token_ids) for x in computed[1:]) > 1) == ("logit_bias" in more)
 
 
 def test_a_sliding_window_reuses_its_pages_while_steps_are_computed_ahead(small_model):
@@ -270,6 +284,16 @@ def test_ranks_give_the_bits_of_one_listen_only_here_and_are_missed_when_they_di
         rank.send_signal(signal.SIGKILL)
         with pytest.raises(GenerationError, match="rank 1 was ended by signal 9"):
             llm.generate("x")
+
+
+@needs_two
+@pytest.mark.usefixtures("children_interpret")
+def test_ranks_give_the_cpus_bits_with_quantised_weights(small_model):
+    def answers(**options):
+        with LLM(small_model("granite-moe"), quantize="q8", kv_dtype="q8", **options) as llm:
+            return bits([llm.fingerprint, llm.generate([STEM[:5]], sampled(2))])
+
+    assert answers(**on_gpu(tp=2)) == answers()
 
 
 @needs_two

@@ -1,9 +1,11 @@
 """What the GPU refuses by the config alone."""
 
 import pytest
+import torch
 
 from lockstep import ModelError
 from lockstep.backends.cuda.limits import check_supported
+from lockstep.base import machine
 from lockstep.base.options import EngineOptions
 from lockstep.checkpoint.config import Config
 from lockstep.models.family import build_graph
@@ -29,3 +31,26 @@ def test_latent_attention_may_have_its_published_size():
 def test_what_the_kernels_cannot_run_is_refused(variant, changes, message):
     with pytest.raises(ModelError, match=message):
         check(variant, **changes)
+
+
+@pytest.mark.parametrize(
+    ("has_gpus", "options", "device"),
+    [
+        (True, {}, "cuda"),
+        (False, {}, "cpu"),
+        (True, {"activations": "f32"}, "cpu"),
+        (True, {"speculate": "self"}, "cpu"),
+    ],
+)
+def test_auto_takes_a_usable_card_unless_an_option_needs_the_cpu(
+    monkeypatch, has_gpus, options, device
+):
+    monkeypatch.setattr(machine, "has_usable_gpus", lambda _: has_gpus)
+    assert EngineOptions.parse({"device": "auto", **options}) == EngineOptions.parse(
+        {"device": device, **options}
+    )
+
+
+def test_a_driver_alone_is_no_usable_card(monkeypatch):
+    monkeypatch.setattr("ctypes.CDLL", lambda _: None)
+    assert machine.has_usable_gpus(1) == torch.cuda.is_available()

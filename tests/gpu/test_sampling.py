@@ -17,7 +17,7 @@ from lockstep.backends.cuda.sampling import rows
 from lockstep.backends.cuda.sampling.sampler import Sampler
 from lockstep.engine.plan import Segment
 from lockstep.engine.request import Sampling
-from support import gpu, tensor_cores  # noqa: F401
+from support import cards, effort, gpu, tensor_cores  # noqa: F401
 from support.bits import bits
 
 VOCAB_SIZE = 4500  # three blocks, the last one short
@@ -133,6 +133,13 @@ def test_tokens_are_the_native_samplers_and_logprobs_the_models_own(mixed):
         if not sampling.processed_logprobs:
             own[[b for a, b in sampling.barred_pairs if a == segment.tokens[-1]]] = -np.inf
             assert_scored(result, own, sampling.num_alternatives)
+
+
+def test_logprobs_have_the_native_samplers_bits(mixed):
+    for segment, logits, result in zip(*mixed, strict=True):
+        if segment.masks is None or segment.sampling.processed_logprobs:
+            picked, alternatives = native_pick(segment, logits.copy(), "sample")
+            assert bits(result) == bits([*picked, alternatives]), segment.sampling
 
 
 def test_a_row_has_the_same_bits_in_any_batch(mixed):
@@ -317,17 +324,20 @@ def test_a_vocabulary_of_many_blocks():
     assert_scored(result, logits, 20)
 
 
-def test_the_kernels_compile_for_an_h100_without_float_atomics():
-    with gpu.recorded_launches(run=False) as launches:
+@pytest.mark.parametrize("capability", cards.SHARED_BYTES if effort.is_thorough else [90])
+def test_the_kernels_compile_with_exact_rounding_and_no_float_atomics(capability):
+    def launch_all():
         for num_rows in (1, 3, 16):
             logits = torch.empty(num_rows, 128_256, device=gpu.DEVICE)
             fed = torch.empty(num_rows, dtype=torch.int32, device=gpu.DEVICE)
             Sampler(128_256, num_rows, gpu.DEVICE).launch(logits, fed)
-    kernels = gpu.compile_for_sm90(launches)
+
+    kernels = gpu.compile_for(capability, launch_all)
     assert len(kernels) == len({kernel.name for kernel in kernels})  # one for every batch size
     for kernel in kernels:
         atomics = [line for line in kernel.ptx.splitlines() if "atom." in line or "red." in line]
         assert not [line for line in atomics if "add.f" in line], kernel.name
+        assert not kernel.inexact_instructions, kernel.name
 
 
 @gpu.needs_gpu

@@ -1,7 +1,7 @@
 """Runs Triton kernels on the GPU if there is one, and otherwise in Triton's interpreter.
 
 The interpreter's `tl.dot` gives garbage on bf16, its `tl.fma` rounds twice, and it has no races.
-So `recorded_launches` and `compile_for_sm90` also put the same launches through the real compiler.
+So `compile_for` also puts the same launches through the real compiler.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ import functools
 import inspect
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -22,7 +23,8 @@ import triton.language as tl
 from triton.compiler import make_backend
 from triton.runtime import interpreter, jit
 
-from support.sm90 import TARGET
+from lockstep.backends.cuda import tiles
+from support import cards
 
 INTERPRETED = not torch.cuda.is_available()
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
@@ -38,31 +40,39 @@ class Compiled(NamedTuple):
     carried: list[int]  # the integers that loops carry, before and after Triton optimises
     instructions: list[str]  # of the machine, if it has a product
 
+    @property
+    def inexact_instructions(self):
+        """Those whose rounding IEEE 754 does not fix, or that the assembler may fuse."""
+        inexact = r"\S+\.(?:approx|full|ftz|tf32)\b\S*|\b(?:add|sub|mul)\.f(?:32|64)\b"
+        return set(re.findall(inexact, self.ptx))
+
 
 @contextlib.contextmanager
-def recorded_launches(run=True):
+def recorded_launches(capability=90):
     """Yields a list that fills with the distinct launches, specialised as a GPU would have them.
 
-    With `run=False` no kernel runs, so real shapes cost nothing: `torch.empty` will do for them.
+    No kernel runs, so real shapes cost nothing: `torch.empty` will do for them.
     """
     kind = interpreter.InterpretedFunction if INTERPRETED else jit.JITFunction
-    launches, original = [], kind.run
+    launches, target = [], cards.target_of(capability)
 
     def record(kernel, *args, grid, warmup, **options):
-        if (launch := _describe(kernel, args, options)) not in launches:
+        if (launch := _describe(kernel, args, options, target)) not in launches:
             launches.append(launch)
-        return original(kernel, *args, grid=grid, warmup=warmup, **options) if run else None
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kind, "run", record)
+        patch.setattr(tiles, "CARD", tiles.Card(capability, cards.SHARED_BYTES[capability]))
         yield launches
 
 
-def compile_for_sm90(launches):
-    """Compiles the launches with no GPU. It fails if one would not fit an H100."""
+def compile_for(capability, launch_all):
+    """Compiles what that launches, with no GPU. It fails if a kernel would not fit such a card."""
+    with recorded_launches(capability) as launches:
+        launch_all()
     assert launches, "nothing was launched"
     done = subprocess.run(
-        [sys.executable, "-m", "support.sm90"],
+        [sys.executable, "-m", "support.cards", str(capability)],
         input="\n".join(launches),
         env={**os.environ, "TRITON_INTERPRET": "0"},
         cwd=Path(__file__).parent.parent,
@@ -74,20 +84,20 @@ def compile_for_sm90(launches):
 
 
 @functools.cache
-def _binder_of(kernel):
+def _binder_of(kernel, target):
     twin = jit.JITFunction(kernel.fn, **kernel.kwargs) if INTERPRETED else kernel
-    backend = make_backend(TARGET)
+    backend = make_backend(target)
     return twin, backend, jit.create_function_from_signature(twin.signature, twin.params, backend)
 
 
-def _describe(kernel, args, options):
-    twin, backend, bind = _binder_of(kernel)
+def _describe(kernel, args, options, target):
+    twin, backend, bind = _binder_of(kernel, target)
     parsed, signature, constants, attributes = twin._pack_args(
         backend, options, *bind(*args, **options)
     )
     name = f"{kernel.fn.__module__}.{kernel.fn.__qualname__}"
     serialize = jit.serialize_specialization_data
-    fields = name, signature, constants, attributes, parsed, "", TARGET
+    fields = name, signature, constants, attributes, parsed, "", target
     return serialize(*fields[: serialize.__code__.co_argcount])  # 3.6 takes no target
 
 

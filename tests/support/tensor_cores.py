@@ -1,7 +1,8 @@
-"""Gives Triton's interpreter the bf16 that it lacks, and a product that is the same in any tile.
+"""Gives Triton's interpreter bf16, a true fused multiply-add, and one product for every tile.
 
-Its own product is NumPy's, whose order of summing depends on the shape. This one sums 64 terms at
-a time in fp64, and then rounds. Whether an H100's bits depend on the tile is for
+Its own product is NumPy's, whose order of summing depends on the shape. For tensor cores this one
+sums 64 terms at a time in fp64, and then rounds. For the plain cores it is a chain, as on an H100.
+ Whether an H100's bits depend on the tile is for
 test_forward_kernels.py to find out there. Importing this module is all it takes.
 """
 
@@ -26,12 +27,48 @@ def _floats(handle):
     return handle.data
 
 
-def _dot(_, a, b, sums, *precision):
+def _fused(a, b, c):
+    """The product is exact in fp64. Rounding the sum to odd makes the second rounding harmless."""
+    product = a.astype(np.float64) * b
+    total = product + c
+    moved = total - product
+    error, bits = (product - (total - moved)) + (c - moved), total.view(np.int64)
+    is_inexact = np.abs(error) > 0
+    bits = (bits - (is_inexact & ((error > 0) != (total > 0)))) | is_inexact
+    return bits.view(np.float64).astype(np.float32)
+
+
+def _fma(_, a, b, c):
+    assert c.dtype.scalar == tl.float32
+    return TensorHandle(_fused(a.data, b.data, c.data), tl.float32)
+
+
+def _dot(_, a, b, sums, precision, *rest):
+    if sums.dtype.scalar == tl.int32:
+        dots = a.data.astype(np.float64) @ b.data.astype(np.float64)
+        return TensorHandle(sums.data + dots.astype(np.int32), tl.int32)
+    if a.dtype.scalar == tl.float32 and precision.name == "IEEE":
+        return TensorHandle(_chain(a.data, b.data, sums.data), tl.float32)
     a, b, sums = _floats(a).astype(np.float64), _floats(b).astype(np.float64), sums.data
     for start in range(0, len(b), tiles.DEPTH_STEP):
         step = slice(start, start + tiles.DEPTH_STEP)
         sums = (a[:, step] @ b[step] + sums).astype(np.float32)
     return TensorHandle(sums, tl.float32)
+
+
+def _chain(a, b, sums):
+    """Rounding twice is wrong only from a tie, or to a denormal, which few chains meet."""
+    totals, rounded = a.T[:, :, None].astype(np.float64) * b[:, None], sums
+    for total in totals:
+        total += rounded
+        rounded = total.astype(np.float32)
+    is_tie = totals.view(np.int64) & (1 << 29) - 1 == 1 << 28
+    rows, columns = (is_tie | (np.abs(totals) < 2.0**-126) & (totals != 0)).any(0).nonzero()
+    careful = sums[rows, columns]
+    for step in range(len(b) * bool(len(rows))):
+        careful = _fused(a[rows, step], b[step, columns], careful)
+    rounded[rows, columns] = careful
+    return rounded
 
 
 def _convert(builder, source, kind):
@@ -91,10 +128,11 @@ def _remember_broadcasts():
 
 if gpu.INTERPRETED:
     InterpreterBuilder.create_dot = _dot
+    InterpreterBuilder.create_fma = _fma
     InterpreterBuilder.cast_impl = _convert
     _remember_types()
     _remember_broadcasts()
     # It runs programs one by one, the idle ones too, so it gets few of them and wide ones.
-    for name in ("DECODE", "PREFILL", "FLOAT32_QUERIES"):
+    for name in ("DECODE", "PREFILL", "FLOAT32_QUERIES", "CHAINS_PREFILL", "LEVELS_PREFILL"):
         setattr(tiles, name, getattr(tiles, name)._replace(num_programs=4))
     tiles.MULTIPROCESSORS = 1

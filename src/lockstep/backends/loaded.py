@@ -3,11 +3,12 @@
 from collections.abc import Container
 from typing import Any, Protocol
 
-from lockstep.base.errors import ModelError
+from lockstep.base.errors import ModelError, OptionError
 from lockstep.base.options import EngineOptions
 from lockstep.engine.memory.layout import CacheLayout
 from lockstep.engine.plan import Backend
 from lockstep.graph.graph import Graph
+from lockstep.graph.memory import layers_of
 from lockstep.graph.ops import Attend, Embed, Op
 
 SPARE_STATES = 2  # so that even the smallest cache runs a sequence, and keeps a snapshot
@@ -20,6 +21,7 @@ class LoadedBackend(Backend, Protocol):
     graph: Graph
     arithmetic: dict[str, Any]  # everything of the back end's that changes the bits
     weight_bytes: int
+    step_bytes: int  # of the weights that one token reads
     page_bytes: int  # what a page takes of `kv_cache_size`
     token_bytes: float  # of keys and values, in all layers
 
@@ -39,6 +41,11 @@ def check_kernels(graph: Graph, kernels: Container[type[Op]], device: str) -> No
     for op in graph.ops:
         if type(op) not in kernels or (isinstance(op, Embed) and op.by_position):
             raise ModelError(f"device {device} has no kernel for this model's {type(op).__name__}")
+
+
+def check_kv_dtype(graph: Graph, options: EngineOptions) -> None:
+    if options.kv_dtype == "q8" and not all(x.has_values for x in layers_of(graph).values()):
+        raise OptionError("kv_dtype q8 is not built for sparse or latent attention")
 
 
 def cache_layout(graph: Graph, options: EngineOptions, page_size: int) -> CacheLayout:

@@ -1,6 +1,9 @@
 """Finds how many threads, how much memory and which instruction sets this process may use."""
 
+import ctypes
 import os
+import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -42,6 +45,17 @@ def default_num_threads(root: Path = Path("/")) -> int:
         if quota.isdigit() and period.isdigit():
             limits.append(int(quota) // int(period))
     return max(1, min(limits))
+
+
+def has_usable_gpus(count: int) -> bool:
+    """Another process asks, so that this one neither loads torch nor holds a card."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    code = "from lockstep.backends.cuda.device import Device\n"
+    code += f"exit(Device(0, {count}).place.type != 'cuda')"
+    return subprocess.run([sys.executable, "-P", "-c", code], capture_output=True).returncode == 0
 
 
 def numa_nodes(root: Path = Path("/")) -> dict[int, set[int]]:

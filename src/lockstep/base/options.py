@@ -3,8 +3,9 @@
 import datetime
 import os
 from dataclasses import dataclass
-from typing import NamedTuple, Self, TypedDict
+from typing import Any, NamedTuple, Self, TypedDict
 
+from lockstep.base import machine
 from lockstep.base.checks import Checker
 from lockstep.base.errors import OptionError
 from lockstep.base.sizes import parse_size
@@ -88,9 +89,15 @@ class EngineOptions:
             raise OptionError("quantize makes the activations 8-bit, so leave out activations")
         if given.get("speculate") == "auto":
             del given["speculate"]
-        if given.get("device") == "cuda":
-            given.setdefault("max_batch_tokens", _CUDA_BATCH_TOKENS)
-        return cls(**{name: _parse(name, value) for name, value in given.items()})  # type: ignore[arg-type]
+        parsed: dict[str, Any] = {name: _parse(name, value) for name, value in given.items()}
+        if parsed.get("device") == "auto":
+            drafts_on_cpu = parsed.get("speculate") in ("mtp", "self")
+            needs_cpu = drafts_on_cpu or "activations" in parsed or "isa" in parsed
+            has_gpus = not needs_cpu and machine.has_usable_gpus(parsed.get("tp", 1))
+            parsed["device"] = "cuda" if has_gpus else "cpu"
+        if parsed.get("device") == "cuda":
+            parsed.setdefault("max_batch_tokens", _CUDA_BATCH_TOKENS)
+        return cls(**parsed)
 
 
 class MemoryShare(NamedTuple):
@@ -104,7 +111,7 @@ class MemoryShare(NamedTuple):
 def _parse(name: str, value: object) -> object:
     match name:
         case "device":
-            return _check.choice(name, value, ["cpu", "cuda"])
+            return _check.choice(name, value, ["auto", "cpu", "cuda"])
         case "threads":
             return _check.integer(name, value, 1, MAX_THREADS)
         case "tp":

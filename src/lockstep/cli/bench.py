@@ -27,10 +27,10 @@ def bench(
     engine: EngineArguments,
 ) -> None:
     """Measure prefill, decode and batched decode, and this machine's limits."""
-    from lockstep.tools.bench import Bench, EngineBench, Run, median_limits
+    from lockstep.tools.bench import Bench, GpuBench, Run, median_limits
 
     options = EngineOptions.parse(engine)
-    subject = (Bench if options.device == "cpu" else EngineBench)(model, options)
+    subject = (Bench if options.device == "cpu" else GpuBench)(model, options)
     cpu = subject.backend if isinstance(subject, Bench) else None
     works: dict[str, Callable[[], Run]] = {
         "prefill": lambda: subject.prefill(prompt_tokens),
@@ -77,7 +77,7 @@ def _format(report: dict[str, Any]) -> str:
         f"{figure(limits['integer_multiplies_per_second'], 2e-9, ' GOP/s')} in integers.",
     ]
     if report["isa"] is None:
-        lines = [f"{report['model']}: {report['multiplies']}"]
+        lines[0] = f"{report['model']}: {report['multiplies']}"
     lines += ["", f"{'':24}{'tokens/s':>10}{'of bandwidth':>15}{'of multiply rate':>19}"]
     labels = {
         "prefill": f"prefill, {report['prompt_tokens']} tokens",

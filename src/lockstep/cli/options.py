@@ -28,7 +28,7 @@ class Flag(NamedTuple):
 ENGINE_FLAGS = {
     "revision": Flag(str, "NAME", "A branch, tag or commit on the hub."),
     "expect_fingerprint": Flag(str, "FP", "Take the settings that give it, or refuse to start."),
-    "device": Flag(str, "cpu|cuda", "Default: cpu."),
+    "device": Flag(str, "auto|cpu|cuda", "auto takes a usable GPU. Default: cpu."),
     "threads": Flag(int, "N", "Default: the cores that this process may use."),
     "tp": Flag(int, "N", "Share the weights and the threads out among N processes. Default: 1."),
     "quantize": Flag(str, "q8|q4", "Multiply 8- or 4-bit weights by 8-bit activations."),

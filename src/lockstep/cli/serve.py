@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 _SCRIPT_HELP = "In place of MODEL, replay the turns in this JSON file, to test a client."
 # Python's default of 5 ms would be added to a step whenever a helper thread is busy.
 _SWITCH_SECONDS = 0.0005
+# More than the updates of a crowded round, which would otherwise be walked again and again.
+_YOUNG_OBJECTS = 50_000
 
 
 @with_flags("tgi", TGI_FLAGS, "As in TGI's launcher, also from its environment variables")
@@ -91,6 +93,7 @@ def _run(ready: "Ready") -> None:
     _log_to_stderr()
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.freeze()  # or each full collection walks the tokenizer and every imported module
+    gc.set_threshold(_YOUNG_OBJECTS)
     print(_banner(ready), file=sys.stderr, flush=True)
     ready.run()
 

@@ -94,7 +94,8 @@ class Graph:
 
     @property
     def is_tied(self) -> bool:
-        return self.head.matrix == self.embedding
+        """A rank may hold all of the table, and its own share of the head."""
+        return self.head.matrix.parts[0].module == self.embedding.parts[0].module
 
     @property
     def ropes(self) -> list[Rope]:

@@ -37,6 +37,11 @@ class Blueprint:
     options: EngineOptions
     memory_share: MemoryShare = field(default_factory=MemoryShare)
 
+    @property
+    def is_quantized(self) -> bool:
+        """Then a GPU gives the CPU's bits."""
+        return bool(self.options.quantize) or self.source.tensors.are_quantized
+
     def recipe(self, **changes: Any) -> str:
         """Returns what `follow_recipe` needs in another process, beside the model's own files."""
         revision = self.options.revision and self.commit
@@ -75,7 +80,7 @@ def read_blueprint(
     try:
         return _read(model, options, modalities, is_draft)
     except (FingerprintError, GenerationConfigError) as error:
-        if not (_is_selecting(options) and options.generation_config):
+        if not (options.expect_fingerprint and options.generation_config):
             raise
         try:
             blueprint = _read(
@@ -105,7 +110,7 @@ def _read(
         else:
             check_supported(graph, options, is_quantized)
 
-    is_selecting = _is_selecting(options)
+    is_selecting = options.expect_fingerprint is not None
     with loading(model):
         files = open_model(model, options.revision, DiskCache())
         # Weights that do not fit the memory as they are may do so with the selected options.
@@ -122,9 +127,14 @@ def _read(
             return with_default_activations(options, graph, source.tensors) if is_cpu else options
 
         if is_selecting:
-            options = select_options(
-                options, lambda x: blueprint.identity(arithmetic_of(graph, completed(x)))
-            )
+            try:
+                options = select_options(
+                    options, lambda x: blueprint.identity(arithmetic_of(graph, completed(x)))
+                )
+            except FingerprintError:
+                # That of a GPU's floats depends on the card, and is checked after the load.
+                if options.device != "cuda":
+                    raise
             check(source.graph, bool(source.tensors.block_types))
     if source.tensors.are_quantized and (options.quantize or options.activations == "bf16"):
         if not is_draft:
@@ -132,11 +142,6 @@ def _read(
             raise OptionError(f"{model} is quantised already, so leave out {option}")
         options = replace(options, quantize=None)
     return replace(blueprint, options=completed(options))
-
-
-def _is_selecting(options: EngineOptions) -> bool:
-    """A GPU's fingerprint depends on the card, so it is only checked, once the model is loaded."""
-    return options.expect_fingerprint is not None and options.device == "cpu"
 
 
 def follow_recipe(recipe: str) -> Blueprint:

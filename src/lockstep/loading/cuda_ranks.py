@@ -6,7 +6,10 @@ import sys
 import weakref
 from multiprocessing.connection import Connection
 
+from lockstep.backends.cpu.host import Host
 from lockstep.backends.cuda.backend import CudaBackend
+from lockstep.backends.cuda.kernels.launching import IS_INTERPRETED
+from lockstep.backends.cuda.self_check import check_bits
 from lockstep.backends.cuda.team import Team
 from lockstep.backends.loaded import LoadedBackend
 from lockstep.base.errors import LockstepError, ModelError
@@ -45,7 +48,13 @@ def load_on_gpus(blueprint: Blueprint, beside: LoadedBackend | None) -> CudaBack
 
 
 def _load(blueprint: Blueprint, team: Team, beside: LoadedBackend | None = None) -> CudaBackend:
-    return CudaBackend(blueprint.graph, blueprint.source.tensors, blueprint.options, team, beside)
+    graph, tensors, options = blueprint.graph, blueprint.source.tensors, blueprint.options
+    host = Host(graph, tensors, options) if blueprint.is_quantized else None
+    backend = CudaBackend(graph, tensors, options, team, beside, host.pack if host else None)
+    if team.rank == 0 and not (beside or IS_INTERPRETED):
+        most_tokens = min(options.max_batch_tokens, options.max_context or graph.max_context)
+        check_bits(backend, most_tokens, host.run if host and team.size == 1 else None)
+    return backend
 
 
 def _join(recipe: str, rank: str, link: str, store: str) -> CudaBackend:

@@ -6,7 +6,7 @@ The engine has a thread on every core, so each waking of the loop holds up a ste
 import asyncio
 import contextlib
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 
 from lockstep.engine.request import Update
@@ -25,32 +25,41 @@ class UpdateBatcher:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._queue: deque[tuple[Recipient, float, list[Update]]] = deque()
-        self._is_scheduled = False  # a round is about to start
-        self._next_round: asyncio.TimerHandle | None = None
+        self._queue: deque[tuple[Recipient, tuple[float, list[Update]], bool]] = deque()
+        self._held: defaultdict[Recipient, Timed] = defaultdict(list)  # until the next round
+        self._is_scheduled = False  # the loop is about to read the queue
+        self._is_pausing = False
+        self.is_crowded = False  # the pauses are at their longest
 
     def post(self, recipient: Recipient, updates: list[Update]) -> None:
         """Queues updates for the event loop. The engine's thread calls it."""
-        self._queue.append((recipient, time.monotonic(), updates))
-        if self._is_scheduled:
-            return
-        if self._next_round is None or any(u.started_at or u.is_final for u in updates):
+        is_urgent = False
+        for update in updates:
+            is_urgent = is_urgent or bool(update.started_at) or update.is_final
+        self._queue.append((recipient, (time.monotonic(), updates), is_urgent))
+        if not self._is_scheduled and (is_urgent or not self._is_pausing):
             self._is_scheduled = True
             with contextlib.suppress(RuntimeError):  # the loop has closed, so no one is listening
-                self._loop.call_soon_threadsafe(self._make_round)
+                self._loop.call_soon_threadsafe(self._hand_over)
 
-    def _make_round(self) -> None:
-        # Both are reset before the queue is read, so any later update schedules a new round.
-        if self._next_round is not None:
-            self._next_round.cancel()
-        self._next_round, self._is_scheduled = None, False
-        by_recipient: dict[Recipient, Timed] = {}
+    def _end_pause(self) -> None:
+        self._is_pausing = False
+        self._hand_over()
+
+    def _hand_over(self) -> None:
+        # Both flags are reset before the queue is read, so that no later update is left waiting.
+        self._is_scheduled = False
+        held, urgent = self._held, dict[Recipient, None]()
         for _ in range(len(self._queue)):
-            recipient, when, updates = self._queue.popleft()
-            by_recipient.setdefault(recipient, []).append((when, updates))
-        if pause := min(
-            MAX_PAUSE_SECONDS, PAUSE_SECONDS_PER_STREAM * max(0, len(by_recipient) - 1)
-        ):
-            self._next_round = self._loop.call_later(pause, self._make_round)
-        for recipient, timed in by_recipient.items():
-            recipient(timed)
+            recipient, step, is_urgent = self._queue.popleft()
+            held[recipient].append(step)
+            if is_urgent:
+                urgent[recipient] = None
+        due = list(urgent if self._is_pausing else held)
+        if not self._is_pausing:
+            pause = min(MAX_PAUSE_SECONDS, PAUSE_SECONDS_PER_STREAM * (len(due) - 1))
+            self._is_pausing, self.is_crowded = pause > 0, pause == MAX_PAUSE_SECONDS
+            if self._is_pausing:
+                self._loop.call_later(pause, self._end_pause)
+        for recipient in due:
+            recipient(held.pop(recipient))

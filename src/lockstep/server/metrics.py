@@ -1,18 +1,23 @@
 """Prometheus metrics: Lockstep's own, and TGI's main ones under their names."""
 
+import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
-from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
+    HistogramMetricFamily,
     InfoMetricFamily,
     Metric,
     UnknownMetricFamily,
 )
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from lockstep.engine.handle import EngineHandle
 from lockstep.loading.model import Model
@@ -26,6 +31,22 @@ if TYPE_CHECKING:
 _SECONDS = [0.0001 * 1.5**k for k in range(1, 36)]
 _TOKENS = [2**k for k in range(18)]
 _TGI_FAILURES = {"context_length_exceeded": "validation", "template_error": "template"}
+
+
+class _Histogram(Collector):
+    """The library's own takes locks and tries each bucket, which is too slow for every token."""
+
+    def __init__(self, name: str, text: str, bounds: Sequence[float]) -> None:
+        self._name, self._text, self._bounds = name, text, [*bounds, math.inf]
+        self._counts, self._sum = [0] * len(self._bounds), 0.0
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect_left(self._bounds, value)] += 1
+        self._sum += value
+
+    def collect(self) -> Iterator[Metric]:
+        buckets = zip(map(floatToGoString, self._bounds), accumulate(self._counts), strict=True)
+        yield HistogramMetricFamily(self._name, self._text, list(buckets), self._sum)
 
 
 class Metrics(Collector):
@@ -43,8 +64,9 @@ class Metrics(Collector):
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
 
-        def histogram(name: str, text: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
-            return Histogram(name, text, buckets=buckets, registry=self._registry)
+        def histogram(name: str, text: str, buckets: Sequence[float] = _SECONDS) -> _Histogram:
+            self._registry.register(new := _Histogram(name, text, buckets))
+            return new
 
         self.time_to_first_token = histogram(
             "lockstep_time_to_first_token_seconds", "From a request's arrival to each first token."

@@ -3,9 +3,11 @@
 import asyncio
 import functools
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Sequence
 from typing import Generic
+
+from msgspec.structs import replace
 
 from lockstep.api.answers import Piece, Reader
 from lockstep.api.call import Call
@@ -141,11 +143,14 @@ class Run(Generic[Piece]):
         pieces: list[Piece] = []
         num_before = self.num_tokens
         try:
-            for when, updates in timed:
-                for update in updates:
-                    if self._call.awaits(update.request_id):
-                        self._measure(update, when)
-                pieces += self._call.read(updates)
+            # A piece for each token would take most of a crowded server's time.
+            is_joined = self._service.batcher.is_crowded
+            for some in [timed] if is_joined else ([step] for step in timed):
+                for when, updates in some:
+                    for update in updates:
+                        if self._call.awaits(update.request_id):
+                            self._measure(update, when)
+                pieces += self._call.read(_joined(some) if is_joined else some[0][1])
             # Tokens are counted from the pieces, since updates may run past a stop string.
             self._count_tokens(sum(len(part.tokens) for part in parts_in(pieces)))
             num_bytes = (self.num_tokens - num_before) * self._token_bytes
@@ -175,7 +180,8 @@ class Run(Generic[Piece]):
             metrics.num_prompt_tokens += len(self._requests[update.request_id].prompt)
             metrics.num_cached_tokens += update.num_cached_tokens
         self._last_token_at[update.request_id] = now
-        self._count_tokens(sum(len(beam.tokens) for beam in update.hypotheses))
+        for beam in update.hypotheses:
+            self._count_tokens(len(beam.tokens))
 
     def _count_tokens(self, count: int) -> None:
         self.num_tokens += count
@@ -184,3 +190,23 @@ class Run(Generic[Piece]):
     def _set_num_queued(self, count: int) -> None:
         self._service.num_queued += count - self._num_queued
         self._num_queued = count
+
+
+def _joined(timed: Timed) -> list[Update]:
+    """Returns one update for each request, and then the errors."""
+    by_request: defaultdict[int, list[Update]] = defaultdict(list)
+    errors: list[Update] = []
+    for _, updates in timed:
+        for update in updates:
+            (by_request[update.request_id] if update.error is None else errors).append(update)
+    joined = [
+        replace(
+            own[0],
+            tokens=[token for update in own for token in update.tokens],
+            finish_reason=own[-1].finish_reason,
+            num_drafted=sum([update.num_drafted for update in own]),
+            num_accepted=sum([update.num_accepted for update in own]),
+        )
+        for own in by_request.values()
+    ]
+    return joined + errors

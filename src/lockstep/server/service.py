@@ -49,7 +49,7 @@ class Service:
         self.field_checker = FieldChecker()
         self.store = Store(settings.store, settings.store_size)
         self.recorder: Recorder | None = None
-        self.token_bytes = functools.cache(model.tokenizer.token_bytes)
+        self.token_bytes = model.tokenizer.cached_token_bytes
         self._pools = {
             size: ThreadPoolExecutor(count, "lockstep-http") for size, count in _POOL_SIZES.items()
         }

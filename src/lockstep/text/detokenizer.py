@@ -32,7 +32,7 @@ class Detokenizer:
         """Returns the text that is now certain. Check `has_stopped` afterwards."""
         if token_id in self._tokenizer.special_token_ids and not self._keep_special_tokens:
             return ""
-        text = self._decoder.decode(self._tokenizer.token_bytes(token_id))
+        text = self._decoder.decode(self._tokenizer.cached_token_bytes(token_id))
         return self._stops.add(text, may_stop=may_stop)
 
     def flush(self) -> str:

@@ -5,7 +5,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from lockstep import _native
 from lockstep.api.params import SamplingParams
@@ -26,7 +26,7 @@ _PROBE_BYTES = 1 << 30
 
 @dataclass(frozen=True)
 class Limits:
-    """Each is None for the scalar reference, and on a GPU."""
+    """Each is None for the scalar reference, and in Triton's interpreter."""
 
     bytes_per_second: float | None
     float_multiplies_per_second: float | None
@@ -65,7 +65,6 @@ class EngineBench:
         self.model, self.backend = load(model, options)
         self._options = options
         self._work = Work.of(self.backend.graph)
-        self._step_bytes = self.backend.weight_bytes
         self._builder = RequestBuilder(self.model)
         self.random = random.Random(0)
 
@@ -121,10 +120,26 @@ class EngineBench:
 
     def _count_bytes(self, num_rows: float) -> float:
         """Returns the weights that a step reads, if its rows pick their experts at random."""
-        return self._step_bytes * self.backend.costs.count_reads(num_rows)
+        return self.backend.step_bytes * self.backend.costs.count_reads(num_rows)
 
     def summarize(self, runs: list[Run], samples: list[Limits]) -> Result:
-        return Result(_median_run(runs).tokens_per_second, None, None)
+        """The median run against the median limits."""
+        limits, run = median_limits(samples), _median_run(runs)
+        bandwidth, (weight_rate, attention_rate) = limits.bytes_per_second, self._rates(limits)
+        if not (bandwidth and weight_rate and attention_rate):
+            return Result(run.tokens_per_second, None, None)
+        least_seconds = (
+            run.weight_multiplies / weight_rate + run.attention_multiplies / attention_rate
+        )
+        return Result(
+            run.tokens_per_second,
+            run.bytes_read / bandwidth / run.seconds,
+            least_seconds / run.seconds,
+        )
+
+    def _rates(self, limits: Limits) -> tuple[float | None, float | None]:
+        """Returns how fast the products could multiply, and how fast attention could."""
+        return None, None
 
     def _start(self, num_requests: int, num_prompt_tokens: int, max_tokens: int) -> Engine:
         engine = self._new_engine()
@@ -143,6 +158,21 @@ class EngineBench:
         engine.scheduler.add(*self._builder.choices(self._builder.prompt_ids(prompt), params))
 
 
+class GpuBench(EngineBench):
+    def measure_limits(self) -> Limits:
+        from lockstep.backends.cuda.peaks import measure_peaks
+
+        if not (peaks := measure_peaks()):
+            return super().measure_limits()
+        return Limits(*(peak * self._options.tp for peak in peaks))
+
+    def _rates(self, limits: Limits) -> tuple[float | None, float | None]:
+        _, floats, bfloats, integers = astuple(limits)
+        if self.backend.arithmetic["device"] != "cpu":
+            return bfloats, bfloats
+        return integers, integers if self.backend.arithmetic["kv_dtype"] == "q8" else floats
+
+
 class Bench(EngineBench):
     """On the CPU."""
 
@@ -150,7 +180,6 @@ class Bench(EngineBench):
 
     def __init__(self, model: str | os.PathLike[str], options: EngineOptions) -> None:
         super().__init__(model, options)
-        self._step_bytes = self.backend.step_bytes
         self._runtime = _native.Runtime(self.backend.isa, self.backend.num_threads)
         self._probe = _native.allocate(min(_PROBE_BYTES, machine.available_memory() // 2))
         self._probe.fill(1)
@@ -172,24 +201,11 @@ class Bench(EngineBench):
             ),
         )
 
-    def summarize(self, runs: list[Run], samples: list[Limits]) -> Result:
-        """The median run against the median limits."""
-        limits = median_limits(samples)
-        run = _median_run(runs)
-        bandwidth, float_rate = limits.bytes_per_second, limits.float_multiplies_per_second
-        weight_rate = float_rate
-        if not self.backend.weight_format.holds_floats:
-            weight_rate = limits.integer_multiplies_per_second
-        elif self.backend.weight_format is _native.Format.bf16x2:
-            weight_rate = limits.bfloat_multiplies_per_second
-        if not (bandwidth and float_rate and weight_rate):
-            return Result(run.tokens_per_second, None, None)
-        least_seconds = run.weight_multiplies / weight_rate + run.attention_multiplies / float_rate
-        return Result(
-            run.tokens_per_second,
-            run.bytes_read / bandwidth / run.seconds,
-            least_seconds / run.seconds,
-        )
+    def _rates(self, limits: Limits) -> tuple[float | None, float | None]:
+        (_, floats, bfloats, integers), weights = astuple(limits), self.backend.weight_format
+        own = bfloats if weights is _native.Format.bf16x2 else floats
+        has_levels = self.backend.arithmetic["kv_dtype"] == "q8"
+        return own if weights.holds_floats else integers, integers if has_levels else floats
 
 
 def median_limits(samples: list[Limits]) -> Limits:

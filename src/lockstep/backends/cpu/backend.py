@@ -19,6 +19,7 @@ from lockstep.backends.loaded import (
     add_states,
     cache_layout,
     check_kernels,
+    check_kv_dtype,
     page_cost,
 )
 from lockstep.base import machine
@@ -32,7 +33,6 @@ from lockstep.engine.plan import Costs, Plan
 from lockstep.engine.request import TokenScore
 from lockstep.graph.buffers import assign_buffers
 from lockstep.graph.graph import Graph
-from lockstep.graph.memory import layers_of
 from lockstep.graph.ops import Convolve, Experts, RotateAndStore, Scan
 from lockstep.graph.quantization import choose_formats
 from lockstep.graph.sharding import check_shardable, shard
@@ -51,8 +51,7 @@ def check_supported(graph: Graph, options: EngineOptions, is_quantized: bool) ->
     machine.choose_isa(options.isa)
     check_kernels(graph, KERNELS, "cpu")
     check_shardable(graph, options.tp)
-    if options.kv_dtype == "q8" and not all(x.has_values for x in layers_of(graph).values()):
-        raise OptionError("kv_dtype q8 is not built for sparse or latent attention")
+    check_kv_dtype(graph, options)
     sizes = [op.head_size for op in graph.all(RotateAndStore)]
     if (size := max(sizes + [op.shape.key_size for op in graph.all(Scan)])) > _native.MAX_HEAD_SIZE:
         raise ModelError(f"the head size is {size}; the limit is {_native.MAX_HEAD_SIZE}")

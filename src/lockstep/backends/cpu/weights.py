@@ -5,7 +5,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,7 @@ from lockstep.graph.quantization import choose_formats
 from lockstep.graph.weights import Matrix
 
 Fill = Callable[[Matrix], None]
+_floats = partial(np.array, dtype=np.float32)
 
 
 class PackedWeights:
@@ -87,6 +88,24 @@ class PackedWeights:
 
     table = __getitem__
 
+    def unpack(self, piece: Matrix, depth: int) -> dict[str, NDArray[np.generic]]:
+        """Returns a quantised matrix as plain arrays, padded to that depth, for another device."""
+        packed, format = self._packed[piece], self._formats[piece]
+        num_columns = self.stored.count_columns(piece)
+        values = np.zeros((num_columns, depth // (2 if format.table else 1)), np.int8)
+        scales = np.zeros((1 + format.has_minimum, depth // format.run, num_columns), np.float32)
+        packed.unpack(self._runtime, values, scales)
+        bias, offsets = self.stored.bias(piece), _floats(packed.output_offsets)
+        arrays = {
+            "values": values,
+            **dict(zip(("scales", "minimums"), scales, strict=False)),
+            "bias": bias + offsets if bias.size and offsets.size else max(bias, offsets, key=len),
+            "input_centres": _floats(packed.input_centres),
+            "input_scales": _floats(packed.input_scales),
+            "output_scales": _floats(packed.output_scales),
+        }
+        return {name: array for name, array in arrays.items() if array.size}
+
     def pack(
         self,
         runtime: _native.Runtime,
@@ -95,6 +114,7 @@ class PackedWeights:
         calibrate: Callable[[Fill], None],
     ) -> None:
         """`calibrate` runs the model, and has each matrix that scales its inputs filled in turn."""
+        self._runtime = runtime
         # One allocation for all, since only whole 2 MiB runs become huge pages.
         free = _native.allocate(self.num_bytes)
         for matrix, size in self.sizes.items():

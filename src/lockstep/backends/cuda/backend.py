@@ -1,6 +1,6 @@
 """Sets a model up within the card's memory, and runs each plan a little ahead of the scheduler."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import accumulate
 from typing import Any, NoReturn
 
@@ -15,10 +15,11 @@ from lockstep.backends.cuda.buffers import Buffers, Reader
 from lockstep.backends.cuda.foresight import Foresight
 from lockstep.backends.cuda.lowering import KERNELS, state_sizes
 from lockstep.backends.cuda.memory import check_weights_fit, count_pages, refusing_overflow
+from lockstep.backends.cuda.quantized import HostWeights
 from lockstep.backends.cuda.runner import Compute, CopyPages, Order, Read, Runner
 from lockstep.backends.cuda.sampling.sampler import Batch, Sampler
 from lockstep.backends.cuda.team import Team
-from lockstep.backends.cuda.weights import FLOAT_TYPES, DeviceWeights
+from lockstep.backends.cuda.weights import KV_TYPES, DeviceWeights
 from lockstep.backends.loaded import (
     SPARE_STATES,
     LoadedBackend,
@@ -49,7 +50,9 @@ class CudaBackend:
         options: EngineOptions,
         team: Team,
         beside: LoadedBackend | None = None,
+        on_host: Callable[[Graph], tuple[HostWeights, dict[str, Any]]] | None = None,
     ) -> None:
+        """`on_host` gives the CPU's weights for a rank's graph and its arithmetic, to repeat."""
         self.graph, self.team, self._device = graph, team, team.device
         check_kernels(graph, KERNELS, "cuda")
         if len(architectures := set(team.collect(self._device.architecture))) > 1:
@@ -64,12 +67,15 @@ class CudaBackend:
         }
         self._ngram_reach = max((op.length - 1 for op in graph.all(EmbedNgrams)), default=0)
         work = Work.of(graph)
-        self.costs = Costs(work.per_key / work.per_token, work.per_reading / work.per_token)
+        shares = work.per_key / work.per_token, work.per_reading / work.per_token
+        self.costs = Costs(*shares, work.experts_share, work.active_share)
         # Every rank has the whole table, which spares each step a gather.
         own = shard(graph, team.rank, team.size, shards_embedding=False)
-        weights = DeviceWeights(own, tensors)
-        self._input_format = weights.input_format
+        host, self.arithmetic = on_host(own) if on_host else (None, self.arithmetic)
+        weights = DeviceWeights(own, tensors, host)
+        self.multiplies = f"{weights.main_format} products" + " with the CPU's bits" * bool(host)
         self.weight_bytes: int = sum(team.collect(weights.num_bytes))
+        self.step_bytes: int = sum(team.collect(weights.step_bytes))
         check_weights_fit(weights.num_bytes, self._device)
         context = options.max_context or graph.max_context
         # A draft model also catches up on a token of each sequence.
@@ -78,7 +84,9 @@ class CudaBackend:
         with refusing_overflow(options):
             weights.load(self._device)
             readers = [*map(Reader.of, own.all(Attend))]
-            buffers = Buffers(readers, self._device, FLOAT_TYPES[kv_dtype], max_rows, context)
+            buffers = Buffers(
+                readers, self._device, KV_TYPES[kv_dtype], max_rows, context, bool(host)
+            )
             self._runner = Runner(own, weights, buffers, team)
             self._max_read_rows = buffers.max_read_rows
             self._sampler = Sampler(graph.vocab_size, buffers.max_read_rows, self._device.place)
@@ -103,8 +111,7 @@ class CudaBackend:
         own_bytes = page_cost(buffers.page_bytes, 4 * state_floats)
         self.page_bytes: int = sum(team.collect(own_bytes))
         self.token_bytes: float = kv_bytes * len(graph.windows) / PAGE_SIZE
-        # With drafts, the next plan is seldom the plain one, and a wrong guess would spoil a state.
-        looks_ahead = not (beside or options.asks_to_speculate or state_bytes)
+        looks_ahead = not (beside or state_bytes)  # a wrong guess would spoil a state
         num_ahead = buffers.max_read_rows * len(graph.windows) if looks_ahead else 0
         num_spare = num_ahead + SPARE_STATES * -(-state_bytes // self.page_bytes)
         num_pages = count_pages(own_bytes, num_spare, layout, context, options, team, beside)
@@ -116,7 +123,7 @@ class CudaBackend:
 
     @property
     def kernels(self) -> str:
-        return f"Triton {triton.__version__} on {self._device.name}, {self._input_format} products"
+        return f"Triton {triton.__version__} on {self._device.name}, {self.multiplies}"
 
     @property
     def why_lost(self) -> str | None:
@@ -198,8 +205,8 @@ def _rows_to_read(
     """Returns the row of each result, and the token that the row was fed."""
     rows, fed = [], []
     for segment, first_row in zip(segments, first_rows, strict=True):
-        num_picks = segment.num_results - len(segment.scored)
-        for end in (*segment.scored, *range(segment.stop + 1 - num_picks, segment.stop + 1)):
+        ends = range(segment.stop - segment.num_drafts, segment.stop + bool(segment.sampling))
+        for end in (*segment.scored, *ends) if segment.scored else ends:
             rows.append(first_row + end - 1 - segment.start)
             fed.append(segment.tokens[end - 1])
     return rows, fed

@@ -3,7 +3,7 @@
     directories   for each view and each kernel of attention: where its tasks start, and how many;
                   and where its runs' tables are listed. Then the tasks of the recurrent layers
     rows          token, position, row of LongRoPE's angles, run, and each group's slot or -1
-    for each view the pages that each run sees, and the tasks; see `_Task`
+    for each view the pages that each run sees, and the tasks; see `_Tasks`
     states        see `StateTask`
 
 The first two have fixed places and the rest is found from them, so one graph serves any batch.
@@ -11,12 +11,13 @@ The first two have fixed places and the rest is found from them, so one graph se
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, chain
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -26,8 +27,10 @@ from lockstep.engine.memory.states import StateUse
 PAGE_SIZE = 16
 DIRECTORY_WORDS = 7
 
+_Numbers = NDArray[np.int32]
 
-class Run(NamedTuple):
+
+class Run(msgspec.Struct, array_like=True, gc=False):  # quicker to make than a named tuple
     """Consecutive tokens of one sequence."""
 
     token_ids: list[int]
@@ -66,33 +69,53 @@ class View(NamedTuple):
     pool: int = 1
 
 
-def _as_seen(runs: Sequence[Run], view: View) -> Iterator[tuple[int, int, int]]:
-    """Yields a run's number, a position among the keys that are seen, and a number of rows.
+def _as_seen(runs: Sequence[Run], view: View) -> _Numbers:
+    """Returns the runs' numbers, their positions among the keys that are seen, and their lengths.
 
     A row that selects its keys is alone, and comes right after the last of them.
     """
     budget = view.num_selected * view.pool
+    seen: list[int] = []
     for index, run in enumerate(runs):
         stop = run.start + len(run.token_ids)
         end = max(run.start, min(stop, budget + view.pool - 1)) if budget else stop
-        yield index, run.start, end - run.start
-        for position in range(end, stop):
-            yield index, budget + (position + 1) % view.pool - 1, 1
+        seen += index, run.start, end - run.start
+        while end < stop:
+            end += 1
+            seen += index, budget + end % view.pool - 1, 1
+    return _numbers(seen).reshape(-1, 3).T
 
 
-class _Task(NamedTuple):
-    """Some queries against some keys. A query is its row times the group, plus its head there."""
+def _numbers(values: Iterable[int]) -> _Numbers:
+    return np.fromiter(values, np.int32)
 
-    first_query: int
-    num_queries: int
+
+def _expand(counts: _Numbers) -> tuple[_Numbers, _Numbers]:
+    """Returns, for each of the things counted, the index of its count and its place within that."""
+    owners = np.arange(len(counts), dtype=np.int32).repeat(counts)
+    return owners, np.arange(len(owners), dtype=np.int32) - _starts(counts)[owners]
+
+
+def _starts(counts: _Numbers) -> _Numbers:
+    return np.asarray(counts.cumsum() - counts, np.int32)
+
+
+class _Tasks(NamedTuple):
+    """Each is some queries against some keys. A query is its row times the group, plus its head."""
+
+    first_query: _Numbers
+    num_queries: _Numbers
     # If each split has a task of its own, query q leaves its result in partial result number
     # `first_partial + q * num_parts`. The merge reads only these first four words.
-    first_partial: int
-    num_parts: int
-    first_position: int = 0  # of the first query
-    pages: int = 0  # where the run's table would begin; the run's number until it is packed
-    first_key: int = 0
-    end_key: int = 0
+    first_partial: _Numbers
+    num_parts: _Numbers
+    first_position: _Numbers  # of the first query
+    pages: _Numbers  # where the run's table would begin; the run's number until it is packed
+    first_key: _Numbers
+    end_key: _Numbers
+
+    def pick(self, indices: _Numbers | NDArray[np.intp]) -> "_Tasks":
+        return _Tasks(*np.array(self)[:, indices])
 
 
 class StateTask(NamedTuple):
@@ -108,15 +131,14 @@ class StateTask(NamedTuple):
 
 
 STATE_WORDS = len(StateTask._fields)
-TASK_WORDS = len(_Task._fields)
-_PAGES_WORD = _Task._fields.index("pages")
+TASK_WORDS = len(_Tasks._fields)
+_PAGES_WORD = _Tasks._fields.index("pages")
 
 
 @dataclass(frozen=True)
 class BatchLayout:
     views: tuple[View, ...]  # each once
-    decode: tiles.QueryTile
-    prefill: tiles.QueryTile
+    form: tiles.AttentionForm
     max_partials: int
     max_rows: int
 
@@ -137,7 +159,7 @@ class BatchLayout:
         max_runs_seen = (
             self.max_rows + max_runs if any(x.num_selected for x in self.views) else max_runs
         )
-        max_whole = max_runs_seen + self.max_rows * group // self.prefill.queries
+        max_whole = max_runs_seen + self.max_rows * group // self.form.prefill.queries
         max_tasks = max_whole + self.max_partials + self.max_partials // 2  # parts and merges
         view_words = max_runs * (max_pages_of_run + 1) + max_tasks * TASK_WORDS
         state_words = max_runs * (STATE_WORDS + 4) + 2 * self.max_rows  # a save for each page
@@ -148,38 +170,44 @@ class BatchLayout:
             + len(self.views) * view_words
         )
 
-    def pack(self, runs: Sequence[Run], num_rows: int) -> NDArray[np.int32]:
+    def pack(self, runs: Sequence[Run], num_rows: int) -> _Numbers:
         """Returns the words. Rows past those of the runs store nothing and attend to nothing."""
-        words = array("i", [0] * self.first_row_word)
-        self._pack_rows(words, runs, num_rows)
+        words = array("i", bytes(4 * (self.first_row_word + num_rows * self.row_words)))
         directories = array("i")
-        tasks: dict[View, list[NDArray[np.int32]]] = {}  # which like cache groups share
+        tasks: dict[View, list[_Numbers]] = {}  # which like cache groups share
+        tables_by_group = {}
         for view in self.views:
             if (kind := view._replace(cache_group=0)) not in tasks:
-                by_kernel = self._share_out(self._whole_tasks(runs, view), view.num_lanes)
-                tasks[kind] = [np.fromiter(chain.from_iterable(x), np.int32) for x in by_kernel]
+                tasks[kind] = self._share_out(self._whole_tasks(runs, view), view.num_lanes)
             tables = self._pack_pages(words, runs, view.cache_group, view.window)
+            tables_by_group[view.cache_group] = tables
             for own in map(np.copy, tasks[kind]):
-                own[_PAGES_WORD::TASK_WORDS] = tables[own[_PAGES_WORD::TASK_WORDS]]
-                directories.extend((len(words), len(own) // TASK_WORDS))
-                words.frombytes(own.tobytes())
+                own[_PAGES_WORD] = tables[own[_PAGES_WORD]]
+                directories.extend((len(words), own.shape[1]))
+                words.frombytes(own.T.tobytes())
             directories.append(len(words))
             words.frombytes(tables.tobytes())
         directories.extend(self._pack_states(words, runs))
         words[: self.first_row_word] = directories
-        return np.frombuffer(words, np.int32)
+        packed = np.frombuffer(words, np.int32)
+        self._fill_rows(packed, runs, num_rows, tables_by_group)
+        return packed
 
-    def _pack_rows(self, words: "array[int]", runs: Sequence[Run], num_rows: int) -> None:
-        row, num_groups = 0, self.num_cache_groups
-        for index, (token_ids, pages, start, num_stored, is_long, _, _) in enumerate(runs):
-            first_angles, tables = self.max_rows if is_long else 0, pages[:num_groups]
-            for position, token_id in enumerate(token_ids, start):
-                words.extend((token_id, position, first_angles + row, index))
-                page, offset = divmod(position, PAGE_SIZE)
-                for table in tables:
-                    words.append(table[page] * PAGE_SIZE + offset if position >= num_stored else -1)
-                row += 1
-        words.extend([0, 0, 0, -1, *[-1] * num_groups] * (num_rows - row))
+    def _fill_rows(
+        self, words: _Numbers, runs: Sequence[Run], num_rows: int, tables: dict[int, _Numbers]
+    ) -> None:
+        rows = words[self.first_row_word :][: num_rows * self.row_words].reshape(num_rows, -1)
+        rows[:, 3:] = -1
+        owners, offsets = _expand(_numbers([len(run.token_ids) for run in runs]))
+        positions = _numbers([run.start for run in runs])[owners] + offsets
+        own = rows[: len(owners)].T
+        own[0] = _numbers(chain.from_iterable([run.token_ids for run in runs]))
+        own[1], own[2], own[3] = positions, np.arange(len(owners)), owners
+        own[2] += self.max_rows * _numbers([run.is_long for run in runs])[owners]
+        is_new = positions >= _numbers([run.num_stored for run in runs])[owners]
+        for group, starts in tables.items():
+            pages = words[starts[owners] + positions // PAGE_SIZE]
+            own[4 + group] = np.where(is_new, pages * PAGE_SIZE + positions % PAGE_SIZE, -1)
 
     @staticmethod
     def _pack_states(words: "array[int]", runs: Sequence[Run]) -> tuple[int, int]:
@@ -187,10 +215,8 @@ class BatchLayout:
         tasks, row = [], 0
         for run in runs:
             if use := run.state:
-                saves, stop = (
-                    [*use.snapshots, (use.commit, use.slot)],
-                    run.start + len(run.token_ids),
-                )
+                saves = [*use.snapshots, (use.commit, use.slot)]
+                stop = run.start + len(run.token_ids)
                 tasks.append(
                     StateTask(row, run.start, stop, use.slot, use.position, len(words), len(saves))
                 )
@@ -202,7 +228,7 @@ class BatchLayout:
     @staticmethod
     def _pack_pages(
         words: "array[int]", runs: Sequence[Run], cache_group: int, window: int | None
-    ) -> NDArray[np.int32]:
+    ) -> _Numbers:
         """Adds only the pages that a run sees, and returns where each run's table would begin."""
         starts = []
         for run in runs:
@@ -212,49 +238,46 @@ class BatchLayout:
             words.fromlist(run.pages[cache_group][first:end])
         return np.array(starts, np.int32)
 
-    def _whole_tasks(self, runs: Sequence[Run], view: View) -> list[_Task]:
+    def _whole_tasks(self, runs: Sequence[Run], view: View) -> _Tasks:
         """Returns the tasks with the longest first, so that none is left running alone."""
-        tasks, base, size = [], 0, self.prefill.queries
-        for index, start, num_rows in _as_seen(runs, view):
-            num_queries = num_rows * view.group
-            for first in range(0, num_queries, size):
-                count, position = min(size, num_queries - first), start + first // view.group
-                end_key = start + (first + count - 1) // view.group + 1
-                first_key = max(0, position + 1 - (view.window or end_key))
-                tasks.append(_Task(base + first, count, 0, 1, position, index, first_key, end_key))
-            base += num_queries
-        return sorted(tasks, key=lambda task: task.first_key - task.end_key)
+        numbers, starts, num_rows = _as_seen(runs, view)
+        size, num_queries = self.form.prefill.queries, num_rows * view.group
+        owners, places = _expand(-(-num_queries // size))
+        first, start = places * size, starts[owners]
+        count, position = np.minimum(size, num_queries[owners] - first), start + first // view.group
+        end_key = start + (first + count - 1) // view.group + 1
+        first_key = np.maximum(0, position + 1 - (view.window or end_key))
+        whole = _starts(num_queries)[owners] + first, count, 0 * count, np.ones_like(count)
+        tasks = _Tasks(*whole, position, numbers[owners], first_key, end_key)
+        return tasks.pick(np.argsort(first_key - end_key, kind="stable"))
 
-    def _share_out(
-        self, tasks: list[_Task], num_lanes: int
-    ) -> tuple[list[_Task], list[_Task], list[_Task]]:
-        """Returns the tasks of the decoding kernel, of the prefill kernel and of the merge.
+    def _share_out(self, tasks: _Tasks, num_lanes: int) -> list[_Numbers]:
+        """Returns the decoding kernel's tasks, the prefill kernel's and the merge's, as columns.
 
         A task is cut into its splits if it has few queries, or more than a program's fair share of
         the keys. Once the partial results have no more room, the prefill kernel takes it whole.
         """
-        size, few = tiles.KEYS_PER_SPLIT, self.decode.queries
-        num_keys = sum(task.end_key - task.first_key for task in tasks if task.num_queries > few)
-        fair_share = max(size, num_keys * num_lanes // self.prefill.num_programs)
-        decodes: list[_Task] = []
-        prefills: list[_Task] = []
-        merges: list[_Task] = []
-        num_partials = 0
-        for task in tasks:
-            first, count, _, _, position, pages, first_key, end_key = task
-            starts = range(first_key // size * size, end_key, size)
-            own, num_parts = decodes if count <= few else prefills, len(starts)
-            is_fair = count > few and end_key - first_key <= fair_share
-            if num_parts == 1:
-                own.append(task)
-            elif is_fair or num_partials + count * num_parts > self.max_partials:
-                prefills.append(task)
-            else:
-                for partial, start in enumerate(starts, num_partials):
-                    keys = max(start, first_key), min(start + size, end_key)
-                    own.append(_Task(first, count, partial, num_parts, position, pages, *keys))
-                for query in range(0, count, tiles.MERGED_QUERIES):
-                    some = first + query, min(tiles.MERGED_QUERIES, count - query)
-                    merges.append(_Task(*some, num_partials + query * num_parts, num_parts))
-                num_partials += count * num_parts
-        return decodes, prefills, merges
+        size, is_few = self.form.split_keys, tasks.num_queries <= self.form.decode.queries
+        num_keys, first_split = tasks.end_key - tasks.first_key, tasks.first_key // size
+        num_splits = (tasks.end_key - 1) // size + 1 - first_split
+        share = int(num_keys[~is_few].sum()) * num_lanes // self.form.prefill.num_programs
+        is_cut = (num_splits > 1) & (is_few | (num_keys > max(size, share)))
+        num_partials = is_cut * tasks.num_queries * num_splits
+        is_cut &= num_partials.cumsum() <= self.max_partials
+        num_parts = np.where(is_cut, num_splits, 1)
+        tasks = tasks._replace(first_partial=is_cut * _starts(num_partials), num_parts=num_parts)
+
+        owners, places = _expand(num_parts)
+        parts, is_part = tasks.pick(owners), is_cut[owners]
+        start = (first_split[owners] + places) * size
+        parts.first_partial[:] += places
+        np.maximum(start, parts.first_key, out=parts.first_key)
+        np.minimum(start + size, parts.end_key, out=parts.end_key, where=is_part)
+        decodes = (is_few & (num_parts == num_splits))[owners]
+
+        owners, places = _expand(is_cut * -(-tasks.num_queries // tiles.MERGED_QUERIES))
+        merges, skipped = tasks.pick(owners), places * tiles.MERGED_QUERIES
+        merges.first_query[:] += skipped
+        np.minimum(tiles.MERGED_QUERIES, merges.num_queries - skipped, out=merges.num_queries)
+        merges.first_partial[:] += skipped * merges.num_parts
+        return [np.array(parts)[:, decodes], np.array(parts)[:, ~decodes], np.array(merges)]

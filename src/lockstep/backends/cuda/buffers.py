@@ -1,6 +1,5 @@
 """What all layers share: the step's words, attention's partial results, and the KV cache."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,7 +9,8 @@ import torch
 from lockstep.backends.cuda import tiles
 from lockstep.backends.cuda.batch import DIRECTORY_WORDS, PAGE_SIZE, BatchLayout, View
 from lockstep.backends.cuda.device import Device
-from lockstep.backends.cuda.kernels.attention import count_lanes
+from lockstep.backends.cuda.kernels.attention import count_lanes, count_partial_floats
+from lockstep.backends.cuda.kernels.rope import QUERY_SCALE_BYTES, SCALE_BYTES
 from lockstep.backends.cuda.weights import padded
 from lockstep.engine.limits import EXTRA_PLACES, MAX_RUNNING
 from lockstep.graph.ops import Attend, Paged
@@ -41,7 +41,7 @@ class Reader(NamedTuple):
     @property
     def view(self) -> View:
         memory = self.memory
-        num_lanes, _ = count_lanes(memory.num_heads, memory.head_size)
+        num_lanes = count_lanes(memory.num_heads, memory.head_size)
         group, pool = self.num_heads // memory.num_heads, self.indexed.pool if self.indexed else 1
         return View(memory.group, memory.window, group, num_lanes, self.num_selected, pool)
 
@@ -54,19 +54,20 @@ class Buffers:
         kv_type: torch.dtype,
         max_rows: int,
         context: int,
+        is_exact: bool = False,
     ) -> None:
         self.device, self.max_rows = device, pad_rows(max_rows)
         self.max_read_rows = min(self.max_rows, pad_rows(MAX_RUNNING))
         layers = list(dict.fromkeys(reader.memory for reader in readers))
-        partial_floats = max(math.prod(count_lanes(x.num_heads, x.head_size)) for x in layers)
-        decode, prefill = tiles.choose_query_tiles(kv_type.itemsize)
+        form = self.form = tiles.AttentionForm.of(kv_type.itemsize, is_exact)
+        partial_floats = max(count_partial_floats(x.num_heads, x.head_size, form) for x in layers)
         # A step with few queries launches no prefill kernel, so all of its splits must have room.
-        least_partials = decode.queries * -(-context // tiles.KEYS_PER_SPLIT)
+        least_partials = form.decode.queries * -(-context // form.split_keys)
         max_partials = max(least_partials, _PARTIAL_FLOATS // partial_floats)
         self.partials = device.zeros(max_partials, partial_floats)
 
         views = tuple(dict.fromkeys(reader.view for reader in readers))
-        self.layout = BatchLayout(views, decode, prefill, max_partials, self.max_rows)
+        self.layout = BatchLayout(views, form, max_partials, self.max_rows)
         max_runs = min(self.max_rows, MAX_RUNS)
         num_words = self.layout.count_words(max_runs, -(-context // PAGE_SIZE))
         self.words = device.zeros(num_words, dtype=torch.int32)
@@ -81,7 +82,7 @@ class Buffers:
         indices = [reader.indexed for reader in readers if reader.indexed]
         num_pools = max((context // x.pool for x in indices), default=0)
         self.index_scores = device.zeros(tiles.MULTIPROCESSORS, num_pools, dtype=torch.int32)
-        self._places = _place_layers([*layers, *indices])
+        self._places = _place_layers([*layers, *indices], form)
         num_halves = 2 if any(layer.has_values for layer in layers) else 1
         num_planes = 1 + max(plane for plane, _ in self._places.values())
         width = max(own.stop for _, own in self._places.values())
@@ -97,6 +98,13 @@ class Buffers:
     def take_states(self, count: int, num_floats: int) -> None:
         self.states = self.device.zeros(count, num_floats)
 
+    def new_queries(self, num_heads: int, head_size: int) -> torch.Tensor:
+        """Returns room for a step's rotated queries."""
+        size, name = padded(head_size, self.form.padding), self.form.name
+        size += QUERY_SCALE_BYTES.value if name == "levels" else 0
+        dtype = torch.float32 if name == "chains" else self.cache.dtype
+        return self.device.zeros(self.max_rows, num_heads, size, dtype=dtype)
+
     def directory(self, reader: Reader) -> torch.Tensor:
         return self.words[DIRECTORY_WORDS * self.layout.views.index(reader.view) :]
 
@@ -107,13 +115,17 @@ class Buffers:
         return pages.unflatten(2, (layer.num_heads, PAGE_SIZE // layer.pool, -1))
 
 
-def _place_layers(layers: Sequence[Paged]) -> dict[Paged, tuple[int, slice]]:
+def _place_layers(
+    layers: Sequence[Paged], form: tiles.AttentionForm
+) -> dict[Paged, tuple[int, slice]]:
     """Returns each layer's plane of the cache, and its elements in each half of a page there.
 
     Layers of one size have a plane each. Otherwise a group's layers lie side by side in one plane.
     Either way values never lie where keys did: attention needs them finite, and a key may be NaN.
     """
-    sizes = {x: x.num_heads * PAGE_SIZE // x.pool * padded(x.head_size, 16) for x in layers}
+    extra = SCALE_BYTES.value if form.name == "levels" else 0
+    rows = {x: padded(x.head_size, form.padding) + extra for x in layers}
+    sizes = {x: x.num_heads * PAGE_SIZE // x.pool * row for x, row in rows.items()}
     if len(set(sizes.values())) == 1:
         return {x: (x.place, slice(0, size)) for x, size in sizes.items()}
     places, ends = {}, Counter[int]()

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
+from lockstep.backends.cuda import tiles
 from lockstep.backends.cuda.kernels.launching import IS_INTERPRETED
 from lockstep.base import machine
 from lockstep.base.errors import OptionError
 
-_LEAST_CAPABILITY = (9, 0)
-_LEAST_SHARED_BYTES = 227 << 10  # an H100's, which the tiles are chosen for
+_LEAST_CAPABILITY = (8, 0)
 
 
 class Device:
@@ -31,13 +31,9 @@ class Device:
         capability = torch.cuda.get_device_capability()
         self.name, self.architecture = torch.cuda.get_device_name(), "sm_{}{}".format(*capability)
         if capability < _LEAST_CAPABILITY:
-            raise OptionError(f"device cuda needs sm_90 or later, and {self.name} is older")
+            raise OptionError(f"device cuda needs sm_80 or later, and {self.name} is older")
         shared = torch.cuda.get_device_properties(self.place).shared_memory_per_block_optin
-        if shared < _LEAST_SHARED_BYTES:
-            raise OptionError(
-                f"device cuda needs {_LEAST_SHARED_BYTES >> 10} KiB of shared memory in a block, "
-                f"and {self.name} has {shared >> 10}"
-            )
+        tiles.CARD = tiles.Card(10 * capability[0] + capability[1], shared)
 
     def free_bytes(self) -> int:
         if IS_INTERPRETED:

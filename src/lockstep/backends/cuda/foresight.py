@@ -28,7 +28,9 @@ class Foresight:
         self._spare_pages = [spare_pages[start : start + num_groups] for start in starts]
         self._context = context
         self._runs: list[Run] = []
-        self._rows: dict[tuple[int, int, int], int] = {}  # by position, token and the page before
+        # A sequence is known by its list of tables, which it keeps until it loses its pages.
+        self._tables: list[list[list[int]]] = []
+        self._rows: dict[tuple[int, int, int], int] = {}  # by that list's id, position and token
         self._was_right = self._is_computed = False
 
     def match(self, plan: Plan) -> Foreseen:
@@ -40,36 +42,36 @@ class Foresight:
 
     def predict(self, segments: Sequence[Segment]) -> list[Run]:
         """Returns the runs to compute behind this step, if its own plan was predicted."""
-        self._runs = []
+        self._runs, self._tables = [], [segment.pages for segment in segments]
         if len(segments) <= len(self._spare_pages) and all(map(self._can_go_on, segments)):
             for segment, spare in zip(segments, self._spare_pages, strict=False):
-                length = segment.stop // PAGE_SIZE + 1
-                pages = [[*x, page][:length] for x, page in zip(segment.pages, spare, strict=True)]
-                self._runs.append(Run([0], pages, segment.stop, segment.stop, segment.is_long))
+                pages, stop = segment.pages, segment.stop
+                if stop % PAGE_SIZE == 0:
+                    length = stop // PAGE_SIZE + 1
+                    pages = [[*x, page][:length] for x, page in zip(pages, spare, strict=True)]
+                self._runs.append(Run([0], pages, stop, stop, segment.is_long))
         self._is_computed = self._was_right
         return self._runs if self._is_computed else []
 
     def note(self, picks: Sequence[TokenScore]) -> None:
         """Takes the results of the step behind which it predicted."""
-        for row, (run, pick) in enumerate(zip(self._runs, picks, strict=False)):
-            self._rows[run.start, pick.token_id, run.pages[0][(run.start - 1) // PAGE_SIZE]] = row
+        rows = enumerate(zip(self._tables, self._runs, picks, strict=False))
+        self._rows = {(id(own), run.start, pick.token_id): row for row, (own, run, pick) in rows}
 
     def _can_go_on(self, segment: Segment) -> bool:
-        is_plain = segment.sampling is not None and segment.num_results == 1
+        is_plain = segment.sampling is not None and not (segment.scored or segment.num_drafts)
         return is_plain and segment.stop < self._context
 
     def _find(self, segments: Sequence[Segment]) -> Foreseen:
-        foreseen = Foreseen([], [])
+        rows, page_copies = foreseen = Foreseen([], [])
         for segment in segments:
             start = segment.start
-            if not 0 < start == segment.stop - 1 == segment.num_stored or segment.scored:
+            row = self._rows.get((id(segment.pages), start, segment.tokens[start]))
+            if row is None or not start == segment.stop - 1 == segment.num_stored or segment.scored:
                 break
-            last, table = (start - 1) // PAGE_SIZE, segment.pages[0]  # which tells the tokens
-            row = self._rows.get((start, segment.tokens[start], table[last]))
-            if row is None or self._runs[row].pages[0][:last] != table[:last]:
-                break
-            foreseen.rows.append(row)
-            for written, own in zip(self._runs[row].pages, segment.pages, strict=True):
-                if written[-1] != own[start // PAGE_SIZE]:
-                    foreseen.page_copies.append((written[-1], own[start // PAGE_SIZE]))
+            rows.append(row)
+            if start % PAGE_SIZE == 0:
+                for written, own in zip(self._runs[row].pages, segment.pages, strict=True):
+                    if written[-1] != own[start // PAGE_SIZE]:
+                        page_copies.append((written[-1], own[start // PAGE_SIZE]))
         return foreseen

@@ -2,6 +2,7 @@
 
 from importlib.util import find_spec
 
+from lockstep.backends.loaded import check_kv_dtype
 from lockstep.base.errors import ModelError, OptionError
 from lockstep.base.options import EngineOptions
 from lockstep.graph.graph import Graph
@@ -18,10 +19,9 @@ def check_supported(graph: Graph, options: EngineOptions) -> None:
             raise OptionError(
                 f"device cuda needs {package}; install Lockstep with its [cuda] extra"
             )
-    if options.quantize:
-        raise OptionError(f"device cuda has no {options.quantize} weights, so leave out quantize")
-    if options.kv_dtype == "q8":
-        raise OptionError("device cuda has no q8 KV cache, so give kv_dtype f16 or f32")
+    if options.quantize == "q4" and options.tp > 1:
+        raise OptionError("with device cuda, quantize q4 needs one card, so leave out tp")
+    check_kv_dtype(graph, options)
     for name in ("activations", "isa"):
         if getattr(options, name):
             raise OptionError(f"{name} is for the CPU, so leave it out with device cuda")

@@ -15,11 +15,13 @@ from lockstep.backends.cuda.kernels import (
     attention,
     experts,
     indexer,
+    levels,
     matmul,
     recurrent,
     rope,
     rows,
 )
+from lockstep.backends.cuda.products import Launch, Products
 from lockstep.backends.cuda.team import Team
 from lockstep.backends.cuda.weights import FLOAT_TYPES, DeviceWeights, padded
 from lockstep.backends.ngrams import NgramTable
@@ -27,9 +29,7 @@ from lockstep.graph import ops
 from lockstep.graph.buffers import assign_buffers, owner_of
 from lockstep.graph.graph import Graph, ancestors, changed
 from lockstep.graph.memory import place_states, recurrent_layers
-from lockstep.graph.weights import Vector
-
-Launch = Callable[[int], object]  # takes the number of rows
+from lockstep.graph.weights import Matrix, Vector
 
 _PRODUCTS = ops.Linear, ops.Experts, ops.Head
 
@@ -60,9 +60,11 @@ class Lowering:
         self._weights, self._shared, self._team = weights, buffers, team
         self._device, self._input_type = buffers.device, FLOAT_TYPES[weights.input_format]
         self._angles: dict[ops.Rope, Tensor] = {}  # for the current stage's rows
-        self._scratch: dict[tuple[int, ...], tuple[Tensor, ...]] = {}
+        self._scratch: dict[tuple[object, ...], tuple[Tensor, ...]] = {}
 
-        graph = _round_shared_inputs(graph)
+        self._products, self._is_exact = Products(weights, buffers.device), weights.is_exact
+
+        graph = graph if weights.is_exact else _round_shared_inputs(graph)
         self._offsets = place_states(state_sizes(graph))
         self._selecting = {op.selection: op for op in graph.all(ops.Attend)}
         self._index_queries = {op.queries for op in graph.all(ops.Index)}
@@ -83,11 +85,11 @@ class Lowering:
                 KERNELS[type(op)](self, op)
 
     def embed(self, op: ops.Embed) -> None:
-        table, ids, out = self._weights[op.table].values, self._shared.token_ids, self._buffers[op]
-        added = None
+        out = self._buffers[op]
+        self._look_up(op.table, self._shared.token_ids, out, op.scale)
         if op.positions:
-            added = self._weights[op.positions].values, self._shared.positions
-        self._add(lambda n: rows.look_up(table, ids, out, n, op.scale, added))
+            self._look_up(op.positions, self._shared.positions, added := torch.zeros_like(out), 1.0)
+            self._add(lambda n: rows.scale(added, 1.0, out, out, n))
 
     def embed_ngrams(self, op: ops.EmbedNgrams) -> None:
         given = self._device.zeros(self._shared.max_rows, op.width)
@@ -97,7 +99,7 @@ class Lowering:
     def norm(self, op: ops.Norm) -> None:
         x, residual, out = self._buffers[op.x], self._residual(op), self._buffers[op]
         gains, bias = self._upload(op.gains), op.bias and self._upload(op.bias)
-        runs = op.width // (op.run or op.gains.size), op.run
+        runs = op.width // (op.run or op.gains.size), op.run, self._is_exact
         self._add(lambda n: rows.normalize(x, gains, bias, op.epsilon, residual, out, n, *runs))
 
     def scale(self, op: ops.Scale) -> None:
@@ -129,24 +131,25 @@ class Lowering:
         self._add(lambda n: rows.scale(x, 1.0, residual, out, n, gates, op.activation, run))
 
     def linear(self, op: ops.Linear) -> None:
-        x, weights, own = self._buffers[op.x], self._weights[op.matrix], op.matrix.columns
+        x, own = self._buffers[op.x], op.matrix.columns
         residual, out = op.residual and self._own(op.residual, own), self._own(op, own)
-        self._add(lambda n: matmul.multiply(x, weights, out, n, op.activation, residual))
+        self._multiply(x, (op.matrix,), out, op.activation, residual)
 
     def head_linear(self, op: ops.HeadLinear) -> None:
         """Each head is an expert that every token picks."""
-        weights, count, max_rows = self._weights[op.stack], len(op.stack), self._shared.max_rows
+        count, max_rows = len(op.stack), self._shared.max_rows
         depth, size = op.stack[0].num_inputs, op.stack[0].width
         if (key := (count, depth, size)) not in self._scratch:
-            picks = np.arange(max_rows * count, dtype=np.int32).reshape(max_rows, count).T.copy()
+            picks = np.arange(max_rows * count, dtype=np.int32).reshape(max_rows, count)
             self._scratch[key] = (
                 self._device.zeros(count, dtype=torch.int32),
-                self._device.copy_of(picks),
+                self._device.copy_of(picks.T.copy()),
+                self._device.copy_of(picks % count),
                 self._allocate(_Shape(max_rows * count, depth, self._input_type)),
                 self._allocate(_Shape(max_rows * count, size, torch.float32)),
             )
-        counts, by_head, x, results = self._scratch[key]
-        routes = matmul.Routes(counts, by_head, 1)
+        counts, by_head, heads, x, results = self._scratch[key]
+        routes = matmul.Routes(counts, by_head, 1, heads)
 
         def padded_heads(size: int) -> list[range]:
             return [range(i * padded(size), i * padded(size) + size) for i in range(count)]
@@ -154,34 +157,33 @@ class Lowering:
         own = range(op.heads.start * depth, op.heads.stop * depth)
         self._copy(self._buffers[op.x], [own], x.view(max_rows, -1), padded_heads(depth))
         self._add(counts.fill_)
-        self._add(lambda n: matmul.multiply(x, weights, results, n * count, routes=routes))
+        self._multiply(x, op.stack, results, routes=routes, picks_per_row=count)
         self._copy(results.view(max_rows, -1), padded_heads(size), self._buffers[op], [op.columns])
 
     def head(self, op: ops.Head) -> None:
-        x, weights, own = self._buffers[op.x], self._weights[op.matrix], op.matrix.columns
-        out = self._own(op, own)
-        self._add(lambda n: matmul.multiply(x, weights, out, n, op.activation))
+        out = self._own(op, own := op.matrix.columns)
+        self._multiply(self._buffers[op.x], (op.matrix,), out, op.activation)
         if cap := op.cap:
             self._add(lambda n: out[:n].mul_(cap))
         self._gather(self._buffers[op], own, op.width)
 
     def experts(self, op: ops.Experts) -> None:
         x, scores, count = self._buffers[op.x], self._buffers[op.scores], op.num_active
-        counts, picks, shares, inner, results = self._experts_scratch(op)
-        by_row, by_pick = matmul.Routes(counts, picks, count), matmul.Routes(counts, picks, 1)
+        counts, picks, picked, shares, inner, results = self._experts_scratch(op)
+        by_row, by_pick = (matmul.Routes(counts, picks, x, picked) for x in (count, 1))
         vectors = op.gains and self._upload(op.gains), op.biases and self._upload(op.biases)
         routing = scores, by_row, shares, op.renormalizes
         self._add(lambda n: experts.route(*routing, n, *vectors, op.epsilon))
 
-        ups, own = self._weights[op.ups], op.ups[0].columns
+        own = op.ups[0].columns
         gated = inner[:, own.start : own.stop]
-        self._add(lambda n: matmul.multiply(x, ups, gated, n * count, op.activation, routes=by_row))
+        self._multiply(x, op.ups, gated, op.activation, routes=by_row, picks_per_row=count)
         self._gather(inner, own, op.ups[0].width, rows_per_token=count)
 
-        downs, own = self._weights[op.downs], op.downs[0].columns
+        own = op.downs[0].columns
         parts, out = results[:, own.start : own.stop], self._own(op, own)
         residual = op.residual and self._own(op.residual, own)
-        self._add(lambda n: matmul.multiply(inner, downs, parts, n * count, routes=by_pick))
+        self._multiply(inner, op.downs, parts, routes=by_pick, picks_per_row=count)
         self._add(lambda n: experts.combine(parts, shares, residual, out, counts, n))
 
     def rotate_and_store(self, op: ops.RotateAndStore) -> None:
@@ -210,7 +212,8 @@ class Lowering:
         batch = shared.words, directory[DIRECTORY_WORDS - 1 :], shared.positions, shared.row_runs
 
         def launch(n: int) -> None:
-            indexer.choose(queries, shared.pages_of(op.memory), *batch, shared.index_scores, out, n)
+            keys, is_exact = shared.pages_of(op.memory), shared.form.name == "chains"
+            indexer.choose(queries, keys, *batch, shared.index_scores, out, n, is_exact)
 
         self._add(launch)
 
@@ -222,7 +225,15 @@ class Lowering:
         selection = (self._buffers[index], index.memory.pool) if index else (None, 1)
 
         def launch(n: int) -> None:
-            tensors = queries, shared.pages_of(memory), sinks, shared.words, directory, out
+            tensors = (
+                shared.form,
+                queries,
+                shared.pages_of(memory),
+                sinks,
+                shared.words,
+                directory,
+                out,
+            )
             attention.attend(
                 *tensors, shared.partials, op.scale, memory.window, memory.head_size, n, *selection
             )
@@ -242,7 +253,11 @@ class Lowering:
         shared, offset = self._shared, self._offsets[op]
         settings = torch.stack([self._upload(x) for x in (op.rates, op.biases, op.skips) if x])
         inputs = self._buffers[op.x], self._buffers[op.gates], settings, op.shape, op.heads
-        rest = self._buffers[op], shared.words, shared.state_directory
+        if (
+            key := ("scan", len(op.heads), size := recurrent.count_token_floats(op.shape))
+        ) not in self._scratch:
+            self._scratch[key] = (self._device.zeros(shared.max_rows, len(op.heads), size),)
+        rest = self._scratch[key][0], self._buffers[op], shared.words, shared.state_directory
         self._add(lambda n: recurrent.scan(*inputs, *rest, shared.states, offset, n))
 
     def gather(self, op: ops.Gather) -> None:
@@ -251,6 +266,17 @@ class Lowering:
     def select(self, op: ops.Select) -> None:
         x, indices, out = self._buffers[op.x], self._shared.read_rows, self._buffers[op]
         self._add(lambda n: rows.look_up(x, indices, out, n))
+
+    def _multiply(self, *arguments: Any, **options: Any) -> None:
+        for launch in self._products.plan(*arguments, **options):
+            self._add(launch)
+
+    def _look_up(self, matrix: Matrix, indices: Tensor, out: Tensor, scale: float) -> None:
+        (table,) = self._weights[matrix]
+        if isinstance(table, levels.Levels):
+            self._add(lambda n: levels.look_up(table, indices, out, n, scale))
+        else:
+            self._add(lambda n: rows.look_up(table.values, indices, out, n, scale))
 
     def _allocate(self, shape: _Shape) -> Tensor:
         """Returns rows that are padded with zeros, which nothing writes."""
@@ -267,9 +293,10 @@ class Lowering:
     def _queries_of(self, op: ops.Op) -> Tensor:
         """Returns where the rotated queries go. An indexer's are needed beside attention's."""
         assert isinstance(op, ops.RotateAndStore)
-        shape = self._shared.max_rows, len(op.heads), padded(op.head_size, 16)
-        if (key := (*shape, op.head_size, op in self._index_queries)) not in self._scratch:
-            self._scratch[key] = (self._device.zeros(*shape, dtype=self._shared.cache.dtype),)
+        if (
+            key := ("queries", len(op.heads), op.head_size, op in self._index_queries)
+        ) not in self._scratch:
+            self._scratch[key] = (self._shared.new_queries(len(op.heads), op.head_size),)
         return self._scratch[key][0]
 
     def _residual(self, op: ops.Norm | ops.Scale | ops.Gate) -> Tensor | None:
@@ -312,6 +339,7 @@ class Lowering:
             self._scratch[key] = (
                 zeros(num_experts, dtype=torch.int32),
                 zeros(num_experts, max_rows, dtype=torch.int32),
+                zeros(max_picks, dtype=torch.int32),
                 zeros(max_rows, op.num_active),
                 self._allocate(_Shape(max_picks, inner_width, self._input_type)),
                 self._allocate(_Shape(max_picks, op.width, torch.float32)),

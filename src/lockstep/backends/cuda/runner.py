@@ -12,10 +12,12 @@ from lockstep.backends.cuda.batch import Run, select_runs
 from lockstep.backends.cuda.buffers import MAX_RUNS, Buffers, pad_rows
 from lockstep.backends.cuda.kernels.launching import IS_INTERPRETED
 from lockstep.backends.cuda.kernels.pages import copy_pages
-from lockstep.backends.cuda.lowering import Launch, Lowering
+from lockstep.backends.cuda.lowering import Lowering
+from lockstep.backends.cuda.products import Launch
 from lockstep.backends.cuda.team import Team
 from lockstep.backends.cuda.weights import DeviceWeights
 from lockstep.backends.ngrams import Span
+from lockstep.base.progress import progress_bar
 from lockstep.graph.graph import Graph
 from lockstep.graph.ops import Attend
 
@@ -63,8 +65,15 @@ class Runner:
             copy_pages(buffers.cache, buffers.page_pairs, 0)
             if len(buffers.states):
                 copy_pages(buffers.states[None], buffers.page_pairs, 0)
-            self._body.capture(buffers.max_rows, self._device.capture)
-            self._tail.capture(buffers.max_read_rows, self._device.capture)
+            stages = {self._body: buffers.max_rows, self._tail: buffers.max_read_rows}
+            sizes = [
+                (x, size) for x, most in stages.items() for size in tiles.GRAPH_ROWS if size <= most
+            ]
+            with progress_bar("Compiling kernels", len(sizes)) as advance:
+                self._body.run(buffers.max_rows)
+                for stage, num_rows in sizes:
+                    stage.capture(num_rows, self._device.capture)
+                    advance(1)
             self._device.wait()
 
     def obey(self, order: Order, picks: Tensor | None = None) -> None:
@@ -109,12 +118,10 @@ class _Stage:
         self._launches = launches
 
     def capture(
-        self, max_rows: int, capture: Callable[[Callable[[], None]], Callable[[], None]]
+        self, num_rows: int, capture: Callable[[Callable[[], None]], Callable[[], None]]
     ) -> None:
-        self.run(max_rows)
-        for num_rows in (size for size in tiles.GRAPH_ROWS if size <= max_rows):
-            self.run(num_rows)
-            self._graphs[num_rows] = capture(partial(self.run, num_rows))
+        self.run(num_rows)
+        self._graphs[num_rows] = capture(partial(self.run, num_rows))
 
     def run(self, num_rows: int) -> None:
         if replay := self._graphs.get(num_rows):

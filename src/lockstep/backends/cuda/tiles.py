@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-# Raised with any change to the first half, or to a kernel's arithmetic.
-ARITHMETIC_VERSION = 3
+# Of weights in floats. It is raised with any change to the first half, or to a kernel's arithmetic.
+ARITHMETIC_VERSION = 4
 
 DEPTH_STEP = 64  # a product's depth is padded to this, and an fp32 product advances by it
 KEYS_PER_SPLIT = 1024
@@ -11,10 +11,19 @@ ROW_TILE_FLOATS = 4096  # short rows share a program
 
 
 def count_tile_keys(head_size: int, element_bytes: int) -> int:
-    """Returns how many keys attention takes at a time, which registers and shared memory limit."""
+    """Returns how many keys the tensor cores take at a time, which registers and memory limit."""
     if element_bytes == 4:
         return 16
     return 64 if head_size <= 128 else 32
+
+
+class Card(NamedTuple):
+    capability: int = 90
+    shared_bytes: int = 227 << 10  # for one program
+
+
+CARD = Card()  # `Device` sets it
+_OTHER_SHARED_BYTES = 3 << 10  # barriers and scales
 
 
 class Tile(NamedTuple):
@@ -72,6 +81,15 @@ MXFP4: Table = {
 }
 # For fp32, and for inputs of another type than the weights.
 GENERAL: Table = {16: (Tile(16, 64, DEPTH_STEP, 4, 3),), None: (Tile(32, 64, DEPTH_STEP, 4, 3),)}
+# Products with the CPU's bits. The first comes from timing q8 alone on an H100.
+LEVELS: Table = {
+    16: (Tile(16, 32, 256, 4, 6), Tile(16, 64, 256, 4, 5)),
+    64: (Tile(32, 64, 128, 4, 5),),
+    128: (Tile(64, 64, 128, 4, 4),),
+    None: (Tile(128, 64, 128, 4, 3),),
+}
+CHAINS: Table = {16: (Tile(16, 16, 32, 4, 4),), None: (Tile(64, 64, 16, 4, 3),)}
+ROUNDED_FLOATS = 2048  # that one program rotates
 
 MULTIPROCESSORS = 132  # of an H100
 ROW_TILES_TOGETHER = 8  # these pass over the weights side by side, and share them in the L2 cache
@@ -93,6 +111,12 @@ def choose(table: Table, num_rows: int, num_outputs: int) -> Tile:
     return min(choices, key=count_loads)
 
 
+def fit_stages(num_stages: int, stage_bytes: int, other_bytes: int = 0) -> int:
+    """Returns as many of those stages of a pipeline as the card's shared memory holds."""
+    room = CARD.shared_bytes - _OTHER_SHARED_BYTES - other_bytes
+    return max(1, min(num_stages, room // stage_bytes))
+
+
 class QueryTile(NamedTuple):
     """The queries that one program of attention takes. A query is one head of one token."""
 
@@ -106,9 +130,37 @@ DECODE = QueryTile(16, 4, 3, 6 * MULTIPROCESSORS)
 PREFILL = QueryTile(64, 4, 3, 2 * MULTIPROCESSORS)
 # One tile for both, so that both use the same TF32 instruction.
 FLOAT32_QUERIES = QueryTile(64, 4, 1, 2 * MULTIPROCESSORS)
+CHAINS_PREFILL = QueryTile(32, 4, 2, 4 * MULTIPROCESSORS)
+LEVELS_PREFILL = QueryTile(64, 8, 3, 2 * MULTIPROCESSORS)
 MERGED_QUERIES = 4  # by one program
 
 
-def choose_query_tiles(element_bytes: int) -> tuple[QueryTile, QueryTile]:
-    """Returns the tiles for decoding and for prefill, given the size of the cache's elements."""
-    return (FLOAT32_QUERIES, FLOAT32_QUERIES) if element_bytes == 4 else (DECODE, PREFILL)
+class AttentionForm(NamedTuple):
+    """For "chains" and "levels", the CPU's definition fixes the splits, and the latter's tiles."""
+
+    name: str
+    element_bytes: int  # of the KV cache
+    padding: int  # of a head
+    split_keys: int
+    decode: QueryTile
+    prefill: QueryTile
+
+    @classmethod
+    def of(cls, element_bytes: int, is_exact: bool = False) -> "AttentionForm":
+        if element_bytes == 1:
+            return cls("levels", 1, 64, 1024, DECODE, LEVELS_PREFILL)
+        if is_exact:
+            return cls("chains", element_bytes, 16, 256, DECODE, CHAINS_PREFILL)
+        both = (FLOAT32_QUERIES,) * 2 if element_bytes == 4 else (DECODE, PREFILL)
+        return cls("tensor cores", element_bytes, 16, KEYS_PER_SPLIT, *both)
+
+    def count_tile_keys(self, head_size: int) -> int:
+        own = {"levels": 64, "chains": 32}
+        return own.get(self.name) or count_tile_keys(head_size, self.element_bytes)
+
+    def fit_stages(self, tile: QueryTile, head_size: int) -> int:
+        if self.name == "chains":  # it takes a little of each head at a time
+            return tile.num_stages
+        row_bytes = min(1 << (head_size - 1).bit_length(), 576) * self.element_bytes
+        stage_bytes = self.count_tile_keys(head_size) * (row_bytes + 128 * self.element_bytes)
+        return fit_stages(tile.num_stages, stage_bytes, tile.queries * (row_bytes + 256))

@@ -32,7 +32,7 @@ class PackedScores(Sequence[TokenScore]):
         return _SCORES.decode(self.data)[index]
 
 
-class Entry(msgspec.Struct, omit_defaults=True):
+class Entry(msgspec.Struct, omit_defaults=True, gc=False):
     """Tokens of one kind for one request. `seq` numbers a request's entries from 0."""
 
     id: int

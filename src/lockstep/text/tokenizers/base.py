@@ -5,7 +5,7 @@ import itertools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cache, cached_property
 
 from lockstep.base.errors import ModelError
 from lockstep.checkpoint.files import TOKENIZER_FILES, ModelFiles
@@ -57,6 +57,10 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def piece_id(self, piece: str) -> int | None: ...
+
+    @cached_property
+    def cached_token_bytes(self) -> Callable[[int], bytes]:
+        return cache(self.token_bytes)
 
     @cached_property
     def max_token_chars(self) -> int:

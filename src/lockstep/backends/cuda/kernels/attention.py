@@ -8,9 +8,9 @@ Three kernels share a step's tasks, which `batch.py` lists:
     decode    a few queries against one split, so it needs only one set of sums
     prefill   many queries against any number of splits, which it merges as it goes
     merge     joins the results that the other two left for single splits
-"""
 
-import math
+The kernel here runs on the tensor cores. `exact_attention.py` has the forms with the CPU's bits.
+"""
 
 import triton
 import triton.language as tl
@@ -18,33 +18,45 @@ from torch import Tensor
 
 from lockstep.backends.cuda import tiles
 from lockstep.backends.cuda.batch import PAGE_SIZE, TASK_WORDS
+from lockstep.backends.cuda.kernels import exact_attention
 from lockstep.backends.cuda.kernels.launching import await_inputs, dot, launch, settled
+from lockstep.backends.cuda.kernels.softmax import (
+    LOG2_E,
+    PARTIAL_EXTRA,
+    empty,
+    end_task,
+    find_pages,
+    locate,
+    merge,
+    merge_parts,
+    read_four,
+)
 
 _MOST_VALUE_DIMS = 128  # two tiles of sums any wider would not fit the registers
 _MOST_DECODE_PROGRAMS = 256  # for each lane; they take further tasks in turn
-_LOG2_E = 1 / math.log(2)
 
 _PAGE_SIZE, _TASK_WORDS = tl.constexpr(PAGE_SIZE), tl.constexpr(TASK_WORDS)
 # A tile is a power of two wide, so a head of latent attention takes two.
 _MOST_KEY_DIMS, _LAST_KEY_DIMS = tl.constexpr(512), tl.constexpr(64)
-_FLOOR = tl.constexpr(-1e30)  # the maximum of no scores; finite, so that it can be subtracted
-_TO_BASE_2 = tl.constexpr(_LOG2_E)
-# A partial result is its sums, then its best score and its total, and padding that aligns the next.
-_PARTIAL_EXTRA = tl.constexpr(16)
-_PARTS_AT_ONCE = tl.constexpr(8)  # the merge has so many loads in flight
 
 
-def count_lanes(num_kv_heads: int, head_size: int) -> tuple[int, int]:
-    """Returns how many programs share each task, and the floats in a partial result of each."""
-    value_dims = _count_value_dims(head_size)
-    return num_kv_heads * triton.cdiv(head_size, value_dims), value_dims + _PARTIAL_EXTRA.value
+def count_lanes(num_kv_heads: int, head_size: int) -> int:
+    """Returns how many programs share each task."""
+    return num_kv_heads * -(-head_size // _MOST_VALUE_DIMS)
 
 
-def _count_value_dims(head_size: int) -> int:
-    return min(max(16, int(triton.next_power_of_2(head_size))), _MOST_VALUE_DIMS)
+def count_partial_floats(num_kv_heads: int, head_size: int, form: tiles.AttentionForm) -> int:
+    """Returns the size of one query's partial result, in all lanes."""
+    value_dims = _count_value_dims(head_size, form)
+    return count_lanes(num_kv_heads, head_size) * (value_dims + int(PARTIAL_EXTRA.value))
+
+
+def _count_value_dims(head_size: int, form: tiles.AttentionForm) -> int:
+    return min(max(form.padding, int(triton.next_power_of_2(head_size))), _MOST_VALUE_DIMS)
 
 
 def attend(
+    form: tiles.AttentionForm,
     queries: Tensor,
     cache: Tensor,
     sinks: Tensor | None,
@@ -65,26 +77,27 @@ def attend(
     that lies wholly outside a task's keys is read, and nor is its number. If the cache has no
     values, the keys stand in for them. With a `selection`, keys count through a row's pools in it.
     """
-    _, num_heads, padded_size = queries.shape
-    num_kv_heads = cache.shape[2]
-    group = num_heads // num_kv_heads
-    num_lanes, _ = count_lanes(num_kv_heads, head_size)
-    decode, prefill = tiles.choose_query_tiles(cache.element_size())
+    num_kv_heads, padded_size = cache.shape[2], head_size + -head_size % form.padding
+    group, num_lanes = queries.shape[1] // num_kv_heads, count_lanes(num_kv_heads, head_size)
+    decode, prefill, is_exact = form.decode, form.prefill, form.name != "tensor cores"
+    tile_keys = form.count_tile_keys(padded_size)
+    scale = exact_attention.scale_of(scale, form) if is_exact else scale * LOG2_E.value
     sizes = {
         "out_stride": out.stride(0),
         "num_kv_heads": num_kv_heads,
         "group": group,
         "head_size": head_size,
-        "value_dims": _count_value_dims(head_size),
+        "value_dims": _count_value_dims(head_size, form),
+        "form": form.name,
     }
 
     def run(tile: tiles.QueryTile, entry: Tensor, num_programs: int, merges: bool) -> None:
         launch(
-            _attend,
+            exact_attention.attend if is_exact else _attend,
             (num_lanes, num_programs),
             *(queries, cache, sinks, words, entry, out, partials, selection),
             **sizes,
-            scale=scale * _LOG2_E,
+            scale=scale,
             window=window,
             padded_size=padded_size,
             page_stride=cache.stride(0),
@@ -92,11 +105,11 @@ def attend(
             selection_stride=0 if selection is None else selection.stride(0),
             pool=pool,
             tile_queries=tile.queries,
-            tile_keys=tiles.count_tile_keys(padded_size, cache.element_size()),
-            split_keys=tiles.KEYS_PER_SPLIT,
+            tile_keys=tile_keys,
+            split_keys=form.split_keys,
             merges=merges,
             num_warps=tile.num_warps,
-            num_stages=tile.num_stages,
+            num_stages=form.fit_stages(tile, padded_size),
         )
 
     num_programs = max(min(num_rows, _MOST_DECODE_PROGRAMS), decode.num_programs // num_lanes)
@@ -105,7 +118,7 @@ def attend(
         num_tiles = triton.cdiv(num_rows * group, prefill.queries)
         run(prefill, directory[2:], max(num_tiles, prefill.num_programs // num_lanes), merges=True)
     launch(
-        _merge_parts,
+        merge_parts,
         (num_lanes, min(num_rows * triton.cdiv(group, tiles.MERGED_QUERIES), num_programs)),
         *(sinks, words, directory[4:], out, partials),
         **sizes,
@@ -121,7 +134,7 @@ def _attend(
     head_size: tl.constexpr, value_dims: tl.constexpr, scale: tl.constexpr, window: tl.constexpr,
     padded_size: tl.constexpr, page_stride: tl.constexpr, values_offset: tl.constexpr,
     tile_queries: tl.constexpr, tile_keys: tl.constexpr, split_keys: tl.constexpr,
-    merges: tl.constexpr, selection_stride: tl.constexpr, pool: tl.constexpr,
+    merges: tl.constexpr, selection_stride: tl.constexpr, pool: tl.constexpr, form: tl.constexpr,
 ) -> None:  # fmt: skip
     """This is the prefill kernel if it `merges`, and otherwise the decoding kernel."""
     await_inputs()
@@ -138,9 +151,9 @@ def _attend(
     tasks, num_tasks = words + tl.load(entry), tl.load(entry + 1)
     for index in tl.range(tl.program_id(1), num_tasks, tl.num_programs(1), disable_licm=True):
         task = tasks + index * _TASK_WORDS
-        first_query, num_queries, first_partial, num_parts = _read_four(task)
-        first_position, first_page, first_key, end_key = _read_four(task + 4)
-        rows, heads = _locate(first_query + own, num_kv_heads, group)
+        first_query, num_queries, first_partial, num_parts = read_four(task)
+        first_position, first_page, first_key, end_key = read_four(task + 4)
+        rows, heads = locate(first_query + own, num_kv_heads, group)
         starts = (rows * (num_kv_heads * group) + heads).to(tl.int64) * padded_size
         is_query = own < num_queries
         q = tl.load(queries + starts[:, None] + dims, is_query[:, None] & (dims < padded_size), 0.0)
@@ -153,10 +166,10 @@ def _attend(
         last_position = first_position + (first_query % group + num_queries - 1) // group
 
         if merges:
-            merged = _empty(tile_queries, value_dims)
-        best, total, sums = _empty(tile_queries, value_dims)
+            merged = empty(tile_queries, value_dims)
+        best, total, sums = empty(tile_queries, value_dims)
         first_tile, table = first_key // tile_keys * tile_keys, words + first_page
-        pages = _find_pages(table, first_tile + own_keys, first_key, end_key, chosen, pool)
+        pages = find_pages(table, first_tile + own_keys, first_key, end_key, chosen, pool)
         for tile in range(first_tile, end_key, tile_keys):
             if selection is None:
                 stored = cache + (pages.to(tl.int64) * page_stride + in_page)[:, None]
@@ -164,9 +177,7 @@ def _attend(
                 slots = in_page + pages % _PAGE_SIZE * padded_size
                 stored = cache + ((pages // _PAGE_SIZE).to(tl.int64) * page_stride + slots)[:, None]
             # Read a turn ahead, or page numbers would take half of the pipeline's stages.
-            pages = _find_pages(
-                table, tile + tile_keys + own_keys, first_key, end_key, chosen, pool
-            )
+            pages = find_pages(table, tile + tile_keys + own_keys, first_key, end_key, chosen, pool)
             k = tl.load(stored + dims, dims < padded_size, 0.0)
             v = tl.load(stored + values_offset + out_dims, out_dims < padded_size, 0.0)
             scores = dot(q, tl.trans(k), tl.full((tile_queries, tile_keys), 0.0, tl.float32))
@@ -194,88 +205,15 @@ def _attend(
             sums = settled(dot(weights.to(v.dtype), v, sums * kept[:, None]))
             if merges:  # noqa: SIM102, since this is decided as it compiles
                 if (tile + tile_keys) % split_keys == 0:
-                    merged = _merge(merged, best, total, sums)
-                    best, total, sums = _empty(tile_queries, value_dims)
+                    merged = merge(merged, (best, total, sums), form)
+                    best, total, sums = empty(tile_queries, value_dims)
+        state = best, total, sums
         if merges:
-            best, total, sums = _merge(merged, best, total, sums)
-
-        if num_parts == 1:
-            _finish(
-                best, total, sums, sinks, out, first_query, num_queries,
-                out_stride, num_kv_heads, group, head_size,
-            )  # fmt: skip
-        else:
-            at = _partial_at(partials, first_partial + own * num_parts, value_dims)
-            tl.store(at[:, None] + tl.arange(0, value_dims)[None, :], sums, is_query[:, None])
-            tl.store(at + value_dims, best, is_query)
-            tl.store(at + value_dims + 1, total, is_query)
-
-
-@triton.jit(do_not_specialize_on_alignment=["entry"])
-def _merge_parts(
-    sinks: tl.tensor, words: tl.tensor, entry: tl.tensor, out: tl.tensor, partials: tl.tensor,
-    out_stride: tl.constexpr, num_kv_heads: tl.constexpr, group: tl.constexpr,
-    head_size: tl.constexpr, value_dims: tl.constexpr, tile_queries: tl.constexpr,
-) -> None:  # fmt: skip
-    await_inputs()
-    own, dims = tl.arange(0, tile_queries), tl.arange(0, value_dims)[None, :]
-    tasks, num_tasks = words + tl.load(entry), tl.load(entry + 1)
-    for index in range(tl.program_id(1), num_tasks, tl.num_programs(1)):
-        first_query, num_queries, first_partial, num_parts = _read_four(tasks + index * _TASK_WORDS)
-        merged = _empty(tile_queries, value_dims)
-        for first_part in range(0, num_parts, _PARTS_AT_ONCE):
-            for offset in tl.static_range(_PARTS_AT_ONCE):
-                part = first_part + offset
-                at = _partial_at(partials, first_partial + own * num_parts + part, value_dims)
-                exists = (own < num_queries) & (part < num_parts)
-                merged = _merge(
-                    merged,
-                    tl.load(at + value_dims, exists, _FLOOR),
-                    tl.load(at + value_dims + 1, exists, 0.0),
-                    tl.load(at[:, None] + dims, exists[:, None], 0.0),
-                )
-        best, total, sums = merged
-        _finish(
-            best, total, sums, sinks, out, first_query, num_queries,
-            out_stride, num_kv_heads, group, head_size,
+            state = merge(merged, state, form)
+        end_task(
+            state, (first_query, num_queries, first_partial, num_parts), sinks, out, partials,
+            out_stride, num_kv_heads, group, head_size, form,
         )  # fmt: skip
-
-
-@triton.jit
-def _read_four(words: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    return tl.load(words), tl.load(words + 1), tl.load(words + 2), tl.load(words + 3)
-
-
-@triton.jit
-def _locate(
-    queries: tl.tensor, num_kv_heads: tl.constexpr, group: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Returns the row and the head of each of this lane's queries."""
-    return queries // group, tl.program_id(0) % num_kv_heads * group + queries % group
-
-
-@triton.jit
-def _find_pages(
-    table: tl.tensor, keys: tl.tensor, first_key: tl.tensor, end_key: tl.tensor,
-    chosen: tl.tensor, pool: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Returns each key's page or, if pools are `chosen`, its slot among those of all pages.
-
-    A key outside the task is masked, and stands for the nearest one.
-    """
-    inside = tl.minimum(tl.maximum(keys, first_key), end_key - 1)
-    if chosen is not None:
-        inside = tl.load(chosen + inside // pool).to(tl.int32) * pool + inside % pool
-    found = tl.load(table + inside.to(tl.uint32) // _PAGE_SIZE)
-    if chosen is not None:
-        found = found * _PAGE_SIZE + inside % _PAGE_SIZE
-    return found
-
-
-@triton.jit
-def _partial_at(partials: tl.tensor, indices: tl.tensor, value_dims: tl.constexpr) -> tl.tensor:
-    own = (indices * tl.num_programs(0) + tl.program_id(0)).to(tl.int64)
-    return partials + own * (value_dims + _PARTIAL_EXTRA)
 
 
 @triton.jit
@@ -287,49 +225,3 @@ def _sum_exactly(weights: tl.tensor) -> tl.tensor:
     """
     units = tl.sum((weights + 2.0).to(tl.uint32, bitcast=True), 1)
     return units.to(tl.float32) * 2.384185791015625e-07
-
-
-@triton.jit
-def _empty(
-    num_queries: tl.constexpr, num_dims: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Returns the state of a softmax over no keys: best score, total weight and weighted sums."""
-    return (
-        tl.full((num_queries,), _FLOOR, tl.float32),
-        tl.full((num_queries,), 0.0, tl.float32),
-        tl.full((num_queries, num_dims), 0.0, tl.float32),
-    )
-
-
-@triton.jit
-def _merge(
-    state: tl.tuple,
-    next_best: tl.tensor,
-    next_total: tl.tensor,
-    next_sums: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    best, total, sums = state
-    new_best = tl.maximum(best, next_best)
-    kept, added = tl.exp2(best - new_best), tl.exp2(next_best - new_best)
-    sums = tl.fma(next_sums, added[:, None], sums * kept[:, None])
-    return new_best, tl.fma(next_total, added, total * kept), sums
-
-
-@triton.jit
-def _finish(
-    best: tl.tensor, total: tl.tensor, sums: tl.tensor, sinks: tl.tensor, out: tl.tensor,
-    first_query: tl.tensor, num_queries: tl.tensor,
-    out_stride: tl.constexpr, num_kv_heads: tl.constexpr, group: tl.constexpr,
-    head_size: tl.constexpr,
-) -> None:  # fmt: skip
-    """Divides the sums by the softmax's denominator, and stores them."""
-    own = tl.arange(0, sums.shape[0])
-    rows, heads = _locate(first_query + own, num_kv_heads, group)
-    dims = tl.program_id(0) // num_kv_heads * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
-    if sinks is not None:  # one extra logit for each head
-        total += tl.exp2(tl.load(sinks + heads) * _TO_BASE_2 - best)
-    tl.store(
-        out + (rows.to(tl.int64) * out_stride + heads * head_size)[:, None] + dims,
-        (sums * (1.0 / total)[:, None]).to(out.dtype.element_ty),
-        (own < num_queries)[:, None] & (dims < head_size),
-    )

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lockstep.backends.cuda.kernels.elementary import divide, exponential
 from lockstep.backends.cuda.kernels.launching import await_inputs, launch
 from lockstep.backends.cuda.kernels.matmul import Routes
 from lockstep.backends.cuda.kernels.rows import row_tile
@@ -30,7 +31,7 @@ def route(
     launch(
         _route,
         (triton.cdiv(num_rows, _ROUTED_ROWS),),
-        *(scores, gains, biases, routes.counts, routes.picks, shares, num_rows),
+        *(scores, gains, biases, routes.counts, routes.picks, routes.experts, shares, num_rows),
         *(scores.stride(0), routes.picks.stride(0), num_experts, num_active, renormalizes),
         epsilon,
         _ROUTED_ROWS,
@@ -40,7 +41,7 @@ def route(
 @triton.jit(do_not_specialize=["num_rows"])
 def _route(
     scores: tl.tensor, gains: tl.tensor, biases: tl.tensor, counts: tl.tensor, picks: tl.tensor,
-    shares: tl.tensor, num_rows: tl.tensor,
+    picked: tl.tensor, shares: tl.tensor, num_rows: tl.tensor,
     stride: tl.constexpr, picks_stride: tl.constexpr, num_experts: tl.constexpr,
     num_active: tl.constexpr, renormalizes: tl.constexpr, epsilon: tl.constexpr,
     tile_rows: tl.constexpr,
@@ -53,22 +54,30 @@ def _route(
     is_finite = tl.abs(given) < float("inf")
     left = tl.where(experts < num_experts, tl.where(is_finite, given, 0.0), -float("inf"))
     if biases is None:
-        weights = tl.exp(left - tl.max(left, 1, keep_dims=True))
+        best = tl.max(left, 1, keep_dims=True)
+        weights = exponential(left - best)
     else:
         weights, left = given, left + tl.load(biases + experts, experts < num_experts, 0.0)
+    # The total grows one weight at a time, in the CPU's order. It starts as zero or NaN.
+    total = tl.sum(given - given, 1, keep_dims=True)
     places = tl.full(left.shape, -1, tl.int32)
     for place in range(num_active):
         is_best = experts == tl.argmax(left, 1, keep_dims=True)
         places, left = tl.where(is_best, place, places), tl.where(is_best, -float("inf"), left)
-    if renormalizes:
-        weights = tl.where(places >= 0, weights, 0.0)
-    total = tl.sum(tl.where(is_finite, weights, float("nan")), 1, keep_dims=True)
-    if biases is not None:  # `total * 0` keeps a NaN
-        total = total + epsilon if renormalizes else total * 0.0 + 1.0
+        if renormalizes:
+            total += tl.sum(tl.where(is_best, weights, 0.0), 1, keep_dims=True)
+    if biases is not None:
+        total += epsilon if renormalizes else 1.0
+    elif not renormalizes:
+        for expert in range(num_experts):
+            total += exponential(tl.load(scores + rows * stride + expert, rows < num_rows) - best)
+    weights = divide(weights, total)
     if gains is not None:
         weights *= tl.load(gains + experts, experts < num_experts, 0.0)
     is_picked, own_picks = inside & (places >= 0), rows * num_active + places
-    tl.store(shares + own_picks, weights / total, is_picked)
+    tl.store(shares + own_picks, weights, is_picked)
+    if picked is not None:
+        tl.store(picked + own_picks, experts, is_picked)
     experts = tl.broadcast_to(experts, places.shape)
     members = tl.atomic_add(counts + experts, 1, is_picked, sem="relaxed")
     tl.store(picks + experts * picks_stride + members, own_picks, is_picked)

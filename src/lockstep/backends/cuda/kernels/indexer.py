@@ -5,6 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from lockstep.backends.cuda.batch import PAGE_SIZE
+from lockstep.backends.cuda.kernels.elementary import add_down
+from lockstep.backends.cuda.kernels.exact_attention import chain_scores
 from lockstep.backends.cuda.kernels.launching import await_inputs, dot, launch
 
 _PAGE_SIZE = tl.constexpr(PAGE_SIZE)
@@ -13,7 +15,7 @@ _SCORED, _COUNTED = tl.constexpr(32), tl.constexpr(512)  # pools at a time
 
 def choose(
     queries: Tensor, cache: Tensor, words: Tensor, tables: Tensor, positions: Tensor,
-    row_runs: Tensor, scores: Tensor, out: Tensor, num_rows: int,
+    row_runs: Tensor, scores: Tensor, out: Tensor, num_rows: int, exact: bool = False,
 ) -> None:  # fmt: skip
     """`tables` says where in `words` the runs' page tables are listed. `out` has no padding.
 
@@ -26,7 +28,7 @@ def choose(
         *(queries, cache, words, tables, positions, row_runs, scores, out, num_rows),
         *(positions.stride(0), cache.stride(0), scores.stride(0), out.stride(0), num_heads, size),
         *(max(16, triton.next_power_of_2(num_heads)), triton.next_power_of_2(size)),
-        *(PAGE_SIZE // cache.shape[3], out.shape[1] - 1),
+        *(PAGE_SIZE // cache.shape[3], out.shape[1] - 1, exact),
     )
 
 
@@ -37,6 +39,7 @@ def _choose(
     row_stride: tl.constexpr, page_stride: tl.constexpr, scores_stride: tl.constexpr,
     out_stride: tl.constexpr, num_heads: tl.constexpr, size: tl.constexpr,
     tile_heads: tl.constexpr, tile_dims: tl.constexpr, pool: tl.constexpr, count: tl.constexpr,
+    exact: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     heads, dims = tl.arange(0, tile_heads)[:, None], tl.arange(0, tile_dims)[None, :]
@@ -50,16 +53,20 @@ def _choose(
                 tl.store(chosen + every, every.to(tl.float32), every <= count)
         else:
             table = words + tl.load(words + tl.load(tables) + tl.load(row_runs + row * row_stride))
-            own = queries + (row * num_heads + heads) * size + dims
-            q = tl.load(own, (heads < num_heads) & (dims < size), 0.0)
+            own = queries + (row * num_heads + heads % num_heads) * size
+            q = tl.load(own + dims, (heads < num_heads) & (dims < size), 0.0)
             for first in range(0, num_pools, _SCORED):
                 pools = first + tl.arange(0, _SCORED)
                 starts = tl.minimum(pools, num_pools - 1) * pool
                 keys = tl.load(table + starts // _PAGE_SIZE).to(tl.int64) * page_stride
                 keys += starts % _PAGE_SIZE // pool * size
-                k = tl.load(cache + keys[:, None] + dims, dims < size, 0.0)
-                dots = dot(q, tl.trans(k), tl.zeros((tile_heads, _SCORED), tl.float32))
-                sums = tl.sum(tl.where(dots > 0, dots, 0.0), 0)
+                if exact:
+                    dots = chain_scores(own, cache + keys[:, None], size)
+                    sums = add_down(tl.where((dots > 0) & (heads < num_heads), dots, 0.0))
+                else:
+                    k = tl.load(cache + keys[:, None] + dims, dims < size, 0.0)
+                    dots = dot(q, tl.trans(k), tl.zeros((tile_heads, _SCORED), tl.float32))
+                    sums = tl.sum(tl.where(dots > 0, dots, 0.0), 0)
                 # No score is negative, so its bits sort as it does.
                 tl.store(scores + pools, sums.to(tl.int32, bitcast=True), pools < num_pools)
             tl.debug_barrier()

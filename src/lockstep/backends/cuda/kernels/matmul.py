@@ -14,6 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from lockstep.backends.cuda import tiles
 from lockstep.backends.cuda.kernels import mxfp4
+from lockstep.backends.cuda.kernels.elementary import activate, halves
 from lockstep.backends.cuda.kernels.launching import await_inputs, dot, launch, prefetch, settled
 
 # So many gates alternate with their values, which puts each pair in one thread's registers.
@@ -41,6 +42,15 @@ class Routes(NamedTuple):
     counts: Tensor  # [experts]
     picks: Tensor  # [experts, most rows]
     picks_per_input: int
+    experts: Tensor | None = None  # of each pick
+
+
+NO_ROUTES = None, None, 1, None
+
+
+def count_row_tiles(num_rows: int, tile_rows: int, num_experts: int) -> int:
+    """Returns the most that the experts' rows can take."""
+    return min(num_rows, -(-num_rows // tile_rows) + num_experts - 1)
 
 
 def multiply(
@@ -70,10 +80,12 @@ def multiply(
     step = min(tile.step, triton.next_power_of_2(depth))
     if weights.exponents is not None:
         step = max(step, mxfp4.LEAST_STEP)
-    num_row_tiles = min(num_rows, triton.cdiv(num_rows, tile.rows) + num_experts - 1)
+    stage_bytes = step * tile.rows * x.element_size()
+    stage_bytes += step // per_element * tile.columns * weights.values.element_size()
+    num_row_tiles = count_row_tiles(num_rows, tile.rows, num_experts)
     num_column_tiles = triton.cdiv(num_outputs, tile.columns)
     starts_early = table is tiles.DENSE and num_rows <= _MOST_EARLY_ROWS
-    counts, picks, picks_per_input = routes or (None, None, 1)
+    counts, picks, picks_per_input, _ = routes or NO_ROUTES
     # TMA gives zeros for whatever a tile has beyond a descriptor's shape. It cannot gather rows.
     inputs = x if routes else TensorDescriptor(x, [num_rows, depth], x.stride(), [tile.rows, step])
     block = [tile.columns, step // per_element]
@@ -100,7 +112,7 @@ def multiply(
         together=tiles.ROW_TILES_TOGETHER,
         early_depth=tiles.EARLY_DEPTH,
         num_warps=tile.num_warps,
-        num_stages=tile.num_stages,
+        num_stages=tiles.fit_stages(tile.num_stages, stage_bytes),
     )
 
 
@@ -115,10 +127,7 @@ def _multiply(
     weights_first: tl.constexpr, tile_rows: tl.constexpr, tile_columns: tl.constexpr,
     step: tl.constexpr, together: tl.constexpr, early_depth: tl.constexpr,
 ) -> None:  # fmt: skip
-    band_tiles: tl.constexpr = together * ((num_outputs + tile_columns - 1) // tile_columns)
-    band, place = tl.program_id(0) // band_tiles, tl.program_id(0) % band_tiles
-    band_height = tl.minimum(together, num_row_tiles - band * together)
-    row_tile, column_tile = band * together + place % band_height, place // band_height
+    row_tile, column_tile = place_tile(num_row_tiles, num_outputs, tile_columns, together)
     first_output = column_tile * tile_columns  # among those of all experts
     columns = first_output + tl.arange(0, tile_columns)
     if early_values is not None:  # the kernel before may leave the memory idle
@@ -131,7 +140,7 @@ def _multiply(
         rows = row_tile * tile_rows + tl.arange(0, tile_rows)
         is_row = rows < num_rows
     else:
-        expert, first, count = _find_expert(counts, row_tile, num_experts, tile_rows)
+        expert, first, count = find_expert(counts, row_tile, num_experts, tile_rows)
         if expert >= num_experts:
             return
         members = first + tl.arange(0, tile_rows)
@@ -163,40 +172,60 @@ def _multiply(
 
     if bias is not None:
         sums += tl.load(bias + expert * num_outputs + columns, columns < num_outputs, 0.0)[None, :]
-    if gated:
-        runs = tl.reshape(sums, (tile_rows, tile_columns // (2 * _GATE_RUN), 2, _GATE_RUN))
-        gates, gated_values = tl.split(tl.permute(runs, (0, 1, 3, 2)))
-        if activation == "capped_silu":
-            gated_values = tl.clamp(gated_values, -7.0, 7.0, tl.PropagateNan.ALL) + 1.0
-        results = activate(gates, activation) * gated_values
-        results = tl.reshape(results, (tile_rows, tile_columns // 2))
-    else:
-        results = activate(sums, activation)
+    results = activate_tile(sums, gated, activation, exact=False)
     starts = rows.to(tl.int64)[:, None] * out_stride
-    _store(results, residual, out, starts, is_row, column_tile * results.shape[1], width)
+    store_tile(results, residual, out, starts, is_row, column_tile * results.shape[1], width, False)
 
 
 @triton.jit
-def _store(
+def place_tile(
+    num_row_tiles: tl.tensor, num_outputs: tl.constexpr, tile_columns: tl.constexpr,
+    together: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Returns this program's tile of rows and of columns."""
+    band_tiles: tl.constexpr = together * ((num_outputs + tile_columns - 1) // tile_columns)
+    band, place = tl.program_id(0) // band_tiles, tl.program_id(0) % band_tiles
+    band_height = tl.minimum(together, num_row_tiles - band * together)
+    return band * together + place % band_height, place // band_height
+
+
+@triton.jit
+def activate_tile(
+    sums: tl.tensor, gated: tl.constexpr, activation: tl.constexpr, exact: tl.constexpr
+) -> tl.tensor:
+    if gated:
+        runs = tl.reshape(sums, (sums.shape[0], sums.shape[1] // (2 * _GATE_RUN), 2, _GATE_RUN))
+        gates, values = tl.split(tl.permute(runs, (0, 1, 3, 2)))
+        if activation == "capped_silu":
+            values = activate(values, "capped_plus_one")
+        results = activate(gates, activation, exact) * values
+        return tl.reshape(results, (sums.shape[0], sums.shape[1] // 2))
+    else:  # noqa: RET505, since Triton compiles what follows a return
+        return activate(sums, activation, exact)
+
+
+@triton.jit
+def store_tile(
     results: tl.tensor, residual: tl.tensor, out: tl.tensor, starts: tl.tensor, is_row: tl.tensor,
-    first_column: tl.tensor, width: tl.constexpr,
+    first_column: tl.tensor, width: tl.constexpr, multiplies: tl.constexpr,
 ) -> None:  # fmt: skip
+    """The residual is added, unless it `multiplies`."""
     if results.shape[1] > _MOST_STORED_COLUMNS:
-        half: tl.constexpr = results.shape[1] // 2
-        halves = tl.reshape(results, (results.shape[0], 2, half))
-        left, right = tl.split(tl.permute(halves, (0, 2, 1)))
-        _store(left, residual, out, starts, is_row, first_column, width)
-        _store(right, residual, out, starts, is_row, first_column + half, width)
+        left, right = halves(results)
+        middle = first_column + left.shape[1]
+        store_tile(left, residual, out, starts, is_row, first_column, width, multiplies)
+        store_tile(right, residual, out, starts, is_row, middle, width, multiplies)
     else:
         columns = first_column + tl.arange(0, results.shape[1])[None, :]
         is_stored = is_row[:, None] & (columns < width)
         if residual is not None:
-            results += tl.load(residual + starts + columns, is_stored, 0.0)
+            given = tl.load(residual + starts + columns, is_stored, 0.0)
+            results = results * given if multiplies else results + given
         tl.store(out + starts + columns, results.to(out.dtype.element_ty), is_stored)
 
 
 @triton.jit
-def _find_expert(
+def find_expert(
     counts: tl.tensor, row_tile: tl.tensor, num_experts: tl.constexpr, tile_rows: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Returns the tile's expert, where among its picks the tile starts, and how many it has."""
@@ -207,29 +236,3 @@ def _find_expert(
     expert = tl.sum(is_before.to(tl.int32))
     first = (row_tile - tl.sum(tl.where(is_before, num_tiles, 0))) * tile_rows
     return expert, first, tl.sum(tl.where(experts == expert, sizes, 0))
-
-
-@triton.jit
-def activate(x: tl.tensor, name: tl.constexpr) -> tl.tensor:
-    if name == "relu":
-        x = tl.maximum(x, 0.0, tl.PropagateNan.ALL)
-    elif name == "relu_squared":
-        x = tl.maximum(x, 0.0, tl.PropagateNan.ALL)
-        x *= x
-    elif name == "silu":
-        x = x / (1.0 + tl.exp(-x))
-    elif name == "sigmoid":
-        x = 1.0 / (1.0 + tl.exp(-x))
-    elif name == "tanh":
-        x = 1.0 - 2.0 / (1.0 + tl.exp(x + x))
-    elif name == "gelu":
-        x = x * (0.5 + 0.5 * tl.erf(x * 0.7071067811865476))
-    elif name == "gelu_tanh":  # (1 + tanh u) / 2 is the logistic function of 2u
-        x = x / (1.0 + tl.exp(x * (x * x * -0.07135482 - 1.5957692)))
-    elif name == "quick_gelu" or name == "capped_silu":
-        if name == "capped_silu":
-            x = tl.minimum(x, 7.0, tl.PropagateNan.ALL)
-        x = x / (1.0 + tl.exp(x * -1.702))
-    else:
-        tl.static_assert(name == "identity")
-    return x

@@ -11,15 +11,19 @@ every eight weights. A word has the eight codes of a block that one thread needs
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language import target_info
 
-from lockstep.backends.cuda.kernels.launching import IS_INTERPRETED
+from lockstep.backends.cuda.kernels.launching import IS_COMPILED
 
 WORD_CODES = 8
 LEAST_STEP = 128  # a word of exponents
 _WORD_CODES, _LEAST_STEP = tl.constexpr(WORD_CODES), tl.constexpr(LEAST_STEP)
 _BLOCK = tl.constexpr(32)
-_IS_COMPILED = tl.constexpr(not IS_INTERPRETED)
 _TWO_TO_126 = tl.constexpr(0x7E807E80)  # twice, in bf16
+_MULTIPLY = tl.constexpr("mul.rn.bf16x2 $0, $1, $2;")
+_MULTIPLY_BY_FMA = tl.constexpr(
+    "{ .reg .b32 z; mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, $1, $2, z; }"
+)
 
 
 def arrange(codes: Tensor) -> Tensor:
@@ -70,8 +74,8 @@ def _widen(signs: tl.tensor, sizes: tl.tensor, scales: tl.tensor) -> tl.tensor:
 @triton.jit
 def _multiply_pairs(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Multiplies words of two bf16 each. The products here are exact."""
-    if _IS_COMPILED:
-        code: tl.constexpr = "mul.rn.bf16x2 $0, $1, $2;"
+    if IS_COMPILED:
+        code: tl.constexpr = _MULTIPLY if target_info.cuda_capability_geq(9) else _MULTIPLY_BY_FMA
         pairs = tl.inline_asm_elementwise(code, "=r,r,r", [a, b], tl.int32, True, 1)
     else:
         low = (a << 16).to(tl.float32, bitcast=True) * (b << 16).to(tl.float32, bitcast=True)

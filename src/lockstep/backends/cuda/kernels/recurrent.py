@@ -4,13 +4,21 @@
 `states` is [slots, floats], and a layer's state starts at `offset` in each slot.
 """
 
+import numpy as np
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from lockstep.backends.cuda.batch import STATE_WORDS
+from lockstep.backends.cuda.kernels.elementary import (
+    LANES,
+    activate,
+    exponential,
+    fold,
+    inverse_rms,
+    softplus,
+)
 from lockstep.backends.cuda.kernels.launching import await_inputs, launch
-from lockstep.backends.cuda.kernels.matmul import activate
 from lockstep.engine.memory.states import MAX_UNCOMMITTED
 from lockstep.graph.ops import ScanHeads
 
@@ -18,7 +26,8 @@ _CHANNELS = 1024  # that one program convolves
 _COLUMNS = 32  # of a head's matrix, that one program keeps in its registers
 _MOST_RUN_PROGRAMS = 256  # they take further runs in turn
 _STATE_WORDS = tl.constexpr(STATE_WORDS)
-_DECAY_FLOATS = tl.constexpr(16)  # one, and padding that aligns the next token
+_PREPARED_HEADS = 16  # by one program
+_DECAY_FLOATS = tl.constexpr(16)  # one or two, and padding that aligns the next token
 
 
 def count_convolution_floats(width: int, reach: int) -> int:
@@ -28,9 +37,18 @@ def count_convolution_floats(width: int, reach: int) -> int:
 
 def count_scan_floats(shape: ScanHeads, num_heads: int) -> int:
     """Each strip of columns has its matrix, and then a ring of the updates not committed to it."""
-    rows = int(triton.next_power_of_2(shape.key_size))
+    rows = _count_rows(shape)
     strip = rows * _COLUMNS + MAX_UNCOMMITTED * (rows + _COLUMNS + int(_DECAY_FLOATS.value))
     return num_heads * -(-shape.value_size // _COLUMNS) * strip
+
+
+def count_token_floats(shape: ScanHeads) -> int:
+    """Returns what a token gives a head, beside its values: query, key, decay and strength."""
+    return 2 * _count_rows(shape) + int(_DECAY_FLOATS.value)
+
+
+def _count_rows(shape: ScanHeads) -> int:
+    return shape.key_size + -shape.key_size % int(LANES.value)
 
 
 def convolve(
@@ -110,51 +128,97 @@ def _input_at(
 
 
 def scan(
-    qkv: Tensor, gates: Tensor, settings: Tensor, shape: ScanHeads, heads: range, out: Tensor,
-    words: Tensor, directory: Tensor, states: Tensor, offset: int, num_rows: int,
+    qkv: Tensor, gates: Tensor, settings: Tensor, shape: ScanHeads, heads: range, tokens: Tensor,
+    out: Tensor, words: Tensor, directory: Tensor, states: Tensor, offset: int, num_rows: int,
 ) -> None:  # fmt: skip
-    """`settings` is [rates and biases, value heads], and for Mamba-2 has the skips too."""
-    num_strips = len(heads) * triton.cdiv(shape.value_size, _COLUMNS)
+    """`settings` is [rates and biases, value heads], and for Mamba-2 has the skips too.
+
+    All that does not depend on the state is worked out first, for all tokens at once. It goes to
+    `tokens`, which is [rows, own heads, `count_token_floats`].
+    """
+    is_mamba, height, size = len(settings) == 3, _count_rows(shape), np.float32(shape.key_size)
+    # An L2 norm is an RMS norm over the root of the size. Queries are divided by that root again.
+    norms = float(np.float32(1e-6) / size), float(1 / size), float(1 / np.sqrt(size))
+    launch(
+        _prepare,
+        (triton.cdiv(num_rows * len(heads), _PREPARED_HEADS),),
+        *(qkv, gates, settings, tokens, num_rows, qkv.stride(0), gates.stride(0)),
+        *(heads.start, len(heads), *shape, height, *norms, is_mamba, _PREPARED_HEADS),
+    )
+    first_value = 0 if is_mamba else 2 * shape.num_keys * shape.key_size
     launch(
         _scan,
-        (num_strips, min(num_rows, _MOST_RUN_PROGRAMS)),
-        *(qkv, gates, settings, out, words, directory, states[:, offset:]),
-        *(qkv.stride(0), gates.stride(0), out.stride(0), states.stride(0), heads.start, *shape),
-        *(shape.key_size**-0.5, triton.next_power_of_2(shape.key_size), _COLUMNS, MAX_UNCOMMITTED),
-        len(settings) == 3,
-        num_warps=2,
+        (len(heads) * triton.cdiv(shape.value_size, _COLUMNS), min(num_rows, _MOST_RUN_PROGRAMS)),
+        *(qkv[:, first_value:], tokens, settings[2] if is_mamba else None, out, words, directory),
+        *(states[:, offset:], qkv.stride(0), out.stride(0), states.stride(0), heads.start),
+        *(len(heads), shape.value_size, height, _COLUMNS, MAX_UNCOMMITTED),
+        num_warps=4,
     )
 
 
-@triton.jit(do_not_specialize_on_alignment=["directory", "states"])
-def _scan(
-    qkv: tl.tensor, gates: tl.tensor, settings: tl.tensor, out: tl.tensor, words: tl.tensor,
-    directory: tl.tensor, states: tl.tensor,
-    stride: tl.constexpr, gates_stride: tl.constexpr, out_stride: tl.constexpr,
-    slot_floats: tl.constexpr, first_head: tl.constexpr, num_keys: tl.constexpr,
-    num_values: tl.constexpr, key_size: tl.constexpr, value_size: tl.constexpr,
-    is_tiled: tl.constexpr, scale: tl.constexpr, tile_rows: tl.constexpr,
-    tile_columns: tl.constexpr, ring_size: tl.constexpr, is_mamba: tl.constexpr,
+@triton.jit(do_not_specialize=["num_rows"])
+def _prepare(
+    qkv: tl.tensor, gates: tl.tensor, settings: tl.tensor, tokens: tl.tensor, num_rows: tl.tensor,
+    stride: tl.constexpr, gates_stride: tl.constexpr, first_head: tl.constexpr,
+    num_heads: tl.constexpr, num_keys: tl.constexpr, num_values: tl.constexpr,
+    key_size: tl.constexpr, value_size: tl.constexpr, is_tiled: tl.constexpr, height: tl.constexpr,
+    epsilon: tl.constexpr, query_gain: tl.constexpr, key_gain: tl.constexpr,
+    is_mamba: tl.constexpr, tile: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
+    items = (tl.program_id(0) * tile + tl.arange(0, tile)[:, None]).to(tl.int64)
+    rows, heads = items // num_heads, first_head + items % num_heads
+    is_row, dims = rows < num_rows, tl.arange(0, triton.next_power_of_2(height))[None, :]
+    key_heads = heads % num_keys if is_tiled else heads // (num_values // num_keys)
+    first = (
+        qkv + rows * stride + key_heads * key_size + (num_values * value_size if is_mamba else 0)
+    )
+    second, gates = first + num_keys * key_size, gates + rows * gates_stride + heads
+    inside = is_row & (dims < key_size)
+    a, b = tl.load(first + dims, inside, 0.0), tl.load(second + dims, inside, 0.0)
+    step = tl.load(gates + (0 if is_mamba else num_values), is_row, 0.0)
+    step = softplus(step + tl.load(settings + num_values + heads))
+    if is_mamba:
+        q, k, strength = b, a, step
+    else:
+        q = a * inverse_rms(first, is_row, key_size, epsilon) * query_gain
+        k = b * inverse_rms(second, is_row, key_size, epsilon) * key_gain
+        strength = activate(tl.load(gates, is_row, 0.0), "sigmoid")
+    tokens += items * (2 * height + _DECAY_FLOATS)
+    tl.store(tokens + dims, q, is_row & (dims < height))
+    tl.store(tokens + height + dims, k, is_row & (dims < height))
+    tl.store(tokens + 2 * height, exponential(tl.load(settings + heads) * step), is_row)
+    tl.store(tokens + 2 * height + 1, strength, is_row)
+
+
+@triton.jit(do_not_specialize_on_alignment=["values", "skips", "directory", "states"])
+def _scan(
+    values: tl.tensor, tokens: tl.tensor, skips: tl.tensor, out: tl.tensor, words: tl.tensor,
+    directory: tl.tensor, states: tl.tensor,
+    stride: tl.constexpr, out_stride: tl.constexpr, slot_floats: tl.constexpr,
+    first_head: tl.constexpr, num_heads: tl.constexpr, value_size: tl.constexpr,
+    height: tl.constexpr, tile_columns: tl.constexpr, ring_size: tl.constexpr,
+) -> None:  # fmt: skip
+    """The matrix is a tuple of bands, each [columns, 16 rows], so a sum over it is 16 chains."""
+    await_inputs()
     strips_per_head: tl.constexpr = (value_size + tile_columns - 1) // tile_columns
-    update_floats: tl.constexpr = tile_rows + tile_columns + _DECAY_FLOATS
-    keys_width: tl.constexpr = num_keys * key_size
-    head = first_head + tl.program_id(0) // strips_per_head
-    key_head = head % num_keys if is_tiled else head // (num_values // num_keys)
-    dims, lanes = tl.arange(0, tile_rows)[:, None], tl.arange(0, tile_columns)[None, :]
-    columns = tl.program_id(0) % strips_per_head * tile_columns + lanes
-    cells = dims * tile_columns + lanes
-    states += tl.program_id(0) * (tile_rows * tile_columns + ring_size * update_floats)
-    rate, bias = tl.load(settings + head), tl.load(settings + num_values + head)
+    update_floats: tl.constexpr = height + tile_columns + _DECAY_FLOATS
+    own_head = tl.program_id(0) // strips_per_head
+    lanes, strip = tl.arange(0, LANES)[None, :], tl.arange(0, tile_columns)[:, None]
+    columns = tl.program_id(0) % strips_per_head * tile_columns + strip
+    is_column, cells = columns < value_size, strip * LANES + lanes
+    columns += (first_head + own_head) * value_size
+    states += tl.program_id(0) * (height * tile_columns + ring_size * update_floats)
 
     for index in range(tl.program_id(1), tl.load(directory + 1), tl.num_programs(1)):
         task = words + tl.load(directory) + index * _STATE_WORDS
         first_row, start, stop = tl.load(task), tl.load(task + 1), tl.load(task + 2)
         own = states + tl.load(task + 3).to(tl.int64) * slot_floats
         first, saves, num_saves = tl.load(task + 4), words + tl.load(task + 5), tl.load(task + 6)
-        ring = own + tile_rows * tile_columns
-        matrix = tl.load(own + cells, (cells >= 0) & (first > 0), 0.0)
+        ring, is_begun = own + height * tile_columns, (cells >= 0) & (first > 0)
+        matrix: tl.tuple = ()
+        for top in tl.static_range(0, height, LANES):
+            matrix += (tl.load(own + top * tile_columns + cells, is_begun, 0.0),)
         # Up to each save, of which the commit is the last, and then on through the draft tokens.
         for save in range(num_saves + 1):
             is_saved = save < num_saves
@@ -163,52 +227,47 @@ def _scan(
             end = tl.load(saves + 2 * save, is_saved, stop)
             for position in range(begin, tl.minimum(end, start)):
                 kept = ring + position % ring_size * update_floats
-                decayed = matrix * tl.load(kept + tile_rows + tile_columns)
-                matrix = tl.fma(tl.load(kept + dims), tl.load(kept + tile_rows + lanes), decayed)
+                change, decay = (
+                    tl.load(kept + height + strip),
+                    tl.load(kept + height + tile_columns),
+                )
+                matrix = _write(matrix, kept + lanes, change, decay)
             tl.debug_barrier()  # the ring is read, and may be written again
             for position in range(tl.maximum(begin, start), end):
                 row = (first_row + position - start).to(tl.int64)
-                x, by = qkv + row * stride, gates + row * gates_stride + head
-                if is_mamba:
-                    v = tl.load(x + head * value_size + columns, columns < value_size, 0.0)
-                    x += num_values * value_size + key_head * key_size
-                    k = tl.load(x + dims, dims < key_size, 0.0)
-                    q = tl.load(x + keys_width + dims, dims < key_size, 0.0)
-                    step = _softplus(tl.load(by) + bias)
-                    decay, change = tl.exp(rate * step), v * step
-                else:
-                    values = x + 2 * keys_width + head * value_size
-                    v = tl.load(values + columns, columns < value_size, 0.0)
-                    x += key_head * key_size
-                    q = _unit(tl.load(x + dims, dims < key_size, 0.0)) * scale
-                    k = _unit(tl.load(x + keys_width + dims, dims < key_size, 0.0))
-                    decay = tl.exp(rate * _softplus(tl.load(by + num_values) + bias))
-                    known = tl.sum(matrix * k, 0, keep_dims=True) * decay
-                    change = (v - known) * activate(tl.load(by), "sigmoid")
-                matrix = tl.fma(k, change, matrix * decay)
-                result = tl.sum(matrix * q, 0, keep_dims=True)
-                if is_mamba:
-                    result += v * tl.load(settings + 2 * num_values + head)
-                target = out + row * out_stride + head * value_size + columns
-                tl.store(target, result, columns < value_size)
+                token = tokens + (row * num_heads + own_head) * (2 * height + _DECAY_FLOATS)
+                keys, decay = token + height + lanes, tl.load(token + 2 * height)
+                v = tl.load(values + row * stride + columns, is_column, 0.0)
+                change = v - _recall(matrix, keys) * decay if skips is None else v
+                change *= tl.load(token + 2 * height + 1)
+                matrix = _write(matrix, keys, change, decay)
+                result = _recall(matrix, token + lanes)
+                if skips is not None:
+                    result += tl.load(skips + first_head + own_head) * v
+                tl.store(out + row * out_stride + columns, result, is_column)
                 if not is_saved:
                     kept = ring + position % ring_size * update_floats
-                    tl.store(kept + dims, k)
-                    tl.store(kept + tile_rows + lanes, change)
-                    tl.store(kept + tile_rows + tile_columns, decay)
+                    for top in tl.static_range(0, height, LANES):
+                        tl.store(kept + top + lanes, tl.load(keys + top))
+                    tl.store(kept + height + strip, change)
+                    tl.store(kept + height + tile_columns, decay)
             if is_saved:
-                tl.store(
-                    states + tl.load(saves + 2 * save + 1).to(tl.int64) * slot_floats + cells,
-                    matrix,
-                )
+                slot = states + tl.load(saves + 2 * save + 1).to(tl.int64) * slot_floats
+                for band in tl.static_range(len(matrix)):
+                    tl.store(slot + band * LANES * tile_columns + cells, matrix[band])
 
 
 @triton.jit
-def _unit(x: tl.tensor) -> tl.tensor:
-    return x * (1.0 / tl.sqrt_rn(tl.sum(x * x) + 1e-6))
+def _recall(matrix: tl.tuple, factors: tl.tensor) -> tl.tensor:
+    chains = tl.zeros_like(matrix[0])
+    for band in tl.static_range(len(matrix)):
+        chains = tl.fma(matrix[band], tl.load(factors + band * LANES), chains)
+    return fold(chains)
 
 
 @triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
-    """Below -8, the logarithm would lose all the digits of e^x."""
-    return tl.where(x < -8.0, tl.exp(x), tl.maximum(x, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(x))))
+def _write(matrix: tl.tuple, keys: tl.tensor, change: tl.tensor, decay: tl.tensor) -> tl.tuple:
+    bands: tl.tuple = ()
+    for band in tl.static_range(len(matrix)):
+        bands += (tl.fma(tl.load(keys + band * LANES), change, matrix[band] * decay),)
+    return bands

@@ -5,8 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from lockstep.backends.cuda import tiles
+from lockstep.backends.cuda.kernels.elementary import activate, divide, inverse_rms, row_sum
 from lockstep.backends.cuda.kernels.launching import await_inputs, launch
-from lockstep.backends.cuda.kernels.matmul import activate
 
 _AT_ONCE = 1024
 
@@ -23,22 +23,20 @@ def look_up(
     out: Tensor,
     num_rows: int,
     scale: float | None = None,
-    added: tuple[Tensor, Tensor] | None = None,
 ) -> None:
-    """Copies rows of `table` to `out`. `added` is a second table, as wide, and its indices."""
+    """Copies rows of `table` to `out`."""
     tile_rows, tile_columns = row_tile(min(out.shape[1], 1024))
     launch(
         _look_up,
         (triton.cdiv(num_rows, tile_rows), triton.cdiv(out.shape[1], tile_columns)),
-        *(table, indices, *(added or (None, None)), out, num_rows),
+        *(table, indices, out, num_rows),
         *(scale, indices.stride(0), out.shape[1], tile_rows, tile_columns),
     )
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _look_up(
-    table: tl.tensor, indices: tl.tensor, second_table: tl.tensor, second_indices: tl.tensor,
-    out: tl.tensor, num_rows: tl.tensor,
+    table: tl.tensor, indices: tl.tensor, out: tl.tensor, num_rows: tl.tensor,
     scale: tl.constexpr, index_stride: tl.constexpr, width: tl.constexpr, tile_rows: tl.constexpr,
     tile_columns: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -50,9 +48,6 @@ def _look_up(
     x = tl.load(table + sources * width + columns, inside)
     if scale is not None:
         x = x.to(tl.float32) * scale
-    if second_table is not None:
-        sources = tl.load(second_indices + rows * index_stride, rows < num_rows, 0).to(tl.int64)
-        x += tl.load(second_table + sources * width + columns, inside).to(tl.float32)
     tl.store(out + rows.to(tl.int64) * width + columns, x, inside)
 
 
@@ -99,8 +94,8 @@ def _add_runs(
 
 def match(keys: Tensor, queries: Tensor, size: int, out: Tensor, num_rows: int) -> None:
     """See `ops.Match`. `out` has no padding."""
-    (tile_rows, tile_columns), num_runs = row_tile(size), out.shape[1]
-    sizes = keys.stride(0), out.stride(0), size, size**-0.5, num_runs, tile_rows, tile_columns
+    (tile_rows, _), num_runs = row_tile(size), out.shape[1]
+    sizes = keys.stride(0), out.stride(0), size, num_runs, tile_rows
     grid = (triton.cdiv(num_rows * num_runs, tile_rows),)
     launch(_match, grid, keys, queries, out, num_rows, *sizes)
 
@@ -108,16 +103,15 @@ def match(keys: Tensor, queries: Tensor, size: int, out: Tensor, num_rows: int) 
 @triton.jit(do_not_specialize=["num_rows"])
 def _match(
     keys: tl.tensor, queries: tl.tensor, out: tl.tensor, num_rows: tl.tensor,
-    stride: tl.constexpr, out_stride: tl.constexpr, size: tl.constexpr, scale: tl.constexpr,
-    num_runs: tl.constexpr, tile_rows: tl.constexpr, tile_columns: tl.constexpr,
+    stride: tl.constexpr, out_stride: tl.constexpr, size: tl.constexpr,
+    num_runs: tl.constexpr, tile_rows: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     items = tl.program_id(0) * tile_rows + tl.arange(0, tile_rows)[:, None]
     rows, runs = (items // num_runs).to(tl.int64), items % num_runs
-    columns = tl.arange(0, tile_columns)[None, :]
-    offsets, inside = rows * stride + runs * size + columns, (rows < num_rows) & (columns < size)
-    products = tl.load(keys + offsets, inside, 0.0) * tl.load(queries + offsets, inside, 0.0)
-    scores = tl.sum(products, 1, keep_dims=True) * scale
+    starts = rows * stride + runs * size
+    dots = row_sum(keys + starts, rows < num_rows, size, factors=queries + starts)
+    scores = divide(dots, tl.sqrt_rn(tl.full((), size, tl.float32)))
     roots = tl.sqrt_rn(tl.maximum(tl.abs(scores), 1e-6))
     roots = tl.where(scores > 0, roots, tl.where(scores < 0, -roots, scores))
     tl.store(out + rows * out_stride + runs, roots, rows < num_rows)
@@ -133,6 +127,7 @@ def normalize(
     num_rows: int,
     num_runs: int = 1,  # in each row, that are normalised apart
     run: int | None = None,  # their size, if each has gains of its own
+    exact: bool = False,  # it sums as the CPU does, which takes longer
 ) -> None:
     """Applies a layer norm if there is a bias, and otherwise an RMS norm."""
     run = run or len(gains)
@@ -143,6 +138,7 @@ def normalize(
         (triton.cdiv(num_rows, tile_rows),),
         *(x, gains, bias, residual, out, num_rows),
         *(epsilon, run, x.stride(0), num_runs, len(gains) > run, tile_rows, tile_columns),
+        exact,
         num_warps=8,
     )
 
@@ -153,29 +149,32 @@ def _normalize(
     num_rows: tl.tensor,
     epsilon: tl.constexpr, width: tl.constexpr, stride: tl.constexpr, num_runs: tl.constexpr,
     has_own_gains: tl.constexpr, tile_rows: tl.constexpr, tile_columns: tl.constexpr,
+    exact: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     rows = tl.program_id(0) * tile_rows + tl.arange(0, tile_rows)[:, None]
-    columns = tl.arange(0, tile_columns)[None, :]
-    offsets = (rows // num_runs).to(tl.int64) * stride + rows % num_runs * width + columns
-    inside = (rows < num_rows) & (columns < width)
-    row = tl.load(x + offsets, inside, 0.0)
+    columns, is_row = tl.arange(0, tile_columns)[None, :], rows < num_rows
+    starts = (rows // num_runs).to(tl.int64) * stride + rows % num_runs * width
+    offsets, inside = starts + columns, is_row & (columns < width)
+    row, mean = tl.load(x + offsets, inside, 0.0), 0.0
     if bias is not None:
-        row = tl.where(inside, row - tl.sum(row, 1, keep_dims=True) / width, 0.0)
-    row *= inverse_rms(row, width, epsilon)
+        total = row_sum(x + starts, is_row, width) if exact else tl.sum(row, 1, keep_dims=True)
+        mean = divide(total, width)
+        row = tl.where(inside, row - mean, 0.0)
+    if exact:
+        row *= inverse_rms(x + starts, is_row, width, epsilon, mean)
+    else:
+        row *= 1.0 / tl.sqrt_rn(tl.sum(row * row, 1, keep_dims=True) / width + epsilon)
     if has_own_gains:
         gains += rows % num_runs * width
-    row *= tl.load(gains + columns, columns < width, 0.0)
-    if bias is not None:
-        row += tl.load(bias + columns, columns < width, 0.0)
+    gain = tl.load(gains + columns, columns < width, 0.0)
+    if bias is None:
+        row *= gain
+    else:
+        row = tl.fma(row, gain, tl.load(bias + columns, columns < width, 0.0))
     if residual is not None:
         row += tl.load(residual + offsets, inside, 0.0)
     tl.store(out + offsets, row.to(out.dtype.element_ty), inside)
-
-
-@triton.jit
-def inverse_rms(rows: tl.tensor, width: tl.constexpr, epsilon: tl.constexpr) -> tl.tensor:
-    return 1.0 / tl.sqrt_rn(tl.sum(rows * rows, 1, keep_dims=True) / width + epsilon)
 
 
 def scale(

@@ -1,17 +1,16 @@
-"""The sampler's arithmetic on single tokens.
+"""The sampler's arithmetic on single tokens, which is that of csrc/sampler/sampler.cpp.
 
-Whatever is combined over a row is an integer: a key, of which the greatest is taken, or a mass,
-which is summed. So no layout, launch order or order of atomic additions can change a bit.
+Weights are summed in the CPU's order. All else that is combined over a row is an integer: a key, of
+which the greatest is taken, or a mass. So no order of launches or of atomics can change a bit.
 """
 
 import triton
 import triton.language as tl
 
+from lockstep.backends.cuda.kernels.elementary import divide, exponential
 from lockstep.backends.cuda.sampling.layout import (
     BLOCK_BESTS,
     ID_BITS,
-    MASSES,
-    MIN_P,
     SUBJECT,
 )
 
@@ -54,9 +53,13 @@ def id_of(keys: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def weight_of(logits: tl.tensor, best: tl.tensor, coldness: tl.tensor) -> tl.tensor:
-    log_weights = (logits - best) * coldness
-    return tl.where(log_weights < -64.0, 0.0, tl.exp(log_weights))
+def log_weight_of(logits: tl.tensor, best: tl.tensor, temperature: tl.tensor) -> tl.tensor:
+    return divide(logits - best, temperature)
+
+
+@triton.jit
+def weight_of(logits: tl.tensor, best: tl.tensor, temperature: tl.tensor) -> tl.tensor:
+    return exponential(log_weight_of(logits, best, temperature))
 
 
 @triton.jit
@@ -65,34 +68,30 @@ def mass_of(weights: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def survives(
-    keys: tl.tensor, weights: tl.tensor, cutoff: tl.tensor, record: tl.tensor
-) -> tl.tensor:
+def survives(keys: tl.tensor, weights: tl.tensor, cutoffs: tl.tuple) -> tl.tensor:
     """Returns which tokens pass top-k, top-p and min-p."""
-    return (keys >= cutoff) & (weights > 0) & (weights >= float_at(record + MIN_P))
+    cutoff, nucleus_cutoff, min_p = cutoffs
+    in_nucleus = key_of(weights, id_of(keys)) >= nucleus_cutoff
+    return (keys >= cutoff) & in_nucleus & (weights > 0) & (weights >= min_p)
 
 
 @triton.jit
 def typical_key(
-    keys: tl.tensor, best: tl.tensor, coldness: tl.tensor, mean_log_weight: tl.tensor
+    keys: tl.tensor, best: tl.tensor, temperature: tl.tensor, mean_log_weight: tl.tensor
 ) -> tl.tensor:
-    return key_of(-tl.abs((value_of(keys) - best) * coldness - mean_log_weight), id_of(keys))
+    distances = log_weight_of(value_of(keys), best, temperature) - mean_log_weight
+    return key_of(-tl.abs(distances), id_of(keys))
 
 
 @triton.jit
-def whole_row(
-    summary: tl.tensor, coldness: tl.tensor, max_blocks: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Returns the best key, each block's scale, and the total weight, or 0 for no distribution."""
-    blocks = tl.arange(0, max_blocks)
-    bests = tl.load(summary + BLOCK_BESTS * max_blocks + blocks)
-    masses = tl.load(summary + MASSES * max_blocks + blocks)
-    best = tl.max(bests)
-    scales = weight_of(value_of(bests), value_of(best), coldness)
-    is_sound = (tl.min(masses) >= 0) & (tl.abs(value_of(best)) < float("inf"))
-    scales = tl.where(is_sound, scales, 0.0)
-    total = tl.sum((masses.to(tl.float64) * scales.to(tl.float64)).to(tl.int64))
-    return best, scales, total.to(tl.float64) / UNIT_MASS
+def best_of(summary: tl.tensor, max_blocks: tl.constexpr) -> tl.tensor:
+    """Returns the row's best key. Its value is finite if the row is a distribution."""
+    return tl.max(tl.load(summary + BLOCK_BESTS * max_blocks + tl.arange(0, max_blocks)))
+
+
+@triton.jit
+def is_distribution(best: tl.tensor) -> tl.tensor:
+    return tl.abs(value_of(best)) < float("inf")
 
 
 @triton.jit
@@ -103,15 +102,10 @@ def _scramble(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def noise_of(ids: tl.tensor, record: tl.tensor, last_token: tl.tensor) -> tl.tensor:
-    """Returns exponential noise, from the random bits of csrc/kernels/elementary.h."""
+def random_bits(ids: tl.tensor, record: tl.tensor, last_token: tl.tensor) -> tl.tensor:
+    """Returns those of csrc/kernels/elementary.h."""
     key = (tl.load(record + SUBJECT) ^ last_token).to(tl.uint64) + 0x9E3779B97F4A7C15
     key = (key ^ key >> 30) * 0xBF58476D1CE4E5B9
     key = (key ^ key >> 27) * 0x94D049BB133111EB
     key ^= key >> 31
-    bits = _scramble(_scramble(ids.to(tl.uint32) ^ key.to(tl.uint32)) + (key >> 32).to(tl.uint32))
-    u = (bits.to(tl.float32) + 0.5) * 2.0**-32
-    rest = ((bits ^ 0xFFFFFFFF).to(tl.float32) + 0.5) * 2.0**-32
-    # -log(1 - u). Winners have a small u, of which 1 - u would keep few digits.
-    series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5 + u * (1 / 6))))))
-    return tl.where(u < 1 / 16, series, -tl.log(rest))
+    return _scramble(_scramble(ids.to(tl.uint32) ^ key.to(tl.uint32)) + (key >> 32).to(tl.uint32))

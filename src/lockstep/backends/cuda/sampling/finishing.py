@@ -3,20 +3,26 @@
 import triton
 import triton.language as tl
 
-from lockstep.backends.cuda.sampling.blocks import load_logits
+from lockstep.backends.cuda.kernels.elementary import logarithm
+from lockstep.backends.cuda.sampling.blocks import (
+    drawn_summary,
+    is_scored_copy,
+    load_logits,
+    scored_summary,
+    scored_temperature,
+)
 from lockstep.backends.cuda.sampling.elements import (
     address_at,
-    float_at,
+    best_of,
+    double_at,
     id_of,
+    is_distribution,
     key_of,
     value_of,
-    whole_row,
 )
 from lockstep.backends.cuda.sampling.layout import (
     ALTERNATIVES,
     BLOCK,
-    COLDNESS,
-    EDITED,
     FLAGS,
     GROUP,
     GROUP_BESTS,
@@ -24,19 +30,19 @@ from lockstep.backends.cuda.sampling.layout import (
     NOISY,
     NUM_ALTERNATIVES,
     PICKED,
-    PROCESSED,
     RECORD_WORDS,
+    RESULTS,
     SUBJECT,
-    SUMMARY_ARRAYS,
+    TOTALS,
     WINNERS,
 )
 
 
 @triton.jit
 def _logprob_bits(
-    logit: tl.tensor, best: tl.tensor, coldness: tl.tensor, log_total: tl.tensor
+    logit: tl.tensor, best: tl.tensor, temperature: tl.tensor, log_total: tl.tensor
 ) -> tl.tensor:
-    logprob = (logit.to(tl.float64) - value_of(best)) * coldness - log_total
+    logprob = (logit.to(tl.float64) - value_of(best)) / temperature.to(tl.float64) - log_total
     return logprob.to(tl.float32).to(tl.int32, bitcast=True)
 
 
@@ -48,7 +54,8 @@ def finish(
     width: tl.tensor,
     copies: tl.tensor,
     own_summaries: tl.tensor,
-    summaries: tl.tensor,
+    edited_summaries: tl.tensor,
+    truncated_summaries: tl.tensor,
     tokens: tl.tensor,
     logprobs: tl.tensor,
     max_blocks: tl.constexpr,
@@ -59,31 +66,28 @@ def finish(
     flags = tl.load(record + FLAGS)
     if flags == 0:
         return
-    # The distribution that logprobs are taken from: the model's own, unless they are processed.
-    summary, coldness = own_summaries + row * SUMMARY_ARRAYS * max_blocks, 1.0
-    best, _, total = whole_row(summary, coldness, max_blocks)
-    token = tl.where(flags & PICKED != 0, id_of(best), tl.load(record + SUBJECT).to(tl.int32))
-    if flags & (EDITED | NOISY) != 0:
-        drawn = summaries + row * SUMMARY_ARRAYS * max_blocks
-        drawn_coldness = float_at(record + COLDNESS)
-        drawn_best, scales, drawn_total = whole_row(drawn, drawn_coldness, max_blocks)
-        token = id_of(drawn_best)
-        if flags & NOISY != 0:
-            winners = tl.load(drawn + WINNERS * max_blocks + tl.arange(0, max_blocks))
-            token = id_of(tl.max(key_of(value_of(winners) * scales, id_of(winners))))
-        if (flags & PROCESSED != 0) | (drawn_total == 0):
-            summary, coldness, best, total = drawn, drawn_coldness, drawn_best, drawn_total
-    if total == 0:
+    drawn = drawn_summary(own_summaries, edited_summaries, row, flags, max_blocks)
+    summary = scored_summary(
+        own_summaries, edited_summaries, truncated_summaries, row, flags, max_blocks
+    )
+    drawn_best, best = best_of(drawn, max_blocks), best_of(summary, max_blocks)
+    if not (is_distribution(drawn_best) & is_distribution(best)):
         tl.store(tokens + row, 0)
         tl.store(logprobs + row, 0x7FC00000)  # NaN
         return
+    token = tl.where(flags & PICKED != 0, id_of(drawn_best), tl.load(record + SUBJECT).to(tl.int32))
+    if flags & NOISY != 0:  # no result is negative, so its bits sort as it does
+        results = tl.load(drawn + RESULTS * max_blocks + tl.arange(0, max_blocks))
+        token = tl.load(drawn + WINNERS * max_blocks + tl.argmax(results, 0)).to(tl.int32)
 
-    own, copy = logits + row * stride, copies + row * pitch
-    from_copy = flags & (EDITED | PROCESSED) == EDITED | PROCESSED
-    log_total = tl.log(total)
+    total = tl.zeros((), tl.float64)
+    for block in tl.range(pitch // BLOCK, loop_unroll_factor=16):
+        total += double_at(summary + TOTALS * max_blocks + block)
+    own, copy, from_copy = logits + row * stride, copies + row * pitch, is_scored_copy(flags)
+    temperature, log_total = scored_temperature(record, flags), logarithm(total)
     logit = load_logits(own, copy, from_copy, token, width)
     tl.store(tokens + row, token)
-    tl.store(logprobs + row, _logprob_bits(logit, best, coldness, log_total))
+    tl.store(logprobs + row, _logprob_bits(logit, best, temperature, log_total))
 
     num_alternatives = tl.load(record + NUM_ALTERNATIVES)
     if num_alternatives > 0:
@@ -95,7 +99,7 @@ def finish(
             head = tl.max(heads)
             tl.store(pairs + 2 * index, id_of(head))
             tl.store(
-                pairs + 2 * index + 1, _logprob_bits(value_of(head), best, coldness, log_total)
+                pairs + 2 * index + 1, _logprob_bits(value_of(head), best, temperature, log_total)
             )
             group = id_of(head) // GROUP
             ids = group * GROUP + tl.arange(0, GROUP)

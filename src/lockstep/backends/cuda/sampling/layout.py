@@ -18,7 +18,7 @@ NUM_BIASES = tl.constexpr(9)
 NUM_PROMPT_TOKENS = tl.constexpr(10)
 TOP_K = tl.constexpr(11)
 TOP_P_MIN_TOKENS = tl.constexpr(12)
-COLDNESS = tl.constexpr(13)  # 1 / temperature, and 1 for a greedy pick
+TEMPERATURE = tl.constexpr(13)  # 1 for a greedy pick
 MIN_P = tl.constexpr(14)
 TYPICAL_P = tl.constexpr(15)
 REPETITION_PENALTY = tl.constexpr(16)
@@ -38,23 +38,24 @@ TRUNCATED = tl.constexpr(64)
 TOP_P_EXCEEDS = tl.constexpr(128)
 PROCESSED = tl.constexpr(256)
 
-# A program takes one block of a row, and notes the best token of each group in it.
+# A program takes one of the blocks that the CPU sums apart, and notes each group's best token.
 BLOCK = tl.constexpr(2048)
 GROUP = tl.constexpr(128)
 
 # A summary of a row is these arrays of words, each as long as the row has blocks, rounded up to a
 # power of two. The last has a word for each group.
-MASSES = tl.constexpr(0)  # relative to the block's best logit; negative if it has no distribution
-WINNERS = tl.constexpr(1)  # the key of the best weight / noise
-BLOCK_BESTS = tl.constexpr(2)
-GROUP_BESTS = tl.constexpr(3)
+TOTALS = tl.constexpr(0)  # of the weights, as a double
+RESULTS = tl.constexpr(1)  # the best weight / noise, as a double
+WINNERS = tl.constexpr(2)  # the token that has it
+BLOCK_BESTS = tl.constexpr(3)  # these two are keys, in which a NaN counts as infinity
+GROUP_BESTS = tl.constexpr(4)
 SUMMARY_ARRAYS = tl.constexpr(GROUP_BESTS.value + BLOCK.value // GROUP.value)
 
 # What truncation notes of a row, in words.
 NUM_CANDIDATES = tl.constexpr(0)
 TOTAL_MASS = tl.constexpr(1)
-BEST = tl.constexpr(2)
-CUTOFF = tl.constexpr(3)  # the last key that top-k and top-p keep
+CUTOFF = tl.constexpr(2)  # the last key of a logit that top-k keeps
+NUCLEUS_CUTOFF = tl.constexpr(3)  # the last key of a weight that top-p keeps
 TYPICAL_CUTOFF = tl.constexpr(4)
 MEAN_LOG_WEIGHT = tl.constexpr(5)
 NOTE_WORDS = tl.constexpr(8)

@@ -3,9 +3,9 @@
 import struct
 from array import array
 from collections import defaultdict
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+import msgspec
 import numpy as np
 
 from lockstep.backends.cuda.sampling import layout
@@ -18,11 +18,10 @@ _TRUNCATED, _PROCESSED = layout.TRUNCATED.value, layout.PROCESSED.value
 
 _CHANGING_FIELDS = struct.Struct("16x2qQ2qd")  # the addresses are filled in later
 _LASTING_FIELDS = struct.Struct("5q7d")
-_LEAST_TEMPERATURE = float(np.finfo(np.float32).smallest_normal)  # its inverse is finite
 _WORD = 2**64 - 1
 
 
-class Row(NamedTuple):
+class Row(msgspec.Struct, gc=False):
     flags: int
     num_alternatives: int
     record: bytes
@@ -84,7 +83,7 @@ class _Picker:
         self._fields = _LASTING_FIELDS.pack(
             *(len(barred), len(biases), s.num_prompt_tokens, top_k),
             min(s.top_p_min_tokens, vocab_size),
-            1 / max(temperature, _LEAST_TEMPERATURE) if temperature else 1,
+            temperature or 1,
             *(s.min_p, s.typical_p, *penalties),
         )
         self._flags = _USED | _PICKED
@@ -98,7 +97,7 @@ class _Picker:
             self._flags |= _EDITED | _PENALIZED
         if temperature:
             self._flags |= _NOISY
-            if top_k or s.min_p > 0 or s.typical_p < 1:
+            if top_k or np.float32(s.min_p) > 0 or s.typical_p < 1:
                 self._flags |= _TRUNCATED
 
         self._num_prompt_tokens = s.num_prompt_tokens

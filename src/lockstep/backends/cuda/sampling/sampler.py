@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import triton
 
+from lockstep.backends.cuda.kernels.launching import IEEE
 from lockstep.backends.cuda.sampling import blocks, editing, finishing, layout, truncating
 from lockstep.backends.cuda.sampling.rows import Row, RowWriter
 from lockstep.engine.plan import Segment
@@ -102,7 +103,8 @@ class Sampler:
             "copies": zeros(max_rows, pitch, dtype=torch.float32),
             "lists": zeros(max_rows, pitch),  # counts of tokens, and later the candidates' keys
             "own_summaries": summaries(),
-            "summaries": summaries(),
+            "edited_summaries": summaries(),
+            "truncated_summaries": summaries(),
             "notes": zeros(max_rows, layout.NOTE_WORDS.value),
             "tokens": self.tokens,
             "logprobs": self._results[1],
@@ -140,17 +142,17 @@ class Sampler:
         stages: list[tuple[Any, tuple[int, ...], int]] = [
             (blocks.summarize_own, by_block, layout.USED.value),
             (editing.edit, by_row, layout.EDITED.value),
-            (blocks.summarize_untruncated, by_block, layout.TRUNCATED.value),
+            (blocks.summarize_edited, by_block, layout.EDITED.value),
             (truncating.list_candidates, by_block, layout.TRUNCATED.value),
             (truncating.find_cutoffs, by_row, layout.TRUNCATED.value),
-            (blocks.race, by_block, layout.EDITED.value | layout.NOISY.value),
+            (blocks.race, by_block, layout.NOISY.value),
+            (blocks.weigh, by_block, layout.USED.value),
             (finishing.finish, by_row, layout.USED.value),
         ]
         for kernel, grid, flags in stages:
             if batch is None or batch.flags & flags:
-                # Unfused, a token's weight has the same bits in every kernel.
                 named = [arguments[name] for name in kernel.arg_names]
-                kernel[grid](*named, num_warps=4 if grid is by_block else 8, enable_fp_fusion=False)
+                kernel[grid](*named, num_warps=4 if grid is by_block else 8, **IEEE)
 
 
 def _pinned(values: np.ndarray[Any, Any], device: torch.device) -> torch.Tensor:

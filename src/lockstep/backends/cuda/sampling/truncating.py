@@ -1,28 +1,29 @@
 """Finds where top-k, top-p and typical-p cut a row, without sorting.
 
-Many programs list the tokens that have a chance to be kept, and one bisects the list's keys. Top-p
-goes by the order of the logits, which differs from the CPU's only among equal weights.
+Many programs list the tokens that have a chance to be kept, and one bisects the list's keys.
 """
 
 import triton
 import triton.language as tl
 
-from lockstep.backends.cuda.sampling.blocks import load_logits
+from lockstep.backends.cuda.sampling.blocks import drawn_summary, load_logits
 from lockstep.backends.cuda.sampling.elements import (
+    UNIT_MASS,
+    best_of,
     double_at,
     float_at,
+    id_of,
+    is_distribution,
     key_of,
+    log_weight_of,
     mass_of,
     survives,
     typical_key,
     value_of,
     weight_of,
-    whole_row,
 )
 from lockstep.backends.cuda.sampling.layout import (
-    BEST,
     BLOCK,
-    COLDNESS,
     CUTOFF,
     EDITED,
     FLAGS,
@@ -33,9 +34,10 @@ from lockstep.backends.cuda.sampling.layout import (
     MIN_P,
     NO_KEY,
     NOTE_WORDS,
+    NUCLEUS_CUTOFF,
     NUM_CANDIDATES,
     RECORD_WORDS,
-    SUMMARY_ARRAYS,
+    TEMPERATURE,
     TOP_K,
     TOP_P,
     TOP_P_EXCEEDS,
@@ -73,7 +75,8 @@ def list_candidates(
     stride: tl.tensor,
     width: tl.tensor,
     copies: tl.tensor,
-    summaries: tl.tensor,
+    own_summaries: tl.tensor,
+    edited_summaries: tl.tensor,
     notes: tl.tensor,
     lists: tl.tensor,
     max_blocks: tl.constexpr,
@@ -87,21 +90,26 @@ def list_candidates(
     ids = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     is_edited = flags & EDITED != 0
     values = load_logits(logits + row * stride, copies + row * pitch, is_edited, ids, width)
-    summary, coldness = summaries + row * SUMMARY_ARRAYS * max_blocks, float_at(record + COLDNESS)
-    best, _, total = whole_row(summary, coldness, max_blocks)
+    summary = drawn_summary(own_summaries, edited_summaries, row, flags, max_blocks)
+    best, temperature = best_of(summary, max_blocks), float_at(record + TEMPERATURE)
     keys = key_of(values, ids)
-    weights = tl.where(total > 0, weight_of(values, value_of(best), coldness), 0.0)
+    weights = tl.where(is_distribution(best), weight_of(values, value_of(best), temperature), 0.0)
     top_k = tl.load(record + TOP_K)
     if top_k > 0:
         listed = keys >= _floor_of_best(top_k, summary, max_blocks)
     else:
         tl.atomic_add(note + TOTAL_MASS, tl.sum(mass_of(weights)), sem="relaxed")
-        # Tokens below this hold, all together, half of the mass that top-p drops anyway.
-        listed = weights > ((1 - double_at(record + TOP_P)) * total / (2 * pitch)).to(tl.float32)
+        # Tokens below this hold, all together, less than half of the mass that top-p drops anyway.
+        groups = tl.load(
+            summary + GROUP_BESTS * max_blocks + tl.arange(0, max_blocks * (BLOCK // GROUP))
+        )
+        least_mass = tl.sum(mass_of(weight_of(value_of(groups), value_of(best), temperature)))
+        spare = (1 - double_at(record + TOP_P)) * least_mass * (1 / (2 * pitch * UNIT_MASS))
+        listed = weights > spare.to(tl.float32)
         fewest = tl.load(record + TOP_P_MIN_TOKENS)
         if fewest > 1:
             listed |= keys >= _floor_of_best(fewest, summary, max_blocks)
-        listed &= weights >= float_at(record + MIN_P)
+        listed &= weights > float_at(record + MIN_P) * 0.999
     listed &= weights > 0
     count = tl.sum(listed.to(tl.int32))
     if count > 0:
@@ -119,10 +127,14 @@ def _mass_needed(share: tl.tensor, total: tl.tensor, exceeds: tl.tensor) -> tl.t
 
 @triton.jit
 def _last_of_prefix(
-    needed: tl.tensor, candidates: tl.tensor, by: tl.constexpr, typical: tl.tensor = None
+    needed: tl.tensor,
+    candidates: tl.tuple,
+    cutoffs: tl.tuple,
+    by: tl.constexpr,
+    mean: tl.tensor = None,
 ) -> tl.tensor:
-    """Returns the greatest key down to which the candidates add up to `needed`, or NO_KEY."""
-    listed, count, best, coldness = candidates
+    """Returns the greatest key down to which the survivors add up to `needed`, or NO_KEY."""
+    listed, count, best, temperature = candidates
     low, high = tl.full([], NO_KEY, tl.int64), tl.full([], -NO_KEY, tl.int64)
     while low < high:
         middle = (low + high + 1) >> 1
@@ -132,11 +144,13 @@ def _last_of_prefix(
         for first in range(0, count, _CHUNK):
             places = first + tl.arange(0, _CHUNK)
             keys = tl.load(listed + places, places < count, NO_KEY)
-            weights = weight_of(value_of(keys), best, coldness)
-            if by == _BY_TYPICAL_MASS:
-                cutoff, record, mean = typical
-                kept = survives(keys, weights, cutoff, record)
-                keys = tl.where(kept, typical_key(keys, best, coldness, mean), NO_KEY)
+            weights = weight_of(value_of(keys), best, temperature)
+            kept = survives(keys, weights, cutoffs)
+            if by == _BY_MASS:
+                keys = key_of(weights, id_of(keys))
+            elif by == _BY_TYPICAL_MASS:
+                keys = typical_key(keys, best, temperature, mean)
+            keys = tl.where(kept, keys, NO_KEY)
             counts = keys >= middle
             masses += tl.where(counts, 1 if by == _BY_COUNT else mass_of(weights), 0)
             above = tl.where(counts, tl.minimum(above, keys), above)
@@ -150,26 +164,29 @@ def _last_of_prefix(
 
 
 @triton.jit
-def _moments(
-    candidates: tl.tensor, cutoff: tl.tensor, min_p: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """Returns the mass down to a cutoff, and that mass weighted by minus each log weight."""
-    listed, count, best, coldness = candidates
+def _moments(candidates: tl.tuple, cutoffs: tl.tuple) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns the survivors' number, their mass, and that weighted by minus each log weight."""
+    listed, count, best, temperature = candidates
     masses, moments = tl.zeros([_CHUNK], tl.int64), tl.zeros([_CHUNK], tl.int64)
+    numbers = tl.zeros([_CHUNK], tl.int32)
     for first in range(0, count, _CHUNK):
         places = first + tl.arange(0, _CHUNK)
         keys = tl.load(listed + places, places < count, NO_KEY)
-        weights = weight_of(value_of(keys), best, coldness)
-        kept = (places < count) & (keys >= cutoff) & (weights >= min_p)
+        weights = weight_of(value_of(keys), best, temperature)
+        kept = survives(keys, weights, cutoffs)
+        numbers += kept
         masses += mass_of(tl.where(kept, weights, 0.0))
-        moments += mass_of(tl.where(kept, weights * ((best - value_of(keys)) * coldness), 0.0))
-    return tl.sum(masses), tl.sum(moments)
+        moments += mass_of(
+            tl.where(kept, weights * -log_weight_of(value_of(keys), best, temperature), 0.0)
+        )
+    return tl.sum(numbers), tl.sum(masses), tl.sum(moments)
 
 
 @triton.jit
 def find_cutoffs(
     records: tl.tensor,
-    summaries: tl.tensor,
+    own_summaries: tl.tensor,
+    edited_summaries: tl.tensor,
     notes: tl.tensor,
     lists: tl.tensor,
     max_blocks: tl.constexpr,
@@ -180,35 +197,40 @@ def find_cutoffs(
     flags = tl.load(record + FLAGS)
     if flags & TRUNCATED == 0:
         return
-    coldness = float_at(record + COLDNESS)
-    best, _, total = whole_row(summaries + row * SUMMARY_ARRAYS * max_blocks, coldness, max_blocks)
-    candidates = lists + row * pitch, tl.load(note + NUM_CANDIDATES), value_of(best), coldness
+    temperature = float_at(record + TEMPERATURE)
+    best = best_of(
+        drawn_summary(own_summaries, edited_summaries, row, flags, max_blocks), max_blocks
+    )
+    candidates = lists + row * pitch, tl.load(note + NUM_CANDIDATES), value_of(best), temperature
 
-    cutoff = tl.full([], NO_KEY, tl.int64)
+    none = tl.full([], NO_KEY, tl.int64)
+    cutoff, nucleus = none, none
     top_k, top_p = tl.load(record + TOP_K), double_at(record + TOP_P)
     if top_k > 0:
-        cutoff = _last_of_prefix(top_k, candidates, _BY_COUNT)
+        cutoff = _last_of_prefix(top_k, candidates, (none, none, 0.0), _BY_COUNT)
     if top_p < 1:
         mass = tl.load(note + TOTAL_MASS)
         if top_k > 0:
-            mass = _moments(candidates, cutoff, 0.0)[0]
+            mass = _moments(candidates, (cutoff, none, 0.0))[1]
         needed = _mass_needed(top_p, mass, flags & TOP_P_EXCEEDS != 0)
-        nucleus = _last_of_prefix(needed, candidates, _BY_MASS)
+        nucleus = _last_of_prefix(needed, candidates, (cutoff, none, 0.0), _BY_MASS)
         fewest = tl.load(record + TOP_P_MIN_TOKENS)
-        if fewest > 1:
-            nucleus = tl.minimum(nucleus, _last_of_prefix(fewest, candidates, _BY_COUNT))
-        cutoff = tl.maximum(cutoff, nucleus)
+        fewest = tl.where(top_k > 0, tl.minimum(fewest, top_k), fewest)
+        if fewest > 1:  # noqa: SIM102, since Triton would work out both sides
+            if _moments(candidates, (cutoff, nucleus, 0.0))[0] < fewest:
+                cutoff = _last_of_prefix(fewest, candidates, (none, none, 0.0), _BY_COUNT)
+                nucleus = none
 
-    typical_cutoff, mean = tl.full([], NO_KEY, tl.int64), tl.full([], 0, tl.float32)
+    typical_cutoff, mean = none, tl.full([], 0, tl.float32)
     typical_p = double_at(record + TYPICAL_P)
     if typical_p < 1:
-        kept_mass, moment = _moments(candidates, cutoff, float_at(record + MIN_P))
+        cutoffs = cutoff, nucleus, float_at(record + MIN_P)
+        _, kept_mass, moment = _moments(candidates, cutoffs)
         mean = (-moment.to(tl.float64) / kept_mass.to(tl.float64)).to(tl.float32)
         typical_mass = _mass_needed(typical_p, kept_mass, False)
-        typical = cutoff, record, mean
-        typical_cutoff = _last_of_prefix(typical_mass, candidates, _BY_TYPICAL_MASS, typical)
+        typical_cutoff = _last_of_prefix(typical_mass, candidates, cutoffs, _BY_TYPICAL_MASS, mean)
 
-    tl.store(note + BEST, best)
-    tl.store(note + CUTOFF, tl.where(total > 0, cutoff, -NO_KEY))  # no distribution stays none
+    tl.store(note + CUTOFF, cutoff)
+    tl.store(note + NUCLEUS_CUTOFF, nucleus)
     tl.store(note + TYPICAL_CUTOFF, typical_cutoff)
     tl.store(note + MEAN_LOG_WEIGHT, mean.to(tl.float64).to(tl.int64, bitcast=True))

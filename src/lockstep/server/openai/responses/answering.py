@@ -112,7 +112,7 @@ class ResponseAnswer:
         return None if self._response["usage"] is None else encode(self._with_token_ids())
 
     def _events(self, pieces: list[TurnPart]) -> list[Json]:
-        self._exchange.memory.take(len(pieces) * self._token_bytes)
+        self._exchange.memory.take(sum(len(x.part.tokens) for x in pieces) * self._token_bytes)
         events = []
         for piece in pieces:
             self._token_ids += [token.token_id for token in piece.part.tokens]

@@ -1,13 +1,14 @@
-"""The axes for which the model is loaded again: threads, ranks and instruction sets."""
+"""The axes for which the model is loaded again: threads, ranks, instruction sets and devices."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from lockstep.backends.cpu.backend import CpuBackend
+from lockstep.base import machine
 from lockstep.engine.request import Request
 from lockstep.graph.work import Work
 from lockstep.tools.verify.model.subject import Subject
-from lockstep.tools.verify.rows import Trial
+from lockstep.tools.verify.rows import NotApplicableError, Trial
 
 # For each thread. The scalar reference takes about 8 s for them on a 2.8 GHz Xeon.
 _SCALAR_MULTIPLIES = 2e9
@@ -26,6 +27,17 @@ def ranks(subject: Subject) -> Trial:
     size = 2 if before == 1 else 1
     subject.reload(tp=size)  # it returns only once every rank holds its share
     return _trial(subject, subject.cases, f"--tp {size} in place of {before}", True)
+
+
+def device(subject: Subject, has_cpus_bits: bool) -> Trial:
+    before = subject.options.device
+    if not has_cpus_bits:
+        raise NotApplicableError("only quantised weights have the same bits on a CPU and a GPU")
+    if before == "cpu" and not machine.has_usable_gpus(1):
+        raise NotApplicableError("this machine has no usable GPU")
+    other = "cpu" if before == "cuda" else "cuda"
+    subject.reload(device=other, tp=1, isa=None)
+    return _trial(subject, subject.cases, f"{other} in place of {before}", True)
 
 
 def instruction_set(subject: Subject, isa: str, before: str) -> Trial:

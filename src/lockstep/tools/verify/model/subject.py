@@ -24,7 +24,7 @@ class Subject:
         blueprint = read_blueprint(name, options)
         self.name, self.options = name, blueprint.options
         self.backend = load_backend(blueprint)
-        self.graph = blueprint.graph
+        self.graph, self.is_quantized = blueprint.graph, blueprint.is_quantized
         self.model = build_model(blueprint, Capacity.of(self.backend))
         writer = cases.CaseWriter(self.model, blueprint.source.graph.max_context)
         self.cases, self.neighbours = writer.cases(), writer.neighbours()

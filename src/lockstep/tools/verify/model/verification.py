@@ -48,6 +48,7 @@ def _axes_of(subject: Subject) -> dict[str, Axis]:
         "ranks": hardware.ranks,
         "killed worker": restart.restart,
         **(sets or {"isa": _only_scalar}),
+        "device": partial(hardware.device, has_cpus_bits=subject.is_quantized),
     }
 
 

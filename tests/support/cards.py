@@ -1,4 +1,4 @@
-"""Compiles recorded launches for an H100, in a process of its own that does not interpret."""
+"""Compiles recorded launches for a kind of card, in a process that does not interpret."""
 
 import json
 import pkgutil
@@ -11,8 +11,12 @@ from types import SimpleNamespace
 import triton
 from triton.backends.compiler import GPUTarget
 
-TARGET = GPUTarget("cuda", 90, 32)
-MAX_SHARED_BYTES = 227 << 10
+# The shared memory of a program, by compute capability: A100, Ada, H100, B200 and RTX 50.
+SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
+
+
+def target_of(capability):
+    return GPUTarget("cuda", capability, 32)
 
 
 def _count_carried_integers(code):
@@ -20,10 +24,10 @@ def _count_carried_integers(code):
     return sum(each.split(", ").count("i32") for each in types)
 
 
-def _compile(launch):
+def _compile(launch, most_shared):
     name = json.loads(launch)["name"]
     kernel = pkgutil.resolve_name(name).preload(launch)
-    assert kernel.metadata.shared <= MAX_SHARED_BYTES, f"{name} needs too much shared memory"
+    assert kernel.metadata.shared <= most_shared, f"{kernel.metadata.shared} bytes for {launch}"
     ptx = kernel.asm["ptx"]
     with tempfile.NamedTemporaryFile() as binary:
         binary.write(kernel.asm["cubin"])
@@ -41,8 +45,10 @@ def _compile(launch):
 if __name__ == "__main__":
     # The kernels' modules need it only for annotations, and it is slower to import than all else.
     sys.modules["torch"] = SimpleNamespace(Tensor=object)
+    capability = int(sys.argv[1])
+    target = target_of(capability)
     triton.runtime.driver.set_active(
-        SimpleNamespace(get_current_device=lambda: 0, get_current_target=lambda: TARGET)
+        SimpleNamespace(get_current_device=lambda: 0, get_current_target=lambda: target)
     )
     for line in sys.stdin:
-        print(json.dumps(_compile(line)))
+        print(json.dumps(_compile(line, SHARED_BYTES[capability])))
