@@ -9,7 +9,7 @@ import pytest
 
 from lockstep import LLM, OptionError, SamplingParams, _native
 from lockstep.backends.cuda.kernels import exact_attention, levels, rows
-from support import tiny
+from support import quantizers, tiny
 from support.bits import bits
 from support.gpu_models import load_on_gpu, on_gpu
 
@@ -76,6 +76,11 @@ def test_splits_of_keys_are_merged_in_a_prompt_and_in_decoding(tmp_path, kv_dtyp
         "mistral", tmp_path, sizes | {"sliding_window": window, "max_position_embeddings": 1100}
     )
     check(model, length, replace(PARAMS, max_tokens=3), quantize="q8", kv_dtype=kv_dtype)
+
+
+@pytest.mark.parametrize("scheme", ["packed-asymmetric", "fp8-block"])
+def test_quantised_safetensors(small_model, tmp_path, scheme):
+    check(quantizers.save(small_model("llama", "bfloat16"), scheme, tmp_path)[0], 5, quantize="q8")
 
 
 def test_extreme_weights(model_copy):

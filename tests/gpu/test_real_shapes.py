@@ -12,8 +12,10 @@ import transformers
 from lockstep import SamplingParams
 from lockstep.api.requests import RequestBuilder
 from lockstep.backends.cuda import tiles
+from lockstep.base.options import EngineOptions
 from lockstep.engine.engine import Engine
 from lockstep.engine.speculation.policy import Guess
+from lockstep.loading.model import load
 from support import gpu
 from support.bits import bits
 from support.drive import drive, outcome
@@ -26,8 +28,7 @@ LONG, BATCHES, CHUNKS = 2500, (2, 3, 16, 17, 33, 64, 100, 256), (17, 200, 2048)
 @pytest.mark.parametrize("shape", ["1b", "8b"])
 def test_the_promise_holds_and_the_error_is_at_most_that_of_transformers(shape, monkeypatch):
     """This is one test, so that the model is loaded once. It names every axis that fails."""
-    script = Path(__file__).parents[2] / "benchmarks" / "gpu_shapes.py"
-    folder = subprocess.check_output([sys.executable, script, shape], text=True).splitlines()[-1]
+    folder = checkpoint(shape)
     model, backend = load_on_gpu(folder, kv_cache_size="6GiB", max_batch_tokens=4096)
     failed = [axis for axis, holds in check_axes(model, backend, monkeypatch) if not holds]
     ids = prompt(model, 0, LONG // 2)
@@ -39,6 +40,22 @@ def test_the_promise_holds_and_the_error_is_at_most_that_of_transformers(shape, 
     print(f"{shape}: mean logprob error {errors[0]:.5f}; transformers in bf16 {errors[1]:.5f}")
     assert failed == []
     assert errors[0] <= errors[1]
+
+
+@gpu.needs_gpu
+@pytest.mark.parametrize("kv_dtype", ["f16", "q8"])
+def test_q8_keeps_the_promise_with_the_cpus_bits(kv_dtype, monkeypatch):
+    folder, options = checkpoint("1b"), {"quantize": "q8", "kv_dtype": kv_dtype}
+    model, backend = load_on_gpu(folder, kv_cache_size="2GiB", max_batch_tokens=4096, **options)
+    assert [axis for axis, holds in check_axes(model, backend, monkeypatch) if not holds] == []
+    _, cpu = load(folder, EngineOptions.parse({"max_batch_tokens": 4096, **options}))
+    ids = prompt(model, 0, LONG // 2)
+    assert bits(scores(model, backend, ids)) == bits(scores(model, cpu, ids))
+
+
+def checkpoint(shape):
+    script = Path(__file__).parents[2] / "benchmarks" / "gpu_shapes.py"
+    return subprocess.check_output([sys.executable, script, shape], text=True).splitlines()[-1]
 
 
 def prompt(model, seed, length):
@@ -111,8 +128,8 @@ def check_axes(model, backend, monkeypatch):
 @torch.no_grad()
 def by_transformers(folder, ids):
     """Yields the tokens' logprobs in bf16, and then in fp32."""
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    model, given = load(folder, dtype=torch.bfloat16).to(gpu.DEVICE), torch.tensor([ids])
+    read = transformers.AutoModelForCausalLM.from_pretrained
+    model, given = read(folder, dtype=torch.bfloat16).to(gpu.DEVICE), torch.tensor([ids])
     for dtype in (torch.bfloat16, torch.float32):
         for weight in model.parameters():  # and not the buffers, which hold RoPE's frequencies
             weight.data = weight.data.to(dtype)

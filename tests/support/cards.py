@@ -24,10 +24,9 @@ def _count_carried_integers(code):
     return sum(each.split(", ").count("i32") for each in types)
 
 
-def _compile(launch, most_shared):
+def _compile(launch):
     name = json.loads(launch)["name"]
     kernel = pkgutil.resolve_name(name).preload(launch)
-    assert kernel.metadata.shared <= most_shared, f"{kernel.metadata.shared} bytes for {launch}"
     ptx = kernel.asm["ptx"]
     with tempfile.NamedTemporaryFile() as binary:
         binary.write(kernel.asm["cubin"])
@@ -37,6 +36,7 @@ def _compile(launch, most_shared):
     return {
         "name": name,
         "ptx": ptx,
+        "shared_bytes": kernel.metadata.shared,
         "carried": [_count_carried_integers(kernel.asm[stage]) for stage in ("ttir", "ttgir")],
         "instructions": re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", listing),
     }
@@ -51,4 +51,4 @@ if __name__ == "__main__":
         SimpleNamespace(get_current_device=lambda: 0, get_current_target=lambda: target)
     )
     for line in sys.stdin:
-        print(json.dumps(_compile(line, SHARED_BYTES[capability])))
+        print(json.dumps(_compile(line)))

@@ -37,6 +37,7 @@ assert isinstance(tl.sum, interpreter.InterpretedFunction) == INTERPRETED, "see 
 class Compiled(NamedTuple):
     name: str
     ptx: str
+    shared_bytes: int
     carried: list[int]  # the integers that loops carry, before and after Triton optimises
     instructions: list[str]  # of the machine, if it has a product
 
@@ -80,7 +81,14 @@ def compile_for(capability, launch_all):
         text=True,
     )
     assert done.returncode == 0, done.stderr[-6000:]
-    return [Compiled(**json.loads(line)) for line in done.stdout.splitlines()]
+    kernels = [Compiled(**json.loads(line)) for line in done.stdout.splitlines()]
+    too_large = [
+        f"{x.name} takes {x.shared_bytes} bytes with {json.loads(launch)['constant_vals']}"
+        for x, launch in zip(kernels, launches, strict=True)
+        if x.shared_bytes > cards.SHARED_BYTES[capability]
+    ]
+    assert not too_large, "\n".join(too_large)
+    return kernels
 
 
 @functools.cache

@@ -37,7 +37,7 @@ class Tile(NamedTuple):
 
 
 # Each table is by the most rows, which for experts is the mean. `choose` picks within an entry.
-# All but GENERAL come from timing on an H100.
+# DENSE, EXPERTS and MXFP4 come from timing on an H100.
 Table = dict[int | None, tuple[Tile, ...]]
 
 DENSE: Table = {
@@ -79,6 +79,8 @@ MXFP4: Table = {
     48: (Tile(32, 128, 128, 4, 4),),
     None: (Tile(128, 256, 128, 8, 3),),
 }
+# Other cards widen through shared memory, where those tiles do not fit.
+SMALL_MXFP4: Table = {8: MXFP4[8], None: (Tile(64, 64, 128, 4, 3),)}
 # For fp32, and for inputs of another type than the weights.
 GENERAL: Table = {16: (Tile(16, 64, DEPTH_STEP, 4, 3),), None: (Tile(32, 64, DEPTH_STEP, 4, 3),)}
 # Products with the CPU's bits. The first comes from timing q8 alone on an H100.

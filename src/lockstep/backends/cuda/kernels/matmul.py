@@ -73,7 +73,7 @@ def multiply(
     if is_plain:
         table = tiles.EXPERTS if routes else tiles.DENSE
     elif weights.exponents is not None and x.element_size() == 2:
-        table = tiles.MXFP4
+        table = tiles.MXFP4 if tiles.CARD.capability == 90 else tiles.SMALL_MXFP4
     else:
         table = tiles.GENERAL
     tile = tiles.choose(table, num_rows // num_experts, num_outputs)
