@@ -38,6 +38,7 @@ class Conventions:
     processed_logprobs: bool = False
     rival_may_be_finished: bool = False
     grammar: Grammar | None = None  # of the whole answer, in place of the one in the options
+    lowers_max_tokens: bool = False  # one that does not fit stands for the rest of the context
 
 
 _USUAL = Conventions()
@@ -121,7 +122,10 @@ class RequestBuilder:
         self, prompt: list[int], params: SamplingParams, conventions: Conventions = _USUAL
     ) -> list[Request]:
         """One request for each of the `n` answers."""
-        max_tokens = self._fit_answer(prompt, params.max_tokens)
+        asked = params.max_tokens
+        if conventions.lowers_max_tokens and len(prompt) + (asked or 0) > self._model.max_context:
+            asked = None
+        max_tokens = self._fit_answer(prompt, asked)
         if params.min_tokens > max_tokens:
             raise RequestError(
                 f"min_tokens is {params.min_tokens}, but the context has room for {max_tokens}"
@@ -160,7 +164,7 @@ class RequestBuilder:
             processed_logprobs=conventions.processed_logprobs,
         )
         cache_limit = None
-        if params.max_tokens is None and self._model.max_context < self._model.full_context:
+        if asked is None and self._model.max_context < self._model.full_context:
             cache_limit = self._model.cache_limit
         constraint = self._constraint(conventions.grammar or grammar_of(params), params, sampling)
         return [

@@ -27,6 +27,7 @@ class TurnPart(NamedTuple):
     num_reasoning_tokens: int  # among this part's tokens
     reasoning: str  # as in the part's text, a line break separates two items
     is_cut_off: bool  # the answer has ended inside a tool call
+    stop_string: str | None  # that has ended the answer
 
 
 def parts_in(piece: object) -> Iterator[Part]:
@@ -119,7 +120,9 @@ class TurnReader:
         ends_in_call = part.finish_reason == "length" and self._last_kind == "call"
         is_cut_off = self._parser.is_cut_off or ends_in_call
         reasoning = self._text_of("reasoning", deltas)
-        return TurnPart(part, deltas, num_reasoning_tokens, reasoning, is_cut_off)
+        return TurnPart(
+            part, deltas, num_reasoning_tokens, reasoning, is_cut_off, self._stops.found
+        )
 
     @staticmethod
     def is_last(piece: TurnPart) -> bool:
@@ -133,6 +136,7 @@ class TurnReader:
             sum(piece.num_reasoning_tokens for piece in pieces),
             "".join(piece.reasoning for piece in pieces),
             pieces[-1].is_cut_off,
+            pieces[-1].stop_string,
         )
 
     def _has_stopped(self) -> bool:

@@ -15,6 +15,8 @@ from starlette.routing import compile_path
 
 from lockstep.base.checks import shown
 from lockstep.server import status, tokenizing
+from lockstep.server.anthropic import routes as anthropic
+from lockstep.server.anthropic.errors import write_error as write_anthropic_error
 from lockstep.server.errors import ApiError
 from lockstep.server.gate import Gate
 from lockstep.server.megatron import routes as megatron
@@ -31,6 +33,7 @@ from lockstep.server.wire import ErrorWriter
 _GROUPS = {
     "OpenAI": openai.ROUTES,
     "Responses": responses.ROUTES,
+    "Anthropic": anthropic.ROUTES,
     "TGI": tgi.ROUTES,
     "Megatron": megatron.ROUTES,
     "Tokenizer": tokenizing.ROUTES,
@@ -89,6 +92,8 @@ def _endpoint(route: Route) -> Callable[[Request], Awaitable[Response]]:
 def _error_writer_for(method: str, path: str) -> ErrorWriter:
     if method == "PUT" and not path.startswith("/v1/"):
         return megatron.write_error
+    if path.startswith("/v1/messages"):
+        return write_anthropic_error
     is_openai = path.startswith("/v1/") or path in ("/detokenize", "/tokenizer_info")
     return write_openai_error if is_openai else write_tgi_error
 

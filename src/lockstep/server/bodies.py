@@ -2,15 +2,15 @@
 
 import asyncio
 import codecs
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, Self, TypeVar
 
 import msgspec
 from pydantic import BaseModel, ConfigDict, ValidationError
 from starlette.requests import Request
 
-from lockstep.base.checks import shown
-from lockstep.base.errors import one_line
+from lockstep.base.checks import Checker, shown
+from lockstep.base.errors import RequestError, one_line
 from lockstep.server import memory
 from lockstep.server.errors import ApiError, invalid
 
@@ -22,6 +22,8 @@ Shape = TypeVar("Shape")
 MAX_VALUES = 1_000_000
 # A body's memory is reserved from the start, so it must not trickle in for ever.
 _MIN_BYTES_PER_SECOND = 16 << 10
+
+_check = Checker(RequestError)
 
 
 class Body(BaseModel):
@@ -49,6 +51,14 @@ def refuse_unsupported(values: Json, unsupported: Unsupported) -> None:
     for name, harmless in unsupported.items():
         if values.get(name) is not None and values[name] not in harmless:
             raise invalid(f"`{name}` is not supported by Lockstep; leave it out", name)
+
+
+def objects_in(name: str, given: object) -> Iterator[tuple[str, Json]]:
+    """Yields each object of a list, after its name for errors."""
+    for index, value in enumerate(_check.items(name, given)):
+        if not isinstance(value, dict):
+            raise _check.refuse(f"{name}[{index}]", "an object", value)
+        yield f"{name}[{index}]", value
 
 
 async def read_body(request: Request, share: memory.Share, limit: int, flag: str) -> bytearray:

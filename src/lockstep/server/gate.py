@@ -1,12 +1,12 @@
 """The middleware of every request: access, errors, the common headers and the log."""
 
-import hmac
 import logging
 from collections.abc import Callable
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from lockstep.server.callers import header_with_key
 from lockstep.server.errors import ApiError
 from lockstep.server.exchange import Exchange
 from lockstep.server.origins import check_origin
@@ -68,14 +68,11 @@ class Gate:
         if (key := settings.api_key) is None:
             check_origin(request, settings.cors_allow_origin)
             return
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(
-            given.strip().encode(), key.encode()
-        ):
+        if header_with_key(request.headers, key) is None:
             raise ApiError(
                 401,
                 "invalid_api_key",
-                "this server needs its API key, as the header Authorization: Bearer KEY",
+                "this server needs its API key, as Authorization: Bearer KEY or X-API-Key: KEY",
                 headers={"www-authenticate": "Bearer"},
             )
 

@@ -12,7 +12,7 @@ _SECRET = re.compile(
 # In these, any key is the user's own, and the answer may depend on it.
 CONTENT = {"messages", "input", "prompt", "prompts", "metadata", "chat_template_kwargs"}
 CONTENT |= {"response_format", "text", "structured_outputs", "guided_json", "json_schema"}
-CONTENT |= {"grammar", "function", "custom"}
+CONTENT |= {"grammar", "function", "custom", "system", "input_schema", "output_config"}
 
 
 def without_ids(text: str) -> str:

@@ -20,6 +20,7 @@ from lockstep.server.metrics import Metrics
 from lockstep.server.openai.responses.store import Store
 from lockstep.server.recording.recorder import Recorder
 from lockstep.server.settings import ServerSettings
+from lockstep.text.conversation import Conversation
 
 Result = TypeVar("Result")
 
@@ -94,6 +95,10 @@ class Service:
         """Tokenises a text, which need not fit the context."""
         self.check_text_length(text)
         return self.model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def prompt_of(self, conversation: Conversation) -> list[int]:
+        """Returns the prompt's token ids, which need not fit the context."""
+        return self.model.chat_template.prompt(conversation, self.check_text_length).ids
 
     def check_input_length(self, prompt: Sequence[int]) -> None:
         if (limit := self.settings.max_input_tokens) is not None and len(prompt) > limit:

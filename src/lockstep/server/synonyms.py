@@ -49,7 +49,7 @@ OPTIONS = Synonyms(
         ("include details logprobs", "logprobs details return_logprob output_scores"),
         ("structured_outputs", "grammar ebnf regex guided_decoding"),
         (
-            "response_format text.format json_schema grammar",
+            "response_format text.format output_config.format json_schema grammar",
             "response_format json_schema format schema response_schema response_mime_type "
             "output_format guided_json structured_outputs",
         ),

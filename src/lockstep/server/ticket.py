@@ -2,9 +2,10 @@
 
 import datetime
 import json
+import logging
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from lockstep.api.answers import Piece, Reader
@@ -18,8 +19,10 @@ from lockstep.server.run import Run
 from lockstep.server.service import Service
 
 MAX_SALT_CHARS = 1024
+_MAX_LOGGED_TYPES = 20
 
 _check = Checker(RequestError)
+_log = logging.getLogger("lockstep.server")
 
 
 class Ticket:
@@ -42,6 +45,12 @@ class Ticket:
     def check_fields(self, fields: Fields, values: Mapping[str, Any]) -> None:
         """Refuses misnamed fields. It walks the whole body, so call it on a helper thread."""
         self.service.field_checker.check(fields, values)
+
+    def log_left_out(self, tool_types: Collection[str]) -> None:
+        if tool_types:
+            message = "%s built-in tools are never run, and were left out of the prompt: %s"
+            names = map(shown, sorted(tool_types)[:_MAX_LOGGED_TYPES])
+            _log.warning(message, self.id, ", ".join(names))
 
     def cache_salt(self, in_body: object) -> bytes:
         """Returns the prefix cache's salt, made from the caller and the body's `cache_salt`."""

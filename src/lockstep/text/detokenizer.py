@@ -46,20 +46,24 @@ class StopFinder:
     """Finds stop strings in streamed text, and holds back what may be the start of one."""
 
     def __init__(self, stop_strings: Sequence[str], keep_stop_string: bool) -> None:
-        self.has_stopped = False
+        self.found: str | None = None
         self._stop_strings = stop_strings
         self._keep_stop_string = keep_stop_string
         self._held = ""
         # Where in the held text each stop string may have begun. None of them ever moves back.
         self._starts = [0] * len(stop_strings)
 
+    @property
+    def has_stopped(self) -> bool:
+        return self.found is not None
+
     def add(self, text: str, *, may_stop: bool = True) -> str:
         if not self._stop_strings:
             return text
         text = self._held + text
         if may_stop and (match := self._find_stop(text)):
-            self.has_stopped, self._held = True, ""
             end, start = match
+            self.found, self._held = text[start:end], ""
             return text[: end if self._keep_stop_string else start]
         starts = [
             start_of_prefix(text, *x) for x in zip(self._stop_strings, self._starts, strict=True)

@@ -6,7 +6,7 @@ import itertools
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any, ClassVar, Generic, cast
+from typing import Any, ClassVar, Generic, Protocol, cast
 
 from starlette.responses import Response
 from typing_extensions import TypeVar
@@ -147,7 +147,21 @@ class Answer(ABC, Generic[Piece]):
         )
 
 
-async def respond(exchange: Exchange, prepare: Callable[[], Answer[Any]]) -> Response:
+class Prepared(Protocol):
+    """What `respond` needs of an `Answer`, or of another dialect's."""
+
+    PATH: ClassVar[str]
+    readers: Sequence[Reader[Any]]
+    is_streamed: bool
+
+    def whole(self, pieces: list[Any]) -> Response: ...
+
+    def transcribe(self, pieces: list[Any]) -> bytes: ...
+
+    def stream(self, run: Run[Any]) -> AsyncIterator[bytes]: ...
+
+
+async def respond(exchange: Exchange, prepare: Callable[[], Prepared]) -> Response:
     exchange.take_place()
     answer = await exchange.offload(prepare)
     exchange.record(Transcript(answer.PATH, answer.readers, answer.transcribe))

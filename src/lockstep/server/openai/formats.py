@@ -49,9 +49,8 @@ def format_in(text: object) -> Json | None:
     return _fields("text", text, ["format", "verbosity"]).get("format")
 
 
-def read_text_format(format: object) -> Grammar | None:
-    """Returns the grammar that `text.format` of the Responses API asks for."""
-    name = "text.format"
+def read_text_format(format: object, name: str = "text.format") -> Grammar | None:
+    """Returns the grammar that a format of the Responses or the Messages API asks for."""
     kind = _type_of(name, format, ["text", "json_object", "json_schema"])
     if kind == "json_schema":
         return _labelled_schema(name, format, "type")

@@ -11,6 +11,7 @@ import msgspec
 from lockstep.api.answers import Piece, Reader
 from lockstep.api.params import MAX_SEED
 from lockstep.base.checks import shown
+from lockstep.server.anthropic.answering import as_if_uncached
 from lockstep.server.bodies import Json
 from lockstep.server.errors import ApiError
 from lockstep.server.fields import Fields
@@ -99,7 +100,9 @@ async def _answer_again(
     actual = {key: msgspec.json.decode(value) for key, value in answer.items()}
     if "date" not in logged.answer:  # the format does not require it
         actual.pop("date", None)
-    if (field := first_difference(logged.answer, actual)) is not None:
+    if (
+        field := first_difference(as_if_uncached(logged.answer), as_if_uncached(actual))
+    ) is not None:
         values = f"the log has {shown(field.logged)}, and the model gives {shown(field.actual)}"
         return found("differs", f"{field.path!r:.200}: {values}", field=field)
     return found("confirmed", num_tokens=num_tokens)

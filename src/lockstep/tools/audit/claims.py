@@ -5,6 +5,7 @@ part that has the wrong shape counts here as missing.
 """
 
 import itertools
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ class Claim:
     # By the kind of `Delta`, in the order in which a model writes them. Calls give only arguments.
     texts: dict[str, str]
     is_partial: bool = False  # the answer would have gone on
+    is_verbatim: bool = True  # or else the texts serve only as a draft
 
     def guess(self, model: Model) -> list[int]:
         """Returns draft tokens: the logged ids, or else the text's, which are only a guess."""
@@ -36,9 +38,15 @@ def read_claims(logged: Logged) -> list[Claim]:
     recorded, answer = logged.origin.token_ids or [], logged.answer
     if answer is None:
         return [Claim(ids, {}, is_partial=True) for ids in recorded]
-    choices = [answer] if "output" in answer else _objects(answer, "choices")
+    # Anthropic's messages hold calls as parsed JSON, and leave out blank text.
+    is_message = answer.get("type") == "message"
+    choices = [answer] if is_message or "output" in answer else _objects(answer, "choices")
     return [
-        Claim(recorded[index] if index < len(recorded) else _ids(choice), _texts(choice))
+        Claim(
+            recorded[index] if index < len(recorded) else _ids(choice),
+            _texts(choice),
+            is_verbatim=not is_message,
+        )
         for index, choice in enumerate(choices)
     ]
 
@@ -56,7 +64,7 @@ def _texts(choice: Json) -> dict[str, str]:
 
 
 def _pieces(choice: Json) -> Iterator[tuple[str, Any]]:
-    """Yields each kind and text in a completion's choice, a chat's choice, or a response."""
+    """Yields each kind and text in a completion's choice, a chat's, a response or a message."""
     yield "text", choice.get("text")
     for message in _objects(choice, "message"):
         yield "reasoning", message.get("reasoning_content")
@@ -68,6 +76,11 @@ def _pieces(choice: Json) -> Iterator[tuple[str, Any]]:
         yield "call", item.get("arguments") or item.get("input")
         for part in _objects(item, "content"):
             yield "reasoning" if item.get("type") == "reasoning" else "text", part.get("text")
+    for block in _objects(choice, "content"):
+        yield "reasoning", block.get("thinking")
+        yield "text", block.get("text")
+        if "input" in block:
+            yield "call", json.dumps(block["input"], ensure_ascii=False)
 
 
 def _objects(parent: Json, key: str) -> list[Json]:

@@ -38,7 +38,11 @@ class Logged(msgspec.Struct):
         """Returns the answer's body, even under an error's status, which a reader may ignore."""
         if self.response is None or (body := self.response.body) is None:
             return None
-        is_answer = self.response.status_code == 200 or "choices" in body or "output" in body
+        is_answer = self.response.status_code == 200 or body.keys() & {
+            "choices",
+            "output",
+            "content",
+        }
         return body if is_answer else None
 
     @property

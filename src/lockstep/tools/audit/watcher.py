@@ -56,7 +56,7 @@ class Watcher(Generic[Piece]):
         logged, index = self._claim.token_ids, len(self.token_ids) - 1
         if logged is None:
             for kind, text in _texts_in(piece):
-                if not self._is_over:
+                if self._claim.is_verbatim and not self._is_over:
                     self._check_text(kind, text)
         elif index < len(logged):
             if logged[index] != self.token_ids[index]:
@@ -97,10 +97,10 @@ class Watcher(Generic[Piece]):
         if logged is not None:
             if index < len(logged):
                 self._diverge(index, self._token(logged[index]))
-            return
-        for kind, text in self._claim.texts.items():
-            if not self._is_over and (rest := self._rest_of(text, self._num_chars[kind])):
-                self._diverge(index, rest)
+        elif self._claim.is_verbatim:
+            for kind, text in self._claim.texts.items():
+                if not self._is_over and (rest := self._rest_of(text, self._num_chars[kind])):
+                    self._diverge(index, rest)
 
     def _diverge(self, index: int, logged: Token | None) -> None:
         actual = self._token(self.token_ids[index]) if index < len(self.token_ids) else None

@@ -17,6 +17,9 @@ from lockstep.base.errors import LockstepError
 from lockstep.engine.limits import MAX_RUNNING
 from lockstep.loading.starting import Started
 from lockstep.runtime.workers.starting import start_in_worker
+from lockstep.server.anthropic import routes as anthropic
+from lockstep.server.anthropic.answering import as_if_uncached
+from lockstep.server.anthropic.errors import error_body as anthropic_error_body
 from lockstep.server.bodies import Json
 from lockstep.server.errors import ApiError, invalid
 from lockstep.server.exchange import Exchange
@@ -32,7 +35,8 @@ from lockstep.tools.batch.records import Origin, Record, Reply
 # The engine is given twice the answers that it can run, so a place that falls free is filled.
 MAX_QUEUED = 2 * MAX_RUNNING
 _POLL_SECONDS = 0.05
-_HANDLERS = {x.path: x.handler for x in [*openai.ROUTES, *responses.ROUTES] if x.path in URLS}
+_ROUTES = [*openai.ROUTES, *responses.ROUTES, *anthropic.ROUTES]
+_HANDLERS = {x.path: x.handler for x in _ROUTES if x.path in URLS}
 
 _log = logging.getLogger("lockstep")
 
@@ -81,7 +85,8 @@ class Answerer:
         try:
             status, body, problem = 200, _repeatable(await self.ask(exchange), exchange.id), None
         except ApiError as error:
-            status, body, problem = error.status, error_body(error), Problem.of(error, line.number)
+            write = anthropic_error_body if line.url == "/v1/messages" else error_body
+            status, body, problem = error.status, write(error), Problem.of(error, line.number)
         return Reply(status, exchange.id, msgspec.Raw(encode(body))), problem
 
 
@@ -113,6 +118,8 @@ def _repeatable(answer: dict[str, msgspec.Raw], request_id: str) -> Json:
     body: Json = {
         key: x if key == "choices" else msgspec.json.decode(x) for key, x in answer.items()
     }
+    if body.get("type") == "message":
+        return as_if_uncached(body)
     if body["object"] != "response":
         body["created"] = body["usage"]["prompt_tokens_details"]["cached_tokens"] = 0
         return body

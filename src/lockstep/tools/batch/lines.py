@@ -12,7 +12,7 @@ from lockstep.base.errors import LockstepError, one_line
 from lockstep.server.errors import ApiError
 from lockstep.tools.batch.input import Input
 
-URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
 
 
 class Problem(msgspec.Struct):

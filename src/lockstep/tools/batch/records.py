@@ -11,7 +11,10 @@ from lockstep.tools.batch.lines import Problem
 VERSION = 1
 
 # Inside a string of JSON, these quotes would be escaped.
-_CUT_SHORT = re.compile(rb'"finish_reason":"length"|"reason":"max_output_tokens"')
+_CUT_SHORT = re.compile(
+    rb'"finish_reason":"length"|"reason":"max_output_tokens"'
+    rb'|"stop_reason":"(max_tokens|model_context_window_exceeded)"'
+)
 
 
 class Origin(msgspec.Struct, kw_only=True):

@@ -1,6 +1,5 @@
 """From a request's body, and the stored items that it refers to, to a conversation."""
 
-import logging
 from dataclasses import replace
 from typing import get_args
 
@@ -75,12 +74,10 @@ _FIELDS = Fields(
         ),
     },
 )
-_MAX_LOGGED_TYPES = 20
 # OpenAI's limits.
 _MAX_METADATA_PAIRS, _MAX_KEY_CHARS, _MAX_VALUE_CHARS = 16, 64, 512
 
 _check = Checker(RequestError)
-_log = logging.getLogger("lockstep.server")
 
 
 class ResponseRequest:
@@ -109,11 +106,7 @@ class ResponseRequest:
         self._has_references = any(item["type"] == "item_reference" for item in self.items)
 
         self.toolbox = Toolbox(body.tools)
-        if left_out := self.toolbox.left_out:
-            message = "%s built-in tools are never run, and were left out of the prompt: %s"
-            _log.warning(
-                message, exchange.id, ", ".join(map(shown, sorted(left_out)[:_MAX_LOGGED_TYPES]))
-            )
+        exchange.log_left_out(self.toolbox.left_out)
         format = format_in(values.get("text"))
         grammars = [read_text_format(format), read_grammar(values)]
         self.format = _as_shown(format or {"type": "text"})
@@ -152,15 +145,10 @@ class ResponseRequest:
             return body
         return body | {"input": [*self.earlier_items, *self.items], "previous_response_id": None}
 
-    def prompt_of(self, conversation: Conversation) -> list[int]:
-        """Returns the prompt's token ids, which need not fit the context."""
-        template = self._service.model.chat_template
-        return template.prompt(conversation, self._service.check_text_length)[0]
-
     def _leaves_room(self, messages: list[Json]) -> bool:
         context = self._service.model.full_context
         try:
-            prompt = self.prompt_of(replace(self._conversation, messages=messages))
+            prompt = self._service.prompt_of(replace(self._conversation, messages=messages))
             self._service.check_input_length(prompt)
         except ContextError:
             return False

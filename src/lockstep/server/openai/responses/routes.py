@@ -39,7 +39,7 @@ async def create_response(exchange: Exchange) -> Response:
 
 async def count_input_tokens(exchange: Exchange) -> Response:
     request = await read_request(exchange, await exchange.json())
-    prompt = await exchange.offload(lambda: request.prompt_of(request.conversation()))
+    prompt = await exchange.offload(lambda: exchange.service.prompt_of(request.conversation()))
     return json_response(InputTokens(object="response.input_tokens", input_tokens=len(prompt)))
 
 

@@ -1,12 +1,11 @@
 """Reads `tools` and `tool_choice`. To a model, a tool in a namespace is one with a longer name."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import cast, get_args
 
 from lockstep.base.checks import Checker, shown
 from lockstep.base.errors import RequestError
-from lockstep.server.bodies import Json
+from lockstep.server.bodies import Json, objects_in
 from lockstep.server.errors import invalid
 from lockstep.server.openai.common import ToolMode, optional_text
 from lockstep.server.openai.formats import read_tool_grammar
@@ -29,7 +28,7 @@ class Toolbox:
         self.declared: list[Json] = []  # the same tools, as a response shows them
         self.left_out: set[str] = set()  # the types of built-in tools, which are never run
         self._calls: dict[str, Json] = {}
-        for name, tool in _objects("tools", [] if given is None else given):
+        for name, tool in objects_in("tools", [] if given is None else given):
             kind = _check.text(f"{name}.type", tool.get("type"))
             if kind in _OWN_TYPES:
                 self.declared.append(self._add(name, tool, None))
@@ -53,7 +52,7 @@ class Toolbox:
         mode = _check.choice("tool_choice.mode", choice.get("mode"), ("auto", "required"))
         names = {
             name: None
-            for place, tool in _objects("tool_choice.tools", choice.get("tools"))
+            for place, tool in objects_in("tool_choice.tools", choice.get("tools"))
             if _check.text(f"{place}.type", tool.get("type")) not in self.left_out
             for name in self._chosen(place, tool)
         }
@@ -76,7 +75,9 @@ class Toolbox:
     def _add_namespace(self, place: str, given: Json) -> Json:
         namespace, first = _check.text(f"{place}.name", given.get("name")), len(self.tools)
         description = optional_text(place, given, "description") or ""
-        members = [self._add(*x, namespace) for x in _objects(f"{place}.tools", given.get("tools"))]
+        members = [
+            self._add(*x, namespace) for x in objects_in(f"{place}.tools", given.get("tools"))
+        ]
         if description and members:  # once, since it may be long and the tools many
             own = self.tools[first].description or ""
             both = f"{own}\n\nAbout all {full_name(namespace, '*')} tools: {description}"
@@ -119,10 +120,3 @@ class Toolbox:
         call = {"type": "custom_tool_call" if tool.is_custom else "function_call", "name": name}
         self._calls[tool.name] = call | ({"namespace": namespace} if namespace else {})
         return declared
-
-
-def _objects(name: str, given: object) -> Iterator[tuple[str, Json]]:
-    for index, value in enumerate(_check.items(name, given)):
-        if not isinstance(value, dict):
-            raise _check.refuse(f"{name}[{index}]", "an object", value)
-        yield f"{name}[{index}]", value

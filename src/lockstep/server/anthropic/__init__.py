@@ -1,0 +1,1 @@
+"""Anthropic's Messages API: content blocks to a conversation, and an answer to events."""
