@@ -6,8 +6,10 @@ import anthropic
 import pydantic
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
+from anthropic.types.beta.message_create_params import MessageCreateParamsBase
 
 from lockstep.server import run
+from lockstep.server.anthropic.schemas import MessagesBody
 from support import tiny
 from support.auditing import audit, batch, verdicts
 from support.batches import CHAT, line, read, write
@@ -112,7 +114,8 @@ def test_a_tool_loop_with_thinking(served, client):
     assert first._request_id == first.id.removeprefix("msg_")
 
     one, other = [{"type": "tool_result", "tool_use_id": x.id} for x in first.content[2:]]
-    results = user(other | {"content": [text("Lost")], "is_error": True}, one | {"content": "Wet"})
+    one["content"] = [text("Wet"), {"type": "tool_reference", "tool_name": "weather"}]
+    results = user(other | {"content": "Lost", "is_error": True}, one)
     history = [*HELLO, {"role": "assistant", "content": first.content}, results]
     served.says(*script(text="Cold."))
     second = ask(client, tools=[WEATHER], messages=history)
@@ -120,7 +123,7 @@ def test_a_tool_loop_with_thinking(served, client):
     history[1]["content"] = first.to_dict()["content"]
     prompt = prompt_of(served, messages=history)
     assert "<think>Ask.</think>Wait.<tool_call>" in prompt
-    assert prompt.index(">Wet<") < prompt.index(">Error: Lost<")
+    assert prompt.index(">Wet\nYou can now call weather.<") < prompt.index(">Error: Lost<")
 
 
 def test_events_have_the_sdks_types_in_anthropics_order(served):
@@ -271,6 +274,13 @@ def test_claude_codes_request_passes_and_its_billing_header_keeps_the_cache(serv
     assert prompt_of(served, system=f"{header}Be.") == prompt_of(served, system="Be.")
 
 
+def test_none_of_anthropics_other_fields_is_taken_for_a_typo(served):
+    others = MessageCreateParamsBase.__annotations__.keys() - MessagesBody.model_fields.keys()
+    fields = dict.fromkeys(others - {"thread", "compaction"}, "a")
+    assert "speed" in fields
+    assert prompt_of(served, **fields) == prompt_of(served)
+
+
 def test_max_tokens_is_lowered_to_fit_but_a_prompt_is_too_long(served, client):
     context, options = served.model.full_context, {"model": "served/name"}
     size = client.messages.count_tokens(**options, messages=[user(text(""))]).input_tokens
@@ -326,7 +336,7 @@ RESULT = {"type": "tool_result", "tool_use_id": "c"}
 @pytest.mark.parametrize(
     ("body", "words"),
     [
-        ({"messages": [user(IMAGE)]}, "messages[0].content[0] has the type 'image'"),
+        ({"messages": [user(IMAGE)]}, "only text (capability_rejected: image_block)"),
         ({"messages": [user({"type": "document"})]}, "'document', and Lockstep supports only text"),
         (
             {"messages": [*AFTER_CALL, user(RESULT | {"content": [IMAGE]})]},

@@ -15,12 +15,12 @@ from lockstep.server.errors import invalid
 INVALID_JSON = "invalid_json"
 # Claude Code opens its system prompt with this line. It varies, which would spoil the prefix cache.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
-_TEXT = ("text",)
 _BLOCK_TYPES = {
-    "system": _TEXT,
+    "system": ("text",),
     "user": ("text", "tool_result"),
     "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
 }
+_RESULT_TYPES = ("text", "tool_reference")
 
 _Blocks = list[tuple[str, Json]]  # each with its name for errors
 
@@ -44,7 +44,7 @@ def read_messages(system: object, given: object) -> list[Json]:
             messages.append({"role": role, "content": text})
     if not messages:
         raise _check.refuse("messages", "a list of at least one message", given)
-    blocks = _blocks("system", [] if system is None else system, _TEXT)
+    blocks = _blocks("system", [] if system is None else system, _BLOCK_TYPES["system"])
     if text := "".join(_BILLING_HEADER.sub("", _string(*block, "text")) for block in blocks):
         messages.insert(0, {"role": "system", "content": text})
     return messages
@@ -58,7 +58,9 @@ def _blocks(name: str, content: object, types: tuple[str, ...]) -> _Blocks:
     blocks = list(objects_in(name, content))
     for place, block in blocks:
         if (kind := block.get("type")) in ("image", "document"):
-            raise invalid(f"{place} has the type {shown(kind)}, and Lockstep supports only text")
+            cause = f"{place} has the type {shown(kind)}, and Lockstep supports only text"
+            # With this tag, Claude Code drops the block and goes on. Without it, it is stuck.
+            raise invalid(f"{cause} (capability_rejected: {kind}_block)")
         _check.choice(f"{place}.type", kind, types)
     return blocks
 
@@ -86,7 +88,10 @@ def _result(name: str, block: Json, call_ids: set[str]) -> Json:
     if (id := _string(name, block, "tool_use_id")) not in call_ids:
         raise invalid(f"{name} is the result of {shown(id)}, which is no earlier tool_use")
     content, is_error = block.get("content"), block.get("is_error")
-    text = _text(_blocks(f"{name}.content", [] if content is None else content, _TEXT))
+    blocks = _blocks(f"{name}.content", [] if content is None else content, _RESULT_TYPES)
+    # A search for tools needs only their names, since the prompt lists every tool.
+    found = [_string(*x, "tool_name") for x in _of_type("tool_reference", blocks)]
+    text = "\n".join(filter(None, [_text(blocks), *(f"You can now call {x}." for x in found)]))
     has_failed = is_error is not None and _check.flag(f"{name}.is_error", is_error)
     if has_failed or block.get("status") == "failed":
         text = f"Error: {text}"  # no chat template has a place for the flag
