@@ -116,7 +116,7 @@ def _banner(ready: "Ready") -> str:
     is_private = is_loopback(ready.sock.getsockname()[0])
     access = "to whoever reaches it, with no API key" if not is_private else "to this machine"
     facts = {
-        "model": settings.served_model_name + (f" at {model.commit}" if model.commit else ""),
+        "model": ", ".join(settings.served_names) + (f" at {model.commit}" if model.commit else ""),
         **ready.facts,
         "context": f"{model.max_context} tokens",
         "fingerprint": model.fingerprint,

@@ -12,7 +12,9 @@ SERVER_FLAGS = {
         str, "KEY", "Needed for all but health and /ui. Also read from LOCKSTEP_API_KEY."
     ),
     "no_api_key": Flag(bool, None, "Serve other machines even though there is no key."),
-    "served_model_name": Flag(str, "NAME", "What clients call the model. Default: MODEL."),
+    "served_model_name": Flag(
+        list[str], "NAME", "What clients call the model. May be repeated. Default: MODEL."
+    ),
     "cors_allow_origin": Flag(list[str], "ORIGIN", "Let pages from there call. May be repeated."),
     "log_prompts": Flag(bool, None, "Log the body of each request."),
     "record": Flag(str, "DIR", "Keep requests and answers there, for `lockstep audit`."),

@@ -37,7 +37,8 @@ _check = Checker(OptionError)
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
-    served_model_name: str
+    served_model_name: str  # answers and records have this one
+    served_model_aliases: tuple[str, ...] = ()  # requests may give these too
     host: str = "127.0.0.1"
     port: int = 8000
     stream_bind: str | None = None
@@ -75,6 +76,9 @@ class ServerSettings:
         known = [field.name for field in fields(cls)]
         for name in arguments:
             _check.choice("a server option", name, known)
+        if isinstance(names := arguments.get("served_model_name"), list | tuple) and names:
+            first, *others = dict.fromkeys(_parse("served_model_name", x) for x in names)
+            arguments = {**arguments, "served_model_name": first, "served_model_aliases": others}
         values = {name: _parse(name, x) for name, x in arguments.items() if x is not None}
         if "max_body_size" in values:
             values.setdefault("max_tokenize_size", values["max_body_size"])
@@ -88,6 +92,10 @@ class ServerSettings:
                 "--stream-bind; give only one"
             )
         return cls(**values)
+
+    @property
+    def served_names(self) -> tuple[str, ...]:
+        return self.served_model_name, *self.served_model_aliases
 
     def pick_seed(self, given: int | None) -> int:
         """Returns the request's own seed, or else the server's default, or else a random one."""
@@ -116,6 +124,8 @@ def _parse(name: str, value: Any) -> Any:
             lists = _check.items(name, [value] if isinstance(value, str) else value)
             origins = (origin for x in lists for origin in _check.text(name, x).split(","))
             return tuple(origin.strip().rstrip("/") for origin in origins)
+        case "served_model_aliases":
+            return tuple(_check.items(name, value))
         case "store" | "record" if isinstance(value, os.PathLike):
             return os.fspath(value)
         case "log_prompts" | "no_api_key":

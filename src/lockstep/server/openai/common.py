@@ -75,10 +75,11 @@ def write_error(error: ApiError) -> Response:
 
 
 def check_model(service: Service, name: str | None) -> None:
-    served = service.settings.served_model_name
+    names = service.settings.served_names
     # A script stands in for whichever model its client names.
-    if name != served and name not in _PLACEHOLDER_NAMES and not service.model.is_scripted:
-        message = f"this server has the model {served!r} and no adapters, so not {shown(name)}"
+    if name not in (*names, *_PLACEHOLDER_NAMES) and not service.model.is_scripted:
+        served = " or ".join(map(repr, names))
+        message = f"this server has the model {served} and no adapters, so not {shown(name)}"
         raise ApiError(404, "model_not_found", message, param="model")
 
 

@@ -35,17 +35,20 @@ async def chat_completions(exchange: Exchange) -> Response:
 
 
 async def list_models(exchange: Exchange) -> Response:
-    return json_response(ModelList(object="list", data=[_card(exchange.service)]))
+    cards = [_card(exchange.service, name) for name in exchange.service.settings.served_names]
+    return json_response(ModelList(object="list", data=cards))
 
 
 async def retrieve_model(exchange: Exchange) -> Response:
-    check_model(exchange.service, exchange.request.path_params["name"])
-    return json_response(_card(exchange.service))
+    service, name = exchange.service, exchange.request.path_params["name"]
+    check_model(service, name)
+    names = service.settings.served_names
+    return json_response(_card(service, name if name in names else names[0]))
 
 
-def _card(service: Service) -> ModelCard:
+def _card(service: Service, name: str) -> ModelCard:
     return ModelCard(
-        id=service.settings.served_model_name,
+        id=name,
         object="model",
         created=service.started_at,
         owned_by="lockstep",
