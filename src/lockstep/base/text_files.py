@@ -2,8 +2,10 @@
 
 import io
 import json
+from pathlib import Path
 
 from lockstep.base.errors import LockstepError
+from lockstep.base.sizes import format_size
 
 
 def open_text(file: io.BufferedReader, *, newline: str | None = None) -> io.TextIOWrapper:
@@ -16,6 +18,17 @@ def decode_text(data: bytes, name: object, error: type[LockstepError]) -> str:
         return open_text(io.BufferedReader(io.BytesIO(data))).read()
     except UnicodeDecodeError as cause:
         raise error(not_text(name, cause)) from None
+
+
+def read_text_file(path: Path, max_bytes: int, error: type[LockstepError]) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(max_bytes + 1)
+    except OSError as cause:
+        raise error(f"cannot read {path}: {cause.strerror}") from None
+    if len(data) > max_bytes:
+        raise error(f"{path} is larger than {format_size(max_bytes)}")
+    return decode_text(data, path, error)
 
 
 def not_text(name: object, cause: UnicodeDecodeError) -> str:

@@ -128,12 +128,17 @@ def _parameter(name: str, flag: Flag, panel: str) -> inspect.Parameter:
 def sampling_params(flags: dict[str, Any], **more: Any) -> "SamplingParams":
     from lockstep import SamplingParams
 
+    return SamplingParams(**sampling_arguments(flags), **more)
+
+
+def sampling_arguments(flags: dict[str, Any]) -> dict[str, Any]:
+    if "logit_bias" not in flags:
+        return flags
     logit_bias = {}
-    for entry in flags.get("logit_bias", []):
+    for entry in flags["logit_bias"]:
         token_id, _, bias = entry.partition("=")
         try:
             logit_bias[int(token_id)] = float(bias)
         except ValueError:
             raise RequestError(f"--logit-bias must look like 42=-1.5, not {shown(entry)}") from None
-    arguments: dict[str, Any] = {**flags, **more, "logit_bias": logit_bias}
-    return SamplingParams(**arguments)
+    return flags | {"logit_bias": logit_bias}

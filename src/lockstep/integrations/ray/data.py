@@ -122,6 +122,6 @@ def _blocks(lines: Iterator[Line]) -> Iterator[Any]:
 
 
 def _table(**columns: list[Any]) -> Any:
-    import pyarrow  # type: ignore[import-untyped]
+    import pyarrow
 
     return pyarrow.table({k: pyarrow.array(x, pyarrow.large_binary()) for k, x in columns.items()})

@@ -19,10 +19,10 @@ from lockstep.base.text_files import not_text, open_text
 
 # How other kinds of file begin, in any encoding.
 _OTHER_KINDS = {
-    rb"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d|PK\x03\x04": "is compressed; unpack it first",
-    rb"PAR1": "is a Parquet file; write one JSON object on each line",
+    rb"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d": "is compressed; unpack it first",
+    rb"PK\x03\x04|\xd0\xcf\x11\xe0": "is compressed or a spreadsheet; unpack it, or save it as CSV",
     rb"[\xef\xbb\xbf\xfe\xff\0\s]*\[[\0\s]*{": (
-        "is a JSON array; `jq -c '.[]'` puts each request on a line"
+        "is a JSON array; `jq -c '.[]'` puts each item on a line"
     ),
 }
 _CHUNK_BYTES = 1 << 20
@@ -40,14 +40,20 @@ class Input:
     """An input file, up to the length that it had on opening. Others may append to it."""
 
     def __init__(self, path: Path, file: BinaryIO) -> None:
-        self.path = path
+        self.path, self.file = path, file
         self._descriptor = file.fileno()
+        self.start = os.pread(self._descriptor, 64, 0)
+        self.is_parquet = self.start.startswith(b"PAR1")
         self._size = os.fstat(self._descriptor).st_size
         self._checksums = array("Q")  # of each chunk, from its first reading
 
+    def open_text(self, newline: str = "") -> io.TextIOWrapper:
+        """Reads from the start, and keeps line ends as they are."""
+        return open_text(io.BufferedReader(_Chunks(self._chunks())), newline=newline)
+
     def texts(self, max_bytes: int) -> Iterator[Text]:
         """Yields the lines that are not blank, or raises LockstepError if the file has changed."""
-        file = open_text(io.BufferedReader(_Chunks(self._chunks())), newline="\n")
+        file = self.open_text("\n")
         # Bad bytes stay bad, so that only their own line fails.
         errors = "surrogateescape" if file.encoding.startswith("utf-8") else "surrogatepass"
         file.reconfigure(errors=errors)
@@ -103,8 +109,8 @@ def open_input(path: Path) -> Iterator[Input]:
             pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(pipe, file)
             file.seek(0)
-        start = file.read(64)
+        opened = Input(path, file)
         for pattern, cause in _OTHER_KINDS.items():
-            if re.match(pattern, start):
+            if re.match(pattern, opened.start):
                 raise LockstepError(f"{path} {cause}")
-        yield Input(path, file)
+        yield opened

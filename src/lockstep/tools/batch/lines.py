@@ -12,7 +12,8 @@ from lockstep.base.errors import LockstepError, one_line
 from lockstep.server.errors import ApiError
 from lockstep.tools.batch.input import Input
 
-URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+CHAT_URL = "/v1/chat/completions"
+URLS = (CHAT_URL, "/v1/completions", "/v1/responses", "/v1/messages")
 
 
 class Problem(msgspec.Struct):
@@ -45,17 +46,21 @@ def count_lines(file: Input, max_bytes: int) -> int:
 def read_lines(file: Input, max_bytes: int) -> Iterator[Line]:
     with contextlib.closing(_CustomIds()) as custom_ids:
         for index, (number, text, is_ended) in enumerate(file.texts(max_bytes)):
-            # Outputs that are resumed hold this id, so the way to make it must never change.
-            digest = hashlib.sha256(b"%d %b" % (index, text or b"")).hexdigest()
-            line = Line(number, f"batch_req_{digest[:32]}", is_ended=is_ended)
+            line = Line(number, record_id(index, text or b""), is_ended=is_ended)
             try:
-                _fill(line, _fields(text, max_bytes), custom_ids)
+                _fill(line, read_fields(text, max_bytes), custom_ids)
             except ApiError as error:
                 line.problem = Problem.of(error, number)
             yield line
 
 
-def _fields(text: bytes | None, max_bytes: int) -> dict[str, msgspec.Raw]:
+def record_id(index: int, text: bytes) -> str:
+    """Outputs that are resumed hold this id, so the way to make it must never change."""
+    digest = hashlib.sha256(b"%d %b" % (index, text)).hexdigest()
+    return f"batch_req_{digest[:32]}"
+
+
+def read_fields(text: bytes | None, max_bytes: int) -> dict[str, msgspec.Raw]:
     if text is None:
         message = f"the line has more than {max_bytes} bytes (--max-body-size)"
         raise ApiError(413, "too_large", message)

@@ -28,7 +28,7 @@ class Output:
     """An output file that may already hold records. Nothing in it changes before `begin`."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self._file, self._path = file, Path(file.name)
+        self._file, self.path = file, Path(file.name)
         self._size = os.fstat(file.fileno()).st_size
         self.origin: Origin | None = None
         self.num_records = self.num_errors = self.num_cut_short = 0
@@ -41,10 +41,7 @@ class Output:
         if self._holds_only_errors():  # they must not block a corrected run
             self._kept_bytes = 0
             return lines
-        self._file.seek(0)
-        for number, whole in enumerate(self._file, 1):
-            if not (text := whole.removeprefix(codecs.BOM_UTF8).strip()):
-                continue
+        for number, whole, text in self._texts():
             line = next(lines, None)
             try:
                 record = read_record(text)
@@ -77,6 +74,10 @@ class Output:
         self._count(read_record(text))  # on a cluster, a replica may differ from the others
         self._write(text)
 
+    def records(self) -> Iterator[Record]:
+        self.check_in_place()
+        return (read_record(text) for _, _, text in self._texts())
+
     @property
     def is_worthless(self) -> bool:
         """Returns whether the file is known to hold no answer."""
@@ -86,9 +87,17 @@ class Output:
         """Raises if the file was removed or changed, which writing to it would not report."""
         own = os.fstat(self._file.fileno())
         with contextlib.suppress(FileNotFoundError):
-            if os.path.samestat(self._path.stat(), own) and own.st_size == self._size:
+            if os.path.samestat(self.path.stat(), own) and own.st_size == self._size:
                 return
-        raise LockstepError(f"{self._path} was removed or changed while it was being written")
+        raise LockstepError(f"{self.path} was removed or changed while it was being written")
+
+    def _texts(self) -> Iterator[tuple[int, bytes, bytes]]:
+        """Yields each line that is not blank: its number, all of it, and its text."""
+        self._file.seek(0, os.SEEK_END)  # which drops the buffer, since writes go past it
+        self._file.seek(0)
+        for number, whole in enumerate(self._file, 1):
+            if text := whole.removeprefix(codecs.BOM_UTF8).strip():
+                yield number, whole, text
 
     def _holds_only_errors(self) -> bool:
         self._file.seek(0)
@@ -142,8 +151,7 @@ def open_output(path: Path, source: Path) -> Iterator[Output]:
             raise LockstepError(f"{path} is the input; name another file for the output")
         if not path.is_file():
             raise LockstepError(f"the output must be a file, and {path} is not one")
-    mode = _mode_like(source, path.parent)
-    with open(path, "a+b", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+    with create_like(source, path) as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -160,8 +168,9 @@ def open_output(path: Path, source: Path) -> Iterator[Output]:
                     path.resolve().unlink()
 
 
-def _mode_like(source: Path, folder: Path) -> int:
-    """Returns a file mode no more open than the input's, since answers repeat their prompts."""
-    status, place = source.stat(), folder.stat()
+def create_like(source: Path, path: Path) -> BinaryIO:
+    """Opens to append. A new file is no more open than the input, since answers repeat prompts."""
+    status, place = source.stat(), path.parent.stat()
     group = place.st_gid if place.st_mode & stat.S_ISGID else os.getegid()
-    return 0o600 | (status.st_mode & (0o066 if status.st_gid == group else 0o006))
+    mode = 0o600 | (status.st_mode & (0o066 if status.st_gid == group else 0o006))
+    return open(path, "a+b", opener=lambda name, flags: os.open(name, flags, mode))

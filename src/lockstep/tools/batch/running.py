@@ -12,7 +12,9 @@ from lockstep.tools.batch.input import Input, open_input
 from lockstep.tools.batch.job import Answers, Job, Runner
 from lockstep.tools.batch.lines import Line, Problem, count_lines, read_lines
 from lockstep.tools.batch.ordering import in_order
-from lockstep.tools.batch.output import open_output
+from lockstep.tools.batch.output import Output, open_output
+
+_FOR_A_TABLE = "to answer a table's rows, give --prompt"
 
 
 class Summary(NamedTuple):
@@ -34,26 +36,42 @@ def run_batch(
 ) -> Summary:
     """Runs a batch. `flags` are engine options and server settings. The model is loaded last."""
     max_bytes = Job.parse(model, flags, None).settings.max_body_size
-    with contextlib.ExitStack() as stack:
-        file = stack.enter_context(open_input(source))
+    with open_input(source) as file:
+        if file.is_parquet:
+            raise LockstepError(f"{source} is a Parquet file; {_FOR_A_TABLE}")
         total = count_lines(file, max_bytes)
         _check_has_request(file, max_bytes)
-        output = stack.enter_context(open_output(target, source))
-        lines = output.skip_answered(read_lines(file, max_bytes), str(source))
-        num_earlier = output.num_records
-        job = Job.parse(model, flags, output.origin)
+        with open_output(target, source) as output:
+            lines = read_lines(file, max_bytes)
+            summary = answer_lines(model, lines, total, str(source), output, flags, run)
+            file.check_unchanged()  # a short file was read to its end long ago
+    return summary
+
+
+def answer_lines(
+    model: str,
+    lines: Iterator[Line],
+    total: int,
+    input_name: str,
+    output: Output,
+    flags: Mapping[str, Any],
+    run: Runner,
+) -> Summary:
+    lines = output.skip_answered(lines, input_name)
+    num_earlier = output.num_records
+    job = Job.parse(model, flags, output.origin)
+    with contextlib.ExitStack() as stack:
         try:
             origin, records = stack.enter_context(run(job, lines))
         except FingerprintError as error:
             if "expect_fingerprint" in flags:
                 raise
-            raise FingerprintError(f"cannot go on with {target}: {error}") from None
+            raise FingerprintError(f"cannot go on with {output.path}: {error}") from None
         output.begin(origin)
         with progress_bar("Answering", total, num_earlier) as advance:
             for record in records:
                 output.append(record)
                 advance(1)
-        file.check_unchanged()  # a short file was read to its end long ago
     counts = output.num_records, num_earlier, output.num_errors, output.num_cut_short
     return Summary(*counts, output.first_error)
 
@@ -64,5 +82,7 @@ def _check_has_request(file: Input, max_bytes: int) -> None:
         if line.problem is None:
             return
         first = first or line.problem
-    cause = "it is empty" if first is None else f"on line {first.line}, {first.message}"
+    cause = (
+        "it is empty" if first is None else f"on line {first.line}, {first.message}; {_FOR_A_TABLE}"
+    )
     raise LockstepError(f"{file.path} has no request: {cause}")
