@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from lockstep.api.async_llm import AsyncLLM
     from lockstep.api.llm import LLM
     from lockstep.api.params import SamplingParams
-    from lockstep.api.results import Beam, Completion, PromptScores
+    from lockstep.api.results import Beam, Completion, PromptScores, ToolCall
     from lockstep.server.function_server import FunctionServer
 
 __all__ = [
@@ -31,6 +31,7 @@ __all__ = [
     "PromptScores",
     "RequestError",
     "SamplingParams",
+    "ToolCall",
 ]
 
 # Imported on first use, so that a command pays only for what it needs.
@@ -41,6 +42,7 @@ _MODULES = {
     "Beam": "api.results",
     "Completion": "api.results",
     "PromptScores": "api.results",
+    "ToolCall": "api.results",
     "FunctionServer": "server.function_server",
 }
 

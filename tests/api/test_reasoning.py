@@ -40,6 +40,12 @@ def test_a_chat_gives_reasoning_apart_from_the_text(model):
     assert (raw.token_ids, raw.reasoning, "Hm." in raw.text) == (answer.token_ids, "", True)
 
 
+def test_a_grammar_applies_after_the_reasoning(model):
+    with LLM(model) as llm:
+        (answer,) = llm.chat(HELLO, SamplingParams(seed=1, regex="Hello"))
+    assert (answer.reasoning, answer.text) == ("Hm.", "Hello")
+
+
 @pytest.mark.parametrize("command", [["chat"], ["generate", "Hi", "--chat"]])
 def test_a_command_prints_reasoning_on_standard_error(model, command, monkeypatch):
     pipe = io.BufferedReader(io.BytesIO(b"Hi\n"))  # a real one can be peeked at

@@ -149,6 +149,7 @@ class ChoiceReader:
             pieces[0],
             text="".join(piece.text for piece in pieces),
             reasoning="".join(piece.reasoning for piece in pieces),
+            tool_calls=pieces[-1].tool_calls,
             token_ids=[id for piece in pieces for id in piece.token_ids],
             logprobs=[logprob for piece in pieces for logprob in piece.logprobs],
             top_logprobs=[top for piece in pieces for top in piece.top_logprobs],

@@ -10,6 +10,7 @@ from lockstep.api.base import BaseLLM, Conversations, Params, Prompt, Prompts
 from lockstep.api.call import Call
 from lockstep.api.params import SamplingParams
 from lockstep.api.results import Beam, Completion, PromptScores
+from lockstep.api.tools import Tools
 from lockstep.engine.request import Update
 from lockstep.text.conversation import Message
 
@@ -26,8 +27,15 @@ class AsyncLLM(BaseLLM):
     async def generate(self, prompts: Prompts, params: Params = None) -> list[Completion]:
         return await self._finish(lambda: self._generation(prompts, params))
 
-    async def chat(self, messages: Conversations, params: Params = None) -> list[Completion]:
-        return await self._finish(lambda: self._chatting(messages, params))
+    async def chat(
+        self,
+        messages: Conversations,
+        params: Params = None,
+        *,
+        tools: Tools = None,
+        tool_choice: str = "auto",
+    ) -> list[Completion]:
+        return await self._finish(lambda: self._chatting(messages, params, tools, tool_choice))
 
     async def stream(
         self, prompt: Prompt | Sequence[Message], params: SamplingParams | None = None

@@ -9,9 +9,10 @@ from typing import Any, Unpack
 
 from lockstep.api.answers import BeamReader, ChoiceReader, Piece, Reader, ScoreReader
 from lockstep.api.call import Call
-from lockstep.api.params import SamplingParams, date_of
-from lockstep.api.requests import RequestBuilder
+from lockstep.api.params import SamplingParams, date_of, grammar_of
+from lockstep.api.requests import Conventions, RequestBuilder
 from lockstep.api.results import Beam, Completion, PromptScores
+from lockstep.api.tools import Tools, offering
 from lockstep.api.turns import ChatChoiceReader, Turn
 from lockstep.base.checks import Checker
 from lockstep.base.errors import RequestError, naming_prompt
@@ -52,9 +53,9 @@ class BaseLLM:
         add_special_tokens = _check.flag("add_special_tokens", add_special_tokens)
         return self._model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
-    def tokenize_chat(self, messages: Sequence[Message]) -> list[int]:
+    def tokenize_chat(self, messages: Sequence[Message], *, tools: Tools = None) -> list[int]:
         """Returns the token ids of the prompt for the assistant's next turn."""
-        return Turn(self._builder, self._model, Conversation(messages)).prompt
+        return Turn(self._builder, self._model, Conversation(messages, **offering(tools))).prompt
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         ids = self._builder.token_ids("a token id", _check.items("token_ids", token_ids))
@@ -88,10 +89,13 @@ class BaseLLM:
             [prompt], self._replies if is_chat else self._continuations, params
         )
 
-    def _chatting(self, messages: Conversations, params: Params) -> Call[Completion]:
+    def _chatting(
+        self, messages: Conversations, params: Params, tools: Tools, tool_choice: str
+    ) -> Call[Completion]:
+        replies = functools.partial(self._replies, **offering(tools, tool_choice))
         items = list(_check.items("messages", messages))
         is_batch = bool(items) and isinstance(items[0], list | tuple)
-        return self._completions(items if is_batch else [items], self._replies, params)
+        return self._completions(items if is_batch else [items], replies, params)
 
     def _scoring(self, prompts: Prompts, logprobs: int) -> Call[PromptScores]:
         count = _check.integer("logprobs", logprobs, 0, self._model.vocab_size)
@@ -141,11 +145,13 @@ class BaseLLM:
         return [ChoiceReader(self._model, request, index, params) for request in requests]
 
     def _replies(
-        self, index: int, messages: Sequence[Message], params: SamplingParams
+        self, index: int, messages: Sequence[Message], params: SamplingParams, **offer: Any
     ) -> list[Reader[Completion]]:
-        turn = Turn(self._builder, self._model, Conversation(messages, date=date_of(params)))
-        params = self._builder.with_defaults(params, turn.prompt)
-        requests = self._builder.choices(turn.prompt, params)
+        asked = Conversation(messages, grammar=grammar_of(params), date=date_of(params), **offer)
+        turn = Turn(self._builder, self._model, asked)
+        conventions = Conventions(grammar=turn.grammar)
+        params = self._builder.with_defaults(params, turn.prompt, conventions)
+        requests = self._builder.choices(turn.prompt, params, conventions)
         return [ChatChoiceReader(self._model, request, index, params, turn) for request in requests]
 
     def _call(

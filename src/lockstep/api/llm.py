@@ -9,6 +9,7 @@ from lockstep.api.base import BaseLLM, Conversations, Params, Prompt, Prompts
 from lockstep.api.call import Call
 from lockstep.api.params import SamplingParams
 from lockstep.api.results import Beam, Completion, PromptScores
+from lockstep.api.tools import Tools
 from lockstep.engine.request import Update
 from lockstep.text.conversation import Message
 
@@ -26,9 +27,16 @@ class LLM(BaseLLM):
         """Continues each prompt, given as text or ids. A prompt's `n` answers are adjacent."""
         return self._finish(self._generation(prompts, params))
 
-    def chat(self, messages: Conversations, params: Params = None) -> list[Completion]:
-        """Answers a conversation, or each of a list of them."""
-        return self._finish(self._chatting(messages, params))
+    def chat(
+        self,
+        messages: Conversations,
+        params: Params = None,
+        *,
+        tools: Tools = None,
+        tool_choice: str = "auto",
+    ) -> list[Completion]:
+        """Answers a conversation, or each of a list of them. docs/python.md describes `tools`."""
+        return self._finish(self._chatting(messages, params, tools, tool_choice))
 
     def stream(
         self, prompt: Prompt | Sequence[Message], params: SamplingParams | None = None

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, get_args
 
+from lockstep.api.tools import schema_of
 from lockstep.base.checks import Checker
 from lockstep.base.errors import RequestError
 from lockstep.text.grammars.grammar import Grammar, Kind, read_schema
@@ -59,8 +60,8 @@ class SamplingParams:
     """This many alternatives are reported for each generated token."""
     prompt_logprobs: int | None = None
     """If it is set, the prompt is scored too, with this many alternatives for each token."""
-    json_schema: Mapping[str, Any] | bool | str | None = field(default=None, hash=False)
-    """The answer is JSON that follows this schema; see docs/structured.md."""
+    json_schema: Mapping[str, Any] | bool | str | type | None = field(default=None, hash=False)
+    """The answer is JSON that follows this schema or pydantic model; see docs/structured.md."""
     regex: str | None = None
     """The whole answer matches this regular expression."""
     lark: str | None = None
@@ -124,7 +125,7 @@ def _parse(name: str, value: object) -> object:
                 _check.integer("a stop token id", id, 0) for id in _check.items(name, value)
             )
         case "json_schema":
-            return read_schema(name, value)
+            return read_schema(name, schema_of(name, value) if isinstance(value, type) else value)
         case "regex" | "lark":
             return _check.text(name, value)
         case _:

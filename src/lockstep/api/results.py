@@ -1,6 +1,7 @@
 """What `LLM` and `AsyncLLM` return. Logprobs are the model's own, before any sampling option."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from lockstep.engine.request import FinishReason
 
@@ -17,12 +18,21 @@ class PromptScores:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """They are JSON, which is incomplete if the answer was cut short."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Completion:
     """An answer or, in a stream, the next piece of one."""
 
     text: str
     reasoning: str = ""
     """In a chat, this is what the model thought first. It is not part of `text`."""
+    tool_calls: list[ToolCall] = field(default_factory=list)
     token_ids: list[int]
     """They include the token that ended the answer, even if its text is left out."""
     logprobs: list[float]
@@ -43,6 +53,18 @@ class Completion:
     """It is set with `prompt_logprobs`; in a stream, only in the first piece."""
     num_cached_tokens: int = field(compare=False)
     """This many prompt tokens came from the prefix cache."""
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """Returns the answer as the assistant's message, to go on with the conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        for call in self.tool_calls:
+            function = {"name": call.name, "arguments": call.arguments}
+            entry = {"id": call.id, "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(entry)
+        return message
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from lockstep.api.answers import ChoiceReader, Part, PartReader
 from lockstep.api.params import SamplingParams, grammar_of
 from lockstep.api.requests import RequestBuilder
-from lockstep.api.results import Completion
+from lockstep.api.results import Completion, ToolCall
 from lockstep.engine.request import Request, TokenScore, Update
 from lockstep.loading.model import Model
 from lockstep.text.answers.parsing import Parser, merge
@@ -189,11 +189,17 @@ class ChatChoiceReader(ChoiceReader):
     ) -> None:
         super().__init__(model, request, prompt_index, params)
         self._turn, self._date = turn.reader(self._parts), turn.date
+        self._calls: list[Delta] = []
 
     def read(self, update: Update) -> Completion:
         piece = self._turn.read(update)
         completion = self._completion(piece.part, update)
-        return replace(completion, reasoning=piece.reasoning, date=self._date)
+        self._calls += [delta for delta in piece.deltas if delta.kind == "call"]
+        calls = [
+            ToolCall(id=call_id(self.request, call.item), name=call.name, arguments=call.text)
+            for call in (merge(self._calls) if self.is_last(completion) else [])
+        ]
+        return replace(completion, reasoning=piece.reasoning, tool_calls=calls, date=self._date)
 
 
 def call_id(request: Request, item: int) -> str:

@@ -2,6 +2,7 @@
 
 from typing import Any, get_args
 
+from lockstep.api.tools import function_tool
 from lockstep.base.checks import Checker
 from lockstep.base.errors import RequestError
 from lockstep.server.bodies import Json, Unsupported, refuse_unsupported
@@ -135,18 +136,13 @@ def _message(name: str, message: object) -> Message:
 def _tool(name: str, tool: object) -> Tool:
     kind, fields = _typed(name, tool)
     name = f"{name}.{kind}"
-    labels = (
+    if kind == "function":
+        return function_tool(name, fields)
+    return Tool(
         _check.text(f"{name}.name", fields.get("name")),
         optional_text(name, fields, "description"),
-    )
-    if kind == "custom":
-        return Tool(*labels, is_custom=True, grammar=read_tool_grammar(fields.get("format")))
-    # TGI and huggingface_hub once called them arguments.
-    parameters, strict = fields.get("parameters", fields.get("arguments")), fields.get("strict")
-    return Tool(
-        *labels,
-        None if parameters is None else _object(f"{name}.parameters", parameters),
-        is_strict=strict is not None and _check.flag(f"{name}.strict", strict),
+        is_custom=True,
+        grammar=read_tool_grammar(fields.get("format")),
     )
 
 
