@@ -1,17 +1,20 @@
 """The commands, run as a user runs them."""
 
 import dataclasses
+import io
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lockstep import OptionError, SamplingParams, _native
+from lockstep import LLM, OptionError, SamplingParams, _native
 from lockstep.base.options import EngineArguments, EngineOptions
+from lockstep.cli import app
 from lockstep.cli.options import ENGINE_FLAGS
 from support import oracle
 
@@ -138,6 +141,23 @@ def test_chat_remembers_clears_and_survives_a_bad_turn(llm, model):
     second = llm.chat(messages, PARAMS)[0].text
     assert (status, text) == (5, f"{first}\n{second}\n{first}\n")
     assert notes.count("error: the prompt has") == 1
+
+
+def test_a_long_chat_drops_its_oldest_turns_and_says_so(llm, model, monkeypatch, capsys):
+    lines = [f"{index} " + "the tide " * 5 for index in range(8)]
+    pipe = io.BufferedReader(io.BytesIO("\n".join(lines).encode()))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(pipe))
+    asked, stream = [], LLM.stream
+    monkeypatch.setattr(LLM, "stream", lambda *x: asked.append(x[1]) or stream(*x))
+    flags = [*SEEDED, "--system", "Be brief.", "--max-context", "250"]
+    assert app(["chat", str(model), *flags], standalone_mode=False) == 0
+    counts = re.findall(r"oldest (\d*) ?turns? \w+ dropped, to fit 250", capsys.readouterr().err)
+    system, *kept = asked[-1]
+    assert 0 < (num_dropped := sum(int(x or 1) for x in counts)) < 7
+    assert (system["content"], [x["content"] for x in kept[::2]]) == (
+        "Be brief.",
+        lines[num_dropped:],
+    )
 
 
 def test_a_terminal_gets_a_progress_bar_and_no_escapes_from_the_model(llm, model):

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lockstep.server.openai.responses.tools import Toolbox
-from lockstep.server.openai.responses.truncation import truncated
+from lockstep.text.prompts.truncation import truncated
 from support import tiny
 from support.responses import (
     WEATHER,

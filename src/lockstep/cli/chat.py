@@ -5,16 +5,20 @@ import io
 import re
 import sys
 from collections.abc import Iterator
-from typing import Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
-from lockstep.base.errors import GenerationError, RequestError
+from lockstep.base.errors import ContextError, GenerationError, RequestError
 from lockstep.base.text_files import not_text, open_text
 from lockstep.cli.options import ENGINE_FLAGS, SAMPLING_FLAGS, Model, sampling_params, with_flags
 from lockstep.cli.output import note, print_answer
 from lockstep.cli.status import Status
 
+if TYPE_CHECKING:
+    from lockstep import LLM
+
+_ANSWER_TOKENS = 2048  # kept free for an answer with no limit, or a quarter of the context
 _COMMAND = re.compile(r"/\w*")
 _HELP = "/clear starts again, /exit or Ctrl-D leaves, Ctrl-C drops the line or the answer."
 
@@ -47,18 +51,40 @@ def chat(
             if _COMMAND.fullmatch(line.strip()):
                 note(_HELP)
                 continue
-            asked = [*history, {"role": "user", "content": line}]
+            whole = [*history, {"role": "user", "content": line}]
             try:
+                asked = _fitted(llm, whole, params.max_tokens)
                 with contextlib.closing(llm.stream(asked, params)) as pieces:
+                    if count := (len(whole) - len(asked)) // 2:
+                        turns = "turn is" if count == 1 else f"{count} turns are"
+                        note(f"[the oldest {turns} dropped, to fit {llm.max_context} tokens]")
                     history = [*asked, {"role": "assistant", "content": print_answer(pieces)}]
             except KeyboardInterrupt:
                 note("[stopped; this turn is not kept]")
             except (RequestError, GenerationError) as error:
-                advice = "" if history is opening else " (/clear starts again)"
-                typer.echo(f"error: {error}{advice}", err=True)
+                typer.echo(f"error: {error}", err=True)
                 has_failed = True
     # A script needs the status to see a failure; a person has seen the error.
     raise typer.Exit(Status.INCOMPLETE if has_failed and not is_terminal else Status.OK)
+
+
+def _fitted(
+    llm: "LLM", messages: list[dict[str, str]], max_tokens: int | None
+) -> list[dict[str, str]]:
+    """Returns the messages, less the oldest turns if they leave no room for the answer."""
+    from lockstep.text.prompts.truncation import truncated
+
+    def fit(some: list[dict[str, str]], num_tokens: int) -> bool:
+        try:
+            return len(llm.tokenize_chat(some)) <= num_tokens
+        except ContextError:
+            return False
+
+    room = llm.max_context - (max_tokens or min(_ANSWER_TOKENS, llm.max_context // 4))
+    if fit(messages, room):
+        return messages
+    # What is left must be computed again, so a quarter more goes, which spares the next turns that.
+    return truncated(messages, lambda some: fit(some, room * 3 // 4))
 
 
 def _piped_turns() -> Iterator[str]:

@@ -28,10 +28,10 @@ from lockstep.server.openai.responses.schemas import (
     TextOptions,
 )
 from lockstep.server.openai.responses.tools import Toolbox
-from lockstep.server.openai.responses.truncation import truncated
 from lockstep.server.openai.schemas import ReasoningOptions
 from lockstep.server.synonyms import ITEMS, TOOLS
 from lockstep.text.conversation import Conversation
+from lockstep.text.prompts.truncation import truncated
 
 _UNSUPPORTED: Unsupported = UNSUPPORTED | {
     "n": (1,),

@@ -1,10 +1,10 @@
-"""`truncation: "auto"`: drops the oldest messages until the rest fit."""
+"""Drops a conversation's oldest messages until the rest fit."""
 
 import bisect
 import itertools
 from collections.abc import Callable
 
-from lockstep.server.bodies import Json
+from lockstep.text.prompts.tool_support import Json
 
 
 def truncated(messages: list[Json], fits: Callable[[list[Json]], bool]) -> list[Json]:
