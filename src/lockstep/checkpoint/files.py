@@ -9,6 +9,7 @@ from lockstep.base.disk_cache import DiskCache
 from lockstep.base.errors import ModelError, OptionError
 from lockstep.checkpoint.config import Config
 from lockstep.checkpoint.contents import read_json
+from lockstep.checkpoint.local_models import suggest_model
 
 GGUF_MAGIC = b"GGUF"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # any one, by preference
@@ -28,6 +29,11 @@ class ModelFiles(ABC):
     def commit(self) -> str | None:
         """Returns the commit on the hub, or None for local files."""
         return None
+
+    @property
+    def full_name(self) -> str:
+        """Returns the hub id, or a path that does not depend on the working folder."""
+        return self.name if self.commit else os.path.realpath(Path(self.name, self.filename or ""))
 
     def remember(self) -> None:  # noqa: B027
         """Caches the listing. It comes after loading, so that a failed update changes nothing."""
@@ -92,9 +98,12 @@ def open_model(model: str | os.PathLike[str], revision: str | None, cache: DiskC
     elif os.path.islink(name):  # noqa: PTH114
         raise ModelError(f"{name} is a link to nothing")
     elif name.endswith(".gguf") and (tag is None or not _HUB_ID.fullmatch(name)):
-        raise ModelError(f"there is no file {name!r}; one on the hub is given as owner/repo:FILE")
+        advice = suggest_model(name) or "; one on the hub is given as owner/repo:FILE"
+        raise ModelError(f"there is no file {name!r}{advice}")
     elif isinstance(model, os.PathLike) or not _HUB_ID.fullmatch(name):
-        raise ModelError(f"there is no folder {name!r}, and that is not a hub id")
+        raise ModelError(
+            f"there is no folder {name!r}, and that is not a hub id{suggest_model(name)}"
+        )
     else:
         from lockstep.checkpoint.hub import HubFiles
 

@@ -32,4 +32,5 @@ def read_gguf(files: ModelFiles, filename: str) -> Gguf:
     metadata = Config(first.path.name, values)
     metadata.choice("general.type", ["model"], "model")  # not an adapter or a projector
     entries = {file: own for _, own, file in headers}
-    return Gguf(metadata, Tensors(files.cache, entries, metadata.filename, "its metadata"))
+    names = metadata.filename, "its metadata"
+    return Gguf(metadata, Tensors(files.cache, entries, *names, owner=files.full_name))

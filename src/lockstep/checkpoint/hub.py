@@ -16,6 +16,7 @@ from lockstep.base.disk_cache import DiskCache
 from lockstep.base.errors import ModelError, one_line
 from lockstep.checkpoint.files import ModelFiles
 from lockstep.checkpoint.hub_cache import COMMIT, HubCache, Listing
+from lockstep.checkpoint.local_models import suggest_model
 
 _TIMEOUT_SECONDS = 30
 # The client tries downloads again by itself, but not a listing.
@@ -33,10 +34,9 @@ class HubFiles(ModelFiles):
         # The hub's cache may be read-only, so the listing is in Lockstep's own too.
         self._key = f"hub {constants.ENDPOINT} {constants.HF_HUB_CACHE} {name} {self._ref}"
         self._stored = cache.read(self._key)
-        if self._stored is None:
+        known = None if self._stored is None else Listing(**json.loads(self._stored))
+        if known is None or not Path(known.folder).exists():  # a removed model starts afresh
             known = self._repository.own_listing(self._ref)
-        else:
-            known = Listing(**json.loads(self._stored))
         self._is_latest = self._is_borrowed = False
         if known and (revision is None or COMMIT.fullmatch(revision)):
             self._listing = known
@@ -91,6 +91,7 @@ class HubFiles(ModelFiles):
         except Exception as error:
             raise ModelError(
                 f"{self.name} is not a folder, and the hub did not give it: {_explain(error)}"
+                + suggest_model(self.name)
             ) from None
         listing = self._repository.listing(info.sha, [x.rfilename for x in info.siblings or []])
         if not listing.is_usable:

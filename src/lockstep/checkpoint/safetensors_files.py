@@ -27,7 +27,9 @@ def read_safetensors(
     files: ModelFiles, renames: Sequence[tuple[str, str]], scheme: Scheme = NO_SCHEME
 ) -> Tensors:
     entries = dict(map(_read_header, _weight_paths(files)))
-    return Tensors(files.cache, entries, files.name, "config.json", renames, scheme)
+    return Tensors(
+        files.cache, entries, files.name, "config.json", renames, scheme, files.full_name
+    )
 
 
 def _weight_paths(files: ModelFiles) -> list[Path]:

@@ -120,8 +120,10 @@ class Tensors:
         settings_name: str,
         renames: Sequence[tuple[str, str]] = (),
         scheme: Scheme = NO_SCHEME,
+        owner: str | None = None,
     ) -> None:
         """A name that is absent is tried again with each (old, new) of `renames` replaced in it."""
+        self.owner = owner  # the model's name in the disk cache
         self._model_name = model_name
         self._settings_name = settings_name
         self._renames = renames

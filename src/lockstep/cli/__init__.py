@@ -16,15 +16,18 @@ from lockstep.cli.bench import bench
 from lockstep.cli.chat import chat
 from lockstep.cli.evaluate import CONTEXT_SETTINGS, evaluate
 from lockstep.cli.generate import generate
+from lockstep.cli.models import models
+from lockstep.cli.perplexity import perplexity
 from lockstep.cli.serve import serve
 from lockstep.cli.status import Status
 from lockstep.cli.verify import verify
 from lockstep.cli.vllm_flags import ServeCommand
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (generate, chat, serve, batch, verify, audit, bench):
+for _command in (generate, chat, serve, batch, verify, audit, bench, perplexity):
     app.command(cls=ServeCommand if _command is serve else None)(_command)
 app.command("eval", context_settings=CONTEXT_SETTINGS)(evaluate)
+app.add_typer(models, name="models")
 
 
 def _show_version(wanted: bool) -> None:

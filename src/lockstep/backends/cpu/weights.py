@@ -153,7 +153,7 @@ class PackedWeights:
         if entries := {key: matrix for matrix in made if (key := self._cache_key(matrix))}:
             self._tensors.check_unchanged()
             for key, matrix in entries.items():
-                cache.write(key, self._storage[matrix].data)
+                cache.write(key, self._storage[matrix].data, self._tensors.owner)
 
     def _choose_format(self, piece: Matrix, wanted: str | None) -> _native.Format:
         first = self.stored.parts(piece)[0]
