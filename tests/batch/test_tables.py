@@ -104,6 +104,9 @@ def test_a_schema_gives_the_answers_form(batch):
     assert [json.loads(x) in ([1], [2]) for _, x in cells(Path("a.csv").read_bytes())[1:]] == [1, 1]
     with pytest.raises(LockstepError, match="--json-schema is for a table, and needs --prompt"):
         batch("in.csv", "c.csv", "--json-schema", schema)
+    with pytest.raises(LockstepError, match=r"^in the schema .* cannot enforce"):
+        batch("in.csv", "c.csv", "--prompt", "{text}", "--json-schema", '{"uniqueItems": true}')
+    assert list(Path().glob("c.*")) == []
 
 
 @pytest.mark.parametrize("name", ["out.csv", "out.parquet"])

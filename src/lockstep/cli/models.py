@@ -29,7 +29,7 @@ def list_models(
     lines = [(name, *(format_size(x) if x else "-" for x in sizes)) for name, *sizes in rows]
     for name, downloaded, quantized in [("MODEL", "DOWNLOADED", "QUANTISED"), *lines]:
         print(f"{downloaded:>10}  {quantized:>10}  {name}")
-    if rest := sum(x.cached_bytes for x in found if x.name is None):
+    if (rest := sum(x.cached_bytes for x in found if x.name is None)) >= 1 << 20:
         note(f"The disk cache also holds {format_size(rest)} that belong to no one model.")
 
 

@@ -47,19 +47,25 @@ class Question:
         for index, row in enumerate(table.rows(self.columns)):
             body, problem = b"", None
             if (lacked := next((x for x in self.columns if x not in row.cells), None)) is None:
-                body = self._body(row)
+                body = self._body(self._filled(row))
             else:
                 message = f"the row has no cell for the column {shown(lacked)}"
                 problem = Problem("missing_cell", message, lacked, row.number)
             id = record_id(index, body)
             yield Line(row.number, id, f"row-{index + 1}", CHAT_URL, body, problem)
 
-    def _body(self, row: Row) -> bytes:
-        """Its hash is in the records, so the way to write it must never change."""
+    def probe(self) -> Line:
+        """Returns a short request with the options of every row."""
+        return Line(0, "", "", CHAT_URL, self._body("Hi", max_tokens=1, min_tokens=0))
 
+    def _filled(self, row: Row) -> str:
         def fill(place: re.Match[str]) -> str:
             return place[0][0] if place[1] is None else text_of(row.cells[place[1]])
 
+        return _PLACE.sub(fill, self._prompt)
+
+    def _body(self, text: str, **changes: int) -> bytes:
+        """Its hash is in the records, so the way to write it must never change."""
         messages = [] if self._system is None else [{"role": "system", "content": self._system}]
-        messages.append({"role": "user", "content": _PLACE.sub(fill, self._prompt)})
-        return msgspec.json.encode({"messages": messages, **self._options})
+        messages.append({"role": "user", "content": text})
+        return msgspec.json.encode({"messages": messages, **self._options, **changes})

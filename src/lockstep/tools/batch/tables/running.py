@@ -1,19 +1,22 @@
 """Answers a table as a batch, whose records lie beside the output, and then writes the output."""
 
+import contextlib
+import functools
 import itertools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import msgspec
 
 from lockstep.base.checks import Checker, shown
-from lockstep.base.errors import LockstepError, OptionError
+from lockstep.base.errors import LockstepError, OptionError, RequestError
 from lockstep.tools.batch.input import open_input
-from lockstep.tools.batch.job import Job, Runner
+from lockstep.tools.batch.job import Answers, Job, Runner
+from lockstep.tools.batch.lines import Line
 from lockstep.tools.batch.output import create_like, open_output
-from lockstep.tools.batch.records import Record
+from lockstep.tools.batch.records import Record, read_record
 from lockstep.tools.batch.running import Summary, answer_lines, run_here
 from lockstep.tools.batch.tables.formats import read_table, writer_for
 from lockstep.tools.batch.tables.question import Question
@@ -54,6 +57,7 @@ def run_table(
 
         with open_output(records_beside(target), source) as output:
             name = f"{source} (with this prompt and these options)"
+            run = functools.partial(_run_after_probe, run, question.probe())
             summary = answer_lines(model, question.lines(table), total, name, output, flags, run)
 
             def fill(new: BinaryIO) -> None:
@@ -63,6 +67,17 @@ def run_table(
             if not output.is_worthless:
                 _publish(target, source, fill)
     return summary
+
+
+@contextlib.contextmanager
+def _run_after_probe(
+    run: Runner, probe: Line, job: Job, lines: Iterator[Line]
+) -> Iterator[Answers]:
+    """Refuses a bad schema or the like at once, where each of a million rows would fail in turn."""
+    with run(job, itertools.chain([probe], lines)) as answers:
+        if (error := read_record(next(answers.records)).error) is not None:
+            raise RequestError(error.message)
+        yield answers
 
 
 def _answer_in(record: Record) -> str | None:
