@@ -123,7 +123,8 @@ def test_the_index_lists_every_page():
 
 def flags_of(command):
     spellings = (x for option in command.params for x in (*option.opts, *option.secondary_opts))
-    return {"--help", *filter(FLAG.fullmatch, spellings)}
+    below = map(flags_of, getattr(command, "commands", {}).values())
+    return {"--help", *filter(FLAG.fullmatch, spellings)}.union(*below)
 
 
 def code_in(page):
