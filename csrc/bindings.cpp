@@ -320,7 +320,8 @@ class SegmentReader {
         .num_score_alternatives = get<int>(item, num_score_alternatives_),
         .num_drafts = get<int>(item, num_drafts_),
         .sampler = sampler,
-        .is_long = get<bool>(item, is_long_)};
+        .is_long = get<bool>(item, is_long_),
+        .second_start = get<int>(item, second_start_)};
     if (const nb::object use = item.attr(state_); !use.is_none()) {
       segment.state = {get<int>(use, slot_), get<int>(use, position_), get<int>(use, commit_),
                        get<Copies>(use, snapshots_)};
@@ -347,7 +348,7 @@ class SegmentReader {
                    num_drafts_ = name("num_drafts"), masks_ = name("masks"),
                    is_long_ = name("is_long"), state_ = name("state"), slot_ = name("slot"),
                    position_ = name("position"), commit_ = name("commit"),
-                   snapshots_ = name("snapshots");
+                   snapshots_ = name("snapshots"), second_start_ = name("second_start");
   // An array cannot grow while it is held here.
   std::vector<Vector<const int32_t>> tokens_held_;
   std::vector<Masks> masks_held_;
@@ -427,7 +428,13 @@ void bind_program(nb::module_& m) {
       .def_rw("sinks", &AttentionLayer::sinks)
       .def_rw("first_column", &AttentionLayer::first_column)
       .def_rw("num_selected", &AttentionLayer::num_selected)
-      .def_rw("pool", &AttentionLayer::pool);
+      .def_rw("pool", &AttentionLayer::pool)
+      .def_rw("is_causal", &AttentionLayer::is_causal);
+  nb::enum_<Pooling>(m, "Pooling")
+      .value("first", Pooling::first)
+      .value("last", Pooling::last)
+      .value("mean", Pooling::mean)
+      .value("max", Pooling::max);
   nb::class_<Convolution>(m, "Convolution")
       .def_static("state_floats", Convolution::state_floats, "width"_a, "reach"_a)
       .def(
@@ -467,8 +474,8 @@ void bind_program(nb::module_& m) {
           },
           "index"_a)
       .def("add_embedding", &Program::add_embedding, "tokens"_a, "first_token"_a, "vocab_size"_a,
-           "scale"_a, "positions"_a.none(), "output"_a, nb::keep_alive<1, 2>(),
-           nb::keep_alive<1, 6>())
+           "scale"_a, "positions"_a.none(), "output"_a, "types"_a.none() = nb::none(),
+           nb::keep_alive<1, 2>(), nb::keep_alive<1, 6>(), nb::keep_alive<1, 8>())
       .def(
           "add_norm",
           [](Program& self, int input, const Floats& weight, const Floats& bias, float epsilon,
@@ -506,6 +513,7 @@ void bind_program(nb::module_& m) {
            "is_selected"_a = false, "selection"_a.none() = nb::none())
       .def("add_gather", &Program::add_gather, "buffer"_a, "own"_a)
       .def("add_selection", &Program::add_selection, "input"_a, "output"_a)
+      .def("add_pooling", &Program::add_pooling, "input"_a, "pooling"_a, "output"_a)
       .def("set_head", &Program::set_head, "input"_a, "head"_a, "num_logits"_a, "scale"_a = 1.0f,
            nb::keep_alive<1, 3>())
       .def("calibrate_with", &Program::calibrate_with, "fill"_a)

@@ -83,6 +83,14 @@ def tiny_model(tmp_path_factory):
     return folder_of
 
 
+@pytest.fixture(scope="session")
+def tiny_embedder(tmp_path_factory):
+    """The folder of a model in tiny_embedders.EMBEDDERS or RERANKERS."""
+    from support import tiny_embedders  # slow to import
+
+    return functools.cache(lambda name: tiny_embedders.save(name, tmp_path_factory.mktemp(name)))
+
+
 @pytest.fixture
 def model_copy(tiny_model, tmp_path):
     return tiny.copy(tiny_model("llama"), tmp_path / "model")

@@ -19,7 +19,8 @@ int Attention::add_layer(AttentionLayer settings, int query_width, int output_wi
                              .split_size = has_levels ? kLevelSplitSize : kSplitSize,
                              .window = settings.window,
                              .num_selected = settings.num_selected,
-                             .pool = settings.pool};
+                             .pool = settings.pool,
+                             .is_causal = settings.is_causal};
   const int width = shape.num_heads * shape.head_size;
   require(shape.num_heads > 0 && shape.num_heads % shape.num_kv_heads == 0, "uneven head groups");
   require(width <= query_width && 0 <= settings.first_column &&
@@ -31,6 +32,8 @@ int Attention::add_layer(AttentionLayer settings, int query_width, int output_wi
                (stored.has_values && !has_levels && shape.window == settings.kNoWindow)),
           "this layer cannot select keys");
   require(stored.has_values || shape.window == settings.kNoWindow, "a window needs values");
+  require(shape.is_causal || (shape.window == settings.kNoWindow && !shape.num_selected),
+          "only causal attention leaves keys out");
   require(settings.sinks.empty() || std::ssize(settings.sinks) == shape.num_heads,
           "each head needs a sink");
   const size_t max_rows = AttentionPlan::kBlockPositions * shape.queries_per_kv_head();
@@ -76,7 +79,7 @@ void Attention::apply(int index, const Rows& queries, const Rows* selection, Row
 void Attention::list_pages(const Layer& layer, const Task& task, int split, int count,
                            const std::byte** pages) const {
   const int first_page = layer.plan.shape.first_key(task.block->start) / kPageSize;
-  const int last_page = (task.block->stop - 1) / kPageSize;
+  const int last_page = (layer.plan.end_position(*task.block) - 1) / kPageSize;
   const std::vector<int32_t>& table = task.block->segment->pages[layer.cache_group];
   for (int i = 0; i < count; ++i) {
     const int index =
@@ -93,7 +96,7 @@ void Attention::stage_pages(const Layer& layer, const Task& task, int split,
   const std::vector<int32_t>& table = block.segment->pages[layer.cache_group];
   const size_t page_bytes = 2 * kPageSize * cache_.row_bytes(layer.cache_layer);
   const int origin = split * kSplitSize;
-  const int end = least(origin + kSplitSize, shape.end_key(block.stop - 1));
+  const int end = least(origin + kSplitSize, shape.end_key(*block.segment, block.stop - 1));
   const auto staged = [&](int key) {
     return scratch.pages.data() + (least(key, end - 1) - origin) / kPageSize * page_bytes;
   };
@@ -132,9 +135,8 @@ void Attention::run_task(const Layer& layer, int index, const Rows& queries, Row
     const std::byte *pages[kLevelSplitSize / kPageSize], *next_pages[kLevelSplitSize / kPageSize];
     const bool has_levels = cache_.format() == Format::q8;
     const int origin = split * shape.split_size;
-    const int count =
-        has_levels ? least(kLevelSplitSize, round_up(block.stop - origin, kKeyTile)) / kPageSize
-                   : kPagesPerSplit;
+    const int num_keys = round_up(layer.plan.end_position(block) - origin, kKeyTile);
+    const int count = has_levels ? least(kLevelSplitSize, num_keys) / kPageSize : kPagesPerSplit;
     const bool is_staged =
         shape.selects(block.start) || !cache_.layer(layer.cache_layer).has_values;
     is_staged ? stage_pages(layer, task, split, pages, scratch)
@@ -149,7 +151,8 @@ void Attention::run_task(const Layer& layer, int index, const Rows& queries, Row
     for (int row = 0; row < num_rows; ++row) {
       const int position = block.start + row / group;
       scratch.first_keys[row] = std::max(0, shape.first_key(position) - origin);
-      scratch.end_keys[row] = least(shape.split_size, shape.end_key(position) - origin);
+      scratch.end_keys[row] =
+          least(shape.split_size, shape.end_key(*block.segment, position) - origin);
     }
     const Kernels& kernels = runtime_.kernels;
     (has_levels ? kernels.attend_levels : kernels.attend[index_of(cache_.format())])(

@@ -1,4 +1,4 @@
-// Causal attention over paged keys and values, with sliding windows, sinks and selected keys.
+// Attention over paged keys and values, with sliding windows, sinks and selected keys.
 //
 // Keys are reduced in splits of 256 (1,024 in q8) at absolute positions, and splits merge left to
 // right. That is the same recurrence for a prompt token and a generated one, on one thread or on
@@ -25,6 +25,7 @@ struct AttentionLayer {
   std::vector<float> sinks = {};
   int first_column = 0;            // of the output, which other ranks' heads may share
   int num_selected = 0, pool = 1;  // see AttentionShape
+  bool is_causal = true;
 };
 
 class Attention {

@@ -15,10 +15,12 @@ struct AttentionShape {
   int window;  // a position sees so many keys, its own included
   // If set, it sees only so many groups of `pool` keys and its own unfinished group, closed up.
   int num_selected = 0, pool = 1;
+  bool is_causal = true;  // or else a position sees its whole segment
   int queries_per_kv_head() const { return num_heads / num_kv_heads; }
   int first_key(int position) const { return position < window ? 0 : position + 1 - window; }
   bool selects(int position) const { return num_selected && (position + 1) / pool > num_selected; }
-  int end_key(int position) const {
+  int end_key(const Segment& segment, int position) const {
+    if (!is_causal) return segment.stop;
     return selects(position) ? num_selected * pool + (position + 1) % pool : position + 1;
   }
   bool operator==(const AttentionShape&) const = default;
@@ -48,6 +50,10 @@ class AttentionPlan {
   explicit AttentionPlan(const AttentionShape& layers_shape) : shape(layers_shape) {}
 
   void make(std::span<const Segment> segments, int num_threads);
+  // Returns the position after the last key that the block may see.
+  int end_position(const Block& block) const {
+    return shape.is_causal ? block.stop : block.segment->stop;
+  }
 
   const AttentionShape shape;
   std::vector<Block> blocks;

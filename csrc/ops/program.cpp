@@ -41,30 +41,34 @@ int Program::add_buffer(int width) {
 }
 
 void Program::add_embedding(const Matrix& tokens, int first_token, int vocab_size, float scale,
-                            std::optional<Matrix> positions, int output) {
+                            std::optional<Matrix> positions, int output,
+                            std::optional<Matrix> types) {
   Rows& out = buffers_.at(output);
   require(tokens.padded_depth() == out.padded_width(), "wrong embedding width");
   require(group_ || (first_token == 0 && tokens.num_columns() == vocab_size), "tokens are missing");
   vocab_size_ = vocab_size;
-  if (positions) {
-    require(positions->padded_depth() == out.padded_width(), "wrong embedding width");
-    max_position_ = positions->num_columns();
+  for (const auto& table : {positions, types}) {
+    require(!table || table->padded_depth() == out.padded_width(), "wrong embedding width");
   }
+  if (positions) max_position_ = positions->num_columns();
   Rows& addends = buffers_.emplace_back(out.width());
-  ops_.push_back([this, tokens, first_token, scale, positions, &out, &addends] {
+  ops_.push_back([this, tokens, first_token, scale, positions, types, &out, &addends] {
     const auto is_own = [&](int row) {
       return first_token <= step_.tokens[row] &&
              step_.tokens[row] - first_token < tokens.num_columns();
     };
     out.resize(static_cast<int>(step_.tokens.size()));
-    if (positions) addends.resize(out.num_rows());
+    if (positions || types) addends.resize(out.num_rows());
     for_each_row(runtime_, out.num_rows(), [&](int row) {
       if (!is_own(row)) return;
       tokens.read_column(runtime_.kernels, step_.tokens[row] - first_token, out.row(row));
       for (int i = 0; scale != 1 && i < out.width(); ++i) out.row(row)[i] *= scale;
-      if (!positions) return;
-      positions->read_column(runtime_.kernels, step_.positions[row], addends.row(row));
-      for (int i = 0; i < out.width(); ++i) out.row(row)[i] += addends.row(row)[i];
+      const auto add = [&](const Matrix& table, int column) {
+        table.read_column(runtime_.kernels, column, addends.row(row));
+        for (int i = 0; i < out.width(); ++i) out.row(row)[i] += addends.row(row)[i];
+      };
+      if (types) add(*types, step_.types[row] * (types->num_columns() - 1));
+      if (positions) add(*positions, step_.positions[row]);
     });
     gather(runtime_, group_, out, [&](int row) { return Columns{0, is_own(row) * out.width()}; });
   });
@@ -295,6 +299,34 @@ void Program::add_selection(int input, int output) {
   });
 }
 
+void Program::add_pooling(int input, Pooling pooling, int output) {
+  Rows &in = buffers_.at(input), &out = buffers_.at(output);
+  require(in.width() == out.width(), "wrong pooling width");
+  pooling_ = pooling;
+  samplers_.emplace_back(runtime_.kernels, vocab_size_);  // it checks the tokens
+  ops_.push_back([this, pooling, &in, &out] {
+    require(in.num_rows() == std::ssize(step_.read_rows), "pooling needs the selected rows");
+    std::vector<int> starts{0};
+    for (const Segment& run : step_.selected_segments()) {
+      starts.push_back(starts.back() + run.stop - run.start);
+    }
+    out.resize(static_cast<int>(starts.size()) - 1);
+    runtime_.pool.for_each(out.num_rows(), [&](int row, int) {
+      float *begin = out.row(row), *end = std::copy_n(in.row(starts[row]), in.width(), begin);
+      for (int i = starts[row] + 1; i < starts[row + 1]; ++i) {
+        if (pooling == Pooling::max) {
+          std::transform(begin, end, in.row(i), begin,
+                         [](float x, float y) { return x < y || y != y ? y : x; });
+        } else {
+          std::transform(begin, end, in.row(i), begin, std::plus());
+        }
+      }
+      const auto count = static_cast<float>(starts[row + 1] - starts[row]);
+      for (float* x = begin; pooling == Pooling::mean && x < end; ++x) *x /= count;
+    });
+  });
+}
+
 void Program::set_head(int input, Linear head, int num_logits, float scale) {
   head_input_ = &buffers_.at(input);
   require(num_logits <= vocab_size_ && (group_ || head.matrix.num_columns() == num_logits),
@@ -350,25 +382,39 @@ void Program::check(const Segment& s) const {
     require(std::ssize(table) >= ceil_div(s.stop, kPageSize), "a segment lacks pages");
     for (const int page : table) check_page(page);
   }
+  require(!pooling_ || (!s.sampler && s.score_start >= s.score_stop), "pooling gives no logits");
+  require(!pooling_ || pooling_ == Pooling::last || s.stop - s.start == num_tokens,
+          "this pooling needs a whole sequence");
   if (states_.num_slots() > 0) check_state(s);
   samplers_[0].check(s.tokens, s.sampler);
 }
 
+bool Program::is_read(const Segment& segment, int position) const {
+  const int next = position + 1;
+  if (!pooling_) {
+    return (segment.score_start <= next && next < segment.score_stop) || segment.picks(next);
+  }
+  if (fill_ || pooling_ == Pooling::mean || pooling_ == Pooling::max) return true;
+  return pooling_ == Pooling::first ? position == 0 : next == std::ssize(segment.tokens);
+}
+
 std::vector<TokenScore> Program::step(std::span<const Segment> segments, Copies page_copies,
                                       Copies state_copies) {
-  require(head_.has_value() && (!group_ || group_->rank() == 0), "this program cannot lead");
-  for (auto* list : {&step_.tokens, &step_.positions, &step_.read_rows}) list->clear();
+  require((head_ || pooling_) && (!group_ || group_->rank() == 0), "this program cannot lead");
+  for (auto* list : {&step_.tokens, &step_.positions, &step_.types, &step_.read_rows}) {
+    list->clear();
+  }
   readings_.clear();
   for (const Segment& segment : segments) {
     check(segment);
     for (int position = segment.start; position < segment.stop; ++position) {
-      const int next = position + 1;
-      if ((segment.score_start <= next && next < segment.score_stop) || segment.picks(next)) {
-        readings_.push_back({&segment, next});
+      if (is_read(segment, position)) {
+        readings_.push_back({&segment, position + 1});
         step_.read_rows.push_back(static_cast<int32_t>(step_.tokens.size()));
       }
       step_.tokens.push_back(segment.tokens[position]);
       step_.positions.push_back(position);
+      step_.types.push_back(0 < segment.second_start && segment.second_start <= position);
     }
   }
   for (const auto& [source, target] : page_copies) {
@@ -387,7 +433,7 @@ std::vector<TokenScore> Program::step(std::span<const Segment> segments, Copies 
     group_->broadcast(words_);
   }
   run_ops();
-  return read_logits();
+  return head_ ? read_logits() : std::vector<TokenScore>();
 }
 
 void Program::copy_state(int source, int target) {
@@ -439,11 +485,11 @@ void Program::compute_logits(auto use_slice) {
 }
 
 void Program::follow() {
-  require(head_ && group_ && group_->rank() > 0, "this program cannot follow");
+  require((head_ || pooling_) && group_ && group_->rank() > 0, "this program cannot follow");
   group_->broadcast(words_);
   step_.read(words_);
   run_ops();
-  compute_logits([](int) {});
+  if (head_) compute_logits([](int) {});
 }
 
 std::vector<TokenScore> Program::read_logits() {

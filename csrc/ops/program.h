@@ -19,6 +19,8 @@
 
 namespace lockstep {
 
+enum class Pooling { first, last, mean, max };
+
 // Ops name their inputs and outputs by buffer number. An output must not also be an input,
 // but for a product's residual.
 // In a group, each rank has a program of the same ops over its own share of the weights.
@@ -41,9 +43,10 @@ class Program {
   void stay_at_stored_keys() { stays_ = true; }
   int add_buffer(int width);
   const Rows& buffer(int index) const { return buffers_.at(index); }
-  // `tokens` has the vocabulary's rows from `first_token` on.
+  // `tokens` has the vocabulary's rows from `first_token` on. A pair's second text takes the last
+  // of `types`, and all else the first.
   void add_embedding(const Matrix& tokens, int first_token, int vocab_size, float scale,
-                     std::optional<Matrix> positions, int output);
+                     std::optional<Matrix> positions, int output, std::optional<Matrix> types = {});
   // Its rows are given to the first rank before each step. Inputs count in the order of adding.
   void add_input(int output);
   void set_input(int index, std::span<const float> rows) {
@@ -80,6 +83,8 @@ class Program {
   void add_gather(int buffer, Columns own);
   // Keeps only the rows whose logits are read.
   void add_selection(int input, int output);
+  // In place of a head. It makes one row of each sequence that the step ends, from selected rows.
+  void add_pooling(int input, Pooling pooling, int output);
   // Tokens from `num_logits` on can be read, but never predicted. `scale` multiplies the logits.
   void set_head(int input, Linear head, int num_logits, float scale = 1);
 
@@ -115,6 +120,7 @@ class Program {
   Attending& attending(bool is_selected);
   void check(const Segment& segment) const;
   void check_state(const Segment& segment) const;
+  bool is_read(const Segment& segment, int position) const;
   void check_page(int page) const;
   void check_slot(int slot) const;
   void copy_state(int source, int target);
@@ -145,6 +151,7 @@ class Program {
   std::function<void(int)> fill_;
   std::optional<int> head_;  // among the linears
   const Rows* head_input_ = nullptr;
+  std::optional<Pooling> pooling_;
   int vocab_size_ = 0, num_logits_ = 0, max_position_ = 1 << 24;
   float logit_scale_ = 1;
   bool stays_ = false;

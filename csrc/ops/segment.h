@@ -31,6 +31,7 @@ struct Segment {
   std::span<const uint32_t> masks = {};  // for each pick, a bit for each token that it may be
   bool is_long = false;                  // the sequence uses LongRoPE's long factors
   StateUse state = {};                   // for a model with recurrent layers
+  int second_start = 0;                  // if the tokens are a pair of texts
 
   bool picks(int position) const { return sampler && position >= stop - num_drafts; }
 };

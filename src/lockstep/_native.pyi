@@ -204,6 +204,7 @@ class AttentionLayer:
     first_column: int
     num_selected: int
     pool: int
+    is_causal: bool
     def __init__(self, num_heads: int, cache_layer: int, scale: float) -> None: ...
 
 class CacheLayer:
@@ -246,6 +247,12 @@ class Scan:
 class Piece:
     def __init__(self, input: int, first_column: int, step: int, count: int) -> None: ...
 
+class Pooling(enum.Enum):
+    first = 0
+    last = 1
+    mean = 2
+    max = 3
+
 class Program:
     @overload
     def __init__(self, first: Program) -> None: ...
@@ -270,6 +277,7 @@ class Program:
         scale: float,
         positions: Matrix | None,
         output: int,
+        types: Matrix | None = None,
     ) -> None: ...
     def add_norm(
         self,
@@ -320,6 +328,7 @@ class Program:
     ) -> None: ...
     def add_gather(self, buffer: int, own: Columns) -> None: ...
     def add_selection(self, input: int, output: int) -> None: ...
+    def add_pooling(self, input: int, pooling: Pooling, output: int) -> None: ...
     def set_head(self, input: int, head: Linear, num_logits: int, scale: float = 1) -> None: ...
     def calibrate_with(self, fill: Callable[[int], None]) -> None: ...
     def follow(self) -> None: ...

@@ -131,7 +131,7 @@ def test_layers_may_differ_in_shape_and_read_each_others_pages(save):
 def test_an_op_with_no_kernel_is_refused_by_name(save):
     def build(_):
         graph = unusual(None)
-        return graph.with_head(ops.Head(ops.Activate(graph.head.x, "relu"), graph.head.matrix))
+        return graph.ending_in(ops.Head(ops.Activate(graph.head.x, "relu"), graph.head.matrix))
 
     with pytest.raises(ModelError, match="device cpu has no kernel for this model's Activate"):
         LLM(save(build)[0])

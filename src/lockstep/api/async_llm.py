@@ -8,6 +8,7 @@ from typing import Self
 from lockstep.api.answers import Piece
 from lockstep.api.base import BaseLLM, Conversations, Params, Prompt, Prompts
 from lockstep.api.call import Call
+from lockstep.api.embedding import Vectors
 from lockstep.api.params import SamplingParams
 from lockstep.api.results import Beam, Completion, PromptScores
 from lockstep.api.tools import Tools
@@ -65,11 +66,37 @@ class AsyncLLM(BaseLLM):
         )
         return [beam for beams in results for beam in beams]
 
+    async def embed(
+        self,
+        texts: Prompts,
+        *,
+        truncate: bool | int = False,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+    ) -> Vectors:
+        embedding, call = await asyncio.to_thread(
+            self._embedding,
+            texts,
+            truncate=truncate,
+            prompt_name=prompt_name,
+            dimensions=dimensions,
+        )
+        return embedding.array(await _results(call))
+
+    async def rerank(
+        self, query: str, documents: Sequence[str], *, truncate: bool | int = False
+    ) -> Vectors:
+        embedding, call = await asyncio.to_thread(self._reranking, query, documents, truncate)
+        return embedding.array(await _results(call)).ravel()
+
     async def _finish(self, prepare: Callable[[], Call[Piece]]) -> list[Piece]:
-        call = await asyncio.to_thread(prepare)
-        async for _ in _run(call):
-            pass
-        return call.results()
+        return await _results(await asyncio.to_thread(prepare))
+
+
+async def _results(call: Call[Piece]) -> list[Piece]:
+    async for _ in _run(call):
+        pass
+    return call.results()
 
 
 async def _run(call: Call[Piece]) -> AsyncGenerator[Piece, None]:

@@ -9,6 +9,7 @@ from typing import Any, Unpack
 
 from lockstep.api.answers import BeamReader, ChoiceReader, Piece, Reader, ScoreReader
 from lockstep.api.call import Call
+from lockstep.api.embedding import Embedding
 from lockstep.api.params import SamplingParams, date_of, grammar_of
 from lockstep.api.requests import Conventions, RequestBuilder
 from lockstep.api.results import Beam, Completion, PromptScores
@@ -106,6 +107,20 @@ class BaseLLM:
             return [ScoreReader(request)]
 
         return self._call(_as_batch(prompts), readers)
+
+    def _embedding(self, texts: Prompts, **options: Any) -> tuple[Embedding, Call[bytes]]:
+        embedding = Embedding(self._model, self._builder, **options)
+        batch = (
+            _as_batch(texts) if isinstance(texts, str) or len(_check.items("texts", texts)) else []
+        )
+        return embedding, self._call(batch, lambda _, text: [embedding.of_text(text)])
+
+    def _reranking(
+        self, query: str, documents: Sequence[str], truncate: bool | int
+    ) -> tuple[Embedding, Call[bytes]]:
+        embedding = Embedding(self._model, self._builder, is_reranking=True, truncate=truncate)
+        pair, batch = embedding.pairs_with(query), list(_check.items("documents", documents))
+        return embedding, self._call(batch, lambda _, document: [pair(document)])
 
     def _searching(
         self,

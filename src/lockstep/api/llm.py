@@ -7,6 +7,7 @@ from typing import Self
 from lockstep.api.answers import Piece
 from lockstep.api.base import BaseLLM, Conversations, Params, Prompt, Prompts
 from lockstep.api.call import Call
+from lockstep.api.embedding import Vectors
 from lockstep.api.params import SamplingParams
 from lockstep.api.results import Beam, Completion, PromptScores
 from lockstep.api.tools import Tools
@@ -66,6 +67,27 @@ class LLM(BaseLLM):
             prompts, width, max_tokens, length_penalty, stop_token_ids, ignore_eos
         )
         return [beam for beams in self._finish(call) for beam in beams]
+
+    def embed(
+        self,
+        texts: Prompts,
+        *,
+        truncate: bool | int = False,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+    ) -> Vectors:
+        """Returns a row for each text. One that is too long is refused, unless `truncate`."""
+        embedding, call = self._embedding(
+            texts, truncate=truncate, prompt_name=prompt_name, dimensions=dimensions
+        )
+        return embedding.array(self._finish(call))
+
+    def rerank(
+        self, query: str, documents: Sequence[str], *, truncate: bool | int = False
+    ) -> Vectors:
+        """Returns each document's score for the query, in the order given. Higher is better."""
+        embedding, call = self._reranking(query, documents, truncate)
+        return embedding.array(self._finish(call)).ravel()
 
     # These are methods so that a running stream keeps its LLM alive.
     def _run(self, call: Call[Piece]) -> Generator[Piece, None, None]:

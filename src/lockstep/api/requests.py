@@ -42,6 +42,7 @@ class Conventions:
 
 
 _USUAL = Conventions()
+_NO_SAMPLING = Sampling()
 
 
 def draw_seed() -> int:
@@ -73,10 +74,11 @@ class RequestBuilder:
         text = _check.text("the prompt", text)
         return self._model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
-    def check_text_length(self, text: str) -> None:
+    def check_text_length(self, text: str, *, may_be_cut: bool = False) -> None:
         """Spares tokenising a text that could not fit even if all its tokens were the longest."""
         context = self._model.full_context
-        if len(text) > 8 * context and len(text) > context * self._model.tokenizer.max_token_chars:
+        is_long = len(text) > 8 * context and not may_be_cut
+        if is_long and len(text) > context * self._model.tokenizer.max_token_chars:
             raise ContextError(
                 f"the prompt has {len(text)} characters, too many for a context of {context} tokens"
             )
@@ -122,6 +124,7 @@ class RequestBuilder:
         self, prompt: list[int], params: SamplingParams, conventions: Conventions = _USUAL
     ) -> list[Request]:
         """One request for each of the `n` answers."""
+        self._check_generates()
         asked = params.max_tokens
         if conventions.lowers_max_tokens and len(prompt) + (asked or 0) > self._model.max_context:
             asked = None
@@ -192,6 +195,7 @@ class RequestBuilder:
         conventions: Conventions = _USUAL,
     ) -> Request:
         """Of `params`, only the length and the stop ids count."""
+        self._check_generates()
         if conventions.grammar or grammar_of(params):
             raise RequestError("beam search cannot follow a grammar")
         model = self._model
@@ -223,6 +227,23 @@ class RequestBuilder:
             turn_end_ids=self._model.eos_token_ids,
             cache_salt=conventions.cache_salt,
         )
+
+    def pooled(self, prompt: list[int], second_start: int, cache_salt: bytes) -> Request:
+        """The request for a prompt's vector."""
+        self._fit_answer(self._checked(prompt), 0)
+        return Request(
+            next(self._ids),
+            prompt,
+            0,
+            _NO_SAMPLING,
+            cache_salt=cache_salt,
+            is_pooled=True,
+            second_start=second_start,
+        )
+
+    def _check_generates(self) -> None:
+        if self._model.embedder:
+            raise RequestError(f"this model {self._model.job}, and cannot generate or score text")
 
     def _constraint(
         self, grammar: Grammar | None, params: SamplingParams, sampling: Sampling

@@ -50,9 +50,8 @@ def check_kv_dtype(graph: Graph, options: EngineOptions) -> None:
 
 def cache_layout(graph: Graph, options: EngineOptions, page_size: int) -> CacheLayout:
     """Returns the layout of a model's KV cache, with no pages yet."""
-    return CacheLayout(
-        page_size, 0, graph.windows, options.max_batch_tokens, short_context=graph.short_context
-    )
+    layout = CacheLayout(page_size, 0, graph.windows, options.max_batch_tokens)
+    return layout._replace(short_context=graph.short_context, is_whole=graph.needs_whole_sequences)
 
 
 def page_cost(kv_bytes: int, state_bytes: int) -> int:

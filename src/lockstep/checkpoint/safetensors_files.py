@@ -24,9 +24,16 @@ def has_safetensors(files: ModelFiles) -> bool:
 
 
 def read_safetensors(
-    files: ModelFiles, renames: Sequence[tuple[str, str]], scheme: Scheme = NO_SCHEME
+    files: ModelFiles,
+    renames: Sequence[tuple[str, str]],
+    scheme: Scheme = NO_SCHEME,
+    folders: Sequence[str] = (),
 ) -> Tensors:
+    """Each of `folders` has one more file, whose tensors are named `folder/name`."""
     entries = dict(map(_read_header, _weight_paths(files)))
+    for folder in folders:
+        file, own = _read_header(files.require(f"{folder}/{_SINGLE}"))
+        entries[file] = {f"{folder}/{name}": entry for name, entry in own.items()}
     return Tensors(
         files.cache, entries, files.name, "config.json", renames, scheme, files.full_name
     )
@@ -41,12 +48,12 @@ def _weight_paths(files: ModelFiles) -> list[Path]:
             f"{files.name} has neither {_SINGLE} nor {_INDEX}; pickle files are never loaded"
         )
     for shard in shards:
-        if not (isinstance(shard, str) and _is_file_name(shard)):
+        if not (isinstance(shard, str) and is_file_name(shard)):
             raise ModelError(f"{_INDEX} names {shown(shard)}, which is not a file beside it")
     return [files.require(shard) for shard in sorted(set(shards))]
 
 
-def _is_file_name(name: str) -> bool:
+def is_file_name(name: str) -> bool:
     is_plain = name.isprintable() and "/" not in name and name not in ("", ".", "..")
     return is_plain and len(name.encode()) <= _MAX_NAME_BYTES
 

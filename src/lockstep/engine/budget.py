@@ -46,6 +46,14 @@ class StepBudget:
         self.is_spent = count < num_wanted or self._num_tokens == self.max_tokens
         return count
 
+    def take_whole(self, count: int) -> int:
+        """Grants all of those tokens or none. An empty step takes any number."""
+        if self._num_tokens and self._num_tokens + count > self.max_tokens:
+            return 0
+        self._num_tokens += count
+        self.is_spent = self._num_tokens >= self.max_tokens
+        return count
+
     def record(self, seconds: float) -> None:
         # A small step is bound by memory, so this errs low, and climbs over the next few steps.
         self._work_per_second = self._work / max(seconds, 1e-6)

@@ -32,6 +32,8 @@ class Segment(msgspec.Struct, gc=False):  # several times as quick to make as a 
     masks: NDArray[np.uint32] | NDArray[np.int32] | None = None
     is_long: bool = False  # its rows and its pages use LongRoPE's long factors
     state: StateUse | None = None  # if the model has recurrent layers
+    second_start: int = 0  # if the tokens are a pair of texts
+    vector: bytes = b""  # set by the back end of a model that pools, if `stop` is the end
     failure: str | None = None  # set by a back end that can say why it gave a NaN
 
     @property

@@ -67,6 +67,8 @@ class Request:
     expected: Sequence[int] = ()
     # If `max_tokens` is only what the KV cache holds: why an answer that reaches it fails.
     cache_limit: str | None = None
+    is_pooled: bool = False  # it asks for the prompt's vector, and for no tokens
+    second_start: int = 0  # if that prompt is a pair of texts
 
 
 class Load(NamedTuple):
@@ -109,6 +111,7 @@ class Update(msgspec.Struct, gc=False):  # several times as quick to make as a n
     started_at: float = 0.0  # in the first update: time.monotonic() when it left the queue
     num_drafted: int = 0
     num_accepted: int = 0  # of those, and among the tokens
+    vector: bytes = b""  # in fp32
 
     @property
     def is_final(self) -> bool:

@@ -12,6 +12,7 @@ from lockstep.engine.job import Job
 from lockstep.engine.memory.manager import MemoryManager
 from lockstep.engine.memory.sequence import TokenSequence
 from lockstep.engine.plan import Plan
+from lockstep.engine.pooling import Pooling
 from lockstep.engine.request import Load, Request, TokenScore, Update
 from lockstep.engine.waiting import WaitingJobs
 
@@ -161,7 +162,10 @@ class Scheduler:
                 return
             start = sequence.num_computed
             num_wanted = min(sequence.num_pending, sequence.max_stop - start)
-            count = self._budget.take_for_prompt(start, num_wanted, job.is_scoring)
+            if self.memory.layout.is_whole:
+                count = self._budget.take_whole(num_wanted)
+            else:
+                count = self._budget.take_for_prompt(start, num_wanted, job.is_scoring)
             if count > 0:
                 self._plan.segments.append(job.segment(sequence, start + count))
                 self.owners.append((job, sequence))
@@ -196,6 +200,8 @@ class Scheduler:
 
 
 def _job_for(request: Request, memory: MemoryManager) -> Job:
+    if request.is_pooled:
+        return Pooling(request, memory)
     if request.beams:
         return BeamSearch(request, request.beams, memory)
     if request.constraint:

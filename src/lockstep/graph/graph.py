@@ -12,6 +12,8 @@ from lockstep.graph.ops import (
     Head,
     Linear,
     Op,
+    Output,
+    Pool,
     Rope,
     Rotate,
     RotateAndStore,
@@ -27,7 +29,7 @@ SomeOp = TypeVar("SomeOp", bound=Op)
 
 @dataclass(frozen=True)
 class Graph:
-    head: Head
+    last: Head | Output
     max_context: int
     # Other spellings of the tensors' names: if a name is absent, each (old, new) is tried in it.
     renames: tuple[tuple[str, str], ...] = ()
@@ -37,11 +39,29 @@ class Graph:
     windows: tuple[int | None, ...] = (None,)  # of each KV cache group; see `memory.py`
     mtp: "Graph | None" = None  # a layer that guesses the token after the next
 
+    @property
+    def head(self) -> Head:
+        assert isinstance(self.last, Head)
+        return self.last
+
+    @cached_property
+    def pool(self) -> Pool | None:
+        return next(iter(self.all(Pool)), None)
+
+    @cached_property
+    def is_causal(self) -> bool:
+        return all(op.is_causal for op in self.all(Attend))
+
+    @property
+    def needs_whole_sequences(self) -> bool:
+        """Returns whether a sequence must be computed in one step, with nothing from a cache."""
+        return self.pool is not None and not (self.is_causal and self.pool.mode == "last")
+
     @cached_property
     def ops(self) -> list[Op]:
         """Returns the ops in the order of running: first those on every row, then the rest."""
-        ops = ancestors([self.head])
-        return ancestors([*(op.x for op in ops if isinstance(op, Select)), self.head])
+        ops = ancestors([self.last])
+        return ancestors([*(op.x for op in ops if isinstance(op, Select)), self.last])
 
     def all(self, kind: type[SomeOp]) -> list[SomeOp]:
         return [op for op in self.ops if isinstance(op, kind)]
@@ -51,11 +71,11 @@ class Graph:
         new: dict[Op, Op] = {}
         for op in self.ops:
             new[op] = change(op.rewired(new))
-        return self.with_head(new[self.head])
+        return self.ending_in(new[self.last])
 
-    def with_head(self, head: Op) -> Self:
-        assert isinstance(head, Head)
-        return replace(self, head=head)
+    def ending_in(self, last: Op) -> Self:
+        assert isinstance(last, Head | Output)
+        return replace(self, last=last)
 
     @property
     def matrices(self) -> list[Matrix]:
@@ -95,7 +115,7 @@ class Graph:
     @property
     def is_tied(self) -> bool:
         """A rank may hold all of the table, and its own share of the head."""
-        return self.head.matrix.parts[0].module == self.embedding.parts[0].module
+        return not self.pool and self.head.matrix.parts[0].module == self.embedding.parts[0].module
 
     @property
     def ropes(self) -> list[Rope]:

@@ -5,7 +5,7 @@ A field marked "fused" is set by `fusion.py`, and never by a block.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self, dataclass_transform
+from typing import Literal, NamedTuple, Self, dataclass_transform
 
 from lockstep.graph.weights import Matrix, Vector
 
@@ -79,6 +79,7 @@ class Embed(Op):
 
     table: Matrix
     by_position: bool = False  # the row of its position, and not that of its id
+    types: Matrix | None = None  # its first row is added, or its last in a pair's second text
     scale: float = 1.0  # fused
     positions: Matrix | None = None  # fused: a table whose row for the position is added
 
@@ -88,7 +89,7 @@ class Embed(Op):
 
     @property
     def matrices(self) -> list[Matrix]:
-        return [self.table, self.positions] if self.positions else [self.table]
+        return [x for x in (self.table, self.positions, self.types) if x]
 
     @property
     def active_matrices(self) -> list[Matrix]:
@@ -186,6 +187,19 @@ class Head(Op):
     @property
     def matrices(self) -> list[Matrix]:
         return [self.matrix]
+
+
+class Pool(Op):
+    """Makes one row of a sequence's rows. A model that has it gives vectors, and no tokens."""
+
+    x: Op
+    mode: Literal["first", "last", "mean", "max"]
+
+
+class Output(Op):
+    """Stands in for `Head` in such a model: back ends hand these rows over as they are."""
+
+    x: Op
 
 
 class Norm(Op):
@@ -343,7 +357,7 @@ class Index(Op):
 
 
 class Attend(Op):
-    """Computes causal attention over the keys and values that this or an earlier layer stored."""
+    """Computes attention over the keys and values that this or an earlier layer stored."""
 
     queries: Op
     cache: Store | RotateAndStore | Stored
@@ -351,6 +365,7 @@ class Attend(Op):
     scale: float
     sinks: Vector | None = None  # one extra logit for each head, in the softmax's denominator
     selection: Index | None = None
+    is_causal: bool = True  # or else a token sees the whole sequence
 
     @property
     def memory(self) -> Paged:

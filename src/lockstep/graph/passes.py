@@ -44,6 +44,6 @@ def _select_rows(graph: Graph, body: set[Op]) -> Graph:
             new[op] = changed(op, queries=new[op.queries])
         elif op not in body:
             new[op] = op.rewired(new)
-    head = new[graph.head]
+    last = new[graph.last]
     # An MTP layer reads the hidden state of every row.
-    return graph.with_head(changed(head, hidden=graph.head.hidden) if graph.mtp else head)
+    return graph.ending_in(changed(last, hidden=graph.head.hidden) if graph.mtp else last)

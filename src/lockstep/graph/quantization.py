@@ -10,11 +10,11 @@ def choose_formats(graph: Graph, wanted: str) -> dict[Matrix, str]:
     small = graph.small_matrices  # a little error in a router picks another expert
     formats = {matrix: wanted for matrix in graph.matrices if matrix not in small}
     for embed in graph.all(Embed):
-        if embed.positions:
-            del formats[embed.positions]
+        for table in embed.matrices[1:]:
+            del formats[table]
     # A lookup takes no time, so only q4 is worth its error. Further tables are too large to spare.
     if wanted != "q4" and not graph.is_tied:
         del formats[graph.embedding]
-    if wanted == "q4":  # the head's errors go straight into the logits
+    if wanted == "q4" and not graph.pool:  # the head's errors go straight into the logits
         formats[graph.head.matrix] = "q6"
     return formats

@@ -31,6 +31,8 @@ _log = logging.getLogger("lockstep")
 
 
 def load_drafter(model: Model, backend: LoadedBackend, options: EngineOptions) -> Drafter | None:
+    if model.embedder:
+        return None
     if options.draft_model:
         with loading(name := options.draft_model):
             files = open_model(name, None, DiskCache())

@@ -14,6 +14,7 @@ from lockstep.base.sizes import format_size
 from lockstep.engine.memory.layout import CacheLayout
 from lockstep.graph.memory import join_groups, recurrent_layers
 from lockstep.loading.blueprint import Blueprint, loading, read_blueprint
+from lockstep.loading.embedders import Embedder
 from lockstep.loading.fingerprints import settle_fingerprint
 from lockstep.loading.ranks import start_ranks
 from lockstep.media.modalities import Modalities
@@ -38,6 +39,7 @@ class Model:
     commit: str | None  # on the hub
     is_scripted: bool = False  # a script or a function stands in for the weights
     modalities: Modalities = field(default_factory=Modalities)
+    embedder: Embedder | None = None  # if it gives vectors, and no tokens
 
     @cached_property
     def max_context(self) -> int:
@@ -51,6 +53,13 @@ class Model:
             f"the KV cache holds only {self.max_context} tokens of the context's "
             f"{self.full_context}; raise --kv-cache-size, or give --max-context {self.max_context}"
         )
+
+    @property
+    def job(self) -> str:
+        """Says what the model does, for people to read."""
+        if self.embedder is None:
+            return "generates text"
+        return "reranks" if self.embedder.is_reranker else "gives embeddings"
 
     def named_id(self, name: str) -> int | None:
         """Returns the id of the tokenizer's `bos_token`, `eos_token` or the like."""
@@ -92,6 +101,8 @@ def load(
     """Loads a model. One that is `beside` another shares its threads and its page tables."""
     blueprint = read_blueprint(model, options, modalities, is_draft=beside is not None)
     if beside:
+        if blueprint.graph.pool:
+            raise OptionError(f"{model} gives vectors, so it cannot draft")
         if recurrent_layers(blueprint.graph) and not beside.cache.num_states:
             raise OptionError(f"{model} has recurrent layers, so it drafts only for such models")
         blueprint = replace(blueprint, graph=join_groups(blueprint.graph, beside.cache.windows))
@@ -139,4 +150,5 @@ def build_model(blueprint: Blueprint, capacity: Capacity) -> Model:
         fingerprint=settle_fingerprint(blueprint.identity(capacity.arithmetic), options),
         commit=blueprint.commit,
         modalities=source.modalities,
+        embedder=source.embedder,
     )

@@ -18,6 +18,7 @@ from lockstep.checkpoint.scheme import NO_SCHEME, read_scheme
 from lockstep.checkpoint.tensors import Tensors
 from lockstep.graph.graph import Graph
 from lockstep.graph.ops import Norm
+from lockstep.loading.embedders import Embedder, read_pooling
 from lockstep.loading.generation_config import find_eos_ids, read_sampling_defaults
 from lockstep.loading.gguf_generation import read_gguf_generation
 from lockstep.loading.text_source import TextSource, read_text_source
@@ -43,6 +44,7 @@ class Source(TextSource):
     tensors: Tensors
     config: dict[str, Any]  # the settings that the tensors' digest does not cover
     is_gguf: bool
+    embedder: Embedder | None = None
 
     def identity(self, graph: Graph) -> dict[str, Any]:
         """Returns the weights' part of the fingerprint. `graph` is for the chosen context."""
@@ -104,16 +106,20 @@ def _from_safetensors(
 ) -> Source:
     files.require("config.json")
     config = files.config("config.json")
-    graph, scheme = build_graph(config), read_scheme(config)
+    graph, embedder, folders, pooling = read_pooling(files, config, build_graph(config))
+    scheme = read_scheme(config)
     check(graph, scheme != NO_SCHEME or files.has("hf_quant_config.json"))
     tokenizer = load_tokenizer(files) if has_tokenizer(files) else NoTokenizer()
     modalities = _modalities_of(files.name, given, tokenizer, graph)
     text = read_text_source(
         files, options, tokenizer, modalities, graph.vocab_size, graph.max_context
     )
-    tensors = read_safetensors(files, graph.renames, scheme)
+    tensors = read_safetensors(files, graph.renames, scheme, folders)
     graph = as_stored(graph, config, tensors)
-    return Source(**vars(text), graph=graph, tensors=tensors, config=config.values, is_gguf=False)
+    values = config.values | ({"pooling": pooling} if embedder else {})
+    return Source(
+        **vars(text), graph=graph, tensors=tensors, config=values, is_gguf=False, embedder=embedder
+    )
 
 
 def _from_gguf(

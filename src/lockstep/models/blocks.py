@@ -62,6 +62,7 @@ def attend(
     value_norm: Callable[[Op], Op] | None = None,
     sinks: Vector | None = None,
     selection: Index | None = None,
+    is_causal: bool = True,
 ) -> Attend:
     """Attends with the queries, keys and values that lie side by side in `qkv`.
 
@@ -75,7 +76,8 @@ def attend(
     if rope:
         q, k = Rotate(q, rope, heads.size), Rotate(k, rope, heads.size)
     cache = Store(k, v, Paged(heads.num_kv, heads.size, window))
-    return Attend(q, cache, heads.num_queries, scale or 1 / math.sqrt(heads.size), sinks, selection)
+    scale = scale or 1 / math.sqrt(heads.size)
+    return Attend(q, cache, heads.num_queries, scale, sinks, selection, is_causal)
 
 
 class Decoder:

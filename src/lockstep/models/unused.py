@@ -24,13 +24,16 @@ _SPARE = re.compile(
     """,
     re.VERBOSE,
 )
-_LAYER = re.compile(r"\b(?:layers|h)\.(\d{1,9})\.")
+# What a model that pools was trained with at first.
+_HEADS = re.compile(r"\b(pooler|cls|lm_head)\.")
+_LAYER = re.compile(r"\b(?:layers?|h)\.(\d{1,9})\.")
 
 
 def refuse_unused(names: Iterable[str], config: Config, graph: Graph) -> None:
     """Checks safetensors' names. MTP's layers may be numbered after the model's own."""
     num_layers = 1 + max(_layer_of(x.parts[0].module) or 0 for x in graph.matrices)
     mtp = range(num_layers, num_layers + config.count("num_nextn_predict_layers", 0))
+    names = (name for name in names if not (graph.pool and _HEADS.search(name)))
     layers = {name: _layer_of(name) for name in names if not _SPARE.search(name)}
     unused = {name: layer for name, layer in layers.items() if layer not in mtp}
     if not unused:

@@ -20,6 +20,7 @@ from lockstep.server.anthropic.errors import write_error as write_anthropic_erro
 from lockstep.server.errors import ApiError
 from lockstep.server.gate import Gate
 from lockstep.server.megatron import routes as megatron
+from lockstep.server.openai import embeddings
 from lockstep.server.openai import routes as openai
 from lockstep.server.openai.common import write_error as write_openai_error
 from lockstep.server.openai.responses import routes as responses
@@ -33,6 +34,7 @@ from lockstep.server.wire import ErrorWriter
 _GROUPS = {
     "OpenAI": openai.ROUTES,
     "Responses": responses.ROUTES,
+    "Embeddings": embeddings.ROUTES,
     "Anthropic": anthropic.ROUTES,
     "TGI": tgi.ROUTES,
     "Megatron": megatron.ROUTES,

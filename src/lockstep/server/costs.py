@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from lockstep.api.answers import Part
 from lockstep.engine.request import Request
+from lockstep.loading.model import Model
 
 TOKEN_ID = 48  # in a list and in one copy of that list
 CHOICE = 4096  # its request, its reader and their records
@@ -42,6 +43,11 @@ def of_prompt(request: Request) -> int:
     """Returns the size of a prompt's scores, and of its copy in the engine."""
     count = request.num_prompt_alternatives
     return len(request.prompt) * (8 if count is None else 8 + _PACKED_SCORE * (1 + count))
+
+
+def of_vector(model: Model) -> int:
+    """Returns the size of a text's request, and of the copies of its vector."""
+    return CHOICE + 16 * (model.embedder.size if model.embedder else 0)
 
 
 def of_token(request: Request) -> int:

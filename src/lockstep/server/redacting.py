@@ -13,6 +13,7 @@ _SECRET = re.compile(
 CONTENT = {"messages", "input", "prompt", "prompts", "metadata", "chat_template_kwargs"}
 CONTENT |= {"response_format", "text", "structured_outputs", "guided_json", "json_schema"}
 CONTENT |= {"grammar", "function", "custom", "system", "input_schema", "output_config"}
+CONTENT |= {"query", "documents"}
 
 
 def without_ids(text: str) -> str:

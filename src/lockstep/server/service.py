@@ -42,7 +42,8 @@ class Service:
         self.settings = settings
         self._max_text_length = settings.max_text_length or max(10**6, 8 * model.full_context)
         self.builder = RequestBuilder(model, self.check_text_length)
-        self.builder.grammars.vocabulary()  # indexing it holds the GIL, and would stall requests
+        if not model.embedder:  # indexing it holds the GIL, and would stall requests
+            self.builder.grammars.vocabulary()
         self.started_at = int(time.time())
         self.num_queued = 0  # answers that were accepted and are not finished
         self.budget = Budget(settings.request_memory or default_limit(model.max_context))

@@ -147,7 +147,7 @@ class CpuBackend:
         self.steps = Steps(Lowering(own, weights, self.program, self.cache.num_states))
         can_shrink = team.size == 1 and self.isa != "scalar" and self.weight_format.holds_floats
         self.copy: DraftCopy | None = None
-        if can_shrink and options.speculate in (None, "self"):
+        if can_shrink and options.speculate in (None, "self") and not graph.pool:
             self.copy = DraftCopy(own, weights, runtime, self.program)
         team.collect(0)  # so that a rank that cannot load fails the load
 
@@ -231,10 +231,14 @@ def _memory_left_after(
             f"the model needs at least {format_size(needed)} of memory, "
             f"and {format_size(available)} is available{advice}"
         )
-    activation_bytes = options.tp * options.max_batch_tokens * _count_row_floats(graph) * 4
+    num_rows, option = options.max_batch_tokens, "max_batch_tokens"
+    context = options.max_context or graph.max_context
+    if graph.needs_whole_sequences and context > num_rows:
+        num_rows, option = context, "max_context"
+    activation_bytes = options.tp * num_rows * _count_row_floats(graph) * 4
     if needed + activation_bytes > available:
         raise OptionError(
-            f"max_batch_tokens of {options.max_batch_tokens} needs "
+            f"{option} of {num_rows} needs "
             f"{format_size(activation_bytes)}, and "
             f"{format_size(available - needed)} of memory is left beside the weights"
         )

@@ -37,6 +37,8 @@ def calibrate(
         program.follow()
     else:
         segment = Segment(tokens, pages, 0, count, num_stored=0, scored=range(1, count + 1))
+        if graph.pool:
+            segment.tokens, segment.scored = tokens[:count], range(0)
         segment.state = StateUse(slot=0, position=0, commit=count, snapshots=[])
         lowering.feed([segment])
         program.step([segment], [None], [])

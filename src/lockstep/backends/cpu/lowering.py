@@ -27,7 +27,8 @@ class Weights(Protocol):
 
 
 def cache_layers(graph: Graph) -> list[_native.CacheLayer]:
-    layers = layers_of(graph).values()
+    # No later step reads an encoder's keys, so all of its layers take the same place.
+    layers = list(layers_of(graph).values())[: None if graph.is_causal else 1]
     return [
         _native.CacheLayer(x.group, x.num_heads, x.head_size, x.has_values, x.pool) for x in layers
     ]
@@ -50,13 +51,14 @@ class Lowering:
         """Adds the graph's ops to an empty program. With no `num_states`, that has them already."""
         self.products: list[Matrix] = []  # the matrices that it multiplies by, in order
         self._weights, self._stored, self.program = weights, weights.stored, program
-        self._layers = {op: index for index, op in enumerate(layers_of(graph))}
+        self._layers = {op: index * graph.is_causal for index, op in enumerate(layers_of(graph))}
         self._buffers = assign_buffers(graph, attrgetter("width"), program.add_buffer)
         sizes = state_sizes(graph)
         self._offsets = place_states(sizes)
         if sizes and num_states:
             program.add_states(num_states, sum(sizes.values()))
-        self._body, self._hidden = graph.body, graph.head.hidden
+        self._body, self.gives_vectors = graph.body, graph.pool is not None
+        self._handed_over = graph.last.x if self.gives_vectors else graph.head.hidden
         self._tables: list[NgramTable] = []
         for op in graph.ops:
             KERNELS[type(op)](self, op)
@@ -68,14 +70,14 @@ class Lowering:
             self.program.set_input(index, rows.ravel())
 
     def read_hidden(self) -> NDArray[np.float32]:
-        """Returns a copy of the last step's hidden states."""
-        assert self._hidden
-        return self.program.read_buffer(self._buffers[self._hidden])
+        """Returns a copy of the last step's hidden states, or of its pooled vectors."""
+        assert self._handed_over
+        return self.program.read_buffer(self._buffers[self._handed_over])
 
     def embed(self, op: ops.Embed) -> None:
         table = self._weights.table(op.table), op.table.columns.start, op.table.num_outputs
-        positions = self._weights.table(op.positions) if op.positions else None
-        self.program.add_embedding(*table, op.scale, positions, self._buffers[op])
+        positions, types = (self._weights.table(x) if x else None for x in (op.positions, op.types))
+        self.program.add_embedding(*table, op.scale, positions, self._buffers[op], types)
 
     def embed_ngrams(self, op: ops.EmbedNgrams) -> None:
         self._tables.append(self._stored.ngrams(op))
@@ -154,7 +156,7 @@ class Lowering:
 
     def attend(self, op: ops.Attend) -> None:
         layer = _native.AttentionLayer(len(op.heads), self._layers[op.cache], op.scale)
-        layer.first_column = op.columns.start
+        layer.first_column, layer.is_causal = op.columns.start, op.is_causal
         if op.memory.window:
             layer.window = op.memory.window
         if op.sinks:
@@ -183,6 +185,9 @@ class Lowering:
 
     def select(self, op: ops.Select) -> None:
         self.program.add_selection(self._buffers[op.x], self._buffers[op])
+
+    def pool(self, op: ops.Pool) -> None:
+        self.program.add_pooling(self._buffers[op.x], _native.Pooling[op.mode], self._buffers[op])
 
     def head(self, op: ops.Head) -> None:
         (linear,) = self._linears(op.matrix, op.activation)
@@ -235,6 +240,8 @@ KERNELS: dict[type[ops.Op], Callable[[Lowering, Any], None]] = {
     ops.Gather: Lowering.gather,
     ops.Select: Lowering.select,
     ops.Head: Lowering.head,
+    ops.Pool: Lowering.pool,
+    ops.Output: lambda *_: None,
 }
 
 

@@ -24,6 +24,10 @@ class Steps:
         lowering.feed(plan.segments)
         copies = plan.page_copies, plan.state_copies
         results = lowering.program.step(plan.segments, samplers, *copies)
+        if lowering.gives_vectors:
+            ended = [x for x in plan.segments if x.stop == len(x.tokens)]
+            for segment, row in zip(ended, lowering.read_hidden() if ended else (), strict=True):
+                segment.vector = row.tobytes()
         return list(map(tuple.__new__, repeat(TokenScore), results))  # with no call of Python code
 
     def _convert(self, sampling: Sampling) -> _native.SamplerOptions:

@@ -145,7 +145,7 @@ class PackedWeights:
                 for matrix in hits:
                     self._clear(matrix)
                 for table in self._graph.tables:
-                    if table == self._graph.head.matrix:
+                    if self._graph.is_tied and table == self._graph.head.matrix:
                         self._fill(runtime, table)  # looked up first, and multiplied last
                     elif table in calibrated:
                         fill(table)

@@ -14,6 +14,8 @@ MAX_F32_HEAD_SIZE = 256  # a larger one's tiles would not fit the shared memory
 
 
 def check_supported(graph: Graph, options: EngineOptions) -> None:
+    if graph.pool:
+        raise OptionError("models for embeddings and reranking run on the CPU, so give device cpu")
     for package in ("torch", "triton"):
         if find_spec(package) is None:
             raise OptionError(

@@ -389,4 +389,4 @@ def _round_shared_inputs(graph: Graph) -> Graph:
         new[op] = op.rewired(new)
         if isinstance(op, _PRODUCTS) and owner_of(op.x) not in narrow:
             new[op] = changed(new[op], x=copy_of(new[op.x]))
-    return graph.with_head(new[graph.head])
+    return graph.ending_in(new[graph.head])

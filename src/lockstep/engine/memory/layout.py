@@ -15,13 +15,14 @@ class CacheLayout(NamedTuple):
     step_tokens: int = 1  # the most that a step computes
     num_states: int = 0  # slots for recurrent layers, if there are any
     short_context: int = 0  # the most tokens that LongRoPE's short factors serve, if it has any
+    is_whole: bool = False  # a sequence is computed in one step, and shares no pages
 
     def table_length(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)
 
     def max_held(self, window: int | None) -> int:
         """Returns the most pages that a sequence holds in one group: its window, and a step."""
-        if window is None:
+        if window is None or self.is_whole:
             return sys.maxsize
         return self.table_length(window) + self.table_length(self.step_tokens) + 1
 

@@ -46,6 +46,7 @@ class Entry(msgspec.Struct, omit_defaults=True, gc=False):
     finish_reason: FinishReason | None = None
     error: str | None = None
     beams: Sequence[Hypothesis] = ()
+    vector: bytes = b""
     # In the first entry only.
     prompt_scores: msgspec.Raw = msgspec.Raw()  # for `PackedScores`
     cached: int = 0

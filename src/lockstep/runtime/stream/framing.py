@@ -35,7 +35,7 @@ class Framer:
                 entries.append(self._entry("text", ()))
             last = entries[-1]
             last.finish_reason, last.error = update.finish_reason, update.error
-            last.beams = update.hypotheses
+            last.beams, last.vector = update.hypotheses, update.vector
         return entries
 
     def _entry(self, kind: Kind, tokens: Sequence[TokenScore]) -> Entry:
@@ -74,4 +74,5 @@ def as_update(entry: Entry, request_id: int, started_at: float = 0.0) -> Update:
         started_at,
         entry.drafted,
         entry.accepted,
+        entry.vector,
     )

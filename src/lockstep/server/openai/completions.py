@@ -138,10 +138,10 @@ class CompletionsAnswer(Answer):
             logprobs["top_logprobs"].append(top)
 
 
-def as_batch(prompt: object) -> list[object]:
+def as_batch(prompt: object, name: str = "prompt") -> list[object]:
     if isinstance(prompt, str):
         return [prompt]
     if not isinstance(prompt, list):
         wanted = "a string, a list of token ids, or a list of either"
-        raise invalid(f"prompt must be {wanted}, not {shown(prompt)}", "prompt")
+        raise invalid(f"{name} must be {wanted}, not {shown(prompt)}", name)
     return prompt if prompt and isinstance(prompt[0], str | list) else [prompt]

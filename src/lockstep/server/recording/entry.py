@@ -47,7 +47,8 @@ class Entry:
     def lines(self, model: Model, settings: ServerSettings) -> tuple[bytes, bytes]:
         id, readers = ID_PREFIX + self.request_id, self.transcript.readers
         body = self._body(settings.max_json_depth)
-        if model.chat_template.reads_date and self.transcript.url != "/v1/completions":
+        is_chat = self.transcript.url != "/v1/completions" and not model.embedder
+        if is_chat and model.chat_template.reads_date:
             body["date"] = self.date  # so that a batch gives the same answer on another day
         request = {"custom_id": id, "method": "POST", "url": self.transcript.url, "body": body}
         origin = {
@@ -74,7 +75,8 @@ class Entry:
         opened = {key: msgspec.json.decode(sent[key]) for key in sent.keys() - CONTENT}
         body: Json = without_secrets(self.transcript.body(sent | opened))
         # Repeats of an unseeded prompt get different seeds, which one `seed` cannot express.
-        seeds = {reader.request.sampling.seed for reader in self.transcript.readers}
+        requests = (reader.request for reader in self.transcript.readers)
+        seeds = {request.sampling.seed for request in requests if not request.is_pooled}
         if len(seeds) == 1 and encode(body.get("seed")) in _NO_SEED:
             body["seed"] = seeds.pop()
         return body

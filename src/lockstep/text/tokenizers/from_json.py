@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import tokenizers
 from tokenizers import pre_tokenizers
+from tokenizers.normalizers import BertNormalizer
 
 from lockstep.base.checks import shown
 from lockstep.base.errors import ModelError, one_line
@@ -42,6 +43,8 @@ class JsonTokenizer(Tokenizer):
         if not 0 <= max(ids.values(), default=-1) < MAX_DIMENSION:
             raise ModelError(f"the tokenizer must have tokens, with ids below {MAX_DIMENSION}")
         _follow_space_settings(self._tokenizer, settings)
+        if isinstance(stage := tokenizer.normalizer, BertNormalizer):  # as transformers does
+            stage.lowercase = settings.flag("do_lower_case", stage.lowercase)
         _add_described_tokens(self._tokenizer, settings)
         added = self._tokenizer.get_added_tokens_decoder()
         self.added_tokens = {
@@ -56,12 +59,14 @@ class JsonTokenizer(Tokenizer):
         steps = _steps(self._tokenizer.decoder, "decoders")
         kinds = {step["type"] for step in steps}
         self.is_byte_level = kinds == {"ByteLevel"}
-        if not (self.is_byte_level or (kinds and kinds <= _SENTENCEPIECE_STEPS)):
+        self._is_word_piece = kinds == {"WordPiece"}
+        is_sentencepiece = kinds and kinds <= _SENTENCEPIECE_STEPS
+        if not (self.is_byte_level or self._is_word_piece or is_sentencepiece):
             raise ModelError(
                 f"the decoder in tokenizer.json is {' + '.join(sorted(kinds)) or 'missing'}; "
-                "Lockstep reads byte-level and SentencePiece vocabularies"
+                "Lockstep reads byte-level, SentencePiece and WordPiece vocabularies"
             )
-        self.adds_leading_space = any(
+        self.adds_leading_space = self._is_word_piece or any(
             step["type"] == "Strip" or step.get("prepend_scheme", "never") != "never"
             for step in steps
         )
@@ -98,6 +103,18 @@ class JsonTokenizer(Tokenizer):
                 return ids[len(lead) :]
         return self.encode(text, add_special_tokens=False)
 
+    def frame(self, num_texts: int) -> list[list[int]]:
+        """Returns the special tokens before, between and after one text or a pair of them."""
+        encoding = self._tokenizer.encode("a", "a" if num_texts == 2 else None)
+        runs: list[list[int]] = [[] for _ in range(num_texts + 1)]
+        place = 0
+        for id, text in zip(encoding.ids, encoding.sequence_ids, strict=True):
+            if text is None:
+                runs[place].append(id)
+            else:
+                place = text + 1
+        return runs
+
     def piece(self, token_id: int) -> str:
         return self._tokenizer.id_to_token(token_id) or ""
 
@@ -112,6 +129,8 @@ class JsonTokenizer(Tokenizer):
         if token_id in self.added_tokens:
             return self.added_tokens[token_id].text.encode()
         piece = self.piece(token_id)
+        if self._is_word_piece and piece:
+            return (piece[2:] if piece.startswith("##") else f" {piece}").encode()
         if not self.is_byte_level:
             return sentencepiece_bytes(piece)
         try:

@@ -15,6 +15,7 @@ from lockstep.server.anthropic.answering import as_if_uncached
 from lockstep.server.bodies import Json
 from lockstep.server.errors import ApiError
 from lockstep.server.fields import Fields
+from lockstep.server.openai import embeddings
 from lockstep.server.openai.completions import as_batch
 from lockstep.server.openai.conversations import is_from_text_generation
 from lockstep.server.run import Run
@@ -64,7 +65,8 @@ async def check(
     """Answers the request again, and judges the record. A given `date` overrides the log's."""
     line, found = pair.line, finding_for(pair)
     assert line is not None
-    if not (type(seed := logged.seed) is int and 0 <= seed <= MAX_SEED):
+    seed = 0 if line.url in embeddings.PATHS else logged.seed
+    if not (type(seed) is int and 0 <= seed <= MAX_SEED):
         return found("unchecked", "the answer does not give its seed")
 
     exchange = _AuditExchange(answerer.service, line, logged, seed)

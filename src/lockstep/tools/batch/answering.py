@@ -23,6 +23,7 @@ from lockstep.server.anthropic.errors import error_body as anthropic_error_body
 from lockstep.server.bodies import Json
 from lockstep.server.errors import ApiError, invalid
 from lockstep.server.exchange import Exchange
+from lockstep.server.openai import embeddings
 from lockstep.server.openai import routes as openai
 from lockstep.server.openai.common import error_body, write_error
 from lockstep.server.openai.responses import routes as responses
@@ -35,7 +36,7 @@ from lockstep.tools.batch.records import Origin, Record, Reply
 # The engine is given twice the answers that it can run, so a place that falls free is filled.
 MAX_QUEUED = 2 * MAX_RUNNING
 _POLL_SECONDS = 0.05
-_ROUTES = [*openai.ROUTES, *responses.ROUTES, *anthropic.ROUTES]
+_ROUTES = [*openai.ROUTES, *responses.ROUTES, *anthropic.ROUTES, *embeddings.ROUTES]
 _HANDLERS = {x.path: x.handler for x in _ROUTES if x.path in URLS}
 
 _log = logging.getLogger("lockstep")
@@ -102,7 +103,9 @@ class LineExchange(Exchange):
         if values.get("previous_response_id") is not None:
             message = "a batch stores no responses; put the whole conversation in `input`"
             raise invalid(message, "previous_response_id")
-        return values | {"stream": False, "store": False}
+        return (
+            values if self.url in embeddings.PATHS else values | {"stream": False, "store": False}
+        )
 
     def pick_seed(self, given: int | None) -> int:
         return self._own_seed if given is None else given
@@ -114,6 +117,8 @@ class LineExchange(Exchange):
 
 def _repeatable(answer: dict[str, msgspec.Raw], request_id: str) -> Json:
     """Replaces what comes from the clock, from chance, and from what the cache held."""
+    if "data" in answer or "results" in answer:  # vectors come with none of that
+        return answer
     # The choices may be huge, and have none of that.
     body: Json = {
         key: x if key == "choices" else msgspec.json.decode(x) for key, x in answer.items()

@@ -13,7 +13,14 @@ from lockstep.server.errors import ApiError
 from lockstep.tools.batch.input import Input
 
 CHAT_URL = "/v1/chat/completions"
-URLS = (CHAT_URL, "/v1/completions", "/v1/responses", "/v1/messages")
+URLS = (
+    CHAT_URL,
+    "/v1/completions",
+    "/v1/responses",
+    "/v1/messages",
+    "/v1/embeddings",
+    "/v1/rerank",
+)
 
 
 class Problem(msgspec.Struct):

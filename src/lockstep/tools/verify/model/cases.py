@@ -40,7 +40,7 @@ class CaseWriter:
             raise OptionError(
                 f"verify needs a context of {needed} tokens, and this one is {model.max_context}"
             )
-        self._builder = RequestBuilder(model)
+        self._builder, self._embedder = RequestBuilder(model), model.embedder
         try:
             self._ids = model.tokenizer.encode(PROSE)
         except RequestError:  # the model has no tokenizer
@@ -64,6 +64,8 @@ class CaseWriter:
 
     def neighbours(self) -> list[Request]:
         """With options that no case has, which must not spill over."""
+        if self._embedder:
+            return [self._request(self._prompt(160 + size, size)) for size in (9, 18, 7, 1)]
         beams = SamplingParams(max_tokens=6, ignore_eos=True)
         return [
             self._request(self._prompt(160, 9), temperature=1.5, min_p=0.02, seed=5, logprobs=10),
@@ -76,6 +78,8 @@ class CaseWriter:
         return list(itertools.islice(itertools.cycle(self._ids), start, start + count))
 
     def _request(self, prompt: list[int], **options: Any) -> Request:
+        if self._embedder:
+            return self._builder.pooled(prompt, len(prompt) // 2 * self._embedder.is_reranker, b"")
         usual: dict[str, Any] = {"max_tokens": ANSWER_TOKENS, "logprobs": NUM_ALTERNATIVES}
         usual |= {"ignore_eos": True, "seed": 0}
         params = SamplingParams(**usual | options)

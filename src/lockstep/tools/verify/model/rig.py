@@ -21,6 +21,7 @@ class Outcome:
         self.tokens: list[TokenScore] = []
         self.prompt_scores: list[TokenScore] = []
         self.num_cached_tokens = self.num_drafted = self.num_accepted = 0
+        self.vector = b""
         self.was_interrupted = False  # between two of its tokens
 
     def add(self, update: Update) -> None:
@@ -28,6 +29,7 @@ class Outcome:
             raise GenerationError(update.error)
         self.tokens += update.tokens
         self.prompt_scores += update.prompt_scores
+        self.vector += update.vector
         self.num_cached_tokens += update.num_cached_tokens
         self.num_drafted += update.num_drafted
         self.num_accepted += update.num_accepted

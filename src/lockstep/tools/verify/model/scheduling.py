@@ -21,6 +21,13 @@ def batch(subject: Subject) -> Trial:
     return Trial(subject.pairs(results), evidence, num_mixed > 0)
 
 
+def batch_of_vectors(subject: Subject) -> Trial:
+    rig = subject.rig()
+    results = rig.together([*subject.neighbours[:2], *subject.cases[::-1], *subject.neighbours[2:]])
+    most = max(step.num_sequences for step in rig.steps)
+    return Trial(subject.pairs(results), f"texts in a step: up to {most}", most > 1)
+
+
 def chunking(subject: Subject) -> Trial:
     size = max(1, min(_CHUNK_TOKENS, subject.options.max_batch_tokens - 1))
     rig = Rig(subject.backend, size)

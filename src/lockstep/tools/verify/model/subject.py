@@ -29,13 +29,17 @@ class Subject:
         writer = cases.CaseWriter(self.model, blueprint.source.graph.max_context)
         self.cases, self.neighbours = writer.cases(), writer.neighbours()
         rig = self.rig()
-        self.alone = {request.id: own.tokens for request, own in rig.one_by_one(self.cases)}
+        results = rig.one_by_one(self.cases)
+        self.alone = {request.id: own.tokens for request, own in results}
+        self._vectors = {request.id: own.vector for request, own in results}
         self.cuts_alone = {cut for step in rig.steps for cut in step.cuts}
 
     @property
     def digest(self) -> str:
         answers = [self._answer(request, self.alone[request.id]) for request in self.cases]
-        contents = [[(token.id, token.bits) for token in answer.tokens] for answer in answers]
+        contents: object = [[(token.id, token.bits) for token in x.tokens] for x in answers]
+        if self.model.embedder:
+            contents = [vector.hex() for vector in self._vectors.values()]
         return f"v{cases.VERSION}_" + hashlib.sha256(json.dumps(contents).encode()).hexdigest()[:32]
 
     def rig(self, **settings: Any) -> Rig:
@@ -45,7 +49,9 @@ class Subject:
     def pairs(self, results: Results) -> list[Pair]:
         """Each with its answer alone, or the start of that if it asked for fewer tokens."""
         return [
-            self.pair(request, self.alone[request.id][: request.max_tokens], outcome.tokens)
+            self._pair_of_vectors(request, outcome.vector)
+            if request.is_pooled
+            else self.pair(request, self.alone[request.id][: request.max_tokens], outcome.tokens)
             for request, outcome in results
             if request.id in self.alone
         ]
@@ -71,6 +77,11 @@ class Subject:
         except OptionError as error:
             raise NotApplicableError(str(error)) from None
         return self.backend
+
+    def _pair_of_vectors(self, request: Request, actual: bytes) -> Pair:
+        """A vector's bytes in hex stand for an answer's text."""
+        blank, expected = self._answer(request, ()), self._vectors[request.id]
+        return replace(blank, text=expected.hex()), replace(blank, text=actual.hex())
 
     def _answer(self, request: Request, scores: Sequence[TokenScore]) -> Answer:
         tokenizer = self.model.tokenizer

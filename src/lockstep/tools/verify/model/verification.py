@@ -35,6 +35,15 @@ def _axes_of(subject: Subject) -> dict[str, Axis]:
             for isa in reversed(_native.available_isas())
             if isa != backend.isa
         }
+    if subject.model.embedder:
+        of_decoders = {"chunking": scheduling.chunking, "cache hits": scheduling.cache_hits}
+        return {
+            "batch": scheduling.batch_of_vectors,
+            **({} if subject.graph.needs_whole_sequences else of_decoders),
+            "threads": threads,
+            "ranks": hardware.ranks,
+            **(sets or {"isa": _only_scalar}),
+        }
     return {
         "batch": scheduling.batch,
         "chunking": scheduling.chunking,
