@@ -132,6 +132,7 @@ DECODE = QueryTile(16, 4, 3, 6 * MULTIPROCESSORS)
 PREFILL = QueryTile(64, 4, 3, 2 * MULTIPROCESSORS)
 # One tile for both, so that both use the same TF32 instruction.
 FLOAT32_QUERIES = QueryTile(64, 4, 1, 2 * MULTIPROCESSORS)
+SMALL_FLOAT32_QUERIES = FLOAT32_QUERIES._replace(queries=32)  # what other cards' memory holds
 CHAINS_PREFILL = QueryTile(32, 4, 2, 4 * MULTIPROCESSORS)
 LEVELS_PREFILL = QueryTile(64, 8, 3, 2 * MULTIPROCESSORS)
 MERGED_QUERIES = 4  # by one program
@@ -153,7 +154,8 @@ class AttentionForm(NamedTuple):
             return cls("levels", 1, 64, 1024, DECODE, LEVELS_PREFILL)
         if is_exact:
             return cls("chains", element_bytes, 16, 256, DECODE, CHAINS_PREFILL)
-        both = (FLOAT32_QUERIES,) * 2 if element_bytes == 4 else (DECODE, PREFILL)
+        in_tf32 = FLOAT32_QUERIES if CARD.capability == 90 else SMALL_FLOAT32_QUERIES
+        both = (in_tf32, in_tf32) if element_bytes == 4 else (DECODE, PREFILL)
         return cls("tensor cores", element_bytes, 16, KEYS_PER_SPLIT, *both)
 
     def count_tile_keys(self, head_size: int) -> int:
