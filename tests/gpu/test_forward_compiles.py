@@ -51,10 +51,11 @@ def product(num_outputs, depth, num_rows, gated=False, dtype=BF16):
     matmul.multiply(x, weights, out, num_rows, *after)
 
 
-def expert_product(num_rows):
+def expert_product(num_rows, is_packed=True):
     """Launches the first product of gpt-oss-20b's experts."""
     codes, exponents = empty(32, 5760, 360, dtype=I32), empty(32, 23, 5760, dtype=I32)
-    weights = matmul.Weights(codes, exponents, empty(32, 5760), 2880, True)
+    stored = (codes, exponents) if is_packed else (empty(32, 5760, 2880, dtype=BF16), None)
+    weights = matmul.Weights(*stored, empty(32, 5760), 2880, True)
     x, routes = empty(1, 2880, dtype=BF16), matmul.Routes(*[empty(32, 2048, dtype=I32)] * 2, 4)
     matmul.multiply(x, weights, x, 4 * num_rows, "capped_silu", routes=routes)
 
@@ -154,10 +155,13 @@ def test_products_and_attention_compile_and_no_product_reorders_its_depth(capabi
                 product(28672, 4096, num_rows, gated=True)
                 product(128256, 4096, num_rows)
                 expert_product(num_rows)
+                expert_product(num_rows, is_packed=False)
             attend(64, 128, empty(32))
 
     # With `mma.sync`, Triton may take widened weights in another order along the depth.
     kernels = compiled(capability, launch_all)
+    for kernel in kernels:  # loads of single 16-bit operands would starve the tensor cores
+        assert "matmul" not in kernel.name or "ld.global.b16" not in kernel.ptx
     widening = [x for x in kernels if re.search(r"(mul|fma)\.rn\.bf16x2", x.ptx)]
     assert len({("wgmma" in x.ptx, "tcgen05" in x.ptx, "mma.sync" in x.ptx) for x in widening}) == 1
 

@@ -44,6 +44,9 @@ def check_tiles(monkeypatch, table, product, exact, depth):
     assert (expected - exact).abs().max() < depth / 16 * 2**-23 * exact.abs().max()
     assert same_bits(in_tile(first, slice(9, 10)), expected[9:10])
     assert [tile for tile in others if not same_bits(in_tile(tile), expected)] == []
+    if gpu.INTERPRETED:  # the way of a card without TMA
+        monkeypatch.setattr(tiles, "CARD", tiles.Card(89, 99 << 10))
+        assert same_bits(in_tile(first), expected)
 
 
 @pytest.mark.parametrize(

@@ -88,6 +88,17 @@ def test_batches_chunks_and_cache_hits_change_nothing(small_model, model):
     assert bits(run(Engine(backend, 11, prefix_cache=True), arrivals)) == bits(alone)
 
 
+def test_floats_may_have_the_q8_cache(small_model):
+    def scores(**options):
+        with LLM(small_model("llama"), **on_gpu(**options)) as llm:
+            return llm.score(STEM[:9])[0].logprobs[1:]
+
+    rounded = scores(kv_dtype="q8")
+    assert bits(rounded) == bits(scores(kv_dtype="q8", max_batch_tokens=4))
+    # Eight bits err by about 1 in 200, on logprobs near 6.
+    assert 0 < max(abs(x - y) for x, y in zip(rounded, scores(), strict=True)) < 0.03
+
+
 def test_decoding_ahead_of_the_scheduler_equals_scoring(small_model, computed, monkeypatch):
     monkeypatch.setattr(buffers, "MAX_RUNNING", 8)  # so that the scores are read in slices
     with LLM(small_model("llama"), **on_gpu()) as llm:

@@ -3,11 +3,12 @@
 import pytest
 import torch
 
-from lockstep import ModelError
+from lockstep import LLM, ModelError
 from lockstep.backends.cuda.limits import check_supported
 from lockstep.base import machine
 from lockstep.base.options import EngineOptions
 from lockstep.checkpoint.config import Config
+from lockstep.loading.blueprint import read_blueprint
 from lockstep.models.family import build_graph
 from support import tiny
 
@@ -40,15 +41,24 @@ def test_what_the_kernels_cannot_run_is_refused(variant, changes, message):
         (False, {}, "cpu"),
         (True, {"activations": "f32"}, "cpu"),
         (True, {"speculate": "self"}, "cpu"),
+        (True, {"quantize": "q4", "tp": 2}, "cpu"),
     ],
 )
 def test_auto_takes_a_usable_card_unless_an_option_needs_the_cpu(
-    monkeypatch, has_gpus, options, device
+    monkeypatch, tiny_model, has_gpus, options, device
 ):
+    def taken(device):
+        parsed = EngineOptions.parse({"device": device, **options})
+        return read_blueprint(tiny_model("llama"), parsed).options
+
     monkeypatch.setattr(machine, "has_usable_gpus", lambda _: has_gpus)
-    assert EngineOptions.parse({"device": "auto", **options}) == EngineOptions.parse(
-        {"device": device, **options}
-    )
+    assert taken("auto") == taken(device)
+
+
+def test_auto_follows_a_fingerprint_of_the_cpus_floats(monkeypatch, tiny_model, llm):
+    monkeypatch.setattr(machine, "has_usable_gpus", lambda _: True)
+    with LLM(tiny_model("llama"), device="auto", expect_fingerprint=llm.fingerprint) as taken:
+        assert taken.fingerprint == llm.fingerprint
 
 
 def test_a_driver_alone_is_no_usable_card(monkeypatch):

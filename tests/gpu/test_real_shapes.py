@@ -14,7 +14,7 @@ from lockstep.api.requests import RequestBuilder
 from lockstep.backends.cuda import tiles
 from lockstep.base.options import EngineOptions
 from lockstep.engine.engine import Engine
-from lockstep.engine.speculation.policy import Guess
+from lockstep.engine.speculation.policy import Drafter, Guess
 from lockstep.loading.model import load
 from support import gpu
 from support.bits import bits
@@ -68,19 +68,14 @@ def scores(model, backend, ids):
     return [logprob for _, logprob, _ in outcome(request, updates)["prompt"]]
 
 
-class Knowing:
+class Knowing(Drafter):
     """A drafter that is right but for each fifth token."""
-
-    round_cost = 0.0
 
     def __init__(self, tokens):
         self._tokens = tokens
 
     def begin(self, plan, drafts, affords):
         return self.guess(drafts, affords)
-
-    def remember(self, job):
-        pass
 
     def guess(self, drafts, affords):
         places = (len(draft.segment.tokens) + len(draft.token_ids) for draft in drafts)

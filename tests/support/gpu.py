@@ -63,6 +63,7 @@ def recorded_launches(capability=90):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kind, "run", record)
+        patch.setattr(tiles, "MULTIPROCESSORS", 132)  # the interpreter's few would choose others
         patch.setattr(tiles, "CARD", tiles.Card(capability, cards.SHARED_BYTES[capability]))
         yield launches
 

@@ -19,7 +19,7 @@ from lockstep.engine.constraint import allows
 from lockstep.engine.engine import Engine
 from lockstep.engine.speculation.draft_model import DraftModel
 from lockstep.engine.speculation.lookup import PromptLookup
-from lockstep.engine.speculation.policy import Guess
+from lockstep.engine.speculation.policy import Drafter, Guess
 from lockstep.loading.model import load
 from lockstep.text.grammars import matcher as grammar_matcher
 from lockstep.text.grammars.grammar import Grammar
@@ -100,19 +100,14 @@ def test_logprobs_are_the_models_own(llm):
     assert bits(answer.logprobs) == bits(scores.logprobs[2:])
 
 
-class Wild:
+class Wild(Drafter):
     """Guesses the right token, a token of the answer's from elsewhere, an end or padding."""
-
-    round_cost = 0.0
 
     def __init__(self, answers):
         self._answers, self._random = answers, random.Random(0)
 
     def begin(self, plan, drafts, affords):
         return self.guess(drafts, affords)
-
-    def remember(self, job):
-        pass
 
     def guess(self, drafts, affords):
         guesses = []

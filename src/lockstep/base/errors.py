@@ -21,6 +21,10 @@ class FingerprintError(OptionError):
     """No settings give the model the fingerprint that is wanted."""
 
 
+class CardError(OptionError):
+    """A GPU does not give the bits that it must."""
+
+
 class IncompleteError(LockstepError):
     """The work came to its end, but a part of it failed or is missing."""
 

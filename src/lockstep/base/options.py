@@ -2,7 +2,7 @@
 
 import datetime
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self, TypedDict
 
 from lockstep.base import machine
@@ -50,6 +50,7 @@ class EngineOptions:
     revision: str | None = None
     expect_fingerprint: str | None = None  # it fills in the arithmetic options that are None
     device: str = "cpu"
+    is_device_optional: bool = field(default=False, compare=False)  # "auto" chose it
     threads: int | None = None
     tp: int = 1
     quantize: str | None = None
@@ -79,6 +80,11 @@ class EngineOptions:
         """Returns the model that `speculate` names, if it names one."""
         return None if self.speculate in _DRAFTERS else self.speculate
 
+    def on_cpu(self) -> Self:
+        is_default = self.max_batch_tokens == _CUDA_BATCH_TOKENS
+        num_tokens = EngineOptions.max_batch_tokens if is_default else self.max_batch_tokens
+        return replace(self, device="cpu", is_device_optional=False, max_batch_tokens=num_tokens)
+
     @classmethod
     def parse(cls, arguments: EngineArguments) -> Self:
         known = list(EngineArguments.__annotations__)
@@ -92,9 +98,8 @@ class EngineOptions:
         parsed: dict[str, Any] = {name: _parse(name, value) for name, value in given.items()}
         if parsed.get("device") == "auto":
             drafts_on_cpu = parsed.get("speculate") in ("mtp", "self")
-            needs_cpu = drafts_on_cpu or "activations" in parsed or "isa" in parsed
-            has_gpus = not needs_cpu and machine.has_usable_gpus(parsed.get("tp", 1))
-            parsed["device"] = "cuda" if has_gpus else "cpu"
+            has_gpus = not drafts_on_cpu and machine.has_usable_gpus(parsed.get("tp", 1))
+            parsed |= {"device": "cuda" if has_gpus else "cpu", "is_device_optional": has_gpus}
         if parsed.get("device") == "cuda":
             parsed.setdefault("max_batch_tokens", _CUDA_BATCH_TOKENS)
         return cls(**parsed)

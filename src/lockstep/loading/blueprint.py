@@ -77,6 +77,11 @@ def read_blueprint(
     is_draft: bool = False,
 ) -> Blueprint:
     """`modalities` are those that an earlier reading found."""
+    if options.is_device_optional:
+        with contextlib.suppress(ModelError, OptionError):  # the CPU says so if it refuses too
+            required = replace(options, is_device_optional=False)
+            return read_blueprint(model, required, modalities, is_draft=is_draft)
+        options = options.on_cpu()
     try:
         return _read(model, options, modalities, is_draft)
     except (FingerprintError, GenerationConfigError) as error:
@@ -135,6 +140,14 @@ def _read(
                 # That of a GPU's floats depends on the card, and is checked after the load.
                 if options.device != "cuda":
                     raise
+            else:
+                if (
+                    options.device == "cuda"
+                    and not replace(blueprint, options=options).is_quantized
+                ):
+                    raise OptionError(
+                        "the fingerprint is that of floats on a CPU, so give device cpu"
+                    )
             check(source.graph, bool(source.tensors.block_types))
     if source.tensors.are_quantized and (options.quantize or options.activations == "bf16"):
         if not is_draft:

@@ -48,6 +48,8 @@ def multiply(
         integers += (weights.output_scales,)
         sizes = len(x), encoding.run, encoding.unit, encoding.piece, encoding.table_words
         tile = tiles.choose(tiles.LEVELS, num_rows // num_experts, num_outputs)
+        if encoding.run < 32:  # a step's runs are unrolled, and many take long to compile
+            tile = tile._replace(step=min(tile.step, 128))
     else:
         tile = tiles.choose(tiles.CHAINS, num_rows // num_experts, num_outputs)
         sizes = 0, 0, 0, 0, None

@@ -87,9 +87,14 @@ def multiply(
     starts_early = table is tiles.DENSE and num_rows <= _MOST_EARLY_ROWS
     counts, picks, picks_per_input, _ = routes or NO_ROUTES
     # TMA gives zeros for whatever a tile has beyond a descriptor's shape. It cannot gather rows.
-    inputs = x if routes else TensorDescriptor(x, [num_rows, depth], x.stride(), [tile.rows, step])
-    block = [tile.columns, step // per_element]
-    values = TensorDescriptor.from_tensor(weights.values.flatten(0, 1), block)
+    # On a card without it, Triton would load a descriptor's 16-bit values one at a time.
+    inputs, values, has_tma = x, weights.values, tiles.CARD.capability >= 90
+    if has_tma and not routes:
+        inputs = TensorDescriptor(x, [num_rows, depth], x.stride(), [tile.rows, step])
+    if has_tma or weights.exponents is not None:
+        values = TensorDescriptor.from_tensor(
+            values.flatten(0, 1), [tile.columns, step // per_element]
+        )
     launch(
         _multiply,
         (num_row_tiles * num_column_tiles,),
@@ -106,6 +111,7 @@ def multiply(
         gated=weights.gated,
         activation=activation,
         weights_first=not is_plain,
+        has_tma=has_tma,
         tile_rows=tile.rows,
         tile_columns=tile.columns,
         step=step,
@@ -124,8 +130,9 @@ def _multiply(
     x_stride: tl.constexpr, out_stride: tl.constexpr, picks_stride: tl.constexpr,
     picks_per_input: tl.constexpr, num_experts: tl.constexpr, num_outputs: tl.constexpr,
     depth: tl.constexpr, width: tl.constexpr, gated: tl.constexpr, activation: tl.constexpr,
-    weights_first: tl.constexpr, tile_rows: tl.constexpr, tile_columns: tl.constexpr,
-    step: tl.constexpr, together: tl.constexpr, early_depth: tl.constexpr,
+    weights_first: tl.constexpr, has_tma: tl.constexpr, tile_rows: tl.constexpr,
+    tile_columns: tl.constexpr, step: tl.constexpr, together: tl.constexpr,
+    early_depth: tl.constexpr,
 ) -> None:  # fmt: skip
     row_tile, column_tile = place_tile(num_row_tiles, num_outputs, tile_columns, together)
     first_output = column_tile * tile_columns  # among those of all experts
@@ -146,27 +153,34 @@ def _multiply(
         members = first + tl.arange(0, tile_rows)
         is_row = members < count
         rows = tl.load(picks + expert * picks_stride + members, is_row, 0)
-        x += (rows // picks_per_input).to(tl.int64)[:, None] * x_stride
         first_output += expert * num_outputs
+    if counts is not None or not has_tma:
+        x += (rows // picks_per_input).to(tl.int64)[:, None] * x_stride
+    if exponents is None and not has_tma:  # columns past the last are not stored
+        values += (expert * num_outputs + columns % num_outputs).to(tl.int64)[:, None] * depth
 
     if weights_first:
         sums = tl.full((tile_columns, tile_rows), 0.0, tl.float32)
     else:
         sums = tl.full((tile_rows, tile_columns), 0.0, tl.float32)
     for k in range(0, depth, step):
-        if counts is None:
+        places = k + tl.arange(0, step)[None, :]
+        if counts is None and has_tma:
             inputs = x.load([row_tile * tile_rows, k])
         else:
-            places = k + tl.arange(0, step)[None, :]
             inputs = tl.load(x + places, is_row[:, None] & (places < depth), 0.0)
         if exponents is not None:
             own = mxfp4.load(values, exponents, expert, first_output, k, num_outputs, depth)
             sums = settled(dot(own.to(inputs.dtype), tl.trans(inputs), sums))
-        elif weights_first:
-            own = values.load([first_output, k])
-            sums = dot(own, tl.trans(inputs.to(own.dtype)), sums)
         else:
-            sums = dot(inputs, tl.trans(values.load([first_output, k])), sums)
+            if has_tma:
+                own = values.load([first_output, k])
+            else:
+                own = tl.load(values + places, places < depth, 0.0)
+            if weights_first:
+                sums = dot(own, tl.trans(inputs.to(own.dtype)), sums)
+            else:
+                sums = dot(inputs, tl.trans(own), sums)
     if weights_first:
         sums = tl.trans(sums)
 

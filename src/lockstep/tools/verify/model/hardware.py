@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from lockstep.backends.cpu.backend import CpuBackend
 from lockstep.base import machine
+from lockstep.base.errors import ModelError
 from lockstep.engine.request import Request
 from lockstep.graph.work import Work
 from lockstep.tools.verify.model.subject import Subject
@@ -36,7 +37,10 @@ def device(subject: Subject, has_cpus_bits: bool) -> Trial:
     if before == "cpu" and not machine.has_usable_gpus(1):
         raise NotApplicableError("this machine has no usable GPU")
     other = "cpu" if before == "cuda" else "cuda"
-    subject.reload(device=other, tp=1, isa=None)
+    try:
+        subject.reload(device=other, tp=1, isa=None)
+    except ModelError as error:  # it does not fit that device
+        raise NotApplicableError(str(error)) from None
     return _trial(subject, subject.cases, f"{other} in place of {before}", True)
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from lockstep.backends.loaded import LoadedBackend
-from lockstep.base.errors import OptionError
+from lockstep.base.errors import CardError, OptionError
 from lockstep.base.options import EngineOptions
 from lockstep.engine.request import Request, TokenScore
 from lockstep.loading.blueprint import read_blueprint
@@ -74,6 +74,8 @@ class Subject:
         self.unload()
         try:
             self.backend = load_backend(read_blueprint(self.name, replace(self.options, **changes)))
+        except CardError:
+            raise
         except OptionError as error:
             raise NotApplicableError(str(error)) from None
         return self.backend
