@@ -107,6 +107,7 @@ def sampling_params(draw):
         logit_bias=maybe({}, {5: 4.0, 404: 2.0}),
         stop_token_ids=maybe([], [5, 6, 7]),
         logprobs=maybe(None, 1, 5),
+        logprobs_mode=maybe("raw", "processed"),
         prompt_logprobs=maybe(None, None, 0, 1, 4, 25),
     )
 
@@ -115,7 +116,7 @@ beam_searches = st.tuples(st.integers(1, 4), st.sampled_from([0.0, 1.0]), st.int
 # None, TGI's and Megatron's.
 CONVENTIONS = [
     Conventions(),
-    Conventions(share_penalty=1.5, processed_logprobs=True),
+    Conventions(share_penalty=1.5),
     Conventions(
         top_p_decay=0.9,
         top_p_floor=0.2,

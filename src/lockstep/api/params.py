@@ -3,7 +3,7 @@
 import datetime
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from lockstep.api.tools import schema_of
 from lockstep.base.checks import Checker
@@ -16,6 +16,8 @@ MAX_STOP_CHARS = 1024
 MAX_SEED = 2**64 - 1
 MAX_TEMPERATURE = 1000
 MAX_BIAS = 100
+
+LogprobsMode = Literal["raw", "processed"]
 
 # The values that None stands for in these options.
 _EMPTY: dict[str, object] = {"logit_bias": {}, "stop": (), "stop_token_ids": ()}
@@ -58,6 +60,8 @@ class SamplingParams:
     skip_special_tokens: bool = True
     logprobs: int | None = None
     """This many alternatives are reported for each generated token."""
+    logprobs_mode: LogprobsMode = "raw"
+    """With "processed", generated tokens' logprobs are those of the distribution drawn from."""
     prompt_logprobs: int | None = None
     """If it is set, the prompt is scored too, with this many alternatives for each token."""
     json_schema: Mapping[str, Any] | bool | str | type | None = field(default=None, hash=False)
@@ -97,6 +101,8 @@ def _parse(name: str, value: object) -> object:
     match name:
         case "max_tokens" | "min_tokens" | "logprobs" | "prompt_logprobs":
             return _check.integer(name, value, 0)
+        case "logprobs_mode":
+            return _check.choice(name, value, get_args(LogprobsMode))
         case "top_k":
             return max(0, _check.integer(name, value, -1))
         case "n":

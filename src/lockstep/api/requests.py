@@ -35,7 +35,6 @@ class Conventions:
     top_p_decay: float = 1.0
     top_p_floor: float = 0.0
     top_p_exceeds: bool = False
-    processed_logprobs: bool = False
     rival_may_be_finished: bool = False
     grammar: Grammar | None = None  # of the whole answer, in place of the one in the options
     lowers_max_tokens: bool = False  # one that does not fit stands for the rest of the context
@@ -164,7 +163,7 @@ class RequestBuilder:
             top_p_decay=conventions.top_p_decay,
             top_p_floor=conventions.top_p_floor,
             top_p_exceeds=conventions.top_p_exceeds,
-            processed_logprobs=conventions.processed_logprobs,
+            processed_logprobs=params.logprobs_mode == "processed",
         )
         cache_limit = None
         if asked is None and self._model.max_context < self._model.full_context:

@@ -1,4 +1,4 @@
-"""What `LLM` and `AsyncLLM` return. Logprobs are the model's own, before any sampling option."""
+"""What `LLM` and `AsyncLLM` return. By default, logprobs are the model's own."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -68,6 +68,7 @@ OPTIONS = Synonyms(
         **dict.fromkeys(["repeat_penalty", "rep_pen", "rep_penalty", "typical", "typ_p"], (1,)),
         **dict.fromkeys(["num_predict", "n_predict"], (-1,)),
         "top_n_sigma": (-1, 0),
+        "logprobs_mode": ("raw",),
         **dict.fromkeys(["presence_penalty", "frequency_penalty", "no_repeat_ngram_size"], (0,)),
         **dict.fromkeys(["min_p", "top_a", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"], (0,)),
         **dict.fromkeys(["mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"], (0,)),

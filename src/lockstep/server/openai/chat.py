@@ -15,12 +15,14 @@ from lockstep.server.openai.answering import Answer
 from lockstep.server.openai.common import check_alternatives, describe_token, sampling_params
 from lockstep.server.openai.conversations import is_from_text_generation, read_conversation
 from lockstep.server.openai.schemas import (
+    Alternative,
     ChatChoice,
     ChatLogprobs,
     ChatToken,
     ReasoningTokens,
     Usage,
 )
+from lockstep.server.openai.scores import prompt_logprobs, token_name
 from lockstep.text.conversation import Delta
 
 _check = Checker(RequestError)
@@ -77,8 +79,8 @@ class ChatCompletionAnswer(Answer[TurnPart]):
             choice["logprobs"] = ChatLogprobs(
                 content=[
                     ChatToken(
-                        **describe_token(self._service, token_id, logprob),
-                        top_logprobs=[describe_token(self._service, *x) for x in alternatives],
+                        **self._describe(token_id, logprob),
+                        top_logprobs=[self._describe(*x) for x in alternatives],
                     )
                     for token_id, logprob, alternatives in part.tokens
                 ]
@@ -88,14 +90,23 @@ class ChatCompletionAnswer(Answer[TurnPart]):
         return choice
 
     def extras(self, part: Part) -> Json:
-        wanted = self._body.return_token_ids and part.is_first
-        return {"prompt_token_ids": part.request.prompt} if wanted else {}
+        extras: Json = {}
+        if self._body.return_token_ids and part.is_first:
+            extras["prompt_token_ids"] = part.request.prompt
+        count = self._body.prompt_logprobs
+        if count is not None and part.is_first and part.request.sampling.choice_index == 0:
+            extras["prompt_logprobs"] = prompt_logprobs(self._service, part, count)
+        return extras
 
     def usage(self) -> Usage:
         usage = super().usage()
         if count := self._num_reasoning_tokens:
             usage["completion_tokens_details"] = ReasoningTokens(reasoning_tokens=count)
         return usage
+
+    def _describe(self, token_id: int, logprob: float) -> Alternative:
+        described = describe_token(self._service, token_id, logprob)
+        return described | {"token": token_name(self._service, self._body, token_id)}
 
     def _message(self, index: int, piece: TurnPart) -> Json:
         part = piece.part

@@ -25,7 +25,6 @@ _PLACEHOLDER_NAMES = (None, "", "tgi", "dummy")
 UNSUPPORTED: Unsupported = {
     "use_beam_search": (False,),
     "num_beams": (1,),
-    "return_tokens_as_token_ids": (False,),
     "logits_processors": ([],),
     "watermark": (False,),
     "watermarking": (False,),
@@ -34,7 +33,7 @@ UNSUPPORTED: Unsupported = {
     "bad_words": ([],),
     **dict.fromkeys(["adapter_id", "lora_request", "lora_path", "prompt_embeds"], ()),
     "allowed_token_ids": (),
-    **dict.fromkeys(["prompt_logprobs", "logprob_token_ids", "truncate_prompt_tokens"], ()),
+    **dict.fromkeys(["logprob_token_ids", "truncate_prompt_tokens"], ()),
 }
 # Fields that are checked apart from a body's schema.
 PASSED = (*UNSUPPORTED, "best_of", "store", "guided_whitespace_pattern", "structural_tag")
@@ -56,6 +55,8 @@ _SAME_IN_PARAMS = (
     "stop_token_ids",
     "include_stop_str_in_output",
     "skip_special_tokens",
+    "logprobs_mode",
+    "prompt_logprobs",
 )
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
@@ -112,6 +113,7 @@ def names_a_tool(tool_choice: object) -> bool:
 
 
 def sampling_params(service: Service, body: SamplingBody, **more: int | None) -> SamplingParams:
+    check_alternatives(service, "prompt_logprobs", body.prompt_logprobs)
     given = {name: value for name in _SAME_IN_PARAMS if (value := getattr(body, name)) is not None}
     if body.top_p == 0:  # OpenAI keeps the best token
         given |= {"top_p": 1, "top_k": 1}

@@ -1,5 +1,6 @@
 """Answers `/v1/completions`."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -23,10 +24,10 @@ from lockstep.server.openai.common import (
     check_fields,
     check_model,
     sampling_params,
-    token_text,
 )
 from lockstep.server.openai.formats import read_grammar
 from lockstep.server.openai.schemas import CompletionBody, CompletionChoice, CompletionLogprobs
+from lockstep.server.openai.scores import prompt_logprobs, token_name
 from lockstep.server.wire import finite
 from lockstep.text.detokenizer import Utf8Decoder
 from lockstep.text.tokenizers.spans import character_offsets
@@ -61,13 +62,15 @@ class CompletionsAnswer(Answer):
         check_model(service, body.model)
         refuse_unsupported(values, UNSUPPORTED | {"suffix": ("",), "best_of": (1, body.n)})
         check_alternatives(service, "logprobs", body.logprobs)
+        counts = [body.prompt_logprobs, body.logprobs if body.echo else None]
         params = self._params = sampling_params(
             service,
             body,
             max_tokens=body.max_tokens,
             logprobs=body.logprobs,
-            prompt_logprobs=body.logprobs if body.echo else None,
+            prompt_logprobs=max((count for count in counts if count is not None), default=None),
         )
+        self._name = functools.partial(token_name, service, body)
         self._prompts = as_batch(body.prompt)
         check_counts(service.settings, len(self._prompts), params.n)
         conventions = Conventions(
@@ -100,6 +103,8 @@ class CompletionsAnswer(Answer):
             finish_reason=part.finish_reason,
             seed=part.request.sampling.seed,
         )
+        if body.prompt_logprobs is not None and part.is_first:
+            choice["prompt_logprobs"] = prompt_logprobs(self._service, part, body.prompt_logprobs)
         if body.return_token_ids:
             choice["token_ids"] = [token.token_id for token in part.tokens]
             if part.is_first:
@@ -111,7 +116,7 @@ class CompletionsAnswer(Answer):
         logprobs = CompletionLogprobs(tokens=[], token_logprobs=[], top_logprobs=[], text_offset=[])
         if echo is not None:
             prompt = part.request.prompt
-            logprobs["tokens"].append(token_text(token_bytes(prompt[0])))
+            logprobs["tokens"].append(self._name(prompt[0]))
             logprobs["token_logprobs"].append(None)
             logprobs["top_logprobs"].append(None)
             self._add_scores(logprobs, part.prompt_scores)
@@ -126,12 +131,11 @@ class CompletionsAnswer(Answer):
         return logprobs
 
     def _add_scores(self, logprobs: CompletionLogprobs, scores: Iterable[TokenScore]) -> None:
-        token_bytes = self._service.token_bytes
         for token_id, logprob, alternatives in scores:
-            text, top = token_text(token_bytes(token_id)), dict[str, float]()
+            text, top = self._name(token_id), dict[str, float]()
             # Best first, so that of two tokens with one text the better stays.
             for other_id, other_logprob in alternatives[: self._params.logprobs]:
-                top.setdefault(token_text(token_bytes(other_id)), finite(other_logprob))
+                top.setdefault(self._name(other_id), finite(other_logprob))
             top.setdefault(text, finite(logprob))
             logprobs["tokens"].append(text)
             logprobs["token_logprobs"].append(finite(logprob))

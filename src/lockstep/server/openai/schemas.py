@@ -5,6 +5,7 @@ from typing import Any, Literal, NotRequired
 from pydantic import SkipValidation
 from typing_extensions import TypedDict
 
+from lockstep.api.params import LogprobsMode
 from lockstep.server.bodies import Body
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
@@ -48,6 +49,9 @@ class SamplingBody(Body):
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
     return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+    logprobs_mode: LogprobsMode | None = None
+    prompt_logprobs: int | None = None
     cache_salt: str | None = None
 
     # formats.py reads these.
@@ -159,6 +163,15 @@ class Envelope(TypedDict):
     date: NotRequired[str]
 
 
+class RankedToken(TypedDict):
+    logprob: float
+    rank: int | None  # from 1, if it is among the alternatives
+    decoded_token: str
+
+
+PromptLogprobs = list[dict[str, RankedToken] | None]
+
+
 class CompletionLogprobs(TypedDict):
     tokens: list[str]
     token_logprobs: list[float | None]
@@ -172,6 +185,7 @@ class CompletionChoice(TypedDict):
     logprobs: CompletionLogprobs | None
     finish_reason: Literal["stop", "length"] | None
     seed: int
+    prompt_logprobs: NotRequired[PromptLogprobs]
     prompt_token_ids: NotRequired[list[int]]
     token_ids: NotRequired[list[int]]
 
@@ -207,6 +221,7 @@ class ChatChoice(TypedDict):
 class ChatAnswer(Envelope):
     choices: list[ChatChoice]
     usage: Usage
+    prompt_logprobs: NotRequired[PromptLogprobs]
     prompt_token_ids: NotRequired[list[int]]
 
 

@@ -56,12 +56,12 @@ def make_readers(
         stop=[string for string in stop if string != ""],  # type: ignore[misc]
         include_stop_str_in_output=True,
         logprobs=given.top_n_tokens,
+        logprobs_mode="processed",
         prompt_logprobs=0 if given.decoder_input_details else None,
     )
     conventions = Conventions(
         cache_salt=exchange.cache_salt(body.cache_salt),
         share_penalty=given.frequency_penalty or 0,
-        processed_logprobs=True,
         grammar=read_tgi_grammar("grammar", given.grammar),
     )
     prompt = _prompt(service, body.inputs, given)

@@ -37,6 +37,8 @@ _UNSUPPORTED: Unsupported = UNSUPPORTED | {
     "n": (1,),
     "best_of": (1,),
     "background": (False,),
+    "prompt_logprobs": (),
+    "return_tokens_as_token_ids": (False,),
     "context_management": ([],),
     "access_programs": ({},),
     "storage_routing": ({},),
