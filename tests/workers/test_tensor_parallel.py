@@ -202,7 +202,7 @@ def test_ranks_keep_to_their_numa_nodes(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "numa_nodes", lambda: nodes)
     with LLM(tiny_model("llama"), tp=2) as llm:
         llm.generate("x", SamplingParams(max_tokens=1))
-        assert os.sched_getaffinity(llm._engine._thread.native_id) == nodes[0]
+        assert os.sched_getaffinity(llm._versions.current.engine._thread.native_id) == nodes[0]
     assert os.sched_getaffinity(0) == allowed
 
 

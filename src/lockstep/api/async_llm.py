@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Self
 
@@ -88,6 +89,9 @@ class AsyncLLM(BaseLLM):
     ) -> Vectors:
         embedding, call = await asyncio.to_thread(self._reranking, query, documents, truncate)
         return embedding.array(await _results(call)).ravel()
+
+    async def load_weights(self, path: str | os.PathLike[str]) -> str:
+        return await asyncio.to_thread(self._update, path)
 
     async def _finish(self, prepare: Callable[[], Call[Piece]]) -> list[Piece]:
         return await _results(await asyncio.to_thread(prepare))

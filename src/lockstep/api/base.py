@@ -15,10 +15,13 @@ from lockstep.api.requests import Conventions, RequestBuilder
 from lockstep.api.results import Beam, Completion, PromptScores
 from lockstep.api.tools import Tools, offering
 from lockstep.api.turns import ChatChoiceReader, Turn
+from lockstep.api.versions import Versions
 from lockstep.base.checks import Checker
 from lockstep.base.errors import RequestError, naming_prompt
 from lockstep.base.options import EngineArguments, EngineOptions
-from lockstep.loading.starting import load_weights, start_here
+from lockstep.loading.model import Model
+from lockstep.loading.starting import Started, load_blueprint, load_weights, start_here
+from lockstep.loading.updating import read_update
 from lockstep.media.modalities import Kind
 from lockstep.text.conversation import Conversation, Message
 
@@ -34,9 +37,17 @@ class BaseLLM:
     def __init__(self, model: str | os.PathLike[str], **options: Unpack[EngineArguments]) -> None:
         """Loads a hub id, a folder or a GGUF file. docs/options.md lists the options."""
         load = functools.partial(load_weights, model)
-        self._model, self._engine, _ = start_here(load, EngineOptions.parse(options))
-        self._builder = RequestBuilder(self._model)
-        weakref.finalize(self, self._engine.close)
+        first, engine, _ = start_here(load, EngineOptions.parse(options))
+        self._versions = Versions(first, engine, RequestBuilder)
+        weakref.finalize(self, self._versions.close)
+
+    @property
+    def _model(self) -> Model:
+        return self._versions.current.model
+
+    @property
+    def _builder(self) -> RequestBuilder:
+        return self._versions.current.builder
 
     @property
     def fingerprint(self) -> str:
@@ -77,7 +88,13 @@ class BaseLLM:
 
     def close(self) -> None:
         """Frees the weights and the KV cache. Requests that are still running fail."""
-        self._engine.close()
+        self._versions.close()
+
+    def _update(self, path: str | os.PathLike[str]) -> str:
+        def start(running: Model) -> Started:
+            return start_here(lambda _: load_blueprint(read_update(path, running)), running.options)
+
+        return self._versions.update(start).model.fingerprint
 
     def _generation(self, prompts: Prompts, params: Params) -> Call[Completion]:
         return self._completions(_as_batch(prompts), self._continuations, params)
@@ -173,11 +190,19 @@ class BaseLLM:
         self, prompts: Sequence[object], build: Callable[[int, object], list[Reader[Piece]]]
     ) -> Call[Piece]:
         """Checks every prompt before any of them runs."""
-        readers: list[Reader[Piece]] = []
-        for index, prompt in enumerate(prompts):
-            with naming_prompt(index, len(prompts)):
-                readers += build(index, prompt)
-        return Call(self._engine, readers)
+        while True:
+            built_for = self._versions.current
+            readers: list[Reader[Piece]] = []
+            for index, prompt in enumerate(prompts):
+                with naming_prompt(index, len(prompts)):
+                    readers += build(index, prompt)
+            held = self._versions.hold()
+            call = Call(held.engine, readers)
+            # It acts once: at the call's end, or when a stream that never began is dropped.
+            call.on_end = weakref.finalize(call, self._versions.release, held.engine)
+            if held is built_for:
+                return call
+            call.cancel()  # new weights came meanwhile, so the readers may be of either
 
 
 def _as_batch(prompts: object) -> list[object]:

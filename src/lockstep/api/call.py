@@ -1,6 +1,6 @@
 """The requests of one API call, from their submission to their last update."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic
 
 from msgspec.structs import replace
@@ -28,6 +28,7 @@ class Call(Generic[Piece]):
         self._num_joined = dict.fromkeys(self._readers, 0)  # leading pieces that are joined groups
         self._unfinished = set(self._readers)
         self._errors: dict[int, GenerationError] = {}
+        self.on_end: Callable[[], object] = lambda: None  # called by `cancel`
 
     @property
     def is_done(self) -> bool:
@@ -51,6 +52,7 @@ class Call(Generic[Piece]):
     def cancel(self) -> None:
         if self._unfinished:
             self._engine.cancel(self._unfinished)
+        self.on_end()
 
     def read(self, updates: list[Update]) -> list[Piece]:
         pieces = []

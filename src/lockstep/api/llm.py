@@ -1,5 +1,6 @@
 """The blocking API."""
 
+import os
 import queue
 from collections.abc import Generator, Sequence
 from typing import Self
@@ -88,6 +89,13 @@ class LLM(BaseLLM):
         """Returns each document's score for the query, in the order given. Higher is better."""
         embedding, call = self._reranking(query, documents, truncate)
         return embedding.array(self._finish(call)).ravel()
+
+    def load_weights(self, path: str | os.PathLike[str]) -> str:
+        """Has later calls use the weights in a folder, and returns their fingerprint.
+
+        Calls under way end on the old weights. If the folder is refused, nothing changes.
+        """
+        return self._update(path)
 
     # These are methods so that a running stream keeps its LLM alive.
     def _run(self, call: Call[Piece]) -> Generator[Piece, None, None]:

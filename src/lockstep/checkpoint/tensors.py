@@ -133,6 +133,7 @@ class Tensors:
                 raise ModelError(f"{model_name} has {min(repeated)} in two of its files")
             self._entries |= own
         self.unused = set(self._entries)
+        self.are_temporary = False  # a trainer's step, whose quantised copy is not worth keeping
         self._used: dict[str, Tensor] = {}
         self._cache, self._files, self.scheme = cache, entries, scheme
 

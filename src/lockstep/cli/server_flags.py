@@ -18,6 +18,9 @@ SERVER_FLAGS = {
     "cors_allow_origin": Flag(list[str], "ORIGIN", "Let pages from there call. May be repeated."),
     "log_prompts": Flag(bool, None, "Log the body of each request."),
     "record": Flag(str, "DIR", "Keep requests and answers there, for `lockstep audit`."),
+    "admin": Flag(
+        list[str], "DIR", "Let clients load new weights from under there. May be repeated."
+    ),
     "drain_timeout": Flag(
         int, "SECONDS", "How long requests may go on after SIGTERM. Default: 90."
     ),

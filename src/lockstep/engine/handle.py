@@ -6,6 +6,7 @@ import queue
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from typing import NamedTuple
 
 from lockstep.base.errors import LockstepError, one_line
@@ -39,6 +40,7 @@ class EngineHandle:
         self.load = Load()  # as of the last step, submission or cancellation
         self.why_stopped: str | None = None
         self.has_failed = False  # it has stopped, and was not closed
+        self.stopped: Future[None] = Future()  # done when the serving thread ends
         self._process_id = os.getpid()
         self._thread = threading.Thread(
             target=self._run, args=[serve], name="lockstep", daemon=True
@@ -64,9 +66,13 @@ class EngineHandle:
     def cancel(self, request_ids: Iterable[int]) -> None:
         self._post(Cancellation(list(request_ids)))
 
-    def close(self) -> None:
-        """Fails the unfinished requests, and waits for the serving thread."""
+    def stop(self) -> None:
+        """Has the unfinished requests fail and the engine end, without waiting for that."""
         self._post(None)
+
+    def close(self) -> None:
+        """Stops, and waits for the serving thread."""
+        self.stop()
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
@@ -106,3 +112,4 @@ class EngineHandle:
         while not self._inbox.empty():
             self._take()
         self._deliver([Update(request_id, error=why) for request_id in self._sinks])
+        self.stopped.set_result(None)

@@ -84,6 +84,10 @@ class Load(NamedTuple):
     num_restarts: int = 0
 
 
+def sum_of_loads(*loads: Load) -> Load:
+    return Load(*map(sum, zip(*loads, strict=True)))
+
+
 class TokenScore(NamedTuple):
     token_id: int
     logprob: float

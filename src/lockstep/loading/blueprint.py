@@ -50,7 +50,7 @@ class Blueprint:
         # The standard library's JSON carries file names that are not UTF-8.
         found = asdict(self.source.modalities)
         rest = [self.commit, found, self._contents(), self.memory_share]
-        return json.dumps([self.name, asdict(options), *rest])
+        return json.dumps([self.name, asdict(options), *rest, self.source.tensors.are_temporary])
 
     def recipe_for_successor(self, kv_bytes: int) -> str:
         """Requests are checked against the first worker's cache, whatever memory is free later."""
@@ -158,7 +158,7 @@ def _read(
 
 
 def follow_recipe(recipe: str) -> Blueprint:
-    name, options, commit, found, contents, share = json.loads(recipe)
+    name, options, commit, found, contents, share, is_temporary = json.loads(recipe)
     modalities = msgspec.convert(found, Modalities)
     logging.disable(logging.WARNING)  # the process that wrote the recipe gave these warnings
     try:
@@ -170,6 +170,7 @@ def follow_recipe(recipe: str) -> Blueprint:
         logging.disable(logging.NOTSET)
     if blueprint._contents() != contents:
         raise ModelError(f"the files of {name} have changed since they were first read")
+    blueprint.source.tensors.are_temporary = is_temporary
     return replace(blueprint, memory_share=MemoryShare(*share))
 
 

@@ -114,11 +114,8 @@ def _load_draft_model(
         speculate="off",
     )
     small, small_backend = load(name, own, backend, model.modalities)
-    vocabulary = range(model.vocab_size)
-    if small.vocab_size != len(vocabulary) or (
-        small.tokenizer.digest != model.tokenizer.digest
-        and any(small.tokenizer.piece(id) != model.tokenizer.piece(id) for id in vocabulary)
-    ):
+    size, tokenizer = model.vocab_size, model.tokenizer
+    if small.vocab_size != size or small.tokenizer.first_difference(tokenizer, size) is not None:
         raise OptionError(f"{name} cannot draft for this model: their vocabularies differ")
     share = small_backend.weight_bytes / backend.weight_bytes
     return DraftModel(small_backend, small_backend.graph.max_context, round_cost=share)

@@ -12,6 +12,7 @@ from lockstep.base.errors import OptionError
 from lockstep.base.options import EngineOptions
 from lockstep.base.sizes import format_size
 from lockstep.engine.memory.layout import CacheLayout
+from lockstep.graph.graph import Graph
 from lockstep.graph.memory import join_groups, recurrent_layers
 from lockstep.loading.blueprint import Blueprint, loading, read_blueprint
 from lockstep.loading.embedders import Embedder
@@ -40,6 +41,9 @@ class Model:
     is_scripted: bool = False  # a script or a function stands in for the weights
     modalities: Modalities = field(default_factory=Modalities)
     embedder: Embedder | None = None  # if it gives vectors, and no tokens
+    # What new weights must match, and what they are loaded with.
+    shapes: tuple[tuple[int, int], ...] = ()
+    options: EngineOptions = field(default_factory=EngineOptions)
 
     @cached_property
     def max_context(self) -> int:
@@ -151,4 +155,11 @@ def build_model(blueprint: Blueprint, capacity: Capacity) -> Model:
         commit=blueprint.commit,
         modalities=source.modalities,
         embedder=source.embedder,
+        shapes=shapes_of(graph),
+        options=replace(options, kv_cache_size=capacity.num_pages * capacity.page_bytes),
     )
+
+
+def shapes_of(graph: Graph) -> tuple[tuple[int, int], ...]:
+    """Returns each matrix's shape in the order of use, whatever its name and its format."""
+    return tuple((x.num_kept, x.num_inputs) for op in graph.ops for x in op.matrices)

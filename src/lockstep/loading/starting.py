@@ -13,8 +13,9 @@ from lockstep.engine.handle import EngineHandle
 from lockstep.engine.plan import Backend
 from lockstep.engine.speculation.policy import Drafter
 from lockstep.engine.thread import EngineThread
+from lockstep.loading.blueprint import Blueprint, read_blueprint
 from lockstep.loading.drafters import load_drafter
-from lockstep.loading.model import Model, load
+from lockstep.loading.model import Capacity, Model, build_model, load_backend
 
 
 class Loaded(NamedTuple):
@@ -35,7 +36,12 @@ class Started(NamedTuple):
 
 
 def load_weights(name: str | os.PathLike[str], options: EngineOptions) -> Loaded:
-    model, backend = load(name, options)
+    return load_blueprint(read_blueprint(name, options))
+
+
+def load_blueprint(blueprint: Blueprint) -> Loaded:
+    backend = load_backend(blueprint)
+    model, options = build_model(blueprint, Capacity.of(backend)), blueprint.options
     drafter = load_drafter(model, backend, options)
     return Loaded(model, backend, drafter, describe_backend(backend, options))
 

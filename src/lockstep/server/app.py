@@ -14,7 +14,7 @@ from starlette.routing import Route as StarletteRoute
 from starlette.routing import compile_path
 
 from lockstep.base.checks import shown
-from lockstep.server import status, tokenizing
+from lockstep.server import admin, status, tokenizing
 from lockstep.server.anthropic import routes as anthropic
 from lockstep.server.anthropic.errors import write_error as write_anthropic_error
 from lockstep.server.errors import ApiError
@@ -46,6 +46,8 @@ _REFERENCE = "#/components/schemas/{model}"
 
 
 def build_app(service: Service) -> FastAPI:
+    groups = _GROUPS | ({"Admin": admin.ROUTES} if service.settings.admin else {})
+    served = [route for routes in groups.values() for route in routes]
     app = FastAPI(
         title="Lockstep",
         version=version("lockstep-llm"),
@@ -53,9 +55,9 @@ def build_app(service: Service) -> FastAPI:
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
-        exception_handlers={HTTPException: _refuse_unknown_route},
+        exception_handlers={HTTPException: functools.partial(_refuse_unknown_route, served)},
     )
-    for group, routes in _GROUPS.items():
+    for group, routes in groups.items():
         for route in routes:
             app.add_api_route(
                 route.path,
@@ -67,7 +69,7 @@ def build_app(service: Service) -> FastAPI:
             )
             if route.method == "GET":  # for probes such as `wget --spider`
                 app.add_route(route.path, _endpoint(route), ["HEAD"], include_in_schema=False)
-    app.openapi = functools.cache(functools.partial(_describe, app.openapi))  # type: ignore[method-assign]
+    app.openapi = functools.cache(functools.partial(_describe, served, app.openapi))  # type: ignore[method-assign]
     schema = next(r for r in app.routes if isinstance(r, StarletteRoute) and r.name == "openapi")
     app.add_route("/api-doc/openapi.json", schema.endpoint, include_in_schema=False)  # as in TGI
     app.routes.extend(playground.ROUTES)
@@ -100,15 +102,17 @@ def _error_writer_for(method: str, path: str) -> ErrorWriter:
     return write_openai_error if is_openai else write_tgi_error
 
 
-async def _refuse_unknown_route(request: Request, error: Exception) -> NoReturn:
+async def _refuse_unknown_route(
+    routes: list[Route], request: Request, error: Exception
+) -> NoReturn:
     path = request.scope["path"]
-    methods = {x.method: None for x in ROUTES if compile_path(x.path)[0].fullmatch(path)}
+    methods = {x.method: None for x in routes if compile_path(x.path)[0].fullmatch(path)}
     if allowed := ", ".join(methods) or ("GET" if getattr(error, "status_code", 0) == 405 else ""):
         raise ApiError(405, "method", f"{path} takes {allowed}", headers={"allow": allowed})
     raise ApiError(404, "not_found", f"there is no route {shown(path)}; /openapi.json lists them")
 
 
-def _describe(outline: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+def _describe(routes: list[Route], outline: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     """Returns the OpenAPI document, with the bodies that FastAPI cannot see in the handlers."""
     document = outline()
     schemas = document.setdefault("components", {}).setdefault("schemas", {})
@@ -118,7 +122,7 @@ def _describe(outline: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         schemas.update(schema.pop("$defs", {}))
         return {"application/json": {"schema": schema}}
 
-    for route in ROUTES:
+    for route in routes:
         _, path, path_parameters = compile_path(route.path)
         operation = document["paths"][path][route.method.lower()]
         operation["parameters"] = [

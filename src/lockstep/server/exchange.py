@@ -35,7 +35,7 @@ class Exchange(Ticket):
         self.write_error = write_error  # a route that serves several dialects changes it
         self.headers = {
             "x-request-id": self.id,
-            "x-lockstep-fingerprint": service.model.fingerprint,
+            "x-lockstep-fingerprint": self.service.model.fingerprint,
         }
         self.data = bytearray()  # the body
         self.num_stored_bytes = 0  # read from the store for this request
@@ -95,7 +95,7 @@ class Exchange(Ticket):
     def close(self) -> None:
         transcript, self._transcript = self._transcript, None  # breaks a reference cycle
         if transcript and self.run and self.service.recorder:
-            asked = self.id, self.date, self.data, transcript
+            asked = self.id, self.service.model, self.date, self.data, transcript
             self.service.recorder.add(Entry(*asked, self.run.pieces, self.failure), self.memory)
         super().close()
 

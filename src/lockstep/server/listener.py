@@ -109,7 +109,7 @@ class Listener(uvicorn.Server):
 
     async def _end_stragglers(self) -> None:
         await asyncio.sleep(self._service.settings.drain_timeout)
-        await asyncio.to_thread(self._service.engine.close)
+        await asyncio.to_thread(self._service.versions.close)
         await asyncio.sleep(_GRACE_SECONDS)
         self._drop_connections()
 

@@ -19,8 +19,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from lockstep.engine.handle import EngineHandle
-from lockstep.loading.model import Model
+from lockstep.api.versions import Versions
 from lockstep.server.memory import Budget
 
 if TYPE_CHECKING:
@@ -52,10 +51,9 @@ class _Histogram(Collector):
 class Metrics(Collector):
     """Changed and read on the event loop alone."""
 
-    def __init__(self, model: Model, engine: EngineHandle, budget: Budget) -> None:
+    def __init__(self, versions: Versions, budget: Budget) -> None:
         self._budget = budget
-        self._model = model
-        self._engine = engine
+        self._versions = versions
         self.num_prompt_tokens = self.num_cached_tokens = self.num_generated_tokens = 0
         self._responses: Counter[tuple[str, str, str]] = Counter()
         self._num_successes = 0
@@ -122,7 +120,7 @@ class Metrics(Collector):
             self._per_request[name].observe(value)
 
     def collect(self) -> Iterator[Metric]:
-        model, load = self._model, self._engine.load
+        model, load = self._versions.current.model, self._versions.load
         yield InfoMetricFamily("lockstep", "What is served.", {"fingerprint": model.fingerprint})
         usage = load.num_pages_in_use / model.cache.num_pages
         hit_rate = self.num_cached_tokens / max(1, self.num_prompt_tokens)

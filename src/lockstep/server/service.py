@@ -1,14 +1,16 @@
 """What all requests share: the model, its engine, limits, metrics, the store and helper threads."""
 
 import asyncio
+import copy
 import functools
 import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from lockstep.api.requests import RequestBuilder
+from lockstep.api.versions import Version, Versions
 from lockstep.base.errors import ContextError, OptionError
 from lockstep.engine.handle import EngineHandle
 from lockstep.loading.model import Model
@@ -29,6 +31,17 @@ _POOL_SIZES = {64 << 10: 4, 4 << 20: 2, math.inf: 1}
 NUM_HELPER_THREADS = sum(_POOL_SIZES.values())
 
 
+class _Shared:
+    """What is set after the start, and so cannot be copied into a request's view."""
+
+    num_queued = 0
+
+    @functools.cached_property
+    def batcher(self) -> UpdateBatcher:
+        """Creates the batcher on first use, when there is an event loop."""
+        return UpdateBatcher()
+
+
 class Service:
     def __init__(self, model: Model, engine: EngineHandle, settings: ServerSettings) -> None:
         if (settings.max_input_tokens or 0) > model.max_context:
@@ -36,30 +49,67 @@ class Service:
                 f"max_input_tokens is {settings.max_input_tokens}, "
                 f"but the context is {model.max_context}"
             )
-        model.chat_template.compile()
-        self.model = model
-        self.engine = engine
+        if settings.admin and model.is_scripted:
+            raise OptionError("a script or a function has no weights, so leave out --admin")
         self.settings = settings
         self._max_text_length = settings.max_text_length or max(10**6, 8 * model.full_context)
-        self.builder = RequestBuilder(model, self.check_text_length)
-        if not model.embedder:  # indexing it holds the GIL, and would stall requests
-            self.builder.grammars.vocabulary()
+        self.versions = Versions(model, engine, self._prepare)
+        self._pinned: Version | None = None
         self.started_at = int(time.time())
-        self.num_queued = 0  # answers that were accepted and are not finished
+        self._shared = _Shared()
         self.budget = Budget(settings.request_memory or default_limit(model.max_context))
-        self.metrics = Metrics(model, engine, self.budget)
+        self.metrics = Metrics(self.versions, self.budget)
         self.field_checker = FieldChecker()
         self.store = Store(settings.store, settings.store_size)
         self.recorder: Recorder | None = None
-        self.token_bytes = model.tokenizer.cached_token_bytes
         self._pools = {
             size: ThreadPoolExecutor(count, "lockstep-http") for size, count in _POOL_SIZES.items()
         }
 
-    @functools.cached_property
+    def _prepare(self, model: Model) -> RequestBuilder:
+        model.chat_template.compile()
+        builder = RequestBuilder(model, self.check_text_length)
+        if not model.embedder:  # indexing it holds the GIL, and would stall requests
+            builder.grammars.vocabulary()
+        return builder
+
+    def pinned(self) -> Self:
+        """Returns the service as one request sees it: its weights stay until `unpin`."""
+        view = copy.copy(self)
+        view._pinned = self.versions.hold()
+        return view
+
+    def unpin(self) -> None:
+        self.versions.release(self.engine)
+
+    @property
+    def model(self) -> Model:
+        return (self._pinned or self.versions.current).model
+
+    @property
+    def engine(self) -> EngineHandle:
+        return (self._pinned or self.versions.current).engine
+
+    @property
+    def builder(self) -> RequestBuilder:
+        return (self._pinned or self.versions.current).builder
+
+    @property
+    def token_bytes(self) -> Callable[[int], bytes]:
+        return self.model.tokenizer.cached_token_bytes
+
+    @property
     def batcher(self) -> UpdateBatcher:
-        """Creates the batcher on first use, when there is an event loop."""
-        return UpdateBatcher()
+        return self._shared.batcher
+
+    @property
+    def num_queued(self) -> int:
+        """Returns how many answers were accepted and are not finished."""
+        return self._shared.num_queued
+
+    @num_queued.setter
+    def num_queued(self, count: int) -> None:
+        self._shared.num_queued = count
 
     async def offload(self, share: Share, num_bytes: int, work: Callable[[], Result]) -> Result:
         """Runs `work` on a helper thread. `num_bytes` is its size, as if it were JSON."""
@@ -109,7 +159,7 @@ class Service:
             )
 
     def close(self) -> None:
-        self.engine.close()
+        self.versions.close()
         self.store.close()
         for pool in self._pools.values():
             pool.shutdown(wait=False, cancel_futures=True)

@@ -47,6 +47,7 @@ class ServerSettings:
     cors_allow_origin: tuple[str, ...] = ()
     log_prompts: bool = False
     record: str | None = None  # a folder
+    admin: tuple[str, ...] = ()  # folders, with their links followed
     drain_timeout: int = 90
     step_timeout: int = 600
     ray: str | None = None
@@ -84,6 +85,8 @@ class ServerSettings:
             values.setdefault("max_tokenize_size", values["max_body_size"])
         if "replicas" in values and "ray" not in values:
             raise OptionError("--replicas needs --ray, with a cluster's address or `local`")
+        if values.get("admin") and "ray" in values:
+            raise OptionError("replicas on Ray cannot load new weights, so leave out --admin")
         if "api_key" in values and values.get("no_api_key"):
             raise OptionError("an API key is given, so leave out --no-api-key")
         if "record" in values and "stream_bind" in values:
@@ -110,6 +113,12 @@ def key_from_environment() -> str | None:
     return key
 
 
+def _admin_folder(value: object) -> str:
+    if not (isinstance(value, str | os.PathLike) and os.path.isdir(value)):  # noqa: PTH112
+        raise _check.refuse("admin", "a folder that exists", value)
+    return os.path.realpath(os.fspath(value))
+
+
 def _parse(name: str, value: Any) -> Any:
     match name:
         case _ if name in _RANGES:
@@ -126,6 +135,9 @@ def _parse(name: str, value: Any) -> Any:
             return tuple(origin.strip().rstrip("/") for origin in origins)
         case "served_model_aliases":
             return tuple(_check.items(name, value))
+        case "admin":
+            given = [value] if isinstance(value, str | os.PathLike) else value
+            return tuple(map(_admin_folder, _check.items(name, given)))
         case "store" | "record" if isinstance(value, os.PathLike):
             return os.fspath(value)
         case "log_prompts" | "no_api_key":

@@ -65,7 +65,7 @@ def open_server(
         stack.callback(engine.close)
         service = stack.enter_context(contextlib.closing(Service(model, engine, settings)))
         if files is not None:
-            service.recorder = Recorder(files, model, settings, service.budget)
+            service.recorder = Recorder(files, settings, service.budget)
             stack.callback(service.recorder.close)
         listener = Listener(service, stream)
         listen(sock)

@@ -29,7 +29,7 @@ class Ticket:
     """A request's context, which holds its share of the queue and of memory until `close`."""
 
     def __init__(self, service: Service, caller: str = ANONYMOUS) -> None:
-        self.service = service
+        self.service = service = service.pinned()
         self.caller = caller
         self.memory = Share(service.budget)
         self.id = uuid.uuid4().hex  # it is logged, so it must give access to nothing
@@ -116,6 +116,7 @@ class Ticket:
         if self.run is not None:
             self.run.close()
         self.memory.release()
+        self.service.unpin()
 
     def _leave_place(self) -> None:
         if self._holds_place:

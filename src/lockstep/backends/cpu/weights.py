@@ -188,9 +188,9 @@ class PackedWeights:
         return hashlib.sha256(str(self._graph).encode()).hexdigest()
 
     def _cache_key(self, matrix: Matrix) -> str | None:
-        """Returns None for what is only repacked, which is as fast as reading it back."""
+        """Returns None for a trainer's step, and for what is as fast to repack as to read back."""
         format = self._formats[matrix]
-        if format.holds_floats or format.is_gguf:
+        if format.holds_floats or format.is_gguf or self._tensors.are_temporary:
             return None
         # Calibration runs the whole model, so all of its settings count.
         settings = self._graph_digest if format.scales_inputs else ""

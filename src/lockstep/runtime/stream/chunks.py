@@ -49,6 +49,7 @@ class Chunk(Scores):
     code: str | None
     seed: int | None
     date: str | None
+    fingerprint: str | None
     prompt_length: int
     cached: int
     prompt_scores: Scores | None

@@ -56,6 +56,7 @@ class Entry(msgspec.Struct, omit_defaults=True, gc=False):
     reasoning: str = ""
     seed: int | None = None
     date: str | None = None
+    fingerprint: str | None = None
     prompt_length: int = 0
     score: float | None = None
     code: str | None = None

@@ -8,7 +8,7 @@ crashes then, that request fails.
 from collections.abc import Iterable, Sequence
 
 from lockstep.engine.limits import MAX_RUNNING
-from lockstep.engine.request import Load, Request, Update
+from lockstep.engine.request import Load, Request, Update, sum_of_loads
 from lockstep.loading.model import Capacity
 from lockstep.runtime.workers.ledger import Ledger, Record
 from lockstep.runtime.workers.messages import Report
@@ -29,7 +29,7 @@ class Dispatcher:
 
     @property
     def load(self) -> Load:
-        total = _sum_of(self._past, *(ledger.load for ledger in self.ledgers.values()))
+        total = sum_of_loads(self._past, *(ledger.load for ledger in self.ledgers.values()))
         return total._replace(num_waiting=max(0, len(self._records) - total.num_running))
 
     def add(self, requests: Sequence[Request]) -> None:
@@ -65,7 +65,7 @@ class Dispatcher:
         """Reassigns a worker's requests. Returns the failure of the one that crashed it, if any."""
         ledger, updates = self.ledgers.pop(name, Ledger()), []  # it has none while it loads
         counters = ledger.load._replace(num_running=0, num_pages_in_use=0, num_restarts=1)
-        self._past = _sum_of(self._past, counters)
+        self._past = sum_of_loads(self._past, counters)
         lost = list(ledger.sent.values())
         for record in lost:
             record.num_crashes += 1
@@ -120,7 +120,3 @@ class Dispatcher:
             self._quarantined.pop(record, None)
             if record.ledger:
                 record.ledger.remove(record)
-
-
-def _sum_of(*loads: Load) -> Load:
-    return Load(*map(sum, zip(*loads, strict=True)))

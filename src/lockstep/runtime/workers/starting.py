@@ -2,10 +2,11 @@
 
 import contextlib
 import os
+from collections.abc import Callable
 from dataclasses import replace
 
 from lockstep.base.options import EngineOptions, MemoryShare
-from lockstep.loading.blueprint import read_blueprint
+from lockstep.loading.blueprint import Blueprint, read_blueprint
 from lockstep.loading.model import build_model
 from lockstep.loading.starting import Started
 from lockstep.runtime.workers.dispatch import Dispatcher
@@ -17,6 +18,13 @@ def start_in_worker(
     name: str | os.PathLike[str], options: EngineOptions, step_timeout: int, num_engines: int = 1
 ) -> Started:
     """Starts one of `num_engines` engines that share this machine's memory."""
+    share = MemoryShare(num_engines)
+    return start_blueprint_in_worker(
+        lambda: replace(read_blueprint(name, options), memory_share=share), step_timeout
+    )
+
+
+def start_blueprint_in_worker(read: Callable[[], Blueprint], step_timeout: int) -> Started:
     spare = [WorkerProcess(step_timeout)]  # it imports while the files are read
 
     async def start(recipe: str) -> WorkerProcess:
@@ -26,7 +34,7 @@ def start_in_worker(
 
     with contextlib.ExitStack() as undo:
         undo.callback(spare[0].kill)
-        blueprint = replace(read_blueprint(name, options), memory_share=MemoryShare(num_engines))
+        blueprint = read()
         supervisor = Supervisor({"the engine's process": start}, blueprint, Dispatcher())
         undo.callback(supervisor.close)
         ready = supervisor.ready.result()

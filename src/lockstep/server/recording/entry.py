@@ -38,14 +38,15 @@ class Transcript(NamedTuple):
 @dataclass(frozen=True)
 class Entry:
     request_id: str
+    model: Model  # with the weights that answered
     date: datetime.date  # as the chat template saw it
     data: bytearray  # the body
     transcript: Transcript
     pieces: list[list[Any]]  # of each reader
     failure: str | None  # an error's code
 
-    def lines(self, model: Model, settings: ServerSettings) -> tuple[bytes, bytes]:
-        id, readers = ID_PREFIX + self.request_id, self.transcript.readers
+    def lines(self, settings: ServerSettings) -> tuple[bytes, bytes]:
+        id, readers, model = ID_PREFIX + self.request_id, self.transcript.readers, self.model
         body = self._body(settings.max_json_depth)
         is_chat = self.transcript.url != "/v1/completions" and not model.embedder
         if is_chat and model.chat_template.reads_date:

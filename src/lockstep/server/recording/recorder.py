@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable
 
 from lockstep.base.errors import IncompleteError, OptionError
-from lockstep.loading.model import Model
 from lockstep.server.errors import ApiError
 from lockstep.server.memory import Budget, Share
 from lockstep.server.recording.entry import Entry
@@ -22,11 +21,9 @@ _log = logging.getLogger("lockstep.server")
 class Recorder:
     """Records requests. While it cannot write, it keeps its backlog and refuses new requests."""
 
-    def __init__(
-        self, files: Files, model: Model, settings: ServerSettings, budget: Budget
-    ) -> None:
+    def __init__(self, files: Files, settings: ServerSettings, budget: Budget) -> None:
         self._max_backlog_bytes = budget.limit // 2
-        self._files, self._model, self._settings = files, model, settings
+        self._files, self._settings = files, settings
         self._backlog: queue.SimpleQueue[tuple[Entry, Share, int] | None] = queue.SimpleQueue()
         self._num_bytes_added = self._num_bytes_done = 0  # each is changed by one thread only
         self._num_lost = 0
@@ -85,7 +82,7 @@ class Recorder:
             return False
         entry, memory, num_bytes = item
         try:
-            lines = entry.lines(self._model, self._settings)
+            lines = entry.lines(self._settings)
             is_written = self._keep_trying(functools.partial(self._files.append, *lines))
         except Exception:
             _log.exception("a record met a bug in Lockstep")

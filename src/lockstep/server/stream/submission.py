@@ -60,6 +60,7 @@ class Submission(Ticket):
             entry.id, entry.seq = self._client_id, seq
         if self._num_sent == 0 and self._unsent:
             self._unsent[0].date = self.reported_date
+            self._unsent[0].fingerprint = self.service.model.fingerprint
         self._num_sent += len(self._unsent)
         self._send(self._unsent.copy())
         self._unsent.clear()

@@ -58,6 +58,11 @@ class Tokenizer(ABC):
     @abstractmethod
     def piece_id(self, piece: str) -> int | None: ...
 
+    def first_difference(self, other: "Tokenizer", vocab_size: int) -> int | None:
+        """Returns the first id for which the two have different tokens."""
+        ids = () if self.digest == other.digest else range(vocab_size)
+        return next((id for id in ids if self.piece(id) != other.piece(id)), None)
+
     @cached_property
     def cached_token_bytes(self) -> Callable[[int], bytes]:
         return cache(self.token_bytes)

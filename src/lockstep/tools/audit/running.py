@@ -89,6 +89,7 @@ class _Audit:
                 if answerer is not None and screened.fingerprint == own:
                     return answerer.run(check(answerer, pair, screened, self._date))
                 untried = f"its fingerprint {screened.fingerprint!r:.60} is not one that was tried"
+                untried += "; name it with --expect-fingerprint"
                 why = self._why_not.get(screened.fingerprint, untried)
                 screened = finding_for(pair)("other_fingerprint", why)
             future: Future[Finding] = Future()
