@@ -227,10 +227,10 @@ def test_streams_that_are_read_hold_little_however_long_they_are(tight):
 
     def count(_):
         response = tight.post(COMPLETIONS, prompt="a", stream=True, logprobs=4, **LONG)
-        return len(frames(response))
+        return sum(len(x["choices"][0]["logprobs"]["tokens"]) for x in frames(response)[:-1])
 
     with ThreadPoolExecutor(40) as pool:
-        assert set(pool.map(count, range(40))) == {601}
+        assert set(pool.map(count, range(40))) == {600}
 
 
 # It reserves little, and grows to about 45% of what one request may have.
