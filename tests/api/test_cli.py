@@ -222,7 +222,7 @@ def test_a_broken_standard_stream_is_one_line_too(model, redirection, cause):
 
 
 def test_commands_and_python_take_the_same_engine_options():
-    names = [field.name for field in dataclasses.fields(EngineOptions)]
+    names = [field.name for field in dataclasses.fields(EngineOptions) if field.compare]
     assert list(ENGINE_FLAGS) == list(EngineArguments.__annotations__)
     assert names == list(ENGINE_FLAGS)
     with pytest.raises(OptionError, match="num_threads"):

@@ -197,7 +197,7 @@ def test_the_openai_client_gets_the_same_bits_from_a_worker(tiny_embedder):
         with pytest.raises(openai.BadRequestError, match=f"the model takes {CONTEXT}"):
             client.embeddings.create(model="", input=LONG)
         with pytest.raises(openai.BadRequestError, match="gives embeddings"):
-            client.completions.create(model="", prompt="text")
+            client.post("/completions", body={"prompt": "text"}, cast_to=object)
 
 
 def test_rerank_sorts_and_returns_the_documents(tiny_embedder):

@@ -139,7 +139,7 @@ def test_each_bad_line_gets_a_record_with_its_number_and_harms_no_other(answer):
         (line(7), None, None, "invalid_type", "custom_id must be a string"),
         (GOOD, "good", None, "duplicate_custom_id", "line 1 has"),
         (with_fields("c", method="GET"), "c", None, "invalid_method", "'GET'"),
-        (line("d", "/v1/embeddings"), "d", None, "invalid_url", "'/v1/embeddings'"),
+        (line("d", "/v1/moderations"), "d", None, "invalid_url", "'/v1/moderations'"),
         (f'{{"custom_id": "e", "url": "{CHAT}"}}', "e", None, "missing_required_parameter", "body"),
         (with_fields("f", body=None), "f", 400, "invalid_json", "must be a JSON object"),
         (line("g", prompt="?").replace("?", "\udce9"), "g", 400, "invalid_json", "UTF-8"),
