@@ -32,6 +32,7 @@ enum class Activation {
   tanh,
   relu_squared
 };
+constexpr int kNumActivations = static_cast<int>(Activation::relu_squared) + 1;
 
 // Some rows of a product's left side, for one call of `multiply`. Floats stay where they are,
 // `stride` elements apart. Other formats get a prepared copy, whose elements have whatever type the

@@ -40,7 +40,7 @@ inline void quantize_query(const Split& split, int index, LevelRow& row) {
   const BlockRange range = range_of(rotated, size, Format::q8);
   Ints sum = 0u;
   for (int i = 0; i < size; i += kLanes) {
-    const Ints levels = levels_of(rotated + i, range);
+    const Ints levels = levels_of(rotated + i, range.inverse_scale);
     store_levels(row.query + i, levels);
     sum = sum + levels;
   }

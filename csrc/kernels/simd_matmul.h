@@ -164,23 +164,30 @@ void round_rows(const float* const* rows, const Tile& tile) {
   }
 }
 
-void finish(const float* sums, int num_rows, const Epilogue& shared) {
-  const Epilogue epilogue = shared;  // a copy, which the stores cannot alias
-  for (int row = 0; row < num_rows; ++row) {
-    const auto biased = [&](int i) {
-      return load(sums + row * kPanelColumns + i) + load(epilogue.bias + i);
-    };
-    for (int i = 0; i < (epilogue.gated ? kLanes : kPanelColumns); i += kLanes) {
-      Vec value = activate(epilogue.activation, biased(i));
-      if (epilogue.gated)
-        value = value * activate(beside_gate(epilogue.activation), biased(kLanes));
+// The epilogue is a copy, which the stores cannot alias.
+template <Activation activation, bool gated>
+[[gnu::flatten]] void finish_rows(const float* sums, int num_rows, const Epilogue epilogue) {
+  const Vec biases[] = {load(epilogue.bias), load(epilogue.bias + kLanes)};
+  for (int row = 0; row < num_rows; ++row, sums += kPanelColumns) {
+    const auto biased = [&](int half) { return load(sums + half * kLanes) + biases[half]; };
+    UNROLLED for (int half = 0; half < (gated ? 1 : 2); ++half) {
+      Vec value = activate(activation, biased(half));
+      if (gated) value = value * activate(beside_gate(activation), biased(1));
+      const size_t place = row * epilogue.stride + half * kLanes;
       if (epilogue.residual) {
-        const Vec residual = load(epilogue.residual + row * epilogue.stride + i);
+        const Vec residual = load(epilogue.residual + place);
         value = epilogue.multiplies_residual ? value * residual : value + residual;
       }
-      store(epilogue.output + row * epilogue.stride + i, value);
+      store(epilogue.output + place, value);
     }
   }
+}
+
+void finish(const float* sums, int num_rows, const Epilogue& epilogue) {
+  with_constant<kNumActivations>(static_cast<int>(epilogue.activation) + 1, [&](auto number) {
+    constexpr auto activation = static_cast<Activation>(number.value - 1);
+    (epilogue.gated ? finish_rows<activation, true> : finish_rows<activation, false>)(sums, num_rows, epilogue);
+  });
 }
 
 }  // namespace

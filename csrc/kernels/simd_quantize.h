@@ -50,18 +50,20 @@ inline BlockRange range_of(const float* values, int count, Format format) {
   return {largest_lane(largest), format};
 }
 
-inline Ints levels_of(const float* values, const BlockRange& range) {
-  return truncated(nearest_level(load(values), Vec(range.inverse_scale)));
+inline Ints levels_of(const float* values, float inverse_scale) {
+  return truncated(nearest_level(load(values), Vec(inverse_scale)));
 }
 
 void quantize_rotated(const float* const* rows, const Tile& tile) {
   const float *centres = tile.input_centres, *factors = tile.input_scales;
   BlockScale* scales = reinterpret_cast<BlockScale*>(tile.data);
   Level<8>* levels = reinterpret_cast<Level<8>*>(tile.data + tile_scale_bytes(tile));
-  for (int row = 0; row < tile.num_rows; ++row) {
-    for (int begin = 0; begin < tile.depth; begin += kBlockSize) {
-      const int count = least(kBlockSize, tile.depth - begin);
-      alignas(64) float block[kBlockSize];
+  for (int begin = 0; begin < tile.depth; begin += kBlockSize) {
+    const int count = least(kBlockSize, tile.depth - begin);
+    // Each stage goes over all rows, so that none waits for its own maximum and division.
+    alignas(64) float blocks[kMaxTileRows][kBlockSize];
+    float inverses[kMaxTileRows];
+    for (int row = 0; row < tile.num_rows; ++row) {
       for (int i = 0; i < count; i += kGroupSize) {
         const auto input_at = [&](int j) {
           const int k = begin + i + j;
@@ -69,18 +71,26 @@ void quantize_rotated(const float* const* rows, const Tile& tile) {
           if (centres) x = x - load(centres + k);
           return factors ? x * load(factors + k) : x;
         };
-        hadamard_group(input_at, block + i);
+        hadamard_group(input_at, blocks[row] + i);
       }
-      const BlockRange range = range_of(block, count, Format::q8);
+    }
+    BlockScale* own = scales + begin / kBlockSize * tile.num_rows;
+    for (int row = 0; row < tile.num_rows; ++row) {
+      const BlockRange range = range_of(blocks[row], count, Format::q8);
+      own[row].scale = range.scale;
+      inverses[row] = range.inverse_scale;
+    }
+    for (int row = 0, num_rows = tile.num_rows; row < num_rows; ++row) {
       Ints sum = 0u;
-      for (int i = 0; i < count; i += kLanes) {
-        const Ints rounded = levels_of(block + i, range);
-        const int group = (begin + i) / kGroupSize;
-        store_levels(levels + (group * tile.num_rows + row) * kGroupSize + i % kGroupSize, rounded);
-        sum = sum + rounded;
+      for (int i = 0; i < count; i += kGroupSize) {
+        Level<8>* group = levels + ((begin + i) / kGroupSize * num_rows + row) * kGroupSize;
+        UNROLLED for (int j = 0; j < kGroupSize; j += kLanes) {
+          const Ints rounded = levels_of(blocks[row] + i + j, inverses[row]);
+          store_levels(group + j, rounded);
+          sum = sum + rounded;
+        }
       }
-      scales[begin / kBlockSize * tile.num_rows + row] = {
-          range.scale, -128 * static_cast<int32_t>(sum_lanes(sum))};
+      own[row].offset = -128 * static_cast<int32_t>(sum_lanes(sum));
     }
   }
 }
@@ -94,7 +104,8 @@ void quantize_units(const float* const* rows, const Tile& tile) {
       const float* values = rows[row] + begin;
       auto& unit = units[begin / kUnitSize * tile.num_rows + row];
       const BlockRange range = range_of(values, kUnitSize, format);
-      const Ints first = levels_of(values, range), second = levels_of(values + kLanes, range);
+      const Ints first = levels_of(values, range.inverse_scale);
+      const Ints second = levels_of(values + kLanes, range.inverse_scale);
       store_levels(unit.levels, first);
       store_levels(unit.levels + kLanes, second);
       // See RunScales::add.
