@@ -130,14 +130,14 @@ class BaseLLM:
         batch = (
             _as_batch(texts) if isinstance(texts, str) or len(_check.items("texts", texts)) else []
         )
-        return embedding, self._call(batch, lambda _, text: [embedding.of_text(text)])
+        return embedding, self._call([batch], lambda *_: [*embedding.of_texts(batch)])
 
     def _reranking(
         self, query: str, documents: Sequence[str], truncate: bool | int
     ) -> tuple[Embedding, Call[bytes]]:
         embedding = Embedding(self._model, self._builder, is_reranking=True, truncate=truncate)
-        pair, batch = embedding.pairs_with(query), list(_check.items("documents", documents))
-        return embedding, self._call(batch, lambda _, document: [pair(document)])
+        batch = list(_check.items("documents", documents))
+        return embedding, self._call([batch], lambda *_: [*embedding.of_pairs(query, batch)])
 
     def _searching(
         self,

@@ -1,19 +1,21 @@
 """Turns texts into requests for their vectors: embeddings, or a reranker's scores."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.api.requests import RequestBuilder
 from lockstep.base.checks import Checker, shown
-from lockstep.base.errors import ContextError, RequestError
+from lockstep.base.errors import ContextError, RequestError, naming_prompt
 from lockstep.engine.request import Request, Update
 from lockstep.loading.model import Model
 from lockstep.text.tokenizers.from_json import JsonTokenizer
 
 Vectors = NDArray[np.float32]
+
+_GROUP_CHARS = 32_000
 
 _check = Checker(RequestError)
 
@@ -55,10 +57,11 @@ class Embedding:
         self._embedder, self._builder, self._tokenizer = embedder, builder, model.tokenizer
         self._cache_salt, self._cuts = cache_salt, truncate is not False
         self._frame = model.tokenizer.frame(1 + is_reranking)
-        self._num_special = sum(map(len, self._frame))
+        num_special = sum(map(len, self._frame))
         self._limit = context
         if not isinstance(truncate, bool):
-            self._limit = _check.integer("truncate", truncate, self._num_special + 1, context)
+            self._limit = _check.integer("truncate", truncate, num_special + 1, context)
+        self._room = max(0, self._limit - num_special)
         self._prompt = embedder.default_prompt
         if prompt_name is not None:
             if _check.text("prompt_name", prompt_name) not in embedder.prompts:
@@ -69,36 +72,33 @@ class Embedding:
         if dimensions is not None:
             self.size = _check.integer("dimensions", dimensions, 1, embedder.size)
 
-    def of_text(self, text: object) -> VectorReader:
+    def of_texts(self, inputs: Sequence[object]) -> list[VectorReader]:
         """Token ids are taken as they are, with no prompt and no special tokens added."""
-        if not isinstance(text, str):
-            ids = self._builder.token_ids(
-                "a token id", _check.items("an input that is not text", text)
-            )
-            return self._reader(ids[: self._limit] if self._cuts else ids)
         before, after = self._frame
-        ids = self._tokenizer.encode(self._checked(self._prompt + text), add_special_tokens=False)
-        if self._cuts:
-            del ids[max(0, self._limit - self._num_special) :]
-        return self._reader(before + ids + after)
 
-    def pairs_with(self, query: object) -> Callable[[object], VectorReader]:
-        """Neither text of a pair can hold a special token, since those mark where each one ends."""
+        def checked(one: object) -> str | list[int]:
+            if isinstance(one, str):
+                return self._checked(self._prompt + one)
+            return self._builder.token_ids("a token id", _check.items("an input that is not text", one))
 
-        def encode(text: str) -> list[int]:
-            return self._tokenizer.encode_plain(self._checked(text), at_start=True)
+        readers = []
+        for index, ids in enumerate(self._encoded(inputs, checked)):
+            if isinstance(inputs[index], str):
+                ids = before + ids[: self._room if self._cuts else None] + after
+            with naming_prompt(index, len(inputs)):
+                readers.append(self._reader(ids[: self._limit] if self._cuts else ids))
+        return readers
 
-        query_ids = encode(self._prompt + _check.text("the query", query))
+    def of_pairs(self, query: object, documents: Sequence[object]) -> list[VectorReader]:
         before, between, after = self._frame
-
-        def of_document(document: object) -> VectorReader:
-            first, second = query_ids, encode(_check.text("a document", document))
-            if self._cuts:
-                first, second = _cut_longer(first, second, max(0, self._limit - self._num_special))
+        (query_ids,) = self._encoded([self._prompt + _check.text("the query", query)], self._checked)
+        readers = []
+        for index, ids in enumerate(self._encoded(documents, self._checked)):
+            first, second = _cut_longer(query_ids, ids, self._room) if self._cuts else (query_ids, ids)
             start = before + first + between
-            return self._reader(start + second + after, len(start))
-
-        return of_document
+            with naming_prompt(index, len(documents)):
+                readers.append(self._reader(start + second + after, len(start)))
+        return readers
 
     def array(self, results: Sequence[bytes]) -> Vectors:
         """Returns a row for each result. A vector of length 1 that is shortened stays so."""
@@ -112,9 +112,26 @@ class Embedding:
             wide /= np.array(lengths)[:, None]
         return wide.astype(np.float32)
 
-    def _checked(self, text: str) -> str:
+    def _encoded(
+        self, inputs: Sequence[object], checked: Callable[[object], str | list[int]]
+    ) -> Iterator[list[int]]:
+        """Tokenises some texts at a time, since that takes many times their size in memory."""
+        group: list[str | list[int]] = []
+        num_chars = 0
+        for index, one in enumerate(inputs):
+            with naming_prompt(index, len(inputs)):
+                group.append(checked(one))
+            num_chars += len(group[-1])
+            if num_chars > _GROUP_CHARS or index == len(inputs) - 1:
+                # In a pair, special tokens mark where each text ends, so none may come from a text.
+                texts = [x for x in group if isinstance(x, str)]
+                ids = iter(self._tokenizer.encode_many(texts, is_plain=self._embedder.is_reranker))
+                yield from (next(ids) if isinstance(x, str) else x for x in group)
+                group, num_chars = [], 0
+
+    def _checked(self, given: object) -> str:
+        text = _check.text("a text", given)
         self._builder.check_text_length(text, may_be_cut=self._cuts)
-        text = _check.text("a text", text)
         return text.lower() if self._embedder.lowercases else text
 
     def _reader(self, ids: list[int], second_start: int = 0) -> VectorReader:

@@ -1,6 +1,7 @@
 """Answers `/v1/embeddings`, and `/v1/rerank` in the form that Cohere, Jina and vLLM share."""
 
 import base64
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal, NotRequired
@@ -82,18 +83,17 @@ class _Answer(ABC):
         exchange: Exchange,
         embedding: Embedding,
         inputs: Sequence[object],
-        reader_for: Callable[[object], VectorReader],
+        readers_for: Callable[[Sequence[object]], list[VectorReader]],
     ) -> None:
         service, self._embedding = exchange.service, embedding
         check_counts(service.settings, len(inputs), 1)
         exchange.memory.take(len(inputs) * costs.of_vector(service.model))
-        self.readers: list[VectorReader] = []
-        for index, one in enumerate(inputs):
-            with naming_prompt(index, len(inputs)):
-                self.readers.append(reader_for(one))
-                service.check_input_length(prompt := self.readers[-1].request.prompt)
-            exchange.memory.take(costs.TOKEN_ID * len(prompt))
+        self.readers = readers_for(inputs)
         count = sum(len(reader.request.prompt) for reader in self.readers)
+        exchange.memory.take(costs.TOKEN_ID * count)
+        for index, reader in enumerate(self.readers):
+            with naming_prompt(index, len(inputs)):
+                service.check_input_length(reader.request.prompt)
         self._envelope = _Envelope(
             object="list",
             model=service.settings.served_model_name,
@@ -119,7 +119,7 @@ class _Embeddings(_Answer):
         body = EmbeddingBody.read(values)
         self._is_base64 = body.encoding_format == "base64"
         own = _embedding(exchange, body, prompt_name=body.prompt_name, dimensions=body.dimensions)
-        self._prepare(exchange, own, as_batch(body.input, "input"), own.of_text)
+        self._prepare(exchange, own, as_batch(body.input, "input"), own.of_texts)
 
     def _describe(self, vectors: Vectors) -> Json:
         rows = (
@@ -143,7 +143,7 @@ class _Reranking(_Answer):
             x.get("text") if isinstance(x, dict) else x for x in body.documents
         ]
         own = _embedding(exchange, body, is_reranking=True)
-        self._prepare(exchange, own, self._texts, own.pairs_with(body.query))
+        self._prepare(exchange, own, self._texts, functools.partial(own.of_pairs, body.query))
 
     def _describe(self, vectors: Vectors) -> Json:
         results = [Ranked(index=i, relevance_score=x) for i, (x,) in enumerate(vectors.tolist())]

@@ -87,6 +87,11 @@ class JsonTokenizer(Tokenizer):
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         return _encode(self._tokenizer, text, add_special_tokens)
 
+    def encode_many(self, texts: list[str], *, is_plain: bool) -> list[list[int]]:
+        """Encodes the texts on all cores, and adds no special tokens."""
+        tokenizer = self._plain(NO_TAGS) if is_plain else self._tokenizer
+        return [x.ids for x in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+
     def encode_plain(self, text: str, *, at_start: bool, tags: Tags = NO_TAGS) -> list[int]:
         # Some vocabularies put a space before a text's first piece only. So give this one the
         # context that it has: an added token that is still recognised, and that is dropped again.
