@@ -21,6 +21,7 @@ add_library(core OBJECT
   csrc/cache/kv_cache.cpp
   csrc/kernels/dispatch.cpp
   csrc/kernels/reference.cpp
+  csrc/ops/adapters.cpp
   csrc/ops/attention.cpp
   csrc/ops/attention_plan.cpp
   csrc/ops/convolution.cpp

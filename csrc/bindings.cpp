@@ -2,11 +2,13 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstring>
 #include <memory>
 
 #include "base/float_mode.h"
@@ -74,6 +76,21 @@ void bind_runtime(nb::module_& m) {
           "data"_a, "num_streams"_a, Computing());
 }
 
+// The bytes are padded to whole words, and a last word says how many there are.
+nb::bytes broadcast(RankGroup& group, const nb::bytes& data) {
+  std::vector<int32_t> words((data.size() + 3) / 4);
+  if (data.size() > 0) {
+    require(std::in_range<int32_t>(data.size()), "a message is too long");
+    std::memcpy(words.data(), data.data(), data.size());
+    words.push_back(static_cast<int32_t>(data.size()));
+  }
+  {
+    const nb::gil_scoped_release release;
+    group.broadcast(words);
+  }
+  return nb::bytes(words.data(), words.empty() ? 0 : words.back());
+}
+
 void bind_ranks(nb::module_& m) {
   nb::class_<RankGroup>(m, "RankGroup")
       .def_ro_static("BYTES", &RankGroup::kBytes)
@@ -85,6 +102,7 @@ void bind_ranks(nb::module_& m) {
           },
           "memory"_a.noconvert(), "rank"_a, "size"_a, nb::keep_alive<1, 2>())
       .def("collect", &RankGroup::collect, "value"_a, Computing())
+      .def("broadcast", broadcast, "data"_a)
       .def("abandon", &RankGroup::abandon);
   nb::class_<Columns>(m, "Columns").def(nb::init<int, int>(), "begin"_a, "end"_a);
 }
@@ -355,12 +373,13 @@ class SegmentReader {
 };
 
 nb::list step(Program& program, nb::list items, nb::list samplers, Copies page_copies,
-              Copies state_copies) {
+              Copies state_copies, const std::vector<int>& adapters) {
   require(items.size() == samplers.size(), "each segment needs a sampler or None");
   SegmentReader reader;
   std::vector<Segment> segments;
   for (size_t i = 0; i < items.size(); ++i) {
     segments.push_back(reader.read(items[i], nb::cast<const SamplerOptions*>(samplers[i])));
+    if (!adapters.empty()) segments.back().adapter = adapters.at(i);
   }
   std::vector<TokenScore> scores;
   {
@@ -405,6 +424,9 @@ void bind_program(nb::module_& m) {
           },
           "matrix"_a, "bias"_a, "activation"_a = Activation::identity, "gated"_a = false,
           "multiplies_residual"_a = false, "first_column"_a = 0, nb::keep_alive<1, 2>());
+  nb::class_<LowRank>(m, "LowRank")
+      .def(nb::init<Matrix, Matrix, int, std::vector<int>>(), "a"_a, "b"_a, "depth"_a,
+           "first_inputs"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>());
   nb::class_<Rope>(m, "Rope")
       .def(nb::init<std::vector<float>, float, std::vector<float>>(), "frequencies"_a,
            "amplitude"_a, "long_frequencies"_a)
@@ -517,8 +539,11 @@ void bind_program(nb::module_& m) {
       .def("set_head", &Program::set_head, "input"_a, "head"_a, "num_logits"_a, "scale"_a = 1.0f,
            nb::keep_alive<1, 3>())
       .def("calibrate_with", &Program::calibrate_with, "fill"_a)
+      .def("add_adapter", &Program::add_adapter, "number"_a, "products"_a)
+      .def("remove_adapter", &Program::remove_adapter, "number"_a)
       .def("follow", &Program::follow, Computing())
-      .def("step", step, "segments"_a, "samplers"_a, "page_copies"_a, "state_copies"_a = Copies());
+      .def("step", step, "segments"_a, "samplers"_a, "page_copies"_a, "state_copies"_a = Copies(),
+           "adapters"_a = std::vector<int>());
 }
 
 }  // namespace
@@ -531,6 +556,7 @@ NB_MODULE(_native, m) {
   m.attr("ARITHMETIC_VERSION") = kArithmeticVersion;
   m.attr("PAGE_SIZE") = kPageSize;
   m.attr("PANEL_COLUMNS") = kPanelColumns;
+  m.attr("GROUP_SIZE") = kGroupSize;
   m.attr("MAX_TAPS") = kMaxTaps;
   m.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
   bind_runtime(m);

@@ -91,6 +91,14 @@ def tiny_embedder(tmp_path_factory):
     return functools.cache(lambda name: tiny_embedders.save(name, tmp_path_factory.mktemp(name)))
 
 
+@pytest.fixture(scope="session")
+def tiny_adapters(tiny_model, tmp_path_factory):
+    """The option `lora`, for the model of `llm`."""
+    from support import adapters  # slow to import
+
+    return adapters.save_several(tiny_model("llama"), tmp_path_factory.mktemp("adapters"))
+
+
 @pytest.fixture
 def model_copy(tiny_model, tmp_path):
     return tiny.copy(tiny_model("llama"), tmp_path / "model")

@@ -96,6 +96,20 @@ struct Product {
   float (*rounding_error)(const float* weights, int count, float scale) = nullptr;
 };
 
+// A panel of f32 or bf16, whose two halves read a row from different places. LoRA's matrices are
+// too narrow to fill a panel otherwise.
+struct SplitPanel {
+  Format format;
+  const std::byte* data;
+  int depth;  // even
+  int first_inputs[2];
+};
+
+struct RowPair {
+  const float* inputs;
+  float* sums;  // 32 of them
+};
+
 // output = activation(sums + bias) + residual. A gated panel yields 16 columns: the activation of
 // its first half times its second, as `beside_gate` changes that.
 struct Epilogue {
@@ -160,6 +174,8 @@ struct Kernels {
   const char* name;
 
   Product products[kNumFormats];
+  // Goes on with each sum's chain, through the panel.
+  void (*accumulate)(const SplitPanel& panel, const RowPair* rows, int num_rows);
   void (*finish)(const float* sums, int num_rows, const Epilogue& epilogue);
   // The unscaled Hadamard transform of each 64 values, in place.
   void (*hadamard)(float* values, int count);

@@ -6,6 +6,19 @@
 namespace lockstep {
 namespace {
 
+void accumulate(const SplitPanel& panel, const RowPair* rows, int num_rows) {
+  const auto read = panel.format == Format::f32 ? element<Format::f32> : element<Format::bf16>;
+  for (int row = 0; row < num_rows; ++row) {
+    const auto [inputs, sums] = rows[row];
+    for (int k = 0; k < panel.depth; ++k) {
+      for (int i = 0; i < kPanelColumns; ++i) {
+        const float weight = read(panel.data, panel_index(panel.format, k, i));
+        sums[i] = fused(inputs[panel.first_inputs[i / kLanes] + k], weight, sums[i]);
+      }
+    }
+  }
+}
+
 void finish(const float* sums, int num_rows, const Epilogue& epilogue) {
   for (int row = 0; row < num_rows; ++row) {
     const auto biased = [&](int i) { return sums[row * kPanelColumns + i] + epilogue.bias[i]; };
@@ -213,6 +226,7 @@ constexpr Kernels scalar_kernels() {
   Kernels kernels = {
       .name = "scalar",
       .products = {},
+      .accumulate = accumulate,
       .finish = finish,
       .hadamard = hadamard,
       .shrink = nullptr,

@@ -50,6 +50,7 @@ constexpr Kernels simd_kernels() {
   Kernels kernels = {
       .name = kName,
       .products = {},
+      .accumulate = accumulate,
       .finish = finish,
       .hadamard = hadamard,
       .shrink = shrink,

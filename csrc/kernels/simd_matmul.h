@@ -153,6 +153,41 @@ void multiply_floats(const Tile& tile, const Panel& panel, float* sums) {
       });
 }
 
+template <Format format, int num_rows>
+void split_pass(const SplitPanel& panel, const RowPair* rows) {
+  constexpr size_t kAheadBytes = 4096;
+  Vec sums[num_rows][2];
+  UNROLLED for (int r = 0; r < num_rows; ++r) {
+    UNROLLED for (int h = 0; h < 2; ++h) sums[r][h] = load(rows[r].sums + h * kLanes);
+  }
+  const std::byte* data = panel.data;
+  for (ptrdiff_t k = 0; k < panel.depth; k += kStepsPerAdvance<format>, data += 128) {
+    UNROLLED for (int h = 0; h < 2; ++h) {
+      fetch_to_l2(data + kAheadBytes + h * 64);
+      UNROLLED for (int step = 0; step < kStepsPerAdvance<format>; ++step) {
+        const Vec weights = widen<format>(data, step, h);
+        UNROLLED for (int r = 0; r < num_rows; ++r) {
+          const Vec input = rows[r].inputs[panel.first_inputs[h] + k + step];
+          sums[r][h] = fused(input, weights, sums[r][h]);
+        }
+      }
+    }
+  }
+  UNROLLED for (int r = 0; r < num_rows; ++r) {
+    UNROLLED for (int h = 0; h < 2; ++h) store(rows[r].sums + h * kLanes, sums[r][h]);
+  }
+}
+
+void accumulate(const SplitPanel& panel, const RowPair* rows, int num_rows) {
+  constexpr int kMaxRows = least(kFloatAccumulators / 2, 6);  // each takes two of the pointers
+  for (int first = 0; first < num_rows; first += kMaxRows) {
+    with_constant<kMaxRows>(least(kMaxRows, num_rows - first), [&](auto count) {
+      (panel.format == Format::f32 ? split_pass<Format::f32, count.value>
+                                   : split_pass<Format::bf16, count.value>)(panel, rows + first);
+    });
+  }
+}
+
 // Stores each activation as a T, by whichever `store` takes one.
 template <class T>
 void round_rows(const float* const* rows, const Tile& tile) {
@@ -186,7 +221,8 @@ template <Activation activation, bool gated>
 void finish(const float* sums, int num_rows, const Epilogue& epilogue) {
   with_constant<kNumActivations>(static_cast<int>(epilogue.activation) + 1, [&](auto number) {
     constexpr auto activation = static_cast<Activation>(number.value - 1);
-    (epilogue.gated ? finish_rows<activation, true> : finish_rows<activation, false>)(sums, num_rows, epilogue);
+    (epilogue.gated ? finish_rows<activation, true>
+                    : finish_rows<activation, false>)(sums, num_rows, epilogue);
   });
 }
 

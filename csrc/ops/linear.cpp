@@ -4,6 +4,8 @@
 #include <array>
 #include <cmath>
 
+#include "ops/adapters.h"
+
 namespace lockstep {
 namespace {
 
@@ -171,7 +173,8 @@ void fetch_outputs(const Epilogue& epilogue, int num_rows) {
 }  // namespace
 
 void apply_linears(Runtime& runtime, std::span<const RowGroup> groups, const Rows& input,
-                   const Rows* residual, Rows& output, LinearScratch& scratch) {
+                   const Rows* residual, Rows& output, LinearScratch& scratch,
+                   const Adapters* adapters) {
   std::vector<Cut> cuts;
   cuts.reserve(groups.size());
   size_t expanded_bytes = 0;
@@ -187,14 +190,19 @@ void apply_linears(Runtime& runtime, std::span<const RowGroup> groups, const Row
   scratch.panels.reserve(runtime.pool.num_threads() * expanded_bytes);
   scratch.tiles.reserve(cuts.back().end_byte());
   std::byte* prepared = scratch.tiles.data();
-  if (const int count = cuts.back().end_prepared()) {
+  const int num_prepared = cuts.back().end_prepared();
+  if (const int count = num_prepared + (adapters ? adapters->num_tasks() : 0)) {
     runtime.pool.for_each(count, [&](int number, int) {
+      if (number >= num_prepared) return adapters->reduce(number - num_prepared, input);
       const Cut& cut = cut_with(cuts, number, &Cut::end_prepared);
       const int index = number - cut.first_prepared;
       cut.prepare(input, cut.tile(input, prepared, index), index);
     });
   }
 
+  // An adapter's rows may lie anywhere in a band, so then all of its sums are kept until the end.
+  const size_t band_floats = adapters ? (cuts[0].group.num_rows + kMaxTileRows) * kPanelColumns : 0;
+  scratch.sums.reserve(runtime.pool.num_threads() * band_floats * sizeof(float));
   std::vector<int>& starts = scratch.share_starts;
   share_out(cuts, runtime.pool.num_threads(), starts);
   runtime.pool.for_each(starts, [&](int task, int thread) {
@@ -220,24 +228,36 @@ void apply_linears(Runtime& runtime, std::span<const RowGroup> groups, const Row
     }
     const int column = linear.first_column + index * (linear.gated ? kLanes : kPanelColumns);
     const Bias bias = bias_of(linear, index);
+    const auto epilogue_of = [&](int tile) {
+      const int row = cut.group.first_output + cut.tile_start(tile);
+      return Epilogue{bias.data(),
+                      residual ? residual->row(row) + column : nullptr,
+                      output.row(row) + column,
+                      output.stride(),
+                      linear.activation,
+                      linear.gated,
+                      linear.multiplies_residual};
+    };
+    float* band_sums = scratch.sums.data<float>() + thread * band_floats;
+    const int first_row = cut.tile_start(first_tile);
+    int num_kept = 0;
+    if (adapters) adapters->fetch(index);
     for (int i = first_tile; i < end_tile; ++i) {
-      alignas(64) float sums[kMaxTileRows * kPanelColumns];
+      alignas(64) float own_sums[kMaxTileRows * kPanelColumns];
+      float* sums = adapters ? band_sums + num_kept * kPanelColumns : own_sums;
       const Tile tile = cut.tile(input, prepared, i);
-      const int row = cut.group.first_output + cut.tile_start(i);
-      const Epilogue epilogue{bias.data(),
-                              residual ? residual->row(row) + column : nullptr,
-                              output.row(row) + column,
-                              output.stride(),
-                              linear.activation,
-                              linear.gated,
-                              linear.multiplies_residual};
+      const Epilogue epilogue = epilogue_of(i);
       fetch_outputs(epilogue, tile.num_rows);
       cut.product.multiply(tile, panel, sums);
       if (const float* scales = matrix.output_scales())
         scale_columns(sums, tile.num_rows, scales + index * kPanelColumns);
-      runtime.kernels.finish(sums, tile.num_rows, epilogue);
+      if (!adapters) runtime.kernels.finish(sums, tile.num_rows, epilogue);
+      num_kept += tile.num_rows;
       panel.ahead += cut.panel_bytes * panel.pace / 128;
     }
+    if (!adapters) return;
+    adapters->add_to(band_sums, index, first_row, first_row + num_kept);
+    runtime.kernels.finish(band_sums, num_kept, epilogue_of(first_tile));
   });
 }
 

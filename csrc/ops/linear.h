@@ -8,6 +8,8 @@
 
 namespace lockstep {
 
+class Adapters;
+
 struct Linear {
   Matrix matrix;
   std::vector<float> bias;  // padded to whole panels, or empty
@@ -27,19 +29,23 @@ struct RowGroup {
 };
 
 struct LinearScratch {
-  Memory tiles, panels;
+  Memory tiles, panels, sums;
   std::vector<int> share_starts;
 };
 
 // The groups' matrices have one shape. `residual` has the rows of `output`, and may be it.
+// Any `adapters` have grouped the rows, which are then all of one group here.
 void apply_linears(Runtime& runtime, std::span<const RowGroup> groups, const Rows& input,
-                   const Rows* residual, Rows& output, LinearScratch& scratch);
+                   const Rows* residual, Rows& output, LinearScratch& scratch,
+                   const Adapters* adapters = nullptr);
 
 // Fills all rows of `output` from as many rows of `input`, starting at `first_row`.
 inline void apply_linear(Runtime& runtime, const Linear& linear, const Rows& input, int first_row,
-                         const Rows* residual, Rows& output, LinearScratch& scratch) {
+                         const Rows* residual, Rows& output, LinearScratch& scratch,
+                         const Adapters* adapters = nullptr) {
   const RowGroup all{&linear, first_row, 0, output.num_rows()};
-  if (all.num_rows > 0) apply_linears(runtime, {&all, 1}, input, residual, output, scratch);
+  if (all.num_rows > 0)
+    apply_linears(runtime, {&all, 1}, input, residual, output, scratch, adapters);
 }
 
 }  // namespace lockstep

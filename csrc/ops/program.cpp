@@ -144,8 +144,25 @@ void Program::add_linear(int input, Linear linear, std::optional<int> residual, 
     require(!addend || addend->num_rows() == in.num_rows(), "wrong residual height");
     out.resize(in.num_rows());
     calibrate(index, in);
-    apply_linear(runtime_, linears_[index], in, 0, addend, out, scratch_);
+    apply_linear(runtime_, linears_[index], in, 0, addend, out, scratch_, adapt(index, in));
   });
+}
+
+void Program::add_adapter(int number, Adapter adapter) {
+  for (const auto& [index, low_rank] : adapter) {
+    require(low_rank.suits(linears_.at(index).matrix), "an adapter does not suit its product");
+  }
+  adapters_.add(number, std::move(adapter));
+}
+
+// A product has all of the step's rows, or else the selected ones.
+const Adapters* Program::adapt(int index, const Rows& input) {
+  if (!is_adapted_) return nullptr;
+  const bool has_all = input.num_rows() == std::ssize(step_.tokens);
+  const auto& numbers = has_all ? step_.adapters : selected_adapters_;
+  if (!adapters_.group_rows(index, numbers)) return nullptr;
+  require(input.num_rows() == std::ssize(numbers), "an adapter has other rows");
+  return &adapters_;
 }
 
 // The heads become groups of rows, as experts do.
@@ -385,6 +402,7 @@ void Program::check(const Segment& s) const {
   require(!pooling_ || (!s.sampler && s.score_start >= s.score_stop), "pooling gives no logits");
   require(!pooling_ || pooling_ == Pooling::last || s.stop - s.start == num_tokens,
           "this pooling needs a whole sequence");
+  require(s.adapter == 0 || adapters_.has(s.adapter), "no such adapter");
   if (states_.num_slots() > 0) check_state(s);
   samplers_[0].check(s.tokens, s.sampler);
 }
@@ -401,7 +419,8 @@ bool Program::is_read(const Segment& segment, int position) const {
 std::vector<TokenScore> Program::step(std::span<const Segment> segments, Copies page_copies,
                                       Copies state_copies) {
   require((head_ || pooling_) && (!group_ || group_->rank() == 0), "this program cannot lead");
-  for (auto* list : {&step_.tokens, &step_.positions, &step_.types, &step_.read_rows}) {
+  for (auto* list :
+       {&step_.tokens, &step_.positions, &step_.types, &step_.adapters, &step_.read_rows}) {
     list->clear();
   }
   readings_.clear();
@@ -414,6 +433,7 @@ std::vector<TokenScore> Program::step(std::span<const Segment> segments, Copies 
       }
       step_.tokens.push_back(segment.tokens[position]);
       step_.positions.push_back(position);
+      step_.adapters.push_back(segment.adapter);
       step_.types.push_back(0 < segment.second_start && segment.second_start <= position);
     }
   }
@@ -463,6 +483,9 @@ void Program::run_ops() {
     }
     selected_rows_->begin_step(selected_segments_, step_.read_rows.size());
   }
+  is_adapted_ = std::ranges::any_of(step_.adapters, [](int number) { return number > 0; });
+  selected_adapters_.clear();
+  for (const int row : step_.read_rows) selected_adapters_.push_back(step_.adapters[row]);
   for (const auto& op : ops_) op();
 }
 
@@ -484,12 +507,14 @@ void Program::compute_logits(auto use_slice) {
   }
 }
 
-void Program::follow() {
+bool Program::follow() {
   require((head_ || pooling_) && group_ && group_->rank() > 0, "this program cannot follow");
   group_->broadcast(words_);
+  if (words_.empty()) return false;
   step_.read(words_);
   run_ops();
   if (head_) compute_logits([](int) {});
+  return true;
 }
 
 std::vector<TokenScore> Program::read_logits() {

@@ -8,6 +8,7 @@
 #include <optional>
 #include <utility>
 
+#include "ops/adapters.h"
 #include "ops/attention.h"
 #include "ops/convolution.h"
 #include "ops/experts.h"
@@ -92,12 +93,17 @@ class Program {
   // That gets the product's number, counted in the order of adding.
   void calibrate_with(std::function<void(int)> fill) { fill_ = std::move(fill); }
 
+  // Its products count as for `calibrate_with`, and come from `add_linear`.
+  void add_adapter(int number, Adapter adapter);
+  void remove_adapter(int number) { adapters_.remove(number); }
+
   // Copies pages and states, then computes the segments. Returns, segment by segment, the
   // scores that were asked for and then the sampled tokens.
   std::vector<TokenScore> step(std::span<const Segment> segments, Copies page_copies,
                                Copies state_copies = {});
-  // On every rank but the first: waits for its next step, and takes part in it.
-  void follow();
+  // On every rank but the first: waits for its next step, and takes part in it. Returns false if
+  // the first rank broadcasts nothing instead, to get the caller's attention.
+  bool follow();
 
  private:
   // A row whose logits say something about the token at `position`.
@@ -129,6 +135,7 @@ class Program {
   void link(Linear& dense);
   void calibrate(int index, const Rows& input);
   void calibrate(int first_index, const Mixture& mixture, const Rows& input);
+  const Adapters* adapt(int index, const Rows& input);
   void run_ops();
   void compute_logits(auto use_slice);
   std::vector<TokenScore> read_logits();
@@ -146,6 +153,7 @@ class Program {
   std::vector<Linear*> unlinked_;  // their `next` is the next one outside a mixture
   std::optional<Mixer> mixer_;
   std::optional<Indexer> indexer_;
+  Adapters adapters_{runtime_.kernels};
   std::map<int, Rows> head_inputs_, head_outputs_;  // by width
   std::deque<std::vector<float>> inputs_;
   std::function<void(int)> fill_;
@@ -163,6 +171,8 @@ class Program {
   // The current step.
   Step step_;
   std::vector<Segment> selected_segments_;
+  std::vector<int32_t> selected_adapters_;
+  bool is_adapted_ = false;
   std::vector<int32_t> words_;
   std::vector<Reading> readings_;
 };

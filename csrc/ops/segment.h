@@ -32,6 +32,7 @@ struct Segment {
   bool is_long = false;                  // the sequence uses LongRoPE's long factors
   StateUse state = {};                   // for a model with recurrent layers
   int second_start = 0;                  // if the tokens are a pair of texts
+  int adapter = 0;                       // its number in the program, if it has one
 
   bool picks(int position) const { return sampler && position >= stop - num_drafts; }
 };

@@ -28,7 +28,7 @@ void Step::write(std::vector<int32_t>& words) const {
     put_size(pairs.size());
     for (const auto& [first, second] : pairs) words.insert(words.end(), {first, second});
   };
-  for (const auto* list : {&tokens, &positions, &types, &read_rows}) put_list(*list);
+  for (const auto* list : {&tokens, &positions, &types, &adapters, &read_rows}) put_list(*list);
   put_size(segments.size());
   for (const Segment& segment : segments) {
     for (const int word : {segment.start, segment.stop, segment.num_stored}) words.push_back(word);
@@ -56,7 +56,7 @@ void Step::read(std::span<const int32_t> words) {
       second = *next++;
     }
   };
-  for (auto* list : {&tokens, &positions, &types, &read_rows}) take_list(*list);
+  for (auto* list : {&tokens, &positions, &types, &adapters, &read_rows}) take_list(*list);
   read_segments_.resize(*next++);
   for (Segment& segment : read_segments_) {
     for (int* word : {&segment.start, &segment.stop, &segment.num_stored}) *word = *next++;

@@ -12,6 +12,7 @@ using Copies = std::vector<std::pair<int, int>>;  // (source, target)
 struct Step {
   std::vector<int32_t> tokens, positions;  // of each row
   std::vector<int32_t> types;              // likewise: 1 in the second text of a pair
+  std::vector<int32_t> adapters;           // likewise: the adapter's number, or 0
   std::vector<int32_t> read_rows;          // those whose logits are wanted
   std::span<const Segment> segments;       // ops need only their memory and positions
   Copies page_copies, state_copies;

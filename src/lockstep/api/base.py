@@ -1,11 +1,12 @@
 """What `LLM` and `AsyncLLM` share: the loaded model, its engine, and the checks of each call."""
 
+import copy
 import functools
 import numbers
 import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any, Self, Unpack
 
 from lockstep.api.answers import BeamReader, ChoiceReader, Piece, Reader, ScoreReader
 from lockstep.api.call import Call
@@ -15,10 +16,11 @@ from lockstep.api.requests import Conventions, RequestBuilder
 from lockstep.api.results import Beam, Completion, PromptScores
 from lockstep.api.tools import Tools, offering
 from lockstep.api.turns import ChatChoiceReader, Turn
-from lockstep.api.versions import Versions
+from lockstep.api.versions import Version, Versions
 from lockstep.base.checks import Checker
 from lockstep.base.errors import RequestError, naming_prompt
 from lockstep.base.options import EngineArguments, EngineOptions
+from lockstep.engine.adapter import Adapter
 from lockstep.loading.model import Model
 from lockstep.loading.starting import Started, load_blueprint, load_weights, start_here
 from lockstep.loading.updating import read_update
@@ -40,14 +42,27 @@ class BaseLLM:
         first, engine, _ = start_here(load, EngineOptions.parse(options))
         self._versions = Versions(first, engine, RequestBuilder)
         weakref.finalize(self, self._versions.close)
+        self._adapter: Adapter | None = None
+        self._parent: BaseLLM | None = None
+
+    def with_lora(self, name: str | None) -> Self:
+        """Returns this engine as it is with that adapter, or with none. Closing one closes both."""
+        view = copy.copy(self)
+        view._adapter = None if name is None else self._versions.adapter(name)
+        view._parent = self  # whose end would close the engine
+        return view
+
+    def _version(self, lora: str | None = None) -> Version:
+        adapter = self._adapter if lora is None else self._versions.adapter(lora)
+        return self._versions.current.adapted(adapter)
 
     @property
     def _model(self) -> Model:
-        return self._versions.current.model
+        return self._version().model
 
     @property
     def _builder(self) -> RequestBuilder:
-        return self._versions.current.builder
+        return self._version().builder
 
     @property
     def fingerprint(self) -> str:
@@ -171,20 +186,22 @@ class BaseLLM:
     def _continuations(
         self, index: int, prompt: object, params: SamplingParams
     ) -> list[Reader[Completion]]:
-        ids = self._builder.prompt_ids(prompt)
-        params = self._builder.with_defaults(params, ids)
-        requests = self._builder.choices(ids, params)
-        return [ChoiceReader(self._model, request, index, params) for request in requests]
+        model, _, builder = self._version(params.lora)
+        ids = builder.prompt_ids(prompt)
+        params = builder.with_defaults(params, ids)
+        requests = builder.choices(ids, params)
+        return [ChoiceReader(model, request, index, params) for request in requests]
 
     def _replies(
         self, index: int, messages: Sequence[Message], params: SamplingParams, **offer: Any
     ) -> list[Reader[Completion]]:
         asked = Conversation(messages, grammar=grammar_of(params), date=date_of(params), **offer)
-        turn = Turn(self._builder, self._model, asked)
+        model, _, builder = self._version(params.lora)
+        turn = Turn(builder, model, asked)
         conventions = Conventions(grammar=turn.grammar)
-        params = self._builder.with_defaults(params, turn.prompt, conventions)
-        requests = self._builder.choices(turn.prompt, params, conventions)
-        return [ChatChoiceReader(self._model, request, index, params, turn) for request in requests]
+        params = builder.with_defaults(params, turn.prompt, conventions)
+        requests = builder.choices(turn.prompt, params, conventions)
+        return [ChatChoiceReader(model, request, index, params, turn) for request in requests]
 
     def _call(
         self, prompts: Sequence[object], build: Callable[[int, object], list[Reader[Piece]]]

@@ -79,7 +79,9 @@ class Embedding:
         def checked(one: object) -> str | list[int]:
             if isinstance(one, str):
                 return self._checked(self._prompt + one)
-            return self._builder.token_ids("a token id", _check.items("an input that is not text", one))
+            return self._builder.token_ids(
+                "a token id", _check.items("an input that is not text", one)
+            )
 
         readers = []
         for index, ids in enumerate(self._encoded(inputs, checked)):
@@ -91,10 +93,14 @@ class Embedding:
 
     def of_pairs(self, query: object, documents: Sequence[object]) -> list[VectorReader]:
         before, between, after = self._frame
-        (query_ids,) = self._encoded([self._prompt + _check.text("the query", query)], self._checked)
+        (query_ids,) = self._encoded(
+            [self._prompt + _check.text("the query", query)], self._checked
+        )
         readers = []
         for index, ids in enumerate(self._encoded(documents, self._checked)):
-            first, second = _cut_longer(query_ids, ids, self._room) if self._cuts else (query_ids, ids)
+            first, second = (
+                _cut_longer(query_ids, ids, self._room) if self._cuts else (query_ids, ids)
+            )
             start = before + first + between
             with naming_prompt(index, len(documents)):
                 readers.append(self._reader(start + second + after, len(start)))

@@ -52,6 +52,8 @@ class SamplingParams:
     """With None, a seed is drawn at random, and the answer reports it."""
     date: str | datetime.date | None = None
     """A chat template sees this day, given as YYYY-MM-DD. With None, it sees the engine's."""
+    lora: str | None = None
+    """The answer comes from this adapter, among those of the engine option `lora`."""
     n: int = 1
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
@@ -132,7 +134,7 @@ def _parse(name: str, value: object) -> object:
             )
         case "json_schema":
             return read_schema(name, schema_of(name, value) if isinstance(value, type) else value)
-        case "regex" | "lark":
+        case "regex" | "lark" | "lora":
             return _check.text(name, value)
         case _:
             return _check.flag(name, value)

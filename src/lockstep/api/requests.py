@@ -1,10 +1,11 @@
 """Checks prompts and options against the model, and turns them into the engine's requests."""
 
+import copy
 import itertools
 import secrets
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from lockstep.api.params import SamplingParams, grammar_of
 from lockstep.base.checks import Checker, shown
@@ -66,6 +67,12 @@ class RequestBuilder:
         self._default_biases = {id: x for id, x in defaults.get("logit_bias", ()) if id < size}
         self._default_pairs = tuple(x for x in defaults.get("barred_pairs", ()) if x[1] < size)
         self.grammars = GrammarCompiler(model.tokenizer, model.vocab_size)
+
+    def adapted(self, model: Model) -> Self:
+        """Returns a builder for this model with an adapter. It shares the ids and the grammars."""
+        view = copy.copy(self)
+        view._model = model
+        return view
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The ids are not checked yet, but a text far beyond the context is refused."""
@@ -181,6 +188,7 @@ class RequestBuilder:
                 cache_salt=conventions.cache_salt,
                 constraint=constraint,
                 cache_limit=cache_limit,
+                adapter=self._model.adapter,
             )
             for index in range(params.n)
         ]
@@ -225,6 +233,7 @@ class RequestBuilder:
             beams=settings,
             turn_end_ids=self._model.eos_token_ids,
             cache_salt=conventions.cache_salt,
+            adapter=model.adapter,
         )
 
     def pooled(self, prompt: list[int], second_start: int, cache_salt: bytes) -> Request:
@@ -238,6 +247,7 @@ class RequestBuilder:
             cache_salt=cache_salt,
             is_pooled=True,
             second_start=second_start,
+            adapter=self._model.adapter,
         )
 
     def _check_generates(self) -> None:

@@ -9,7 +9,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from lockstep.api.requests import RequestBuilder
-from lockstep.base.errors import LockstepError
+from lockstep.base.checks import shown
+from lockstep.base.errors import LockstepError, RequestError
+from lockstep.engine.adapter import Adapter
 from lockstep.engine.handle import EngineHandle
 from lockstep.engine.request import Load, sum_of_loads
 from lockstep.loading.model import Model
@@ -21,6 +23,12 @@ class Version(NamedTuple):
     engine: EngineHandle
     builder: RequestBuilder
 
+    def adapted(self, adapter: Adapter | None) -> "Version":
+        if adapter is None:
+            return self
+        model = self.model.adapted(adapter)
+        return Version(model, self.engine, self.builder.adapted(model))
+
 
 class Versions:
     def __init__(
@@ -29,6 +37,8 @@ class Versions:
         """`prepare` gets each version's model before any call does, and may refuse it."""
         self._prepare = prepare
         self.current = Version(model, engine, prepare(model))
+        # They outlast the weights. It is not a copy, so that an adapter that leaves it is freed.
+        self.adapters = model.adapters
         self._num_holds = {engine: 1}  # being the current one counts too
         self._past = Load()  # the counters of the engines that are gone
         self._is_closed = False
@@ -39,6 +49,12 @@ class Versions:
     def load(self) -> Load:
         with self._lock:
             return sum_of_loads(self._past, *(engine.load for engine in list(self._num_holds)))
+
+    def adapter(self, name: object) -> Adapter:
+        if (found := self.adapters.get(name) if isinstance(name, str) else None) is None:
+            known = shown(list(self.adapters)) if self.adapters else "none"
+            raise RequestError(f"there is no adapter {shown(name)}; the engine has {known}")
+        return found
 
     def hold(self) -> Version:
         """Returns the current version, whose engine then runs until `release`."""

@@ -43,7 +43,7 @@ class StoredWeights:
 
     def slices(self, matrix: Matrix) -> Iterator[tuple[Tensor, NDArray[np.int32]]]:
         """Yields some stored rows at a time, with each one's column, or -1 for another rank's."""
-        columns, rows_per_slice = self._columns_of(matrix), max(1, _SLICE // matrix.num_inputs)
+        columns, rows_per_slice = self.columns_of(matrix), max(1, _SLICE // matrix.num_inputs)
         for tensor in self.parts(matrix):
             own, columns = columns[: len(tensor)], columns[len(tensor) :]
             if len(kept := np.flatnonzero(own >= 0)):
@@ -63,7 +63,7 @@ class StoredWeights:
         if not matrix.has_bias:
             return np.zeros(0, np.float32)
         tensors = [self._get(p, p.suffixes[1], (p.num_stored,)) for p in matrix.parts]
-        columns, values = self._columns_of(matrix), np.concatenate([*map(_take_floats, tensors)])
+        columns, values = self.columns_of(matrix), np.concatenate([*map(_take_floats, tensors)])
         bias = np.zeros(self.count_columns(matrix), np.float32)
         bias[columns[columns >= 0]] = values[columns >= 0]
         return bias
@@ -121,7 +121,7 @@ class StoredWeights:
         index, count = part.expert
         return self.tensors.get(part.module + suffix, (count, *shape))[index]
 
-    def _columns_of(self, matrix: Matrix) -> NDArray[np.int32]:
+    def columns_of(self, matrix: Matrix) -> NDArray[np.int32]:
         outputs = matrix.output_order()
         if not matrix.gated:
             return outputs

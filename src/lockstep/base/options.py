@@ -2,11 +2,12 @@
 
 import datetime
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self, TypedDict
 
 from lockstep.base import machine
-from lockstep.base.checks import Checker
+from lockstep.base.checks import Checker, shown
 from lockstep.base.errors import OptionError
 from lockstep.base.sizes import parse_size
 
@@ -36,6 +37,7 @@ class EngineArguments(TypedDict, total=False):
     max_batch_tokens: int | None
     prefix_cache: bool | None
     speculate: str | os.PathLike[str] | None
+    lora: Mapping[str, str | os.PathLike[str]] | Sequence[str] | None
     isa: str | None
     chat_template: str | os.PathLike[str] | None
     generation_config: bool | None
@@ -61,6 +63,7 @@ class EngineOptions:
     max_batch_tokens: int = 512
     prefix_cache: bool = True
     speculate: str | None = None  # None is "auto"
+    lora: tuple[tuple[str, str], ...] = ()  # each adapter's name, and its folder or hub id
     isa: str | None = None
     chat_template: str | None = None
     generation_config: bool = True
@@ -79,6 +82,13 @@ class EngineOptions:
     def draft_model(self) -> str | None:
         """Returns the model that `speculate` names, if it names one."""
         return None if self.speculate in _DRAFTERS else self.speculate
+
+    @property
+    def sole_lora(self) -> str | None:
+        """Returns the name of the adapter, for a program in which no request can choose one."""
+        if len(self.lora) > 1:
+            raise OptionError("here no request chooses among adapters, so give only one lora")
+        return self.lora[0][0] if self.lora else None
 
     def on_cpu(self) -> Self:
         is_default = self.max_batch_tokens == _CUDA_BATCH_TOKENS
@@ -113,6 +123,24 @@ class MemoryShare(NamedTuple):
     is_restart: bool = False
 
 
+def _parse_adapters(value: object) -> tuple[tuple[str, str], ...]:
+    if isinstance(value, Mapping):
+        pairs = list(value.items())
+    else:
+        entries = _check.items("lora", [value] if isinstance(value, str) else value)
+        pairs = [_check.text("each lora", entry).partition("=")[::2] for entry in entries]
+    paths: dict[str, str] = {}
+    for name, path in pairs:
+        if not (
+            _check.text("an adapter's name", name) and isinstance(path, str | os.PathLike) and path
+        ):
+            raise OptionError(f"lora takes NAME=PATH, and {shown(name)} lacks a name or a path")
+        if name in paths:
+            raise OptionError(f"lora names {shown(name)} twice")
+        paths[name] = os.fspath(path)
+    return tuple(paths.items())
+
+
 def _parse(name: str, value: object) -> object:
     match name:
         case "device":
@@ -141,6 +169,8 @@ def _parse(name: str, value: object) -> object:
             )
         case "chat_template" | "modalities" if isinstance(value, os.PathLike):
             return os.fspath(value)
+        case "lora":
+            return _parse_adapters(value)
         case "date":
             return _check.date(name, value)
         case _:

@@ -12,6 +12,7 @@ from lockstep.checkpoint.contents import read_json
 from lockstep.checkpoint.local_models import suggest_model
 
 GGUF_MAGIC = b"GGUF"
+ADAPTER_CONFIG = "adapter_config.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # any one, by preference
 
 _TAGGED = re.compile(r"(.+):([^:]+)")

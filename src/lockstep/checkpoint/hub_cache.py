@@ -15,7 +15,7 @@ from urllib.parse import quote
 
 from huggingface_hub import constants
 
-from lockstep.checkpoint.files import TOKENIZER_FILES
+from lockstep.checkpoint.files import ADAPTER_CONFIG, TOKENIZER_FILES
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
 
@@ -36,8 +36,8 @@ class Listing:
 
     @property
     def is_usable(self) -> bool:
-        """Returns whether it has a model's config, a GGUF file, or the tokenizer for a script."""
-        first_files = ("config.json", *TOKENIZER_FILES)
+        """Returns whether it has a model's or an adapter's config, a GGUF file, or a tokenizer."""
+        first_files = ("config.json", ADAPTER_CONFIG, *TOKENIZER_FILES)
         return any(name in first_files or name.endswith(".gguf") for name in self.filenames)
 
     def as_json(self) -> bytes:

@@ -30,9 +30,9 @@ def read_safetensors(
     folders: Sequence[str] = (),
 ) -> Tensors:
     """Each of `folders` has one more file, whose tensors are named `folder/name`."""
-    entries = dict(map(_read_header, _weight_paths(files)))
+    entries = dict(map(read_header, _weight_paths(files)))
     for folder in folders:
-        file, own = _read_header(files.require(f"{folder}/{_SINGLE}"))
+        file, own = read_header(files.require(f"{folder}/{_SINGLE}"))
         entries[file] = {f"{folder}/{name}": entry for name, entry in own.items()}
     return Tensors(
         files.cache, entries, files.name, "config.json", renames, scheme, files.full_name
@@ -58,7 +58,7 @@ def is_file_name(name: str) -> bool:
     return is_plain and len(name.encode()) <= _MAX_NAME_BYTES
 
 
-def _read_header(path: Path) -> tuple[WeightFile, dict[str, Entry]]:
+def read_header(path: Path) -> tuple[WeightFile, dict[str, Entry]]:
     try:
         file = WeightFile(path)
         # The library checks the header against the file, but cannot give bf16 data to NumPy.

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from lockstep.base.errors import IncompleteError, LockstepError, OptionError
+from lockstep.base.options import EngineOptions
 from lockstep.base.text_files import read_text_file
 from lockstep.cli.options import (
     ENGINE_FLAGS,
@@ -74,7 +75,8 @@ def batch(
     run, flags = run_on_ray if "ray" in batch else run_here, batch | limits | engine
     if "prompt" in table:
         column = table.pop("answer_column", "answer")
-        summary = run_table(model, source, target, _question(**table), flags, run, column)
+        lora = EngineOptions.parse({"lora": engine.get("lora")}).sole_lora
+        summary = run_table(model, source, target, _question(lora, **table), flags, run, column)
         unit, rest = "row", f"; {records_beside(target)} has each error"
     elif table:
         name = next(iter(table))
@@ -94,14 +96,16 @@ def batch(
     note(text)
 
 
-def _question(prompt: str, system: str | None = None, **options: Any) -> "Question":
+def _question(
+    lora: str | None, prompt: str, system: str | None = None, **options: Any
+) -> "Question":
     from lockstep.text.grammars.grammar import MAX_GIVEN_CHARS
     from lockstep.tools.batch.tables.question import Question
 
     schema = options.get("json_schema")
     if schema is not None and not schema.lstrip().startswith("{"):
         options["json_schema"] = read_text_file(Path(schema), MAX_GIVEN_CHARS, OptionError)
-    return Question(prompt, system, sampling_arguments(options))
+    return Question(prompt, system, sampling_arguments(options), lora)
 
 
 def _describe(first: "Problem") -> str:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from lockstep.base.errors import OptionError
 from lockstep.base.options import EngineArguments, EngineOptions
 from lockstep.base.progress import progress_bar
 from lockstep.cli.options import ENGINE_FLAGS, Model, with_flags
@@ -30,6 +31,8 @@ def bench(
     from lockstep.tools.bench import Bench, GpuBench, Run, median_limits
 
     options = EngineOptions.parse(engine)
+    if options.lora:
+        raise OptionError("bench times the base model, so leave out --lora")
     subject = (Bench if options.device == "cpu" else GpuBench)(model, options)
     cpu = subject.backend if isinstance(subject, Bench) else None
     works: dict[str, Callable[[], Run]] = {

@@ -11,7 +11,14 @@ import typer
 
 from lockstep.base.errors import ContextError, GenerationError, RequestError
 from lockstep.base.text_files import not_text, open_text
-from lockstep.cli.options import ENGINE_FLAGS, SAMPLING_FLAGS, Model, sampling_params, with_flags
+from lockstep.cli.options import (
+    ENGINE_FLAGS,
+    SAMPLING_FLAGS,
+    Model,
+    open_llm,
+    sampling_params,
+    with_flags,
+)
 from lockstep.cli.output import note, print_answer
 from lockstep.cli.status import Status
 
@@ -33,12 +40,10 @@ def chat(
     engine: dict[str, Any],
 ) -> None:
     """Talk with a model. The prefix cache keeps the earlier turns."""
-    from lockstep import LLM
-
     params = sampling_params(sampling)
     opening = [] if system is None else [{"role": "system", "content": system}]
     history, has_failed, is_terminal = opening, False, sys.stdin.isatty()
-    with LLM(model, **engine) as llm:
+    with open_llm(model, engine) as llm:
         # A model that cannot chat says so before anyone types.
         llm.tokenize_chat([*opening, {"role": "user", "content": "Hi"}])
         note(_HELP)

@@ -10,7 +10,14 @@ import typer
 
 from lockstep.base.checks import shown
 from lockstep.base.errors import RequestError
-from lockstep.cli.options import ENGINE_FLAGS, SAMPLING_FLAGS, Model, sampling_params, with_flags
+from lockstep.cli.options import (
+    ENGINE_FLAGS,
+    SAMPLING_FLAGS,
+    Model,
+    open_llm,
+    sampling_params,
+    with_flags,
+)
 from lockstep.cli.output import note, print_answer, print_json
 from lockstep.cli.piping import read_if_piped, read_standard_input
 
@@ -63,8 +70,6 @@ def generate(
     engine: dict[str, Any],
 ) -> None:
     """Continue a prompt, answer it with --chat, or make a picture or speech with --output."""
-    from lockstep import LLM
-
     suffix = None if output is None else Path(output).suffix.lower()
     params = sampling_params(sampling, n=n, logprobs=logprobs, prompt_logprobs=prompt_logprobs)
     if not as_json and (n > 1 or logprobs is not None or prompt_logprobs is not None):
@@ -91,7 +96,7 @@ def generate(
         codec = DEFAULT_CODEC if codec is None else codec
         save_answer(Path(output), model, engine, codec, given, params, as_json=as_json)
         return
-    with LLM(model, **engine) as llm:
+    with open_llm(model, engine) as llm:
         opening = [] if system is None else [{"role": "system", "content": system}]
         messages = [*opening, {"role": "user", "content": text}]
         if as_json:

@@ -1,8 +1,9 @@
 """Defines the groups of flags that commands share. Each group reaches its command as one dict."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
@@ -11,7 +12,7 @@ from lockstep.base.checks import shown
 from lockstep.base.errors import RequestError
 
 if TYPE_CHECKING:
-    from lockstep import SamplingParams
+    from lockstep import LLM, SamplingParams
 
 MODEL_HELP = "A hub id, a folder or a GGUF file. ID:Q4_K_M chooses among GGUF files."
 Model = Annotated[str, typer.Argument(help=MODEL_HELP, show_default=False)]
@@ -48,6 +49,7 @@ ENGINE_FLAGS = {
     "speculate": Flag(
         str, "auto|off|ngram|mtp|self|MODEL", "How tokens are guessed ahead. Default: auto."
     ),
+    "lora": Flag(list[str], "NAME=PATH", "A peft adapter, by folder or hub id. May be repeated."),
     "isa": Flag(
         str,
         "NAME",
@@ -123,6 +125,17 @@ def _parameter(name: str, flag: Flag, panel: str) -> inspect.Parameter:
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )
+
+
+@contextlib.contextmanager
+def open_llm(model: str, engine: Any) -> Iterator["LLM"]:
+    """Loads a model for a command in which no request picks an adapter, so --lora holds for all."""
+    from lockstep import LLM
+    from lockstep.base.options import EngineOptions
+
+    lora = EngineOptions.parse(engine).sole_lora
+    with LLM(model, **engine) as llm:
+        yield llm.with_lora(lora)
 
 
 def sampling_params(flags: dict[str, Any], **more: Any) -> "SamplingParams":

@@ -8,7 +8,7 @@ import typer
 
 from lockstep.base.errors import RequestError
 from lockstep.base.text_files import read_text_file
-from lockstep.cli.options import ENGINE_FLAGS, Model, with_flags
+from lockstep.cli.options import ENGINE_FLAGS, Model, open_llm, with_flags
 
 MAX_FILE_BYTES = 16 << 20  # it is tokenised whole, which takes over 100 times its size
 
@@ -22,13 +22,12 @@ def perplexity(
     engine: dict[str, Any],
 ) -> None:
     """Measure a text's perplexity, in windows of the context. --max-context shortens them."""
-    from lockstep import LLM
     from lockstep.tools.perplexity import measure_perplexity
 
     path = Path("/dev/stdin") if str(file) == "-" else file
     if not (text := read_text_file(path, MAX_FILE_BYTES, RequestError)):
         raise RequestError(f"{path} is empty")
-    with LLM(model, **engine) as llm:
+    with open_llm(model, engine) as llm:
         found = measure_perplexity(llm, text)
     if as_json:
         print(json.dumps(found._asdict()))

@@ -15,6 +15,7 @@ from lockstep.base.disk_cache import DiskCache
 from lockstep.base.errors import LockstepError, OptionError, RequestError, one_line
 from lockstep.base.progress import progress_bar
 from lockstep.checkpoint.files import open_model
+from lockstep.cli.options import open_llm
 from lockstep.cli.output import note, print_json
 from lockstep.loading.blueprint import loading
 from lockstep.media.picture import Painter
@@ -44,7 +45,7 @@ def save_answer(
         raise RequestError("a file holds one answer, so leave out --n")
     if is_speech := path.suffix.lower() == ".wav":
         require_snac()
-    with LLM(name, **engine) as llm:
+    with open_llm(name, engine) as llm:
         if is_speech:
             job = _job_for_speech(llm, name, codec, prompt, params)
         else:

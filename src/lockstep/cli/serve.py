@@ -120,6 +120,7 @@ def _banner(ready: "Ready") -> str:
         **ready.facts,
         "context": f"{model.max_context} tokens",
         "fingerprint": model.fingerprint,
+        **({"adapters": ", ".join(model.adapters)} if model.adapters else {}),
         "grammars": f"llguidance {version('llguidance')}",
         **({"stream": ready.listener.stream.endpoint} if ready.listener.stream else {}),
         "playground": f"{url}/ui",

@@ -19,7 +19,7 @@ SERVER_FLAGS = {
     "log_prompts": Flag(bool, None, "Log the body of each request."),
     "record": Flag(str, "DIR", "Keep requests and answers there, for `lockstep audit`."),
     "admin": Flag(
-        list[str], "DIR", "Let clients load new weights from under there. May be repeated."
+        list[str], "DIR", "Let clients load weights and adapters from under there. May be repeated."
     ),
     "drain_timeout": Flag(
         int, "SECONDS", "How long requests may go on after SIGTERM. Default: 90."

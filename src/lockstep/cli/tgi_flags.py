@@ -40,7 +40,7 @@ _VARIABLES: dict[str, tuple[str, type]] = {
 }
 # TGI's flags for features that Lockstep lacks, each with that feature.
 _UNSUPPORTED = {
-    "lora_adapters": "adapters",
+    "lora_adapters": "adapters but those of --lora NAME=PATH",
     "kv_cache_dtype": "8-bit KV cache",
     "rope_scaling": "RoPE scaling but that in config.json",
     "rope_factor": "RoPE scaling but that in config.json",

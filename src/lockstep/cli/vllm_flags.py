@@ -19,6 +19,7 @@ _REPLACED = {
     "--gpu-memory-utilization --kv-cache-memory-bytes": "--kv-cache-size",
     "--no-enable-prefix-caching": "--no-prefix-cache",
     "--speculative-config": "--speculate ngram, or --speculate MODEL",
+    "--lora-modules": "--lora NAME=PATH, once for each",
     "--seed": "each request a seed, or --default-seed",
     "--allowed-origins": "--cors-allow-origin, once for each",
     "--enable-log-requests": "--log-prompts",
@@ -36,9 +37,9 @@ _NEEDLESS = """
     --max-num-seqs --block-size --swap-space --cpu-offload-gb --enforce-eager --async-scheduling
     --distributed-executor-backend --load-format --tokenizer-mode --chat-template-content-format
     --disable-log-requests --disable-log-stats --uvicorn-log-level
+    --enable-lora --max-loras --max-cpu-loras --max-lora-rank
 """
 _MISSING = {
-    "--enable-lora --lora-modules --max-loras --max-lora-rank": "adapters",
     "--limit-mm-per-prompt": "images, audio or video in a prompt",
     "--task --runner": "embedding, reranking or classifying models",
     "--pipeline-parallel-size -pp": "pipeline parallelism",

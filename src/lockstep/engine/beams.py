@@ -93,6 +93,7 @@ class BeamSearch(Job):
             sequence.num_stored,
             sampling=self._sampling if stop == len(sequence.tokens) else None,
             is_long=sequence.is_long,
+            adapter=self.request.adapter,
         )
 
     def accept(self, sequence: TokenSequence, results: list[TokenScore]) -> Update | None:

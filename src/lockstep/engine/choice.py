@@ -100,7 +100,7 @@ class Choice(Job):
         )
         segment.sampling = self._sampling if stop == len(sequence.tokens) else None
         segment.follows_draft = self._follows_draft
-        segment.is_long = sequence.is_long
+        segment.is_long, segment.adapter = sequence.is_long, self.request.adapter
         if (num_wanted := self._num_wanted_scores) and self.is_scoring:
             segment.scored = range(len(self._prompt_scores) + 1, min(stop, num_wanted) + 1)
             segment.num_score_alternatives = self._num_alternatives

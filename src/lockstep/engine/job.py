@@ -28,7 +28,7 @@ class Job(ABC):
         self.request = request
         self.memory = memory
         tokens = [*request.prompt, *request.answered] if request.answered else request.prompt
-        self.sequences = [TokenSequence(tokens, memory.layout, request.cache_salt, self.is_scoring)]
+        self.sequences = [TokenSequence(tokens, memory.layout, request.page_salt, self.is_scoring)]
         self.call_id = request.id  # the same for requests that came in one call
         self.width = request.beams.width if request.beams else 1
         self.started_at = 0.0

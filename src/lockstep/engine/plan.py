@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from lockstep.engine.adapter import Adapter
 from lockstep.engine.memory.layout import CacheLayout
 from lockstep.engine.memory.states import StateUse
 from lockstep.engine.request import Sampling, TokenScore
@@ -34,6 +35,7 @@ class Segment(msgspec.Struct, gc=False):  # several times as quick to make as a 
     state: StateUse | None = None  # if the model has recurrent layers
     second_start: int = 0  # if the tokens are a pair of texts
     vector: bytes = b""  # set by the back end of a model that pools, if `stop` is the end
+    adapter: Adapter | None = None
     failure: str | None = None  # set by a back end that can say why it gave a NaN
 
     @property

@@ -18,6 +18,7 @@ class Pooling(Job):
         place = sequence.num_computed, stop, sequence.num_stored
         segment = self._segment = Segment(sequence.tokens, sequence.pages, *place)
         segment.is_long, segment.second_start = sequence.is_long, self.request.second_start
+        segment.adapter = self.request.adapter
         return segment
 
     def accept(self, sequence: TokenSequence, results: list[TokenScore]) -> Update | None:

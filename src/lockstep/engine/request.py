@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from lockstep.engine.adapter import Adapter
 from lockstep.engine.constraint import Constraint
 
 FinishReason = Literal["stop", "length"]
@@ -69,6 +70,12 @@ class Request:
     cache_limit: str | None = None
     is_pooled: bool = False  # it asks for the prompt's vector, and for no tokens
     second_start: int = 0  # if that prompt is a pair of texts
+    adapter: Adapter | None = None
+
+    @property
+    def page_salt(self) -> bytes:
+        """Returns all that its pages depend on besides the tokens."""
+        return self.adapter.digest.encode() + self.cache_salt if self.adapter else self.cache_salt
 
 
 class Load(NamedTuple):

@@ -1,7 +1,7 @@
 """Says where in a checkpoint each weight is, and how its rows are ordered there."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -84,6 +84,13 @@ class Matrix:
     input_rows: Runs | None = None  # if it is, the one run of the tensor that holds its inputs
     gated: bool = False  # the first half of the outputs, once activated, multiplies the second
     by_heads: bool = False  # each rank's outputs go to its own attention, and are not gathered
+    # The same outputs as transformers has them, where `parts` name a GGUF file's tensors.
+    trained_parts: tuple[Part, ...] = field(default=(), repr=False, compare=False)
+
+    @property
+    def modules(self) -> tuple[Part, ...]:
+        """Returns the parts that an adapter was trained on."""
+        return self.trained_parts or self.parts
 
     @property
     def num_outputs(self) -> int:

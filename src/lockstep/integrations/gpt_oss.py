@@ -34,5 +34,8 @@ def setup_model(
     if parsed.asks_to_speculate:
         raise OptionError("infer_next_token gives one token at a time, so leave out speculate")
     seed = SamplingParams(seed=seed).seed
+    lora = parsed.sole_lora
     model, backend = load(checkpoint, parsed)
+    if lora is not None:
+        model = model.adapted(model.adapters[lora])
     return Stepper(model, make_engine(backend, parsed, drafter=None), seed)

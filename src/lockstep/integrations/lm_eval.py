@@ -22,6 +22,7 @@ from lockstep.api.llm import LLM
 from lockstep.api.params import MAX_SEED, SamplingParams
 from lockstep.base.checks import Checker
 from lockstep.base.errors import ModelError, RequestError
+from lockstep.base.options import EngineOptions
 from lockstep.base.progress import progress_bar
 from lockstep.text.conversation import Ending
 from lockstep.text.prompts.clock import today
@@ -58,7 +59,8 @@ class LockstepLM(TemplateLM):  # type: ignore[misc]
         self._add_bos_token = _check.flag("add_bos_token", add_bos_token)
         # The date is fixed now, so that a run does not notice midnight.
         self._options: Any = options | {"date": str(options.get("date") or today())}
-        self._llm = LLM(self._name, **self._options)
+        lora = EngineOptions.parse({"lora": self._options.get("lora")}).sole_lora
+        self._llm = LLM(self._name, **self._options).with_lora(lora)
         self._model = self._llm._model
         self._context = self._model.full_context  # whatever the KV cache holds
         if max_length is not None:

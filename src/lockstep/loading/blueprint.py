@@ -18,9 +18,16 @@ from lockstep.base.disk_cache import DiskCache
 from lockstep.base.errors import FingerprintError, ModelError, OptionError, one_line
 from lockstep.base.options import EngineOptions, MemoryShare
 from lockstep.checkpoint.files import open_model
+from lockstep.engine.adapter import Adapter
 from lockstep.graph.graph import Graph
 from lockstep.graph.passes import prepare
-from lockstep.loading.fingerprints import Identity, identity_of_text, select_options
+from lockstep.loading.adapters import Targets, read_adapter
+from lockstep.loading.fingerprints import (
+    Identity,
+    identity_of_text,
+    select_options,
+    split_fingerprint,
+)
 from lockstep.loading.generation_config import GenerationConfigError
 from lockstep.loading.sources import Source, read_source
 from lockstep.media.modalities import Modalities
@@ -36,6 +43,7 @@ class Blueprint:
     graph: Graph  # after the passes, for the context that was asked for
     options: EngineOptions
     memory_share: MemoryShare = field(default_factory=MemoryShare)
+    adapters: dict[str, Adapter] = field(default_factory=dict)  # requests bring them to workers
 
     @property
     def is_quantized(self) -> bool:
@@ -45,7 +53,7 @@ class Blueprint:
     def recipe(self, **changes: Any) -> str:
         """Returns what `follow_recipe` needs in another process, beside the model's own files."""
         revision = self.options.revision and self.commit
-        options = replace(self.options, chat_template=None, modalities=None, date=None)
+        options = replace(self.options, chat_template=None, modalities=None, date=None, lora=())
         options = replace(options, revision=revision, expect_fingerprint=None, **changes)
         # The standard library's JSON carries file names that are not UTF-8.
         found = asdict(self.source.modalities)
@@ -82,6 +90,26 @@ def read_blueprint(
             required = replace(options, is_device_optional=False)
             return read_blueprint(model, required, modalities, is_draft=is_draft)
         options = options.on_cpu()
+    digest = ""
+    if options.expect_fingerprint is not None:
+        own, digest = split_fingerprint(options.expect_fingerprint)
+        options = replace(options, expect_fingerprint=own)
+    blueprint = _read_as_expected(model, options, modalities, is_draft)
+    if options.lora and not is_draft:
+        targets = Targets.of(blueprint.graph)
+        adapters = {name: read_adapter(name, path, targets, options) for name, path in options.lora}
+        blueprint = replace(blueprint, adapters=adapters)
+    if digest and digest not in (adapter.digest for adapter in blueprint.adapters.values()):
+        raise FingerprintError(f"the fingerprint has the adapter {digest!r:.40}; give it as --lora")
+    return blueprint
+
+
+def _read_as_expected(
+    model: str | os.PathLike[str],
+    options: EngineOptions,
+    modalities: Modalities | None,
+    is_draft: bool,
+) -> Blueprint:
     try:
         return _read(model, options, modalities, is_draft)
     except (FingerprintError, GenerationConfigError) as error:

@@ -55,6 +55,16 @@ def fingerprint_of(identity: Identity) -> str:
     return f"fp_{_digest(identity)[:32]}"
 
 
+def with_adapter(fingerprint: str, digest: str) -> str:
+    """Both parts stay legible, so that it selects the model's settings and the adapter."""
+    return f"{fingerprint}+{digest}"
+
+
+def split_fingerprint(fingerprint: str) -> tuple[str, str]:
+    """Returns the model's own, and the adapter's digest, which is empty if there is none."""
+    return fingerprint.partition("+")[::2]
+
+
 def settle_fingerprint(identity: Identity, options: EngineOptions) -> str:
     """Returns a loaded model's fingerprint, which must be the expected one."""
     fingerprint = fingerprint_of(identity)

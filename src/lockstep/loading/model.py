@@ -8,15 +8,17 @@ from typing import Any, NamedTuple, Self
 from lockstep.backends.cpu.backend import CpuBackend
 from lockstep.backends.loaded import LoadedBackend, cache_layout
 from lockstep.base.disk_cache import DiskCache
-from lockstep.base.errors import OptionError
+from lockstep.base.errors import OptionError, RequestError
 from lockstep.base.options import EngineOptions
 from lockstep.base.sizes import format_size
+from lockstep.engine.adapter import Adapter
 from lockstep.engine.memory.layout import CacheLayout
 from lockstep.graph.graph import Graph
 from lockstep.graph.memory import join_groups, recurrent_layers
+from lockstep.loading.adapters import Targets
 from lockstep.loading.blueprint import Blueprint, loading, read_blueprint
 from lockstep.loading.embedders import Embedder
-from lockstep.loading.fingerprints import settle_fingerprint
+from lockstep.loading.fingerprints import settle_fingerprint, with_adapter
 from lockstep.loading.ranks import start_ranks
 from lockstep.media.modalities import Modalities
 from lockstep.text.prompts.chat import ChatTemplate
@@ -44,6 +46,16 @@ class Model:
     # What new weights must match, and what they are loaded with.
     shapes: tuple[tuple[int, int], ...] = ()
     options: EngineOptions = field(default_factory=EngineOptions)
+    targets: Targets = field(default_factory=lambda: Targets({}))
+    adapters: dict[str, Adapter] = field(default_factory=dict)  # by name; see `Versions`
+    adapter: Adapter | None = None  # which all of its requests have
+
+    def adapted(self, adapter: Adapter) -> Self:
+        """Returns the model as a request with that adapter sees it."""
+        if not self.targets.suit(adapter):
+            raise RequestError("the adapter does not suit the weights that were loaded after it")
+        fingerprint = with_adapter(self.fingerprint, adapter.digest)
+        return replace(self, fingerprint=fingerprint, adapter=adapter)
 
     @cached_property
     def max_context(self) -> int:
@@ -156,6 +168,8 @@ def build_model(blueprint: Blueprint, capacity: Capacity) -> Model:
         modalities=source.modalities,
         embedder=source.embedder,
         shapes=shapes_of(graph),
+        targets=Targets.of(graph),
+        adapters=blueprint.adapters,
         options=replace(options, kv_cache_size=capacity.num_pages * capacity.page_bytes),
     )
 

@@ -15,7 +15,7 @@ def read_update(path: str | os.PathLike[str], running: Model) -> Blueprint:
     is_path = isinstance(path, str | os.PathLike)
     if not (is_path and os.path.exists(os.path.expanduser(path))):  # noqa: PTH110, PTH111
         raise ModelError(f"there is no folder or GGUF file {str(path)!r:.200}")
-    options = replace(running.options, revision=None, expect_fingerprint=None)
+    options = replace(running.options, revision=None, expect_fingerprint=None, lora=())
     if options.activations == "bf16":  # the default for bf16 weights, and no others can have it
         options = replace(options, activations=None)
     blueprint = read_blueprint(Path(path), options)

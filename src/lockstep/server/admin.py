@@ -5,6 +5,7 @@ import contextlib
 import functools
 import logging
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from starlette.responses import Response
@@ -67,17 +68,24 @@ async def update_weights_from_disk(exchange: Exchange) -> Response:
     return json_response(UpdateAnswer(success=True, message=message, fingerprint=fingerprint))
 
 
-def _start(settings: ServerSettings, path: str, running: Model) -> Started:
+@contextlib.contextmanager
+def copy_of_folder(settings: ServerSettings, path: str, field: str) -> Iterator[Path]:
+    """Yields a snapshot of a folder that a client has named. Errors name the folder itself."""
     resolve = functools.partial(resolve_inside, settings)
     if not os.path.isdir(folder := resolve(path)):  # noqa: PTH112 - Path's raises on a long name
-        raise invalid(f"there is no folder {path!r:.200}", "model_path")
-    with contextlib.ExitStack() as stack:
-        copy = stack.enter_context(snapshot(folder, resolve))
+        raise invalid(f"there is no folder {path!r:.200}", field)
+    with snapshot(folder, resolve) as copy:
         try:
-            read = functools.partial(read_update, copy, running)
-            started = start_blueprint_in_worker(read, settings.step_timeout)
+            yield copy
         except LockstepError as error:
             raise LockstepError(str(error).replace(str(copy), str(folder))) from None
+
+
+def _start(settings: ServerSettings, path: str, running: Model) -> Started:
+    with contextlib.ExitStack() as stack:
+        copy = stack.enter_context(copy_of_folder(settings, path, "model_path"))
+        read = functools.partial(read_update, copy, running)
+        started = start_blueprint_in_worker(read, settings.step_timeout)
         kept = stack.pop_all()
     started.engine.stopped.add_done_callback(lambda _: kept.close())
     return started

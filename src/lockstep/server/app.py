@@ -14,7 +14,7 @@ from starlette.routing import Route as StarletteRoute
 from starlette.routing import compile_path
 
 from lockstep.base.checks import shown
-from lockstep.server import admin, status, tokenizing
+from lockstep.server import adapters, admin, status, tokenizing
 from lockstep.server.anthropic import routes as anthropic
 from lockstep.server.anthropic.errors import write_error as write_anthropic_error
 from lockstep.server.errors import ApiError
@@ -46,7 +46,9 @@ _REFERENCE = "#/components/schemas/{model}"
 
 
 def build_app(service: Service) -> FastAPI:
-    groups = _GROUPS | ({"Admin": admin.ROUTES} if service.settings.admin else {})
+    groups = _GROUPS | (
+        {"Admin": [*admin.ROUTES, *adapters.ROUTES]} if service.settings.admin else {}
+    )
     served = [route for routes in groups.values() for route in routes]
     app = FastAPI(
         title="Lockstep",

@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from lockstep.api.answers import Piece, Reader
+from lockstep.engine.adapter import Adapter
 from lockstep.server import costs
 from lockstep.server.bodies import Json, parse_object
 from lockstep.server.callers import caller_of
@@ -98,6 +99,10 @@ class Exchange(Ticket):
             asked = self.id, self.service.model, self.date, self.data, transcript
             self.service.recorder.add(Entry(*asked, self.run.pieces, self.failure), self.memory)
         super().close()
+
+    def use_adapter(self, name: str, adapter: Adapter) -> None:
+        super().use_adapter(name, adapter)
+        self.headers["x-lockstep-fingerprint"] = self.service.model.fingerprint
 
     def report_seed(self, seed: int) -> None:
         super().report_seed(seed)

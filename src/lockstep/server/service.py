@@ -12,6 +12,7 @@ from typing import Self, TypeVar
 from lockstep.api.requests import RequestBuilder
 from lockstep.api.versions import Version, Versions
 from lockstep.base.errors import ContextError, OptionError
+from lockstep.engine.adapter import Adapter
 from lockstep.engine.handle import EngineHandle
 from lockstep.loading.model import Model
 from lockstep.server import costs
@@ -51,7 +52,12 @@ class Service:
             )
         if settings.admin and model.is_scripted:
             raise OptionError("a script or a function has no weights, so leave out --admin")
+        if taken := [name for name in model.adapters if settings.means_base_model(name)]:
+            raise OptionError(
+                f"{taken[0]!r} names the base model, so give the adapter another name"
+            )
         self.settings = settings
+        self.model_name = settings.served_model_name  # or a request's adapter's
         self._max_text_length = settings.max_text_length or max(10**6, 8 * model.full_context)
         self.versions = Versions(model, engine, self._prepare)
         self._pinned: Version | None = None
@@ -78,6 +84,11 @@ class Service:
         view = copy.copy(self)
         view._pinned = self.versions.hold()
         return view
+
+    def adapt(self, name: str, adapter: Adapter) -> None:
+        """Gives a request's view an adapter, which it keeps even if that is unloaded."""
+        assert self._pinned
+        self._pinned, self.model_name = self._pinned.adapted(adapter), name
 
     def unpin(self) -> None:
         self.versions.release(self.engine)

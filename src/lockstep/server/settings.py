@@ -32,6 +32,9 @@ _RANGES = {
     "max_connections": (1, MAX_COUNT),
 }
 
+# What TGI's clients and huggingface_hub's send when their user names no model.
+_PLACEHOLDER_NAMES = (None, "", "tgi", "dummy")
+
 _check = Checker(OptionError)
 
 
@@ -99,6 +102,9 @@ class ServerSettings:
     @property
     def served_names(self) -> tuple[str, ...]:
         return self.served_model_name, *self.served_model_aliases
+
+    def means_base_model(self, name: str | None) -> bool:
+        return name in (*self.served_names, *_PLACEHOLDER_NAMES)
 
     def pick_seed(self, given: int | None) -> int:
         """Returns the request's own seed, or else the server's default, or else a random one."""

@@ -11,6 +11,7 @@ from typing import Any
 from lockstep.api.answers import Piece, Reader
 from lockstep.base.checks import Checker, shown
 from lockstep.base.errors import RequestError
+from lockstep.engine.adapter import Adapter
 from lockstep.server.callers import ANONYMOUS
 from lockstep.server.errors import ApiError, as_api_error, invalid, overloaded
 from lockstep.server.fields import Fields
@@ -51,6 +52,9 @@ class Ticket:
             message = "%s built-in tools are never run, and were left out of the prompt: %s"
             names = map(shown, sorted(tool_types)[:_MAX_LOGGED_TYPES])
             _log.warning(message, self.id, ", ".join(names))
+
+    def use_adapter(self, name: str, adapter: Adapter) -> None:
+        self.service.adapt(name, adapter)
 
     def cache_salt(self, in_body: object) -> bytes:
         """Returns the prefix cache's salt, made from the caller and the body's `cache_salt`."""

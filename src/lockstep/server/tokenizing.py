@@ -10,7 +10,7 @@ from lockstep.server.bodies import Body
 from lockstep.server.errors import invalid
 from lockstep.server.exchange import Exchange
 from lockstep.server.fields import Fields
-from lockstep.server.openai.common import check_model, write_error
+from lockstep.server.openai.common import pick_model, write_error
 from lockstep.server.routes import Route
 from lockstep.server.tgi import tokenizing as tgi
 from lockstep.server.tgi.common import write_error as write_tgi_error
@@ -61,7 +61,7 @@ async def tokenize(exchange: Exchange) -> Response:
     if "messages" in values:  # which vLLM takes here
         raise invalid("for the tokens of messages, post them to /chat_tokenize", "messages")
     body, model = TokenizeBody.read(values), exchange.service.model
-    check_model(exchange.service, body.model)
+    pick_model(exchange, body.model)
 
     def respond() -> Response:
         exchange.check_fields(_TOKENIZE_FIELDS, values)
@@ -76,7 +76,7 @@ async def tokenize(exchange: Exchange) -> Response:
 async def detokenize(exchange: Exchange) -> Response:
     values = await exchange.json()
     body, service = DetokenizeBody.read(values), exchange.service
-    check_model(service, body.model)
+    pick_model(exchange, body.model)
 
     def respond() -> Response:
         exchange.check_fields(_DETOKENIZE_FIELDS, values)

@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any, NoReturn
 
 from lockstep import _native
+from lockstep.backends.cpu.adapters import PackedAdapters
 from lockstep.backends.cpu.calibration import calibrate
 from lockstep.backends.cpu.draft_copy import DraftCopy
 from lockstep.backends.cpu.lowering import KERNELS, Lowering, cache_layers, state_sizes
@@ -145,6 +146,10 @@ class CpuBackend:
             runtime, cache_layers(own), kv_format, self.cache.num_pages, team.group
         )
         self.steps = Steps(Lowering(own, weights, self.program, self.cache.num_states))
+        rounds = bool(options.quantize or options.activations == "bf16" or tensors.are_quantized)
+        self._adapters = PackedAdapters(
+            own, weights, self.steps.lowering, runtime, team, rounds=rounds
+        )
         can_shrink = team.size == 1 and self.isa != "scalar" and self.weight_format.holds_floats
         self.copy: DraftCopy | None = None
         if can_shrink and options.speculate in (None, "self") and not graph.pool:
@@ -168,13 +173,14 @@ class CpuBackend:
         return self.team.why_lost
 
     def run(self, plan: Plan) -> list[TokenScore]:
-        return self.team.lead(self.steps.run, plan)
+        return self.team.lead(lambda: self.steps.run(plan, self._adapters.prepare(plan.segments)))
 
     def follow(self) -> NoReturn:
         """Takes part in the first rank's steps, on each of the others."""
         with self.team.on_own_node():
             while True:
-                self.program.follow()
+                if not self.program.follow():
+                    self._adapters.follow()
 
     def _start_threads(self, count: int) -> _native.Runtime:
         try:

@@ -1,6 +1,7 @@
 """Runs plans on a native program."""
 
 import weakref
+from collections.abc import Sequence
 from itertools import repeat
 
 from lockstep import _native
@@ -15,7 +16,8 @@ class Steps:
         self.lowering = lowering
         self._options: dict[int, _native.SamplerOptions] = {}  # by the id() of a live Sampling
 
-    def run(self, plan: Plan) -> list[TokenScore]:
+    def run(self, plan: Plan, adapters: Sequence[int] = ()) -> list[TokenScore]:
+        """Without the segments' `adapters`, as in a drafter, it runs the base model."""
         known, lowering = self._options, self.lowering
         samplers = [
             None if (own := s.sampling) is None else known.get(id(own)) or self._convert(own)
@@ -23,7 +25,7 @@ class Steps:
         ]
         lowering.feed(plan.segments)
         copies = plan.page_copies, plan.state_copies
-        results = lowering.program.step(plan.segments, samplers, *copies)
+        results = lowering.program.step(plan.segments, samplers, *copies, adapters)
         if lowering.gives_vectors:
             ended = [x for x in plan.segments if x.stop == len(x.tokens)]
             for segment, row in zip(ended, lowering.read_hidden() if ended else (), strict=True):

@@ -46,7 +46,7 @@ class DraftModel(Drafter):
             rows = draft.next_rows(draft.segment.stop + len(draft.token_ids) - 1)
             if rows.stop <= self._max_context:
                 state = _uncommitted(rows.state)
-                segments[draft] = replace(rows, num_stored=rows.start, state=state)
+                segments[draft] = replace(rows, num_stored=rows.start, state=state, adapter=None)
         picks = dict(zip(segments, self._run(Plan(list(segments.values()), [])), strict=True))
         return [Guess.of(picks[draft]) if draft in picks else None for draft in drafts]
 

@@ -15,6 +15,8 @@ def read_for_ray(model: str, options: EngineOptions) -> Blueprint:
     """Reads and checks the model before connecting, so that a refusal need not wait for Ray."""
     if options.device == "cuda":
         raise OptionError("--ray gives its replicas no GPU, so leave out --device cuda")
+    if options.lora:
+        raise OptionError("replicas on Ray take no LoRA adapters, so leave out --ray or --lora")
     return read_blueprint(model, options)
 
 

@@ -96,6 +96,10 @@ def map_tensors(graph: Graph, tensors: Tensors, gguf_map: GgufMap, heads: Heads)
         parts = [Part(name_of(x.module), x.num_outputs, runs=x.runs) for x in matrix.parts]
         return with_parts(matrix, [*map(found, parts)])
 
+    def as_trained(part: Part) -> Part:
+        """The converter has reordered a delta net's heads, so no adapter may find its modules."""
+        return part._replace(module="") if ".linear_attn." in part.module else part
+
     def table(matrix: Matrix) -> Matrix:
         return replace(matrix, parts=(Part(name_of(matrix.parts[0].module), matrix.num_outputs),))
 
@@ -132,7 +136,8 @@ def map_tensors(graph: Graph, tensors: Tensors, gguf_map: GgufMap, heads: Heads)
             case Head():
                 return changed(op, matrix=table(op.matrix))
             case Linear():
-                return changed(op, matrix=projection(op.matrix))
+                trained = tuple(map(as_trained, op.matrix.parts))
+                return changed(op, matrix=replace(projection(op.matrix), trained_parts=trained))
             case HeadLinear():
                 return head_linear(op)
             case EmbedNgrams():

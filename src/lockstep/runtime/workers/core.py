@@ -4,12 +4,13 @@ import time
 from concurrent.futures import Executor, Future
 
 from lockstep.base.errors import LockstepError
+from lockstep.engine.adapter import Adapter
 from lockstep.engine.engine import Engine
 from lockstep.engine.request import Request
 from lockstep.media.modalities import Modalities
 from lockstep.runtime.stream.frames import VERSION, Entry
 from lockstep.runtime.stream.framing import Framer
-from lockstep.runtime.workers.messages import Cancel, Command, Report, Submit
+from lockstep.runtime.workers.messages import Cancel, ChangeAdapters, Command, Report, Submit
 from lockstep.text.grammars.compiler import GrammarCompiler
 
 
@@ -23,6 +24,7 @@ class EngineCore:
         self._modalities = modalities
         self._grammars = grammars
         self._helpers = helpers
+        self._adapters: dict[str, Adapter] = {}  # never changed in place, since helpers read it
         self._framers: dict[int, Framer] = {}
         self._started_at: dict[int, float] = {}  # of requests that have no entry yet
         self._compiling: dict[Future[list[Request]], set[int]] = {}  # with the ids not cancelled
@@ -42,10 +44,13 @@ class EngineCore:
     def apply(self, command: Command) -> None:
         match command:
             case Submit() if command.has_grammar:
-                future = self._helpers.submit(command.read, self._grammars.restore)
+                future = self._helpers.submit(command.read, self._grammars.restore, self._adapters)
                 self._compiling[future] = set(command.ids)
             case Submit():
-                self._add(command.read(self._grammars.restore))
+                self._add(command.read(self._grammars.restore, self._adapters))
+            case ChangeAdapters(dropped, added):
+                kept = {key: x for key, x in self._adapters.items() if key not in dropped}
+                self._adapters = kept | {adapter.digest: adapter for adapter in added}
             case Cancel(ids):
                 for wanted in self._compiling.values():
                     wanted.difference_update(ids)

@@ -2,13 +2,15 @@
 
 import itertools
 import time
+import weakref
 from dataclasses import dataclass, field, replace
 
 from lockstep.base.errors import BackendLostError
+from lockstep.engine.adapter import Adapter
 from lockstep.engine.request import Load, Request, Update
 from lockstep.runtime.stream.frames import VERSION
 from lockstep.runtime.stream.framing import as_update
-from lockstep.runtime.workers.messages import Cancel, Command, Report, Submit
+from lockstep.runtime.workers.messages import Cancel, ChangeAdapters, Command, Report, Submit
 
 
 @dataclass(eq=False)
@@ -34,6 +36,7 @@ class Ledger:
         self.load = Load()  # as the worker last reported it
         self.is_busy = False  # the worker owes a report, if only for what was cancelled
         self._attempts = itertools.count()
+        self._adapters: dict[str, weakref.ref[Adapter]] = {}  # those that the worker has
 
     @property
     def num_requests(self) -> int:
@@ -63,11 +66,21 @@ class Ledger:
     def take_commands(self) -> list[Command]:
         """Returns all that the worker is yet to be told, which from then on counts as sent."""
         commands: list[Command] = [Cancel(self.to_cancel)] if self.to_cancel else []
+        commands += self._change_adapters()
         for _, call in itertools.groupby(self.unsent, lambda record: record.call_id):
             commands.append(Submit.of([self.begin(record) for record in call]))
         self.unsent, self.to_cancel = {}, []
         self.is_busy = self.is_busy or bool(commands)
         return commands
+
+    def _change_adapters(self) -> list[Command]:
+        dropped = [digest for digest, held in self._adapters.items() if held() is None]
+        for digest in dropped:
+            del self._adapters[digest]
+        needed = filter(None, (record.request.adapter for record in self.unsent))
+        added = {x.digest: x for x in needed if x.digest not in self._adapters}
+        self._adapters |= {digest: weakref.ref(adapter) for digest, adapter in added.items()}
+        return [ChangeAdapters(dropped, list(added.values()))] if dropped or added else []
 
     def begin(self, record: Record) -> Request:
         """Starts a new attempt, and returns the request that gives the rest of the answer."""

@@ -1,12 +1,13 @@
 """What a server and its workers say to each other, as MessagePack."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any, Self, get_type_hints
 
 import msgspec
 
 from lockstep.base.errors import LockstepError, ModelError, OptionError
+from lockstep.engine.adapter import Adapter
 from lockstep.engine.constraint import Constraint
 from lockstep.engine.request import Load, Request, Sampling
 from lockstep.loading.model import Capacity
@@ -37,6 +38,8 @@ class Submit(msgspec.Struct, tag=True):
                 changes["sampling"] = _changes(request.sampling, before.sampling)
             if changes.get("constraint"):
                 changes["constraint"] = changes["constraint"].source
+            if changes.get("adapter"):
+                changes["adapter"] = changes["adapter"].digest
             written.append(changes)
         return cls(written)
 
@@ -48,7 +51,9 @@ class Submit(msgspec.Struct, tag=True):
     def has_grammar(self) -> bool:
         return any(changes.get("constraint") for changes in self.requests)
 
-    def read(self, compile_source: Callable[[str], Constraint]) -> list[Request]:
+    def read(
+        self, compile_source: Callable[[str], Constraint], adapters: Mapping[str, Adapter] = {}
+    ) -> list[Request]:
         requests = [_BLANK]
         for changes in self.requests:
             values = dict(changes)
@@ -56,7 +61,9 @@ class Submit(msgspec.Struct, tag=True):
             constraint = values.pop("constraint", requests[-1].constraint)
             if isinstance(constraint, str):
                 constraint = compile_source(constraint)
+            adapter = values.pop("adapter", requests[-1].adapter)
             values = _typed(values)
+            values["adapter"] = adapters[adapter] if isinstance(adapter, str) else adapter
             requests.append(
                 replace(requests[-1], **values, sampling=sampling, constraint=constraint)
             )
@@ -67,7 +74,14 @@ class Cancel(msgspec.Struct, tag=True):
     ids: list[int]
 
 
-Command = Submit | Cancel
+class ChangeAdapters(msgspec.Struct, tag=True):
+    """A worker is sent an adapter once, and requests then give its digest."""
+
+    dropped: list[str]
+    added: list[Adapter]
+
+
+Command = Submit | Cancel | ChangeAdapters
 
 
 class Ready(msgspec.Struct, tag=True):

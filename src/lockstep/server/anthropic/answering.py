@@ -49,7 +49,7 @@ class MessageAnswer:
             "id": f"msg_{exchange.id}",
             "type": "message",
             "role": "assistant",
-            "model": service.settings.served_model_name,
+            "model": service.model_name,
             "seed": parts.request.sampling.seed,
             "system_fingerprint": service.model.fingerprint,
         }

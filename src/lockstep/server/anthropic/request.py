@@ -11,7 +11,7 @@ from lockstep.server.anthropic.schemas import (
 from lockstep.server.bodies import Json, Unsupported, objects_in, refuse_unsupported
 from lockstep.server.errors import invalid
 from lockstep.server.fields import Fields
-from lockstep.server.openai.common import PASSED, UNSUPPORTED, ToolMode, check_model, optional_text
+from lockstep.server.openai.common import PASSED, UNSUPPORTED, ToolMode, optional_text, pick_model
 from lockstep.server.openai.formats import read_grammar, read_text_format
 from lockstep.server.ticket import Ticket
 from lockstep.text.conversation import Conversation, Tool
@@ -41,7 +41,7 @@ _check = Checker(RequestError)
 def read_conversation(ticket: Ticket, values: Json) -> tuple[MessagesBody, Conversation]:
     ticket.check_fields(_FIELDS, values)
     body = MessagesBody.read(values)
-    check_model(ticket.service, body.model)
+    pick_model(ticket, body.model)
     refuse_unsupported(values, _UNSUPPORTED)
     messages = read_messages(body.system, body.messages)
     choice = body.tool_choice or ToolChoiceOptions(type="auto")

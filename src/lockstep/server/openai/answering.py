@@ -50,7 +50,7 @@ class Answer(ABC, Generic[Piece]):
             id=f"{self.ID_PREFIX}-{exchange.id}",
             object=self.CHUNK_OBJECT if body.stream else self.OBJECT,
             created=int(time.time()),
-            model=exchange.service.settings.served_model_name,
+            model=exchange.service.model_name,
             system_fingerprint=exchange.service.model.fingerprint,
             seed=readers[0].request.sampling.seed,
         )

@@ -18,8 +18,6 @@ from lockstep.server.wire import finite, json_response
 ToolMode = Literal["none", "auto", "required"]
 
 MAX_LISTED_IDS = 1024  # each choice keeps its own copy
-# What TGI's clients and huggingface_hub's send when their user names no model.
-_PLACEHOLDER_NAMES = (None, "", "tgi", "dummy")
 
 # OpenAI's, vLLM's, llama.cpp's and TGI's fields for what Lockstep lacks.
 UNSUPPORTED: Unsupported = {
@@ -75,12 +73,16 @@ def write_error(error: ApiError) -> Response:
     return json_response(error_body(error), error.status, error.headers)
 
 
-def check_model(service: Service, name: str | None) -> None:
-    names = service.settings.served_names
+def pick_model(ticket: Ticket, name: str | None) -> None:
+    """Gives the request the adapter that it names. Call it before reading the ticket's model."""
+    settings, adapters = ticket.service.settings, ticket.service.versions.adapters
+    if name and (adapter := adapters.get(name)):
+        ticket.use_adapter(name, adapter)
     # A script stands in for whichever model its client names.
-    if name not in (*names, *_PLACEHOLDER_NAMES) and not service.model.is_scripted:
-        served = " or ".join(map(repr, names))
-        message = f"this server has the model {served} and no adapters, so not {shown(name)}"
+    elif not (settings.means_base_model(name) or ticket.service.model.is_scripted):
+        served = " or ".join(map(repr, settings.served_names))
+        others = f"the adapters {shown(list(adapters))}" if adapters else "no adapters"
+        message = f"this server has the model {served} and {others}, so not {shown(name)}"
         raise ApiError(404, "model_not_found", message, param="model")
 
 

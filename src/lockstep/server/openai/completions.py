@@ -22,7 +22,7 @@ from lockstep.server.openai.common import (
     UNSUPPORTED,
     check_alternatives,
     check_fields,
-    check_model,
+    pick_model,
     sampling_params,
 )
 from lockstep.server.openai.formats import read_grammar
@@ -59,7 +59,7 @@ class CompletionsAnswer(Answer):
         service = self._service = exchange.service
         check_fields(exchange, _FIELDS, values)
         body = self._body = CompletionBody.read(values)
-        check_model(service, body.model)
+        pick_model(exchange, body.model)
         refuse_unsupported(values, UNSUPPORTED | {"suffix": ("",), "best_of": (1, body.n)})
         check_alternatives(service, "logprobs", body.logprobs)
         counts = [body.prompt_logprobs, body.logprobs if body.echo else None]

@@ -14,9 +14,9 @@ from lockstep.server.openai.common import (
     UNSUPPORTED,
     ToolMode,
     check_fields,
-    check_model,
     names_a_tool,
     optional_text,
+    pick_model,
 )
 from lockstep.server.openai.formats import read_grammar, read_tool_grammar
 from lockstep.server.openai.schemas import (
@@ -84,7 +84,7 @@ def is_from_text_generation(values: Json) -> bool:
 def read_conversation(ticket: Ticket, values: Json) -> tuple[ChatBody, Conversation]:
     check_fields(ticket, _FIELDS, values)
     body = ChatBody.read(values)
-    check_model(ticket.service, body.model)
+    pick_model(ticket, body.model)
     refuse_unsupported(values, _UNSUPPORTED | {"best_of": (1, body.n)})
     if isinstance(values.get("text"), dict) and values["text"].get("format") is not None:
         raise invalid("`text.format` is for Responses; here it is `response_format`", "text")

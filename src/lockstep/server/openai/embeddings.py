@@ -18,7 +18,7 @@ from lockstep.server.choices import check_counts
 from lockstep.server.errors import invalid
 from lockstep.server.exchange import Exchange
 from lockstep.server.fields import Fields
-from lockstep.server.openai.common import check_model
+from lockstep.server.openai.common import pick_model
 from lockstep.server.openai.completions import as_batch
 from lockstep.server.recording.entry import Transcript
 from lockstep.server.routes import Route
@@ -96,7 +96,7 @@ class _Answer(ABC):
                 service.check_input_length(reader.request.prompt)
         self._envelope = _Envelope(
             object="list",
-            model=service.settings.served_model_name,
+            model=service.model_name,
             system_fingerprint=service.model.fingerprint,
             usage={"prompt_tokens": count, "total_tokens": count},
         )
@@ -155,7 +155,7 @@ class _Reranking(_Answer):
 
 def _embedding(exchange: Exchange, body: _Body, **options: Any) -> Embedding:
     service = exchange.service
-    check_model(service, body.model)
+    pick_model(exchange, body.model)
     options |= {"cache_salt": exchange.cache_salt(body.cache_salt)}
     return Embedding(service.model, service.builder, truncate=body.truncate or False, **options)
 

@@ -5,7 +5,7 @@ from starlette.responses import Response
 from lockstep.server.exchange import Exchange
 from lockstep.server.openai.answering import respond
 from lockstep.server.openai.chat import ChatCompletionAnswer
-from lockstep.server.openai.common import check_model
+from lockstep.server.openai.common import pick_model
 from lockstep.server.openai.completions import CompletionsAnswer
 from lockstep.server.openai.conversations import is_from_text_generation
 from lockstep.server.openai.schemas import (
@@ -35,25 +35,30 @@ async def chat_completions(exchange: Exchange) -> Response:
 
 
 async def list_models(exchange: Exchange) -> Response:
-    cards = [_card(exchange.service, name) for name in exchange.service.settings.served_names]
+    service = exchange.service
+    names = *service.settings.served_names, *service.versions.adapters
+    cards = [_card(service, name) for name in names]
     return json_response(ModelList(object="list", data=cards))
 
 
 async def retrieve_model(exchange: Exchange) -> Response:
     service, name = exchange.service, exchange.request.path_params["name"]
-    check_model(service, name)
-    names = service.settings.served_names
-    return json_response(_card(service, name if name in names else names[0]))
+    pick_model(exchange, name)
+    is_served = name in service.settings.served_names
+    return json_response(_card(service, name if is_served else service.model_name))
 
 
 def _card(service: Service, name: str) -> ModelCard:
-    return ModelCard(
+    card = ModelCard(
         id=name,
         object="model",
         created=service.started_at,
         owned_by="lockstep",
         max_model_len=service.model.max_context,
     )
+    if name not in service.settings.served_names:
+        card["parent"] = service.settings.served_model_name
+    return card
 
 
 ROUTES = [
@@ -75,6 +80,6 @@ ROUTES = [
         ChatAnswer,
         streams=True,
     ),
-    Route("GET", "/v1/models", list_models, "The served model, in a list", gives=ModelList),
+    Route("GET", "/v1/models", list_models, "The model and its adapters", gives=ModelList),
     Route("GET", "/v1/models/{name:path}", retrieve_model, "The served model", gives=ModelCard),
 ]

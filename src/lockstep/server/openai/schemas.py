@@ -231,6 +231,7 @@ class ModelCard(TypedDict):
     created: int
     owned_by: str
     max_model_len: int
+    parent: NotRequired[str]  # of an adapter
 
 
 class ModelList(TypedDict):

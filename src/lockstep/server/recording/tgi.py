@@ -52,7 +52,7 @@ def _answer(exchange: Exchange, parts: list[Part]) -> bytes:
         id=f"cmpl-{exchange.id}",
         object="text_completion",
         created=int(time.time()),
-        model=exchange.service.settings.served_model_name,
+        model=exchange.service.model_name,
         system_fingerprint=exchange.service.model.fingerprint,
         seed=parts[0].request.sampling.seed,
         choices=[

@@ -27,7 +27,7 @@ AnyReader = PartReader | TurnReader | BeamReader
 _KEYS = ("version", "type", "id", "prompt", "params", "beam_width", "length_penalty", "cache_salt")
 _OPTIONS = [option.name for option in fields(SamplingParams)]
 _FIELDS = Fields(_KEYS, objects={"params": Fields(_OPTIONS)})
-_BEAM_OPTIONS = ("max_tokens", "stop_token_ids", "ignore_eos", "date")
+_BEAM_OPTIONS = ("max_tokens", "stop_token_ids", "ignore_eos", "date", "lora")
 _DEFAULTS = SamplingParams()
 
 _check = Checker(RequestError)
@@ -45,6 +45,8 @@ def read_request(ticket: Ticket, data: bytes | bytearray) -> list[AnyReader]:
     for key in values:  # no other engine's clients speak this protocol, so unknown keys are errors
         _check.choice("a key of a submission", key, _KEYS)
     params = _params(service, values.get("params"))
+    if params.lora is not None:
+        ticket.use_adapter(params.lora, service.versions.adapter(params.lora))
     conventions = Conventions(ticket.cache_salt(values.get("cache_salt")))
     width, length_penalty = values.get("beam_width"), values.get("length_penalty")
 

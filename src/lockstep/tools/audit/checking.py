@@ -11,6 +11,7 @@ import msgspec
 from lockstep.api.answers import Piece, Reader
 from lockstep.api.params import MAX_SEED
 from lockstep.base.checks import shown
+from lockstep.loading.fingerprints import split_fingerprint
 from lockstep.server.anthropic.answering import as_if_uncached
 from lockstep.server.bodies import Json
 from lockstep.server.errors import ApiError
@@ -69,7 +70,15 @@ async def check(
     if not (type(seed) is int and 0 <= seed <= MAX_SEED):
         return found("unchecked", "the answer does not give its seed")
 
+    _, digest = split_fingerprint(logged.fingerprint or "")
+    adapters = answerer.service.versions.adapters
+    name = next((name for name, x in adapters.items() if x.digest == digest), None)
+    if name is None and logged.fingerprint != logged.base_fingerprint:
+        return found("other_fingerprint", f"it has the adapter {digest!r:.40}; give it as --lora")
+
     exchange = _AuditExchange(answerer.service, line, logged, seed)
+    if name is not None:
+        exchange.use_adapter(name, adapters[name])
     if logged.date is not None and date in (None, logged.date):
         exchange.date = datetime.datetime.combine(logged.date, logged.origin.time)
     finding = await _answer_again(answerer, exchange, logged, found)

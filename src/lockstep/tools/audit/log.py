@@ -8,6 +8,7 @@ import msgspec
 
 from lockstep.base.checks import MAX_COUNT
 from lockstep.base.errors import one_line
+from lockstep.loading.fingerprints import split_fingerprint
 from lockstep.server.bodies import Json
 from lockstep.tools.batch.records import VERSION
 
@@ -60,6 +61,10 @@ class Logged(msgspec.Struct):
     def fingerprint(self) -> str | None:
         fingerprint = self.reported("system_fingerprint", self.origin.fingerprint)
         return fingerprint if isinstance(fingerprint, str) and fingerprint else None
+
+    @property
+    def base_fingerprint(self) -> str | None:
+        return self.fingerprint and split_fingerprint(self.fingerprint)[0]
 
     @property
     def date(self) -> datetime.date | None:

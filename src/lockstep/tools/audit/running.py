@@ -73,24 +73,33 @@ class _Audit:
             self._done.add(fingerprint)
         yield from self._pass(None, is_last=True)
 
+    def _is_expected(self, logged: Logged) -> bool:
+        """An expected fingerprint that has an adapter admits only answers with that one."""
+        expected = self._job.options.expect_fingerprint
+        return expected in (None, logged.fingerprint, logged.base_fingerprint)
+
     def _pass(self, answerer: Answerer | None, is_last: bool) -> Iterator[Finding]:
         own = answerer.origin.fingerprint if answerer else None
 
         def chosen() -> Iterator[tuple[Pair, Finding | Logged]]:
             for pair in self._pairs:
                 screened = screen(pair)
-                theirs = screened.fingerprint if isinstance(screened, Logged) else None
+                theirs = screened.base_fingerprint if isinstance(screened, Logged) else None
                 if theirs not in self._done and (is_last or theirs == own):
                     yield pair, screened
 
         def submit(item: tuple[Pair, Finding | Logged]) -> Future[Finding]:
             pair, screened = item
             if isinstance(screened, Logged):
-                if answerer is not None and screened.fingerprint == own:
+                if (
+                    answerer is not None
+                    and screened.base_fingerprint == own
+                    and self._is_expected(screened)
+                ):
                     return answerer.run(check(answerer, pair, screened, self._date))
                 untried = f"its fingerprint {screened.fingerprint!r:.60} is not one that was tried"
                 untried += "; name it with --expect-fingerprint"
-                why = self._why_not.get(screened.fingerprint, untried)
+                why = self._why_not.get(screened.base_fingerprint, untried)
                 screened = finding_for(pair)("other_fingerprint", why)
             future: Future[Finding] = Future()
             future.set_result(screened)
@@ -113,8 +122,8 @@ def _survey(pairs: Pairs, log: Path) -> dict[str, int | None]:
         except ValueError as error:
             first_problem = first_problem or f"line {entry.number} of {log} {error}"
             continue
-        counts[logged.fingerprint] += 1
-        contexts.setdefault(logged.fingerprint, logged.origin.max_context)
+        counts[logged.base_fingerprint] += 1
+        contexts.setdefault(logged.base_fingerprint, logged.origin.max_context)
     if first_problem is not None and not counts:
         raise LockstepError(first_problem)
     common = [fingerprint for fingerprint, _ in counts.most_common() if fingerprint]

@@ -158,6 +158,7 @@ def open_answerer(job: Job) -> Iterator[Answerer]:
             max_context=model.full_context,
             seed=settings.default_seed,
             date=options.date,
+            adapters={name: x.digest for name, x in model.adapters.items()} or msgspec.UNSET,
         )
         yield Answerer(service, origin, stack.enter_context(_event_loop()))
 

@@ -122,6 +122,8 @@ class Output:
             if (old := getattr(self.origin, name)) != (new := getattr(origin, name)):
                 error = self._refuse(f"its {name} is {old}, and this one is {new}", remedy)
                 raise FingerprintError(error) if name == "fingerprint" else error
+        if self.origin.adapters != origin.adapters:
+            raise self._refuse("it was begun with other adapters", "give the same --lora")
 
     def _count(self, record: Record) -> None:
         self._check(record.lockstep)

@@ -26,6 +26,7 @@ class Origin(msgspec.Struct, kw_only=True):
     max_context: int
     seed: int
     date: datetime.date
+    adapters: dict[str, str] | msgspec.UnsetType = msgspec.UNSET  # each name's digest, if any
 
 
 class Reply(msgspec.Struct):

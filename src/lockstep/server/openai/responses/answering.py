@@ -183,7 +183,7 @@ class ResponseAnswer:
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
-            "model": service.settings.served_model_name,
+            "model": service.model_name,
             "output": [],
             "usage": None,
             "seed": sampling.seed,

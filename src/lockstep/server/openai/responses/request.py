@@ -14,8 +14,8 @@ from lockstep.server.openai.common import (
     STREAM_OPTIONS,
     UNSUPPORTED,
     check_alternatives,
-    check_model,
     names_a_tool,
+    pick_model,
 )
 from lockstep.server.openai.formats import format_in, read_grammar, read_text_format
 from lockstep.server.openai.responses.items import as_messages, check_outputs, read_items
@@ -89,7 +89,7 @@ class ResponseRequest:
         self._service = exchange.service
         exchange.check_fields(_FIELDS, values)
         body = self.body = ResponseBody.read(values)
-        check_model(self._service, body.model)
+        pick_model(exchange, body.model)
         _refuse_unsupported(values)
         _check_metadata(body.metadata)
         check_alternatives(self._service, "top_logprobs", body.top_logprobs)

@@ -20,7 +20,11 @@ _check = Checker(RequestError)
 
 class Question:
     def __init__(
-        self, prompt: str, system: str | None = None, options: Mapping[str, Any] | None = None
+        self,
+        prompt: str,
+        system: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        lora: str | None = None,
     ) -> None:
         """`options` are arguments of `SamplingParams`."""
         self._prompt = _check.text("--prompt", prompt)
@@ -33,6 +37,8 @@ class Question:
         if (schema := self._options.pop("json_schema", None)) is not None:
             form = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
             self._options["response_format"] = form
+        if lora is not None:
+            self._options["model"] = lora
 
     def check_columns(self, table: Table, name: object) -> None:
         for column in self.columns:

@@ -102,7 +102,7 @@ class Rig:
     def count_cached_pages(self, request: Request) -> int:
         """Returns how many of its prompt's pages it could take from the cache."""
         memory = self._engine.scheduler.memory
-        return memory.match(TokenSequence(request.prompt, memory.layout)).usable
+        return memory.match(TokenSequence(request.prompt, memory.layout, request.page_salt)).usable
 
 
 def smaller_cache(backend: Backend, num_pages: int) -> CacheLayout:

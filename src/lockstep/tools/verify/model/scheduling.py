@@ -41,7 +41,9 @@ def scoring(subject: Subject) -> Trial:
     requests = []
     for case in subject.cases:
         whole = [*case.prompt, *(token.token_id for token in subject.alone[case.id])]
-        requests.append(Request(case.id, whole, 0, Sampling(), NUM_ALTERNATIVES))
+        requests.append(
+            Request(case.id, whole, 0, Sampling(), NUM_ALTERNATIVES, adapter=case.adapter)
+        )
     pairs = [
         subject.pair(case, subject.alone[case.id], outcome.prompt_scores[len(case.prompt) - 1 :])
         for case, (_, outcome) in zip(subject.cases, subject.rig().together(requests), strict=True)

@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,7 +28,10 @@ class Subject:
         self.graph, self.is_quantized = blueprint.graph, blueprint.is_quantized
         self.model = build_model(blueprint, Capacity.of(self.backend))
         writer = cases.CaseWriter(self.model, blueprint.source.graph.max_context)
-        self.cases, self.neighbours = writer.cases(), writer.neighbours()
+        # Requests take the adapters and the base model by turns, so every axis mixes them.
+        turns = itertools.cycle([*self.model.adapters.values(), None])
+        self.cases = cases.Cases(*(replace(x, adapter=next(turns)) for x in writer.cases()))
+        self.neighbours = [replace(x, adapter=next(turns)) for x in writer.neighbours()]
         rig = self.rig()
         results = rig.one_by_one(self.cases)
         self.alone = {request.id: own.tokens for request, own in results}

@@ -1,12 +1,13 @@
 """Every axis of the promise, in an order that loads the weights as seldom as it can."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, reduce
 
 from lockstep import _native
 from lockstep.backends.cpu.backend import CpuBackend
 from lockstep.base.options import EngineOptions
-from lockstep.tools.verify.model import hardware, restart, scheduling, speculation
+from lockstep.loading.fingerprints import with_adapter
+from lockstep.tools.verify.model import adapters, hardware, restart, scheduling, speculation
 from lockstep.tools.verify.model.subject import Subject
 from lockstep.tools.verify.rows import NotApplicableError, Row, Trial, judge
 
@@ -17,7 +18,9 @@ class ModelVerification:
     def __init__(self, name: str, options: EngineOptions) -> None:
         subject = self.subject = Subject(name, options)
         self.facts = {"model": name, "kernels": subject.backend.kernels}
-        self.identity = {"fingerprint": subject.model.fingerprint, "digest": subject.digest}
+        digests = (adapter.digest for adapter in subject.model.adapters.values())
+        fingerprint = reduce(with_adapter, digests, subject.model.fingerprint)
+        self.identity = {"fingerprint": fingerprint, "digest": subject.digest}
         self.axes = _axes_of(subject)
 
     def rows(self) -> Iterator[Row]:
@@ -51,6 +54,7 @@ def _axes_of(subject: Subject) -> dict[str, Axis]:
         "cache hits": scheduling.cache_hits,
         "eviction": scheduling.eviction,
         "preemption": scheduling.preemption,
+        **({"adapters": adapters.adapters} if subject.model.adapters else {}),
         "prompt lookup": speculation.prompt_lookup,
         "draft model": speculation.draft_model,
         "threads": threads,
