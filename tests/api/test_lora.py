@@ -58,6 +58,14 @@ def test_it_agrees_with_peft_on_safetensors_and_on_gguf(tiny_model, tmp_path, va
             assert oracle.errors(theirs, IDS, scores(llm)).max() > 100 * oracle.ROUNDING
 
 
+@pytest.mark.parametrize("variant", ["qwen3.5", "gemma4-moe", "granite-hybrid", "qwen4-exp"])
+def test_it_agrees_with_peft_in_recurrent_layers_and_beside_experts(tiny_model, tmp_path, variant):
+    folder = adapters.save(model := tiny_model(variant), tmp_path / "a")
+    with LLM(model, lora={"a": folder}, **EXACT) as llm:
+        errors = oracle.errors(adapters.load(model, folder), IDS, scores(llm, "a"))
+    assert errors.max() < oracle.ROUNDING
+
+
 @pytest.mark.parametrize("mode", ["bf16x2", "q8", "q4", "mixed.gguf"])
 def test_on_rounded_weights_it_errs_about_as_the_base_model_does(tiny_model, tmp_path, mode):
     """The errors are the base model's, which an adapter's larger activations may double."""
