@@ -91,9 +91,9 @@ def test_a_base_model_of_the_first_release_serves_and_gets_a_ref(hub, keep_only_
 def test_half_an_update_leaves_the_model_as_it_was(hub, llm, keep_only_the_hubs_cache, who):
     fingerprint()
     hub.commit = "d" * 40
-    tiny.edit_json(hub.folder / "config.json", model_type="bert")
+    tiny.edit_json(hub.folder / "config.json", model_type="t5")
     if who == "Lockstep":
-        with pytest.raises(ModelError, match="bert"):
+        with pytest.raises(ModelError, match="t5"):
             fingerprint(revision="main")
         assert (hub.cache / "models--org--tiny" / "refs" / "main").read_text() == COMMIT
     else:
@@ -127,11 +127,11 @@ def test_an_unknown_id_is_named(hub):
 
 
 @pytest.mark.parametrize(
-    "change", [{"model_type": "bert"}, {"vocab_size": 2**24, "hidden_size": 60000}]
+    "change", [{"model_type": "t5"}, {"vocab_size": 2**24, "hidden_size": 60000}]
 )
 def test_a_model_that_cannot_run_is_refused_before_its_weights_are_fetched(hub, change):
     tiny.edit_json(hub.folder / "config.json", **change)
-    with pytest.raises(ModelError, match=r"bert|memory"):
+    with pytest.raises(ModelError, match=r"t5|memory"):
         fingerprint()
     assert "model.safetensors" not in hub.calls
 
