@@ -1,6 +1,11 @@
 """Soaks a real server: clients of every dialect that leave, dawdle and err, and worker kills.
 
-Other options go to `lockstep serve`. docs/extending.md lists the checks.
+Each question is asked alone, and then at random by all clients, in a KV cache so small that answers
+are preempted. Adapters come and go. After each minute of load the server rests and is examined. It
+fails on a wrong status, an answer that differs in any digit, pages that are held or CPU that is
+used at rest, a traceback, and growth past the bounds in rounds.py.
+
+Other options go to `lockstep serve`.
 """
 
 import argparse
@@ -12,9 +17,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from questions import make_questions
+from questions import ADAPTERS, make_questions
 from rounds import MAX_GROWTH, MAX_IDLE_SHARE, Soak
 from target import Target, serving
+
+from lockstep.base.disk_cache import DiskCache
+from lockstep.checkpoint.files import open_model
 
 # Each cache holds only a small part of what the clients ask for at once.
 REAL_MODEL = ["HuggingFaceTB/SmolLM2-135M-Instruct", "--quantize", "q8", "--kv-cache-size", "24MiB"]
@@ -34,6 +42,16 @@ def save_tiny_model(folder: Path) -> str:
     return str(folder)
 
 
+def save_updates(model: str, folder: Path) -> list[str]:
+    """Writes what the admin routes will load, and returns the server's options for it."""
+    if not (folder / "model").exists():
+        source = open_model(model, None, DiskCache()).require("config.json").parent
+        shutil.copytree(source, folder / "model")
+    code = "import lora, pathlib, sys; lora.save_adapters(sys.argv[1], pathlib.Path(sys.argv[2]))"
+    subprocess.run([sys.executable, "-c", code, model, folder], cwd=Path(__file__).parents[1], check=True)
+    return [f"--admin={folder}", *(f"--lora={name}={folder / name}" for name in ADAPTERS)]
+
+
 def run_rounds(soak: Soak, minutes: float) -> None:
     """About a minute each, with the rest before it, unless that takes more than half."""
     phases = [x for x in PHASES for _ in range(max(1, round(minutes / len(PHASES))))]
@@ -41,7 +59,7 @@ def run_rounds(soak: Soak, minutes: float) -> None:
     seconds = 60 * minutes / len(phases)
     for number, phase in enumerate(phases, 1):
         before, left = soak.counts.total(), start + number * seconds - time.monotonic()
-        soak.load(max(left, seconds / 2), with_kills=phase == "kills")
+        soak.load(max(left, seconds / 2), with_kills=phase == "kills", with_update=phase in PHASES[:3])
         if phase.endswith("warm-up") and phases[number] != phase:
             are_warm.append("server" if phase == "warm-up" else "worker")
         seen = soak.rest(are_warm=are_warm)
@@ -75,7 +93,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--clients", type=int, default=64)
-    parser.add_argument("--questions", type=int, default=108, help="each is asked alone first")
+    parser.add_argument("--questions", type=int, default=110, help="each is asked alone first")
     models = parser.add_mutually_exclusive_group()
     models.add_argument("--model", help=f"default: {' '.join(REAL_MODEL)}")
     models.add_argument("--tiny", action="store_true", help="a random model, for more requests")
@@ -84,11 +102,12 @@ def main() -> None:
     folder = Path(tempfile.mkdtemp(prefix="lockstep-soak-"))
     print(f"The server's log is {(log := folder / 'server.log')}, and is kept unless all is well.")
     if arguments.tiny:
-        model = [save_tiny_model(folder / "model"), *TINY_OPTIONS]
+        model = [save_tiny_model(folder / "admin" / "model"), *TINY_OPTIONS]
     else:
         model = [arguments.model] if arguments.model else REAL_MODEL
+    options += save_updates(model[0], folder / "admin")
     with serving([*model, *COMMON_OPTIONS, *options], log) as target:
-        soak = Soak(target, make_questions(arguments.questions), arguments.clients)
+        soak = Soak(target, make_questions(arguments.questions), arguments.clients, folder / "admin")
         print(f"Asking {arguments.questions} questions alone.", flush=True)
         soak.ask_each_alone()
         run_rounds(soak, arguments.minutes)

@@ -7,6 +7,7 @@ import socket
 import struct
 import time
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 from questions import BAD_REQUESTS, ZEROMQ, Json, Question
@@ -19,7 +20,9 @@ STAGES = ("head", "body", "queue", "first bytes", "answer")
 
 _PAUSE_SECONDS = 1.5  # the longest that a client stays away, or stays before it leaves
 _NO_PART_OF_AN_ANSWER = {"created", "created_at", "completed_at", "cached_tokens"}
+_NO_PART_OF_AN_ANSWER |= {"input_tokens", "cache_read_input_tokens"}  # the cache divides these
 _RANDOM_IDS = {"id", "item_id", "previous_response_id"}
+_GROWING_TEXTS = {"text", "content", "delta", "arguments"}
 _ARRAYS = ("tokens", "logprobs", "top_tokens", "top_logprobs")
 
 
@@ -84,6 +87,20 @@ class Client:
             codes = [chunk.code for frame in client.frames() for chunk in frame]
         if codes != ["validation"]:
             raise Fault("status", f"a bad submission ended with {codes}")
+
+    def try_adapter(self, folder: Path) -> None:
+        name = f"{self.chance.getrandbits(64):x}"
+        for path, body in [
+            ("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)}),
+            ("/v1/completions", {"model": name, "prompt": "The tide"}),
+            ("/v1/unload_lora_adapter", {"lora_name": name}),
+        ]:
+            self._call("POST", path, json.dumps(body).encode())
+
+    def update_weights(self, folder: Path) -> None:
+        body = json.dumps({"model_path": str(folder)}).encode()
+        self._call("POST", "/update_weights_from_disk", body)
+        self.close()
 
     def _encode(self, question: Question, is_alone: bool = False) -> bytes:
         fresh = f"{self.chance.getrandbits(64):x}"
@@ -173,16 +190,37 @@ def _read_answer(question: Question, text: str) -> Any:
     if not (question.body.get("stream") or question.path == "/generate_stream"):
         return _parse(text)
     events = [x if x == "[DONE]" else _parse(x) for x in _events(text)]
+    events = [x for x in events if x != {"type": "ping"}]
     errors = [x for x in events if x != "[DONE]" and (x.get("error") or x.get("type") == "error")]
     if errors or not events or not _is_last(events[-1]):
         raise Fault("cut answer", f"{question.path} ended with {str(errors or events[-1:])[:300]}")
-    if events[-1] == "[DONE]":  # the choices take turns in any order
-        events = sorted(events[:-1], key=lambda event: event["choices"][0]["index"])
-    return events
+    if question.path == "/generate_stream":
+        return events
+    # The other dialects put several tokens in one event when they come together.
+    joined: defaultdict[str, Any] = defaultdict(lambda: None)
+    for event in (x for x in events if x != "[DONE]"):
+        piece = event["choices"][0] if "choices" in event else event
+        piece.pop("sequence_number", None)
+        key = repr([piece.get(x) for x in ("type", "index", "output_index", "content_index")])
+        joined[key] = _join(joined[key], piece)
+    return dict(joined)
+
+
+def _join(start: Any, piece: Any, key: str = "") -> Any:
+    if start is None or piece is None:
+        return piece if start is None else start
+    if key == "tool_calls":  # a piece goes on with the call that has its index
+        calls = {call["index"]: call for call in start}
+        for call in piece:
+            calls[call["index"]] = _join(calls.get(call["index"]), call)
+        return list(calls.values())
+    if isinstance(start, dict):
+        return {x: _join(start.get(x), piece.get(x), x) for x in start | piece}
+    return start + piece if isinstance(start, list) or key in _GROWING_TEXTS else piece
 
 
 def _is_last(event: Any) -> bool:
-    ends = ("response.completed", "response.incomplete")
+    ends = ("response.completed", "response.incomplete", "message_stop")
     return event == "[DONE]" or event.get("type") in ends or event.get("generated_text") is not None
 
 

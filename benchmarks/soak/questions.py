@@ -10,6 +10,7 @@ ZEROMQ = "ZeroMQ"  # in place of a path
 # Each request has a new value in place of this, which changes no answer. Otherwise the server's
 # caches would stop growing just because the questions repeat.
 NONCE = "<nonce>"
+ADAPTERS, PASSING_ADAPTERS = ("0", "1"), ("2", "3")  # those stay, and these come and go
 
 _NUM_OPENINGS = 6  # so that prompts share prefixes
 _PLACE = {
@@ -96,6 +97,20 @@ def _responses(chance: random.Random, is_streamed: bool) -> tuple[str, str, Json
     return "POST", "/v1/responses", body | {"top_logprobs": 1} | _sampling(chance)
 
 
+def _anthropic(chance: random.Random, is_streamed: bool) -> tuple[str, str, Json]:
+    body = {"messages": _messages(chance), "max_tokens": _length(chance), "stream": is_streamed}
+    if chance.random() < 0.4:
+        body |= {"tools": [{"name": "tides", "input_schema": _PLACE}], "max_tokens": 64}
+        body |= {"tool_choice": {"type": "any"}}
+    return "POST", "/v1/messages", body | _sampling(chance)
+
+
+def _trainer(chance: random.Random, is_streamed: bool) -> tuple[str, str, Json]:
+    method, path, body = _chat(chance, is_streamed)
+    body |= {"model": chance.choice(ADAPTERS), "logprobs_mode": "processed"}
+    return method, path, body | {"prompt_logprobs": 2, "return_token_ids": True}
+
+
 def _tgi(chance: random.Random, is_streamed: bool) -> tuple[str, str, Json]:
     parameters = {"max_new_tokens": _length(chance), "details": True, "top_n_tokens": 2}
     parameters |= {"decoder_input_details": not is_streamed} | _sampling(chance)
@@ -124,7 +139,8 @@ def _frames(chance: random.Random, is_streamed: bool) -> tuple[str, str, Json]:
     return "", ZEROMQ, body
 
 
-_KINDS = [_completion, _chat, _tools, _schema, _responses, _tgi, _megatron, _beams, _frames]
+_KINDS = [_completion, _chat, _tools, _schema, _responses, _anthropic, _trainer]
+_KINDS += [_tgi, _megatron, _beams, _frames]
 
 
 def _bad(method: str, path: str, body: Json | bytes, status: int) -> tuple[str, str, bytes, int]:
@@ -143,6 +159,8 @@ BAD_REQUESTS = [
     _bad("POST", "/v1/completions", {"prompt": "a", "guided_json": {"$ref": "#/none"}}, 400),
     _bad("POST", "/v1/chat/completions", {"messages": [{"role": "user", "content": 5}]}, 400),
     _bad("POST", "/v1/responses", {"input": "a", "previous_response_id": "resp_0"}, 404),
+    _bad("POST", "/v1/messages", {"messages": [{"role": "user", "content": 5}]}, 400),
+    _bad("POST", "/v1/load_lora_adapter", {"lora_name": "a", "lora_path": "/"}, 403),
     _bad("POST", "/generate", {"inputs": "a", "parameters": {"temperature": -1}}, 422),
     _bad("PUT", "/api", {"prompts": ["a"], "beam_width": 1000}, 400),
     _bad("PUT", "/generate", {}, 405),

@@ -7,10 +7,11 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from clients import STAGES, Client, Fault
-from questions import Question
+from questions import PASSING_ADAPTERS, Question
 from target import Target, Usage
 
 from lockstep.stream import StreamError
@@ -21,15 +22,19 @@ MAX_IDLE_SHARE = 0.02  # of one core
 # A third death in one round could be blamed on a request, which would then rightly fail.
 KILLS_IN_A_ROUND = 2
 
-_BEHAVIOURS = {"answered": 13, "read slowly": 2, "left": 3, "refused": 2}
+_BEHAVIOURS = {"answered": 13, "read slowly": 2, "left": 3, "refused": 2, "adapted": 0.2}
 _SETTLING_SECONDS = 10  # the stream may take two to notice that a client has left
 _IDLE_SECONDS = 2
 _MAX_SHOWN = 3  # faults of one check
 
 
 class Soak:
-    def __init__(self, target: Target, questions: Sequence[Question], num_clients: int) -> None:
-        self._target, self._questions = target, questions
+    def __init__(
+        self, target: Target, questions: Sequence[Question], num_clients: int, folder: Path
+    ) -> None:
+        """The folder has the adapters, and a copy of the model."""
+        self._target, self._questions, self._folder = target, questions, folder
+        self._trainer = Client(target.port, target.endpoint, num_clients)
         self._clients = [Client(target.port, target.endpoint, seed) for seed in range(num_clients)]
         self._expected: list[Any] = []
         self._counting = threading.Lock()
@@ -51,7 +56,7 @@ class Soak:
         client = self._clients[0]
         self._expected = [client.ask(question, is_alone=True) for question in self._questions]
 
-    def load(self, seconds: float, *, with_kills: bool) -> None:
+    def load(self, seconds: float, *, with_kills: bool, with_update: bool) -> None:
         start, is_over = time.monotonic(), threading.Event()
         with ThreadPoolExecutor(len(self._clients)) as pool:
             futures = [pool.submit(self._keep_acting, x, is_over) for x in self._clients]
@@ -61,6 +66,8 @@ class Soak:
                     (worker := self._target.worker).kill()
                     worker.wait()
                     self.num_kills += 1
+                if with_update:  # to the same weights, so that no answer may change
+                    self._trainer.update_weights(self._folder / "model")
                 time.sleep(max(0, start + seconds - time.monotonic()))
             finally:
                 is_over.set()
@@ -119,6 +126,8 @@ class Soak:
         question = self._questions[number]
         if behaviour == "refused":
             client.ask_badly()
+        elif behaviour == "adapted":
+            client.try_adapter(self._folder / client.chance.choice(PASSING_ADAPTERS))
         elif behaviour == "left":
             client.leave(question, client.chance.choice(STAGES))
         else:
