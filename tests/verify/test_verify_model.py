@@ -56,7 +56,8 @@ def test_a_sound_engine_exercises_and_passes_every_axis(tiny_model):
     axes = ["batch", "chunking", "scoring", "cache hits", "eviction", "preemption", "prompt lookup"]
     axes += ["draft model", "threads", "ranks", "killed worker"]
     axes += [f"isa {isa}" for isa in reversed(OTHER_ISAS)]
-    assert {row["axis"]: row["verdict"] for row in report["axes"]} == dict.fromkeys(axes, "same")
+    verdicts = {row["axis"]: row["verdict"] for row in report["axes"]}
+    assert verdicts == dict.fromkeys(axes, "same") | {"device": "not applicable"}
     assert (result.exit_code, result.stderr, report["verdict"]) == (0, "", "same")
     assert report["digest"] == RECORDED["verify llama"]
 
