@@ -48,7 +48,9 @@ def save_updates(model: str, folder: Path) -> list[str]:
         source = open_model(model, None, DiskCache()).require("config.json").parent
         shutil.copytree(source, folder / "model")
     code = "import lora, pathlib, sys; lora.save_adapters(sys.argv[1], pathlib.Path(sys.argv[2]))"
-    subprocess.run([sys.executable, "-c", code, model, folder], cwd=Path(__file__).parents[1], check=True)
+    subprocess.run(
+        [sys.executable, "-c", code, model, folder], cwd=Path(__file__).parents[1], check=True
+    )
     return [f"--admin={folder}", *(f"--lora={name}={folder / name}" for name in ADAPTERS)]
 
 
@@ -59,7 +61,9 @@ def run_rounds(soak: Soak, minutes: float) -> None:
     seconds = 60 * minutes / len(phases)
     for number, phase in enumerate(phases, 1):
         before, left = soak.counts.total(), start + number * seconds - time.monotonic()
-        soak.load(max(left, seconds / 2), with_kills=phase == "kills", with_update=phase in PHASES[:3])
+        soak.load(
+            max(left, seconds / 2), with_kills=phase == "kills", with_update=phase in PHASES[:3]
+        )
         if phase.endswith("warm-up") and phases[number] != phase:
             are_warm.append("server" if phase == "warm-up" else "worker")
         seen = soak.rest(are_warm=are_warm)
@@ -107,7 +111,9 @@ def main() -> None:
         model = [arguments.model] if arguments.model else REAL_MODEL
     options += save_updates(model[0], folder / "admin")
     with serving([*model, *COMMON_OPTIONS, *options], log) as target:
-        soak = Soak(target, make_questions(arguments.questions), arguments.clients, folder / "admin")
+        soak = Soak(
+            target, make_questions(arguments.questions), arguments.clients, folder / "admin"
+        )
         print(f"Asking {arguments.questions} questions alone.", flush=True)
         soak.ask_each_alone()
         run_rounds(soak, arguments.minutes)

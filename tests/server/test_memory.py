@@ -362,3 +362,27 @@ def test_a_text_that_is_written_in_pieces_is_whole(server):
     assert server.post("/detokenize", tokens=ids).json() == {"prompt": text}
     cut = server.put("/detokenize", seqs=[ids[:-3], []]).json()
     assert cut == {"text": [text[:-3] + "\ufffd", ""]}
+
+
+def test_requests_leave_no_cycles_for_the_collector(tiny_model):
+    """The server collects seldom, so they would pile up with all that they hold."""
+
+    def ask_all(server, title):
+        schema = {"title": title, "anyOf": [{"type": "integer"}, {"type": "null"}]}
+        assert server.post(CHAT, messages=HELLO, max_tokens=2, guided_json=schema).ok
+        assert server.post(RESPONSES, input="a", max_output_tokens=2, stream=True).content
+        assert server.post("/v1/messages", messages=HELLO, max_tokens=2, stream=True).content
+        assert server.post("/generate", inputs="a", parameters={"max_new_tokens": 2}).ok
+        ask(server, "a", SamplingParams(max_tokens=2))
+        eventually(lambda: not server.listener.stream.peers)
+        gc.collect()
+
+    with serve(tiny_model("llama"), stream_bind=ANY_PORT) as server:
+        ask_all(server, "first")
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        try:
+            ask_all(server, "second")
+        finally:
+            gc.set_debug(0)
+            left, gc.garbage[:] = gc.garbage[:], []
+    assert [x for x in left if str(getattr(x, "__module__", "")).startswith("lockstep")] == []

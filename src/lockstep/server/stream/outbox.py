@@ -92,6 +92,8 @@ class Outbox:
             self._writer.transport.abort()
             self._slices.clear()
             self._memory.release()
+            # It holds the peer, and that cycle would keep the buffers until the next collection.
+            self._on_full = lambda: None
 
     def _finish_frame(self) -> None:
         if self._entries:

@@ -25,28 +25,43 @@ def expose_branches(schemas: Collection[Object], targets: Mapping[str, Object]) 
 
 def check_branching(schemas: Collection[Object], targets: Mapping[str, Object]) -> None:
     """Refuses a schema that would pass the parser's limits in the middle of an answer."""
-    known: dict[int, int] = {}
+    counter = _Counter(targets)
+    try:
+        for schema in schemas:
+            counter.count_ways(schema)
+            counter.check_together([schema])
+    except RecursionError:
+        raise GrammarLimitError("the schema is too complex: its $refs go too deep") from None
 
-    def count_ways(schema: object) -> int:
+
+class _Counter:
+    def __init__(self, targets: Mapping[str, Object]) -> None:
+        self._targets = targets
+        self._known: dict[int, int] = {}
+        self._seen: set[frozenset[int]] = set()
+
+    def count_ways(self, schema: object) -> int:
         """Returns in how many ways a value can start, as the parser counts them."""
         if not isinstance(schema, dict):
             return 0
-        if id(schema) not in known:
-            known[id(schema)] = 0  # for a $ref that leads back here
+        if id(schema) not in self._known:
+            self._known[id(schema)] = 0  # for a $ref that leads back here
             union = [*schema.get("anyOf", []), *schema.get("oneOf", [])]
-            others = [*union, *schema.get("allOf", []), targets.get(schema.get("$ref", ""))]
+            others = [*union, *schema.get("allOf", []), self._targets.get(schema.get("$ref", ""))]
             own = _own_ways(schema) * max(1, len(union))
-            known[id(schema)] = _checked(own + sum(map(count_ways, others)))
-        return known[id(schema)]
+            self._known[id(schema)] = _checked(own + sum(map(self.count_ways, others)))
+        return self._known[id(schema)]
 
-    seen: set[frozenset[int]] = set()
-
-    def check_together(alive: list[object]) -> None:
+    def check_together(self, alive: list[object]) -> None:
         """Checks the sum over branches that begin alike, which the parser follows together."""
-        branches = _branches(alive, targets)
-        if len(branches) < 2 or len(seen) >= _MAX_PLACES or (key := frozenset(branches)) in seen:
+        branches = _branches(alive, self._targets)
+        if (
+            len(branches) < 2
+            or len(self._seen) >= _MAX_PLACES
+            or (key := frozenset(branches)) in self._seen
+        ):
             return
-        seen.add(key)
+        self._seen.add(key)
         _checked(sum(max(_own_ways(x), 1 if "items" in x else 0) for x in branches.values()))
         parts: defaultdict[object, list[object]] = defaultdict(list)
         for branch in branches.values():
@@ -57,14 +72,7 @@ def check_branching(schemas: Collection[Object], targets: Mapping[str, Object]) 
             for name, inner in properties.items():
                 parts[name, tuple(sorted(tags))].append(inner)
         for together in parts.values():
-            check_together(together)
-
-    try:
-        for schema in schemas:
-            count_ways(schema)
-            check_together([schema])
-    except RecursionError:
-        raise GrammarLimitError("the schema is too complex: its $refs go too deep") from None
+            self.check_together(together)
 
 
 def _branches(schemas: list[object], targets: Mapping[str, Object]) -> dict[int, Object]:
