@@ -26,12 +26,14 @@ QUESTIONS = [
 GREEDY = SamplingParams(max_tokens=96, temperature=0, seed=0)
 # So hot that no two tokens come twice in a row.
 RANDOM = SamplingParams(max_tokens=48, temperature=50, seed=0, ignore_eos=True)
+CROWD = SamplingParams(max_tokens=24, n=32, temperature=0.7, seed=0, ignore_eos=True)
 CASES = {
     "chat": ("chat", "auto", QUESTIONS, GREEDY),
     "sampled": ("chat, at temperature 0.7", "auto", QUESTIONS, replace(GREEDY, temperature=0.7)),
     "edit": ("editing a text", "auto", EDITS, GREEDY),
     "lookup": ("chat, by lookup alone", "ngram", QUESTIONS, GREEDY),
     "nothing": ("nothing to look up", "ngram", EDITS, RANDOM),
+    "batch": ("32 chats at once", "auto", QUESTIONS, CROWD),
     "draft": ("chat, with the 135M model drafting", SMALL, QUESTIONS, GREEDY),
 }
 
@@ -42,6 +44,14 @@ def decode(llm: LLM, text: str, params: SamplingParams) -> tuple[float, list[flo
     next(pieces)
     started = time.perf_counter()
     logprobs = [logprob for piece in pieces for logprob in piece.logprobs]
+    return len(logprobs) / (time.perf_counter() - started), logprobs
+
+
+def crowd(llm: LLM, text: str, params: SamplingParams) -> tuple[float, list[float]]:
+    """Tokens a second of many answers at once, their prompts' time included."""
+    started = time.perf_counter()
+    answers = llm.chat([{"role": "user", "content": text}], params)
+    logprobs = [logprob for answer in answers for logprob in answer.logprobs]
     return len(logprobs) / (time.perf_counter() - started), logprobs
 
 
@@ -63,7 +73,8 @@ def main() -> None:
                 decode(drafting, PROSE[:200], GREEDY)  # during which the model's copy is built
                 for turn, text in enumerate(texts * arguments.rounds):
                     order = 1 if turn % 2 else -1
-                    runs = [decode(llm, text, params) for llm in (plain, drafting)[::order]]
+                    timed = crowd if params.n > 1 else decode
+                    runs = [timed(llm, text, params) for llm in (plain, drafting)[::order]]
                     assert runs[0][1] == runs[1][1]
                     rates.append([rate for rate, _ in runs[::order]])
             ratios = [fast / slow for slow, fast in rates]
