@@ -30,12 +30,26 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# Ray, a browser, Triton's interpreter and lm-eval take half of all the time.
+SLOW_SUITES = ("gpu", "playground", "test_ray.py", "test_batch_ray.py", "test_lm_eval.py")
+
+
 def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="add the slow suites, as CI does")
     parser.addoption("--thorough", action="store_true", help="try every case of each sweep")
 
 
 def pytest_configure(config):
     effort.is_thorough = config.option.thorough
+
+
+def pytest_ignore_collect(collection_path, config):
+    """pytest does not ask about a path that the command line names, so such a suite still runs."""
+    return (collection_path.name in SLOW_SUITES and not config.option.slow) or None
+
+
+def pytest_report_header(config):
+    return [] if config.option.slow else f"without --slow, left out: {', '.join(SLOW_SUITES)}"
 
 
 def pytest_collection_finish():

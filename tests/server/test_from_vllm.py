@@ -13,7 +13,7 @@ from lockstep.cli.vllm_flags import ADVICE
 
 
 def test_one_error_explains_every_flag_of_a_launch_line():
-    line = "serve a/b --port 0 --max_model_len=4k -tp 2 --enforce-eager --enable-lora"
+    line = "serve a/b --port 0 --max_model_len=4k -tp 2 --enforce-eager --uds s"
     line += " --speculative-config.method ngram --speculative-config.prompt_lookup_max 4"
     result = CliRunner().invoke(app, line.split(), env={"NO_COLOR": "1"})
     assert result.exit_code == 2
@@ -21,7 +21,7 @@ def test_one_error_explains_every_flag_of_a_launch_line():
         ("--max-model-len", "give --max-context,"),
         ("-tp", "give --tp"),
         ("--enforce-eager", "leave it"),
-        ("--enable-lora", "Lockstep has"),
+        ("--uds", "Lockstep has"),
         ("--speculative-config", "give --speculate"),
     ]
 

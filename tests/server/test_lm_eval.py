@@ -170,7 +170,7 @@ def test_a_generation_option_that_would_be_ignored_is_refused(evaluate, tiny_mod
 def test_the_device_is_the_engines_option_and_not_the_harness_own(tiny_model):
     model, added = str(tiny_model("llama")), {"device": "cuda:0", "batch_size": 4}
     assert LockstepLM.create_from_arg_string(f"pretrained={model},device=cpu", added).max_length
-    with pytest.raises(OptionError, match="device must be one of cpu, cuda, not 'tpu'"):
+    with pytest.raises(OptionError, match="device must be one of auto, cpu, cuda, not 'tpu'"):
         LockstepLM.create_from_arg_obj({"pretrained": model, "device": "tpu"}, added)
 
 
