@@ -32,8 +32,10 @@ add_library(core OBJECT
   csrc/ops/linear.cpp
   csrc/ops/matrix.cpp
   csrc/ops/program.cpp
+  csrc/ops/program_images.cpp
   csrc/ops/program_rows.cpp
   csrc/ops/quantize.cpp
+  csrc/ops/resize.cpp
   csrc/ops/rotary.cpp
   csrc/ops/scan.cpp
   csrc/ops/step.cpp

@@ -1,6 +1,7 @@
 // The Python module `lockstep._native`. src/lockstep/_native.pyi describes it.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
@@ -15,6 +16,7 @@
 #include "ops/gguf_blocks.h"
 #include "ops/limits.h"
 #include "ops/program.h"
+#include "ops/resize.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -344,6 +346,9 @@ class SegmentReader {
       segment.state = {get<int>(use, slot_), get<int>(use, position_), get<int>(use, commit_),
                        get<Copies>(use, snapshots_)};
     }
+    for (const auto& [start, height, width] : get<std::vector<std::array<int, 3>>>(item, spans_)) {
+      segment.spans.push_back({start, height, width});
+    }
     if (const auto masks = get<std::optional<Masks>>(item, masks_)) {
       require(masks->itemsize() == sizeof(uint32_t) && masks->size() > 0, "masks are 32-bit words");
       segment.masks = {static_cast<const uint32_t*>(masks->data()), masks->size()};
@@ -365,7 +370,7 @@ class SegmentReader {
                    num_score_alternatives_ = name("num_score_alternatives"),
                    num_drafts_ = name("num_drafts"), masks_ = name("masks"),
                    is_long_ = name("is_long"), state_ = name("state"), slot_ = name("slot"),
-                   position_ = name("position"), commit_ = name("commit"),
+                   spans_ = name("spans"), position_ = name("position"), commit_ = name("commit"),
                    snapshots_ = name("snapshots"), second_start_ = name("second_start");
   // An array cannot grow while it is held here.
   std::vector<Vector<const int32_t>> tokens_held_;
@@ -393,6 +398,28 @@ nb::list step(Program& program, nb::list items, nb::list samplers, Copies page_c
         nb::make_tuple(score.token_id, score.logprob, nb::tuple(nb::cast(score.alternatives))));
   }
   return results;
+}
+
+template <class Byte>
+using Image = nb::ndarray<Byte, nb::shape<-1, -1, 3>, nb::c_contig, nb::device::cpu>;
+
+template <class Byte>
+Pixels<Byte> pixels_of(const Image<Byte>& image) {
+  require(image.size() > 0, "an image cannot be empty");
+  return {image.data(), static_cast<int>(image.shape(0)), static_cast<int>(image.shape(1))};
+}
+
+void bind_resize(nb::module_& m) {
+  nb::enum_<Filter>(m, "Filter")
+      .value("lanczos", Filter::lanczos)
+      .value("bilinear", Filter::bilinear)
+      .value("bicubic", Filter::bicubic);
+  m.def(
+      "resize",
+      [](const Image<const uint8_t>& source, Filter filter, const Image<uint8_t>& target) {
+        resize(pixels_of(source), filter, pixels_of(target));
+      },
+      "source"_a, "filter"_a, "target"_a.noconvert(), Computing());
 }
 
 void bind_program(nb::module_& m) {
@@ -430,6 +457,7 @@ void bind_program(nb::module_& m) {
   nb::class_<Rope>(m, "Rope")
       .def(nb::init<std::vector<float>, float, std::vector<float>>(), "frequencies"_a,
            "amplitude"_a, "long_frequencies"_a)
+      .def_rw("axes", &Rope::axes)
       .def_rw("delay", &Rope::delay)
       .def_rw("query_growth", &Rope::query_growth)
       .def_rw("growth_period", &Rope::growth_period);
@@ -451,12 +479,18 @@ void bind_program(nb::module_& m) {
       .def_rw("first_column", &AttentionLayer::first_column)
       .def_rw("num_selected", &AttentionLayer::num_selected)
       .def_rw("pool", &AttentionLayer::pool)
+      .def_rw("sees_spans", &AttentionLayer::sees_spans)
       .def_rw("is_causal", &AttentionLayer::is_causal);
   nb::enum_<Pooling>(m, "Pooling")
       .value("first", Pooling::first)
       .value("last", Pooling::last)
       .value("mean", Pooling::mean)
       .value("max", Pooling::max);
+  nb::enum_<Combination>(m, "Combination")
+      .value("at_least", Combination::at_least)
+      .value("at_most", Combination::at_most)
+      .value("minus", Combination::minus)
+      .value("times", Combination::times);
   nb::class_<Convolution>(m, "Convolution")
       .def_static("state_floats", Convolution::state_floats, "width"_a, "reach"_a)
       .def(
@@ -538,6 +572,14 @@ void bind_program(nb::module_& m) {
       .def("add_pooling", &Program::add_pooling, "input"_a, "pooling"_a, "output"_a)
       .def("set_head", &Program::set_head, "input"_a, "head"_a, "num_logits"_a, "scale"_a = 1.0f,
            nb::keep_alive<1, 3>())
+      .def("add_image_rows", &Program::add_image_rows, "buffer"_a, "index"_a, "filler_id"_a)
+      .def(
+          "set_image_rows",
+          [](Program& self, const Floats& rows) { self.set_image_rows(span_of(rows)); }, "rows"_a)
+      .def("add_merge", &Program::add_merge, "input"_a, "side"_a, "output"_a)
+      .def("add_combination", &Program::add_combination, "input"_a, "how"_a, "values"_a, "output"_a)
+      .def("begin_image", &Program::begin_image, "height"_a, "width"_a, Computing())
+      .def("advance", &Program::advance, Computing())
       .def("calibrate_with", &Program::calibrate_with, "fill"_a)
       .def("add_adapter", &Program::add_adapter, "number"_a, "products"_a)
       .def("remove_adapter", &Program::remove_adapter, "number"_a)
@@ -563,5 +605,6 @@ NB_MODULE(_native, m) {
   bind_ranks(m);
   bind_matrix(m);
   bind_sampler(m);
+  bind_resize(m);
   bind_program(m);
 }

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from lockstep import LLM
 from lockstep.base import machine
-from support import blocks, effort, oracle, tiny
+from support import blocks, effort, oracle, tiny, tiny_vision
 from support.hub import local_hub
 from support.serving import serve
 
@@ -111,6 +111,12 @@ def tiny_adapters(tiny_model, tmp_path_factory):
     from support import adapters  # slow to import
 
     return adapters.save_several(tiny_model("llama"), tmp_path_factory.mktemp("adapters"))
+
+
+@pytest.fixture(scope="session")
+def tiny_vlm(tmp_path_factory):
+    """The folder of a model in tiny_vision.VARIANTS."""
+    return functools.cache(lambda name: tiny_vision.save(name, tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture

@@ -20,7 +20,8 @@ int Attention::add_layer(AttentionLayer settings, int query_width, int output_wi
                              .window = settings.window,
                              .num_selected = settings.num_selected,
                              .pool = settings.pool,
-                             .is_causal = settings.is_causal};
+                             .is_causal = settings.is_causal,
+                             .sees_spans = settings.sees_spans};
   const int width = shape.num_heads * shape.head_size;
   require(shape.num_heads > 0 && shape.num_heads % shape.num_kv_heads == 0, "uneven head groups");
   require(width <= query_width && 0 <= settings.first_column &&

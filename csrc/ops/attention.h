@@ -25,7 +25,7 @@ struct AttentionLayer {
   std::vector<float> sinks = {};
   int first_column = 0;            // of the output, which other ranks' heads may share
   int num_selected = 0, pool = 1;  // see AttentionShape
-  bool is_causal = true;
+  bool is_causal = true, sees_spans = false;
 };
 
 class Attention {

@@ -21,8 +21,12 @@ void AttentionPlan::cut_blocks(std::span<const Segment> segments, int size) {
       int stop = least(segment.stop, round_up(start + 1, size));
       while (shape.first_key(stop - 1) / shape.split_size > first_split) --stop;
       while (stop > start + 1 && shape.selects(stop - 1)) --stop;
+      const auto end_split_of = [&](int position) {
+        return ceil_div(shape.end_key(segment, position), shape.split_size);
+      };
+      const int end_split = end_split_of(start);
+      while (end_split_of(stop - 1) > end_split) --stop;
       const int num_query_rows = (stop - start) * shape.queries_per_kv_head();
-      const int end_split = ceil_div(shape.end_key(segment, stop - 1), shape.split_size);
       blocks.push_back({&segment, num_rows, start, stop, first_split, end_split, num_query_rows,
                         num_query_rows * partial_bytes(shape.padded_head_size)});
       num_rows += stop - start;

@@ -15,12 +15,14 @@ struct AttentionShape {
   int window;  // a position sees so many keys, its own included
   // If set, it sees only so many groups of `pool` keys and its own unfinished group, closed up.
   int num_selected = 0, pool = 1;
-  bool is_causal = true;  // or else a position sees its whole segment
+  bool is_causal = true;    // or else a position sees its whole segment
+  bool sees_spans = false;  // a position in an image sees all of it
   int queries_per_kv_head() const { return num_heads / num_kv_heads; }
   int first_key(int position) const { return position < window ? 0 : position + 1 - window; }
   bool selects(int position) const { return num_selected && (position + 1) / pool > num_selected; }
   int end_key(const Segment& segment, int position) const {
     if (!is_causal) return segment.stop;
+    if (const Span* span = sees_spans ? segment.span_at(position) : nullptr) return span->stop();
     return selects(position) ? num_selected * pool + (position + 1) % pool : position + 1;
   }
   bool operator==(const AttentionShape&) const = default;
@@ -52,7 +54,7 @@ class AttentionPlan {
   void make(std::span<const Segment> segments, int num_threads);
   // Returns the position after the last key that the block may see.
   int end_position(const Block& block) const {
-    return shape.is_causal ? block.stop : block.segment->stop;
+    return shape.num_selected ? block.stop : shape.end_key(*block.segment, block.stop - 1);
   }
 
   const AttentionShape shape;

@@ -275,6 +275,7 @@ void Program::add_attention(int queries, AttentionLayer settings, int output, bo
   const Rows* groups = selection ? &buffers_.at(*selection) : nullptr;
   require(settings.num_selected == (groups ? groups->width() - 1 : 0), "wrong selection");
   Attending& own = attending(is_selected);
+  sees_spans_ |= settings.sees_spans;
   const int layer = own.attention.add_layer(std::move(settings), in.width(), out.width());
   ops_.push_back([layer, groups, &own, &in, &out] {
     require(in.num_rows() == own.num_rows && (!groups || groups->num_rows() == own.num_rows),
@@ -403,6 +404,14 @@ void Program::check(const Segment& s) const {
   require(!pooling_ || pooling_ == Pooling::last || s.stop - s.start == num_tokens,
           "this pooling needs a whole sequence");
   require(s.adapter == 0 || adapters_.has(s.adapter), "no such adapter");
+  int end = 0;
+  for (const Span& span : s.spans) {
+    require(end <= span.start && span.height > 0 && span.width > 0 &&
+                span.start + int64_t{span.height} * span.width <= num_tokens,
+            "an image lies outside its sequence");
+    end = span.stop();
+    require(!sees_spans_ || s.stop <= span.start || end <= s.stop, "a segment ends in an image");
+  }
   if (states_.num_slots() > 0) check_state(s);
   samplers_[0].check(s.tokens, s.sampler);
 }
@@ -423,6 +432,7 @@ std::vector<TokenScore> Program::step(std::span<const Segment> segments, Copies 
        {&step_.tokens, &step_.positions, &step_.types, &step_.adapters, &step_.read_rows}) {
     list->clear();
   }
+  step_.image_rows.clear();
   readings_.clear();
   for (const Segment& segment : segments) {
     check(segment);
@@ -431,7 +441,9 @@ std::vector<TokenScore> Program::step(std::span<const Segment> segments, Copies 
         readings_.push_back({&segment, position + 1});
         step_.read_rows.push_back(static_cast<int32_t>(step_.tokens.size()));
       }
-      step_.tokens.push_back(segment.tokens[position]);
+      const bool is_image = num_image_parts_ > 0 && segment.span_at(position);
+      if (is_image) step_.image_rows.push_back(static_cast<int32_t>(step_.tokens.size()));
+      step_.tokens.push_back(is_image ? filler_id_ : segment.tokens[position]);
       step_.positions.push_back(position);
       step_.adapters.push_back(segment.adapter);
       step_.types.push_back(0 < segment.second_start && segment.second_start <= position);

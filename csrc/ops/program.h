@@ -21,6 +21,7 @@
 namespace lockstep {
 
 enum class Pooling { first, last, mean, max };
+enum class Combination { at_least, at_most, minus, times };
 
 // Ops name their inputs and outputs by buffer number. An output must not also be an input,
 // but for a product's residual.
@@ -88,6 +89,20 @@ class Program {
   void add_pooling(int input, Pooling pooling, int output);
   // Tokens from `num_logits` on can be read, but never predicted. `scale` multiplies the logits.
   void set_head(int input, Linear head, int num_logits, float scale = 1);
+
+  // Works in place on the rows of images, whose tokens are looked up as `filler_id`. Part 0 of
+  // what the first rank was given replaces them, and each later part is added.
+  void add_image_rows(int buffer, int index, int filler_id);
+  void set_image_rows(std::span<const float> rows) {
+    image_values_.assign(rows.begin(), rows.end());
+  }
+  // In a vision tower, lays the rows of each square of patches side by side.
+  void add_merge(int input, int side, int output);
+  // `values` has one for each column, or one for all.
+  void add_combination(int input, Combination how, std::vector<float> values, int output);
+  // A tower takes no steps. It runs an op at a time, until `advance` returns true.
+  void begin_image(int height, int width);
+  bool advance();
 
   // From now on a step balances each matrix on its input, and calls `fill` before it multiplies.
   // That gets the product's number, counted in the order of adding.
@@ -162,7 +177,11 @@ class Program {
   std::optional<Pooling> pooling_;
   int vocab_size_ = 0, num_logits_ = 0, max_position_ = 1 << 24;
   float logit_scale_ = 1;
-  bool stays_ = false;
+  bool stays_ = false, sees_spans_ = false;
+  std::vector<float> image_values_;
+  int num_image_parts_ = 0, filler_id_ = 0;
+  Segment image_ = {};  // in a tower
+  size_t next_op_ = 0;
   Rows logits_{0};
   LinearScratch scratch_;
   std::vector<Memory> scan_scratch_;

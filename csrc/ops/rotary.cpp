@@ -31,6 +31,8 @@ int Rotary::add_layer(RotaryLayer settings, int width) {
   require(rope.growth_period > 0, "a period cannot be empty");
   require(rope.long_frequencies.empty() || rope.long_frequencies.size() == rope.frequencies.size(),
           "each RoPE frequency needs a long one");
+  require(rope.axes.empty() || rope.axes.size() == rope.frequencies.size(), "a pair has no axis");
+  for (const int axis : rope.axes) require(0 <= axis && axis < 3, "no such axis");
   for (std::vector<float>& gains : settings.gains) {
     require(std::ssize(gains) == size, "wrong norm width");
     gains.resize(round_up(size, kLanes));
@@ -72,9 +74,11 @@ void Rotary::compute_angles(Angles& angles, int num_rows) const {
             static_cast<float>(1 + growth);
       }
       const float place = static_cast<float>(std::max(0, position - rope.delay));
+      const auto places = block.segment->place_of(position);
       for (size_t i = 0; i < num_pairs; ++i) {
+        const float own = rope.axes.empty() ? place : static_cast<float>(places[rope.axes[i]]);
         // The angle is rounded to a float, as it was when these models were trained.
-        const auto [sin, cos] = precise::sincos(place * frequencies[i]);
+        const auto [sin, cos] = precise::sincos(own * frequencies[i]);
         row[i] = static_cast<float>(cos) * rope.amplitude;
         row[num_pairs + i] = static_cast<float>(sin) * rope.amplitude;
       }

@@ -19,6 +19,7 @@ struct Rope {
   // Queries are scaled by 1 + query_growth * log(1 + floor(position / growth_period)).
   float query_growth = 0;
   int growth_period = 1;
+  std::vector<int> axes = {};  // if any: which part of Segment::place_of turns each pair
   bool operator==(const Rope&) const = default;
 };
 

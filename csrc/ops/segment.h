@@ -1,6 +1,7 @@
 // One sequence's share of a step. It mirrors `Segment` in lockstep/engine/plan.py.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 #include <utility>
@@ -20,6 +21,12 @@ struct StateUse {
   std::vector<std::pair<int, int>> snapshots = {};  // (position, slot), in (position, commit]
 };
 
+// The tokens of an image, row by row.
+struct Span {
+  int start, height, width;
+  int stop() const { return start + height * width; }
+};
+
 struct Segment {
   std::span<const int32_t> tokens;          // every token known so far
   std::vector<std::vector<int32_t>> pages;  // a table for each group of the KV cache
@@ -33,7 +40,28 @@ struct Segment {
   StateUse state = {};                   // for a model with recurrent layers
   int second_start = 0;                  // if the tokens are a pair of texts
   int adapter = 0;                       // its number in the program, if it has one
+  std::vector<Span> spans = {};          // of the whole sequence, in order
 
+  const Span* span_at(int position) const {
+    for (const Span& span : spans) {
+      if (span.start <= position && position < span.stop()) return &span;
+    }
+    return nullptr;
+  }
+  // Returns a token's time, row and column. An image moves all three on by its longer side.
+  std::array<int, 3> place_of(int position) const {
+    int time = position;
+    for (const Span& span : spans) {
+      const int index = position - span.start;
+      if (index < 0) break;
+      if (position < span.stop()) {
+        time -= index;
+        return {time, time + index / span.width, time + index % span.width};
+      }
+      time -= span.height * span.width - (span.height > span.width ? span.height : span.width);
+    }
+    return {time, time, time};
+  }
   bool picks(int position) const { return sampler && position >= stop - num_drafts; }
 };
 

@@ -28,7 +28,9 @@ void Step::write(std::vector<int32_t>& words) const {
     put_size(pairs.size());
     for (const auto& [first, second] : pairs) words.insert(words.end(), {first, second});
   };
-  for (const auto* list : {&tokens, &positions, &types, &adapters, &read_rows}) put_list(*list);
+  for (const auto* list : {&tokens, &positions, &types, &adapters, &read_rows, &image_rows}) {
+    put_list(*list);
+  }
   put_size(segments.size());
   for (const Segment& segment : segments) {
     for (const int word : {segment.start, segment.stop, segment.num_stored}) words.push_back(word);
@@ -37,6 +39,8 @@ void Step::write(std::vector<int32_t>& words) const {
     for (const auto& table : segment.pages) put_list(table);
     words.insert(words.end(), {segment.state.slot, segment.state.position, segment.state.commit});
     put_pairs(segment.state.snapshots);
+    put_size(segment.spans.size());
+    for (const Span& x : segment.spans) words.insert(words.end(), {x.start, x.height, x.width});
   }
   put_pairs(page_copies);
   put_pairs(state_copies);
@@ -56,7 +60,9 @@ void Step::read(std::span<const int32_t> words) {
       second = *next++;
     }
   };
-  for (auto* list : {&tokens, &positions, &types, &adapters, &read_rows}) take_list(*list);
+  for (auto* list : {&tokens, &positions, &types, &adapters, &read_rows, &image_rows}) {
+    take_list(*list);
+  }
   read_segments_.resize(*next++);
   for (Segment& segment : read_segments_) {
     for (int* word : {&segment.start, &segment.stop, &segment.num_stored}) *word = *next++;
@@ -66,6 +72,8 @@ void Step::read(std::span<const int32_t> words) {
     StateUse& state = segment.state;
     for (int* word : {&state.slot, &state.position, &state.commit}) *word = *next++;
     take_pairs(state.snapshots);
+    segment.spans.resize(*next++);
+    for (Span& span : segment.spans) span = {*next++, *next++, *next++};
   }
   take_pairs(page_copies);
   take_pairs(state_copies);

@@ -14,6 +14,7 @@ struct Step {
   std::vector<int32_t> types;              // likewise: 1 in the second text of a pair
   std::vector<int32_t> adapters;           // likewise: the adapter's number, or 0
   std::vector<int32_t> read_rows;          // those whose logits are wanted
+  std::vector<int32_t> image_rows;         // those that an image fills
   std::span<const Segment> segments;       // ops need only their memory and positions
   Copies page_copies, state_copies;
 

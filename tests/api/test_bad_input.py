@@ -176,7 +176,7 @@ def test_a_bad_sampling_option(llm, options, cause):
         (lambda llm: llm.chat([]), "at least one message"),
         (lambda llm: llm.chat("Hi"), "messages must be a list"),
         (lambda llm: llm.chat([{"content": "Hi"}]), "messages[0].role must be a string"),
-        (lambda llm: llm.chat([{"role": "user", "content": [{"type": "image"}]}]), "of type text"),
+        (lambda llm: llm.chat([{"role": "user", "content": [{"type": "audio"}]}]), "of type text"),
         (lambda llm: llm.beam_search("a", 0), "width must be"),
         (lambda llm: llm.beam_search("a", 2, max_tokens=0), "max_tokens must be"),
         (lambda llm: llm.beam_search("a", 2, length_penalty=math.inf), "length_penalty must be"),

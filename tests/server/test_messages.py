@@ -337,14 +337,14 @@ RESULT = {"type": "tool_result", "tool_use_id": "c"}
     ("body", "words"),
     [
         ({"messages": [user(IMAGE)]}, "only text (capability_rejected: image_block)"),
-        ({"messages": [user({"type": "document"})]}, "'document', and Lockstep supports only text"),
+        ({"messages": [user({"type": "document"})]}, "'document', and Lockstep reads no doc"),
         (
             {"messages": [*AFTER_CALL, user(RESULT | {"content": [IMAGE]})]},
             "messages[2].content[0].content[0] has the type 'image'",
         ),
         ({"system": "Be.", "messages": [user(RESULT)]}, "messages[0].content[0] is the result of"),
         ({"system": "Be.", "messages": []}, "at least one message"),
-        ({"messages": [user(CALL)]}, "content[0].type must be one of text, tool_result"),
+        ({"messages": [user(CALL)]}, "content[0].type must be one of text, image, tool_result"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role must be one of"),
         ({"messages": [{"role": "user"}]}, "must be a string or a list of blocks"),
         ({"system": [text(1)]}, "system[0].text must be a string"),

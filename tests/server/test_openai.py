@@ -312,7 +312,7 @@ def test_what_clients_ordinarily_send_is_taken(server, path, prompt, body):
         (CHAT, {"messages": []}, "at least one message"),
         (CHAT, {"messages": [{"role": "user\nx", "content": ""}]}, "messages[0].role must be"),
         (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content must be"),
-        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "type text"),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "type text"),
         (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "tool_calls[0].function"),
         (CHAT, {"messages": HELLO, "tools": [{}]}, "tools[0].function.name must be"),
         (CHAT, {"messages": HELLO, "top_logprobs": 2}, "top_logprobs needs logprobs"),

@@ -277,7 +277,7 @@ def save(variant, folder, changes=None, **save_options):
         model = transformers.AutoModelForCausalLM.from_config(config)
     randomize(model, config, dtype)
     model.save_pretrained(folder, **save_options)
-    _save_tokenizer(folder)
+    save_tokenizer(folder)
     return folder
 
 
@@ -318,7 +318,7 @@ def pack_experts(folder):
     return folder
 
 
-def _save_tokenizer(folder):
+def save_tokenizer(folder):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

@@ -35,6 +35,10 @@ def _extras(variant):
 
 
 def save(variant, folder):
+    return add_layer(variant, tiny.save(variant, folder))
+
+
+def add_layer(variant, folder):
     is_qwen, is_glm = variant.startswith("qwen"), variant.startswith("glm")
     start = "model.layers.2." if is_glm else "mtp."
 
@@ -56,7 +60,7 @@ def save(variant, folder):
             new["fc_embedding.weight"], new["fc_hidden.weight"] = new.pop("fc.weight").chunk(2, 1)
         tensors |= {start + name: x.clone().contiguous() for name, x in new.items()}
 
-    tiny.edit_weights(tiny.save(variant, folder), add)
+    tiny.edit_weights(folder, add)
     tiny.edit_json(folder / "config.json", num_nextn_predict_layers=1)
     return folder
 

@@ -198,7 +198,7 @@ class BaseLLM:
         asked = Conversation(messages, grammar=grammar_of(params), date=date_of(params), **offer)
         model, _, builder = self._version(params.lora)
         turn = Turn(builder, model, asked)
-        conventions = Conventions(grammar=turn.grammar)
+        conventions = Conventions(grammar=turn.grammar, tiles=turn.tiles)
         params = builder.with_defaults(params, turn.prompt, conventions)
         requests = builder.choices(turn.prompt, params, conventions)
         return [ChatChoiceReader(model, request, index, params, turn) for request in requests]

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from lockstep.api.images import CountMemory
 from lockstep.api.params import SamplingParams, grammar_of
 from lockstep.base.checks import Checker, shown
 from lockstep.base.errors import CacheTooSmallError, ContextError, RequestError
 from lockstep.engine.constraint import Constraint
-from lockstep.engine.request import BeamSettings, Request, Sampling
+from lockstep.engine.request import BeamSettings, Request, Sampling, Tile
 from lockstep.loading.generation_config import SAMPLER_DEFAULTS
 from lockstep.loading.model import Model
 from lockstep.text.grammars.compiler import GrammarCompiler
@@ -39,6 +40,7 @@ class Conventions:
     rival_may_be_finished: bool = False
     grammar: Grammar | None = None  # of the whole answer, in place of the one in the options
     lowers_max_tokens: bool = False  # one that does not fit stands for the rest of the context
+    tiles: tuple[Tile, ...] = ()  # of the prompt's images
 
 
 _USUAL = Conventions()
@@ -57,9 +59,14 @@ def _count(defaults: dict[str, Any], bound: str, prompt: list[int]) -> int | Non
 
 
 class RequestBuilder:
-    def __init__(self, model: Model, check_text: Callable[[str], None] | None = None) -> None:
-        """`check_text` may refuse a text before it is tokenised."""
-        self._check_text = check_text
+    def __init__(
+        self,
+        model: Model,
+        check_text: Callable[[str], None] | None = None,
+        count_memory: CountMemory = lambda *_: None,
+    ) -> None:
+        """`check_text` may refuse a text before it is tokenised, and `count_memory` images."""
+        self._check_text, self.count_memory = check_text, count_memory
         self._model = model
         self._ids = itertools.count()
         # An id that the model cannot give needs no ban.
@@ -189,6 +196,7 @@ class RequestBuilder:
                 constraint=constraint,
                 cache_limit=cache_limit,
                 adapter=self._model.adapter,
+                tiles=conventions.tiles,
             )
             for index in range(params.n)
         ]
@@ -205,6 +213,8 @@ class RequestBuilder:
         self._check_generates()
         if conventions.grammar or grammar_of(params):
             raise RequestError("beam search cannot follow a grammar")
+        if conventions.tiles:
+            raise RequestError("beam search takes no images")
         model = self._model
         width = _check.integer("width", width, 1, min(MAX_BEAM_WIDTH, model.vocab_size))
         limit = MAX_LENGTH_PENALTY

@@ -7,10 +7,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from lockstep.api.answers import ChoiceReader, Part, PartReader
+from lockstep.api.images import ChatPrompt
 from lockstep.api.params import SamplingParams, grammar_of
 from lockstep.api.requests import RequestBuilder
 from lockstep.api.results import Completion, ToolCall
-from lockstep.engine.request import Request, TokenScore, Update
+from lockstep.engine.request import Request, Tile, TokenScore, Update
 from lockstep.loading.model import Model
 from lockstep.text.answers.parsing import Parser, merge
 from lockstep.text.answers.tool_schemas import enforceable_grammar
@@ -49,12 +50,17 @@ class Turn:
         template = model.chat_template
         date = conversation.date or template.default_date
         conversation = replace(conversation, date=date)
-        ids, _, self._answers = template.prompt(conversation, builder.check_text_length)
+        self._written = ChatPrompt(model, conversation, builder.check_text_length)
+        self._answers, self._count_memory = self._written.answers, builder.count_memory
         # The answer reports the date if the prompt depends on it.
         self.date = date.isoformat()[:10] if template.reads_date else None
         self._model = model
         self._compiler, self._conversation = builder.grammars, conversation
-        self.prompt = builder.prompt_ids(ids)
+        self.prompt = builder.prompt_ids(self._written.ids)
+
+    @cached_property
+    def tiles(self) -> tuple[Tile, ...]:
+        return self._written.tiles(self._count_memory)
 
     @cached_property
     def grammar(self) -> Grammar | None:

@@ -51,6 +51,7 @@ def check_kv_dtype(graph: Graph, options: EngineOptions) -> None:
 def cache_layout(graph: Graph, options: EngineOptions, page_size: int) -> CacheLayout:
     """Returns the layout of a model's KV cache, with no pages yet."""
     layout = CacheLayout(page_size, 0, graph.windows, options.max_batch_tokens)
+    layout = layout._replace(max_span=graph.max_span)
     return layout._replace(short_context=graph.short_context, is_whole=graph.needs_whole_sequences)
 
 

@@ -147,6 +147,10 @@ class Tensors:
         for file in self._files:
             file.check_unchanged()
 
+    def check_same_bytes(self) -> None:
+        for file in self._files:
+            file.check_same_bytes()
+
     @property
     def block_types(self) -> set[str]:
         return {entry.dtype for entry in self._entries.values()} & BLOCKS.keys()
@@ -245,8 +249,11 @@ class Tensors:
             raise ModelError(
                 f"{found} is stored as {entry.dtype}; Lockstep reads {dtypes_in_words}"
             )
-        # GGUF drops axes of length 1, and cuts some vectors into rows.
-        if shape and shape != (math.prod(entry.shape),) and _long(shape) != _long(entry.shape):
+        # GGUF drops axes of length 1, and cuts some vectors into rows. A patch's kernel is a row.
+        stored = entry.shape
+        if len(stored) > 3 and len(shape or ()) == 2:
+            stored = stored[0], math.prod(stored[1:])
+        if shape and shape != (math.prod(stored),) and _long(shape) != _long(stored):
             raise ModelError(
                 f"{found} has shape {entry.shape}, but {self._settings_name} implies {shape}"
             )

@@ -69,6 +69,13 @@ class WeightFile:
                 forget()
                 raise self._changed()
 
+    def check_same_bytes(self) -> None:
+        """Before a late read. A file that was only renamed, linked or deleted is still good."""
+        if (stamp := self._current_stamp()) != self._stamp:
+            if self._hashed is None or self._checksum() != self._hashed[0]:
+                raise ModelError(f"{self.path} has changed since the model was loaded")
+            self._stamp = stamp
+
     @property
     def _times_show_every_write(self) -> bool:
         """Returns False on tmpfs and the like, where a write through a mapping may set no time."""

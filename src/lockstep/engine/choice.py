@@ -81,7 +81,7 @@ class Choice(Job):
                 span = self._scores_of_page(index)
                 if span.stop > len(self._prompt_scores):
                     self._prompt_scores[span] = hit.scores
-            if hits and len(self._prompt_scores) + 1 == sequence.num_stored:
+            if hits and len(self._prompt_scores) + 1 == sequence.num_stored and not sequence.spans:
                 self._share_start_of_page(sequence, hits[-1].key)
             # A token's score comes from the row before it.
             self.memory.commit(sequence, min(sequence.num_stored, len(self._prompt_scores)))
@@ -101,6 +101,7 @@ class Choice(Job):
         segment.sampling = self._sampling if stop == len(sequence.tokens) else None
         segment.follows_draft = self._follows_draft
         segment.is_long, segment.adapter = sequence.is_long, self.request.adapter
+        segment.spans = sequence.spans
         if (num_wanted := self._num_wanted_scores) and self.is_scoring:
             segment.scored = range(len(self._prompt_scores) + 1, min(stop, num_wanted) + 1)
             segment.num_score_alternatives = self._num_alternatives
@@ -142,7 +143,8 @@ class Choice(Job):
             num_missing = self._num_wanted_scores - len(self._prompt_scores)
             self._prompt_scores += results[:num_missing]
             picked = results[num_missing:]
-            self._cache_scores(sequence)
+            if not sequence.spans:  # the start of a scored page is found by its ids alone
+                self._cache_scores(sequence)
         if sequence.num_computed < len(tokens):
             return None
 

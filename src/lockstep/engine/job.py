@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from lockstep.engine.memory.checkpoints import Match
 from lockstep.engine.memory.manager import MemoryManager
 from lockstep.engine.memory.sequence import TokenSequence
-from lockstep.engine.plan import Segment
+from lockstep.engine.plan import Rows, Segment
 from lockstep.engine.request import Request, TokenScore, Update
 
 
@@ -16,6 +16,7 @@ class Job(ABC):
     __slots__ = (
         "__weakref__",
         "call_id",
+        "image_rows",
         "memory",
         "num_cached_tokens",
         "request",
@@ -28,7 +29,9 @@ class Job(ABC):
         self.request = request
         self.memory = memory
         tokens = [*request.prompt, *request.answered] if request.answered else request.prompt
-        self.sequences = [TokenSequence(tokens, memory.layout, request.page_salt, self.is_scoring)]
+        salt, tiles = request.page_salt, request.tiles
+        self.sequences = [TokenSequence(tokens, memory.layout, salt, self.is_scoring, tiles)]
+        self.image_rows: dict[int, Rows] = {}  # of the tiles still to compute, by their starts
         self.call_id = request.id  # the same for requests that came in one call
         self.width = request.beams.width if request.beams else 1
         self.started_at = 0.0
@@ -75,6 +78,16 @@ class Job(ABC):
         self.started_at = self.started_at or time.monotonic()
         if len(lead.tokens) == len(self.request.prompt):
             self.num_cached_tokens = lead.num_computed
+
+    def take_image_rows(self, start: int, stop: int) -> list[Rows]:
+        """Returns the tower's rows for those positions, and lets go of the tiles that they pass."""
+        taken = []
+        for first, rows in sorted(self.image_rows.items()):
+            if first < stop and start < first + len(rows):
+                taken.append(rows[max(0, start - first) : stop - first])
+            if first + len(rows) <= stop:
+                del self.image_rows[first]
+        return taken
 
     def num_pages_to_start(self) -> int:
         """Returns how many it needs with no cache hits."""

@@ -1,6 +1,7 @@
 """The contract between the scheduler and a back end."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -11,7 +12,9 @@ from numpy.typing import NDArray
 from lockstep.engine.adapter import Adapter
 from lockstep.engine.memory.layout import CacheLayout
 from lockstep.engine.memory.states import StateUse
-from lockstep.engine.request import Sampling, TokenScore
+from lockstep.engine.request import Sampling, Tile, TokenScore
+
+Rows = NDArray[np.float32]
 
 
 class Segment(msgspec.Struct, gc=False):  # several times as quick to make as a dataclass
@@ -34,6 +37,8 @@ class Segment(msgspec.Struct, gc=False):  # several times as quick to make as a 
     is_long: bool = False  # its rows and its pages use LongRoPE's long factors
     state: StateUse | None = None  # if the model has recurrent layers
     second_start: int = 0  # if the tokens are a pair of texts
+    spans: Sequence[tuple[int, int, int]] = ()  # of all its tiles: start, height and width
+    image_rows: Sequence[Rows] = ()  # the tower's, for those tokens from `start` to `stop`
     vector: bytes = b""  # set by the back end of a model that pools, if `stop` is the end
     adapter: Adapter | None = None
     failure: str | None = None  # set by a back end that can say why it gave a NaN
@@ -43,11 +48,21 @@ class Segment(msgspec.Struct, gc=False):  # several times as quick to make as a 
         return len(self.scored) if self.sampling is None else len(self.scored) + 1 + self.num_drafts
 
 
+@dataclass(eq=False)
+class Encoding:
+    """A tile on its way through the vision tower, which may take several plans."""
+
+    tile: Tile
+    seconds: float = 0.0  # that this plan may spend on it
+    rows: Rows | None = None  # set by the back end at the end
+
+
 @dataclass(frozen=True)
 class Plan:
     segments: list[Segment]
     page_copies: list[tuple[int, int]]  # (source, target), done in order before the segments
     state_copies: list[tuple[int, int]] = field(default_factory=list)  # likewise, of slots
+    encoding: Encoding | None = None  # in place of all that
 
     def take_copies(self, segments: list[Segment]) -> "Plan":
         """Returns a plan for rows that run before these, and so must make the copies instead."""

@@ -48,6 +48,20 @@ class BeamSettings:
     rival_may_be_finished: bool = False
 
 
+class Tile(msgspec.Struct, frozen=True):
+    """What a vision tower sees at once: an image, or a part of one."""
+
+    start: int  # of its tokens in the prompt, which go row by row
+    height: int  # in tokens
+    width: int
+    pixels: bytes  # in RGB
+    digest: bytes  # of its shape and its pixels
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.height * self.width
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     """One answer to one prompt. Several choices are several requests, which share their pages."""
@@ -70,6 +84,7 @@ class Request:
     cache_limit: str | None = None
     is_pooled: bool = False  # it asks for the prompt's vector, and for no tokens
     second_start: int = 0  # if that prompt is a pair of texts
+    tiles: tuple[Tile, ...] = ()  # of the prompt's images, in order; not with beams
     adapter: Adapter | None = None
 
     @property

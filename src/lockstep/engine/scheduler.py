@@ -8,6 +8,7 @@ from lockstep.engine.beams import BeamSearch
 from lockstep.engine.budget import StepBudget
 from lockstep.engine.choice import Choice
 from lockstep.engine.constrained import ConstrainedChoice
+from lockstep.engine.encoding import Encodings
 from lockstep.engine.job import Job
 from lockstep.engine.memory.manager import MemoryManager
 from lockstep.engine.memory.sequence import TokenSequence
@@ -26,6 +27,7 @@ class Scheduler:
         self.memory, self._on_end = memory, on_end
         self.running: dict[int, Job] = {}  # by request id, oldest first
         self.waiting = WaitingJobs()
+        self.encodings = Encodings(keeps=memory.has_prefix_cache)
         self.num_preemptions = self.num_drafted = self.num_accepted = 0
         self._budget = budget
         self._num_steps = 0
@@ -54,6 +56,7 @@ class Scheduler:
     def remove(self, request_id: int) -> None:
         """Does nothing if the request has ended."""
         self.waiting.remove(request_id)
+        self.encodings.drop(request_id)
         if job := self.running.pop(request_id, None):
             job.release()
             if self._on_end:
@@ -167,7 +170,11 @@ class Scheduler:
             else:
                 count = self._budget.take_for_prompt(start, num_wanted, job.is_scoring)
             if count > 0:
-                self._plan.segments.append(job.segment(sequence, start + count))
+                segment = job.segment(
+                    sequence, sequence.stop_near(start + count, self.memory.layout)
+                )
+                segment.image_rows = job.take_image_rows(segment.start, segment.stop)
+                self._plan.segments.append(segment)
                 self.owners.append((job, sequence))
 
     def _admit_waiting(self, prompts: list[Job]) -> None:
@@ -187,6 +194,11 @@ class Scheduler:
             num_pages = job.num_pages_to_start()
             if not self.memory.can_start(lead, match, num_pages, job.width, len(self.running)):
                 break
+            # A job that scores computes the row before its match again.
+            if not self.encodings.supply(
+                job, match.usable * self.memory.page_size - job.is_scoring
+            ):
+                continue
             admitted.append(job)
             self.running[job.request.id] = job
             job.start(match)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 from lockstep.graph.graph import Graph
-from lockstep.graph.ops import Gather, Op, RotateAndStore, Select
+from lockstep.graph.ops import Gather, ImageRows, Op, RotateAndStore, Select
 
 Shape = TypeVar("Shape", bound=Hashable)
 Buffer = TypeVar("Buffer")
@@ -13,7 +13,7 @@ Buffer = TypeVar("Buffer")
 
 def owner_of(op: Op) -> Op:
     """Returns the op whose buffer holds this one's result, since some ops work in place."""
-    return owner_of(op.x) if isinstance(op, Gather | RotateAndStore) else op
+    return owner_of(op.x) if isinstance(op, Gather | ImageRows | RotateAndStore) else op
 
 
 def assign_buffers(

@@ -21,6 +21,7 @@ from lockstep.graph.ops import (
     Select,
     Take,
 )
+from lockstep.graph.tower import Tower
 from lockstep.graph.weights import Matrix
 from lockstep.media.modalities import Layout
 
@@ -38,6 +39,7 @@ class Graph:
     layout: Layout | None = None  # if the family's ids are not text
     windows: tuple[int | None, ...] = (None,)  # of each KV cache group; see `memory.py`
     mtp: "Graph | None" = None  # a layer that guesses the token after the next
+    tower: Tower | None = None  # if it reads images
 
     @property
     def head(self) -> Head:
@@ -51,6 +53,13 @@ class Graph:
     @cached_property
     def is_causal(self) -> bool:
         return all(op.is_causal for op in self.all(Attend))
+
+    @property
+    def max_span(self) -> int:
+        """Returns the most tokens of an image, if those see each other and so need one step."""
+        if self.tower and any(op.sees_images for op in self.all(Attend)):
+            return self.tower.graph.max_context // self.tower.merge**2
+        return 0
 
     @property
     def needs_whole_sequences(self) -> bool:

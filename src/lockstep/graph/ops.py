@@ -24,6 +24,7 @@ class Rope:
     # Queries are scaled by `1 + query_growth * log(1 + position // growth_period)`.
     query_growth: float = 0.0
     growth_period: int = 1
+    axes: tuple[int, ...] = ()  # if any: whether time (0), row (1) or column (2) turns each pair
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,35 @@ class Hidden(Op):
     @property
     def width(self) -> int:
         return self.size
+
+
+class Input(Op):
+    """In a vision tower: the row that the host makes for each patch."""
+
+    size: int
+
+    @property
+    def width(self) -> int:
+        return self.size
+
+
+class Merge(Op):
+    """In a vision tower: makes one row of each square of patches, by laying theirs side by side."""
+
+    x: Op
+    side: int
+
+    @property
+    def width(self) -> int:
+        return self.x.width * self.side**2
+
+
+class ImageRows(Op):
+    """Puts one part of a tower's rows into those of images. Part 0 replaces, and the others add."""
+
+    x: Op
+    part: int
+    filler_id: int  # what any `Embed` looks up for those tokens
 
 
 class Linear(Op):
@@ -271,6 +301,14 @@ class Scale(Op):
     residual: Op | None = None  # fused
 
 
+class Combine(Op):
+    """Combines each row with a vector, which has one value for each column or one for all."""
+
+    x: Op
+    how: Literal["at_least", "at_most", "minus", "times"]
+    vector: Vector
+
+
 class Activate(Op):
     """Applies an activation. If gated, the first half is activated and multiplies the second."""
 
@@ -366,6 +404,7 @@ class Attend(Op):
     sinks: Vector | None = None  # one extra logit for each head, in the softmax's denominator
     selection: Index | None = None
     is_causal: bool = True  # or else a token sees the whole sequence
+    sees_images: bool = False  # a token of an image sees all of that image
 
     @property
     def memory(self) -> Paged:

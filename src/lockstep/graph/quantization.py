@@ -13,7 +13,7 @@ def choose_formats(graph: Graph, wanted: str) -> dict[Matrix, str]:
         for table in embed.matrices[1:]:
             del formats[table]
     # A lookup takes no time, so only q4 is worth its error. Further tables are too large to spare.
-    if wanted != "q4" and not graph.is_tied:
+    if wanted != "q4" and graph.tables and not graph.is_tied:
         del formats[graph.embedding]
     if wanted == "q4" and not graph.pool:  # the head's errors go straight into the logits
         formats[graph.head.matrix] = "q6"

@@ -27,6 +27,7 @@ _PARTS_IN_WORDS = {
     "chat_template": "the chat template",
     "config": "the config",
     "generation": "the generation defaults",
+    "images": "the image processor",
     "tokenizer": "the tokenizer",
     "tool_template": "the template for tools",
     "weights": "the weights",

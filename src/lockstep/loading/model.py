@@ -20,6 +20,7 @@ from lockstep.loading.blueprint import Blueprint, loading, read_blueprint
 from lockstep.loading.embedders import Embedder
 from lockstep.loading.fingerprints import settle_fingerprint, with_adapter
 from lockstep.loading.ranks import start_ranks
+from lockstep.loading.vision import Sight
 from lockstep.media.modalities import Modalities
 from lockstep.text.prompts.chat import ChatTemplate
 from lockstep.text.tokenizers.base import Tokenizer
@@ -46,6 +47,7 @@ class Model:
     # What new weights must match, and what they are loaded with.
     shapes: tuple[tuple[int, int], ...] = ()
     options: EngineOptions = field(default_factory=EngineOptions)
+    sight: Sight = field(default_factory=Sight)
     targets: Targets = field(default_factory=lambda: Targets({}))
     adapters: dict[str, Adapter] = field(default_factory=dict)  # by name; see `Versions`
     adapter: Adapter | None = None  # which all of its requests have
@@ -171,6 +173,7 @@ def build_model(blueprint: Blueprint, capacity: Capacity) -> Model:
         targets=Targets.of(graph),
         adapters=blueprint.adapters,
         options=replace(options, kv_cache_size=capacity.num_pages * capacity.page_bytes),
+        sight=source.sight,
     )
 
 

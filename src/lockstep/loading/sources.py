@@ -22,6 +22,7 @@ from lockstep.loading.embedders import Embedder, read_pooling
 from lockstep.loading.generation_config import find_eos_ids, read_sampling_defaults
 from lockstep.loading.gguf_generation import read_gguf_generation
 from lockstep.loading.text_source import TextSource, read_text_source
+from lockstep.loading.vision import Sight, read_vision
 from lockstep.media import layouts
 from lockstep.media.finding import GivenModalities, find_modalities
 from lockstep.media.modalities import Modalities
@@ -48,7 +49,7 @@ class Source(TextSource):
 
     def identity(self, graph: Graph) -> dict[str, Any]:
         """Returns the weights' part of the fingerprint. `graph` is for the chosen context."""
-        identity = {"weights": self.tensors.digest, "config": self.config}
+        identity = {"weights": self.tensors.digest, "config": self.config} | self.sight.identity
         # A short sequence gets LongRoPE's short factors, whether or not a long one would fit.
         if graph.short_context or set(graph.ropes) != set(self.graph.ropes):
             identity["rope"] = "short"
@@ -115,7 +116,10 @@ def _from_safetensors(
         files, options, tokenizer, modalities, graph.vocab_size, graph.max_context
     )
     tensors = read_safetensors(files, graph.renames, scheme, folders)
-    graph = as_stored(graph, config, tensors)
+    graph, sight = read_vision(
+        files, as_stored(graph, config, tensors), tokenizer, tensors, options
+    )
+    text = replace(text, sight=sight)
     values = config.values | ({"pooling": pooling} if embedder else {})
     return Source(
         **vars(text), graph=graph, tensors=tensors, config=values, is_gguf=False, embedder=embedder
@@ -148,6 +152,7 @@ def _from_gguf(
     eos_token_ids = find_eos_ids([generation], tokenizer, graph.vocab_size)
     defaults = read_sampling_defaults(generation, options, graph.max_context)
     text = TextSource(tokenizer, template, tool_template, eos_token_ids, defaults, modalities)
+    text = replace(text, sight=Sight(why_not="a GGUF file is read as a text model"))
     config = _reading_of(metadata, graph)
     return Source(**vars(text), graph=graph, tensors=gguf.tensors, config=config, is_gguf=True)
 

@@ -1,12 +1,13 @@
 """What a model's files give apart from its weights. A scripted model has only this."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from lockstep.base.errors import ModelError
 from lockstep.base.options import EngineOptions
 from lockstep.checkpoint.files import ModelFiles
 from lockstep.loading.generation_config import find_eos_ids, read_sampling_defaults
+from lockstep.loading.vision import Sight
 from lockstep.media import layouts
 from lockstep.media.modalities import Modalities
 from lockstep.media.tokenizers import text_only
@@ -23,6 +24,7 @@ class TextSource:
     eos_token_ids: tuple[int, ...]
     sampling_defaults: dict[str, Any]
     modalities: Modalities
+    sight: Sight = field(default_factory=Sight, kw_only=True)
 
     def fitted_to_modalities(self) -> Self:
         return replace(
@@ -39,6 +41,7 @@ class TextSource:
             options.date,
             is_given=options.chat_template is not None,
             tool_source=self.tool_template,
+            image_token=self.sight.tiling.tokens[0] if self.sight.tiling else "",
         )
         if options.chat_template is not None:
             try:

@@ -15,6 +15,7 @@ from lockstep.graph.graph import Graph
 from lockstep.models import families
 from lockstep.models.gguf.metadata import Metadata
 from lockstep.models.settings import check_common
+from lockstep.models.vision.common import Given, Vision
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Family:
     build: Callable[[Config], Graph]
     gguf: GgufMap | None = None
     reads_per_layer: bool = False  # whether it reads `per_layer_config`
+    vision: Callable[[Given], Vision] | None = None  # adds the tower, if it reads images
 
 
 # Where the versions of transformers save a text model beside one for images.
@@ -58,7 +60,8 @@ def text_model_of(
         text, types = config.section("text_config"), text_types
         types = types or (f"{config.text('model_type')}_text",)
         model_type = text.choice("model_type", types, types[0])
-        check_common(text, all_families()[model_type].reads_per_layer)
+        own = all_families().get(model_type)
+        check_common(text, own is not None and own.reads_per_layer)
         usual = text.flag("tie_word_embeddings", False) if is_tied is None else is_tied
         tied = config.flag("tie_word_embeddings", usual)
         graph = build(text.with_values(model_type=model_type, tie_word_embeddings=tied))

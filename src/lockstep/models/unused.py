@@ -17,8 +17,8 @@ _SPARE = re.compile(
     | [._](input_scale|input_global_scale|input_zero_point|activation_scale)$
     # what reads images or sound, or another model's output
     | \b(vision_tower|vision_model|visual|audio_tower|multi_modal_projector|mm_projector
-        |vision_adapter|vision_projection|embed_vision|embed_audio|vision_embedder
-        |crossattention|ln_cross_attn)\.
+        |modality_projection|vision_adapter|vision_projection|embed_vision|embed_audio
+        |vision_embedder|crossattention|ln_cross_attn)\.
     # heads for later tokens (MTP), and for training
     | \b(mtp|mtp_layers|medusa_head|v_head|value_head|multiple_choice_head)\.
     """,

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self, TypeVar
 
+from lockstep.api.images import ChatPrompt
 from lockstep.api.requests import RequestBuilder
 from lockstep.api.versions import Version, Versions
 from lockstep.base.errors import ContextError, OptionError
@@ -43,6 +44,12 @@ class _Shared:
         return UpdateBatcher()
 
 
+def _count_images(num_decoding_bytes: int, num_kept_bytes: int) -> None:
+    if share := current_share.get():
+        share.take(num_kept_bytes)
+        share.need_scratch(num_decoding_bytes)
+
+
 class Service:
     def __init__(self, model: Model, engine: EngineHandle, settings: ServerSettings) -> None:
         if (settings.max_input_tokens or 0) > model.max_context:
@@ -74,7 +81,7 @@ class Service:
 
     def _prepare(self, model: Model) -> RequestBuilder:
         model.chat_template.compile()
-        builder = RequestBuilder(model, self.check_text_length)
+        builder = RequestBuilder(model, self.check_text_length, _count_images)
         if not model.embedder:  # indexing it holds the GIL, and would stall requests
             builder.grammars.vocabulary()
         return builder
@@ -160,7 +167,7 @@ class Service:
 
     def prompt_of(self, conversation: Conversation) -> list[int]:
         """Returns the prompt's token ids, which need not fit the context."""
-        return self.model.chat_template.prompt(conversation, self.check_text_length).ids
+        return ChatPrompt(self.model, conversation, self.check_text_length).ids
 
     def check_input_length(self, prompt: Sequence[int]) -> None:
         if (limit := self.settings.max_input_tokens) is not None and len(prompt) > limit:

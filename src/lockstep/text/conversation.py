@@ -42,6 +42,7 @@ class Conversation:
     # The name and description of a JSON schema for the answer, which harmony shows to the model.
     format_name: str | None = None
     format_description: str | None = None
+    images: Sequence[str] = ()  # the tokens for each of the messages' marks; see prompts/images.py
 
     @property
     def uses_tools(self) -> bool:

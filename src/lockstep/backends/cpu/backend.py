@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any, NoReturn
 
@@ -14,6 +14,7 @@ from lockstep.backends.cpu.lowering import KERNELS, Lowering, cache_layers, stat
 from lockstep.backends.cpu.self_check import best_sound_isa
 from lockstep.backends.cpu.steps import Steps
 from lockstep.backends.cpu.team import Team
+from lockstep.backends.cpu.tower import CpuTower
 from lockstep.backends.cpu.weights import PackedWeights
 from lockstep.backends.loaded import (
     SPARE_STATES,
@@ -103,7 +104,7 @@ class CpuBackend:
         memory_share: MemoryShare,
         beside: "CpuBackend | None" = None,
     ) -> None:
-        self.graph, self.team = graph, team
+        self.graph, self.team, self._options = graph, team, options
         self.arithmetic = arithmetic_of(graph, options)
         self._memory_share: MemoryShare = beside._memory_share if beside else memory_share
         own = shard(graph, team.rank, team.size)
@@ -173,7 +174,21 @@ class CpuBackend:
         return self.team.why_lost
 
     def run(self, plan: Plan) -> list[TokenScore]:
+        if plan.encoding:
+            self._tower.advance(plan.encoding)
+            return []
         return self.team.lead(lambda: self.steps.run(plan, self._adapters.prepare(plan.segments)))
+
+    @cached_property
+    def _tower(self) -> CpuTower:
+        """Loads it for the first image, so that a model which gets only text never pays for it."""
+        tower, options = self.graph.tower, self._options
+        assert tower
+        tensors = self.weights.stored.tensors.view(tower.graph.renames)
+        if options.activations == "bf16":  # a tower may be stored in another type than the rest
+            options = replace(options, activations=None)
+            options = with_default_activations(options, tower.graph, tensors)
+        return CpuTower(tower, tensors, options, self.runtime)
 
     def follow(self) -> NoReturn:
         """Takes part in the first rank's steps, on each of the others."""

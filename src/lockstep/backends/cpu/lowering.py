@@ -58,7 +58,7 @@ class Lowering:
         if sizes and num_states:
             program.add_states(num_states, sum(sizes.values()))
         self._body, self.gives_vectors = graph.body, graph.pool is not None
-        self._handed_over = graph.last.x if self.gives_vectors else graph.head.hidden
+        self._handed_over = graph.last.hidden if isinstance(graph.last, ops.Head) else graph.last.x
         self._tables: list[NgramTable] = []
         for op in graph.ops:
             KERNELS[type(op)](self, op)
@@ -68,6 +68,8 @@ class Lowering:
         for index, table in enumerate(self._tables):
             rows = table.read((x.tokens, x.start, x.stop) for x in segments)
             self.program.set_input(index, rows.ravel())
+        if images := [rows for x in segments for rows in x.image_rows]:
+            self.program.set_image_rows(np.concatenate(images).ravel())
 
     def read_hidden(self) -> NDArray[np.float32]:
         """Returns a copy of the last step's hidden states, or of its pooled vectors."""
@@ -83,8 +85,18 @@ class Lowering:
         self._tables.append(self._stored.ngrams(op))
         self.program.add_input(self._buffers[op])
 
-    def hidden(self, op: ops.Hidden) -> None:
+    def input(self, op: ops.Hidden | ops.Input) -> None:
         self.program.add_input(self._buffers[op])
+
+    def image_rows(self, op: ops.ImageRows) -> None:
+        self.program.add_image_rows(self._buffers[op], op.part, op.filler_id)
+
+    def merge(self, op: ops.Merge) -> None:
+        self.program.add_merge(self._buffers[op.x], op.side, self._buffers[op])
+
+    def combine(self, op: ops.Combine) -> None:
+        how, values = _native.Combination[op.how], self._stored.vector(op.vector).tolist()
+        self.program.add_combination(self._buffers[op.x], how, values, self._buffers[op])
 
     def stored(self, op: ops.Stored) -> None:
         self._layers[op] = op.layer
@@ -145,7 +157,7 @@ class Lowering:
         if rope := op.rope:
             own = _native.Rope(rope.frequencies, rope.amplitude, rope.long_frequencies)
             own.query_growth, own.growth_period = rope.query_growth, rope.growth_period
-            own.delay = rope.delay
+            own.delay, own.axes = rope.delay, rope.axes
             layer.rope = own
         layer.gains, layer.epsilon = [self._stored.vector(x).tolist() for x in op.gains], op.epsilon
         self.program.add_rotary(self._buffers[op], layer, is_selected=op not in self._body)
@@ -157,6 +169,7 @@ class Lowering:
     def attend(self, op: ops.Attend) -> None:
         layer = _native.AttentionLayer(len(op.heads), self._layers[op.cache], op.scale)
         layer.first_column, layer.is_causal = op.columns.start, op.is_causal
+        layer.sees_spans = op.sees_images
         if op.memory.window:
             layer.window = op.memory.window
         if op.sinks:
@@ -221,7 +234,11 @@ class Lowering:
 KERNELS: dict[type[ops.Op], Callable[[Lowering, Any], None]] = {
     ops.Embed: Lowering.embed,
     ops.EmbedNgrams: Lowering.embed_ngrams,
-    ops.Hidden: Lowering.hidden,
+    ops.Hidden: Lowering.input,
+    ops.Input: Lowering.input,
+    ops.ImageRows: Lowering.image_rows,
+    ops.Merge: Lowering.merge,
+    ops.Combine: Lowering.combine,
     ops.Stored: Lowering.stored,
     ops.Norm: Lowering.norm,
     ops.Scale: Lowering.scale,

@@ -11,9 +11,8 @@ from lockstep.base import machine
 from lockstep.base.disk_cache import DiskCache
 from lockstep.base.options import EngineOptions
 from lockstep.checkpoint.tensors import Tensors
-from lockstep.engine.plan import Plan
+from lockstep.engine.plan import Plan, Rows
 from lockstep.engine.request import TokenScore
-from lockstep.engine.speculation.mtp import Rows
 from lockstep.graph.graph import Graph
 from lockstep.graph.memory import recurrent_layers
 

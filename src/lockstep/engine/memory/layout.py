@@ -16,6 +16,7 @@ class CacheLayout(NamedTuple):
     num_states: int = 0  # slots for recurrent layers, if there are any
     short_context: int = 0  # the most tokens that LongRoPE's short factors serve, if it has any
     is_whole: bool = False  # a sequence is computed in one step, and shares no pages
+    max_span: int = 0  # the most tokens of a tile, if it must be computed in one step
 
     def table_length(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)
@@ -24,7 +25,9 @@ class CacheLayout(NamedTuple):
         """Returns the most pages that a sequence holds in one group: its window, and a step."""
         if window is None or self.is_whole:
             return sys.maxsize
-        return self.table_length(window) + self.table_length(self.step_tokens) + 1
+        return (
+            self.table_length(window) + self.table_length(max(self.step_tokens, self.max_span)) + 1
+        )
 
     def first_needed(self, window: int | None, position: int) -> int:
         """Returns the first page that is needed to go on from `position`.

@@ -23,7 +23,7 @@ class MemoryManager:
         self.pool = PagePool(layout.num_pages)
         self.states = States(layout.num_states, layout.page_size) if layout.num_states else None
         self._page_copies: list[tuple[int, int]] = []
-        self._prefix_cache = prefix_cache and not layout.is_whole
+        self.has_prefix_cache = prefix_cache and not layout.is_whole
         self._max_held = [layout.max_held(window) for window in layout.windows]
         # What follows a page's key in each group. The first group's pages also keep the scores.
         self._tags = [b"", *(bytes([group]) for group in range(1, len(layout.windows)))]
@@ -47,7 +47,7 @@ class MemoryManager:
 
     def keys_of(self, sequence: TokenSequence) -> list[bytes]:
         """Returns the key of each full page, or none if the prefix cache is off."""
-        return sequence.page_keys(self.page_size) if self._prefix_cache else []
+        return sequence.page_keys(self.page_size) if self.has_prefix_cache else []
 
     def match(self, sequence: TokenSequence, latest: int | None = None) -> Match:
         """Finds the longest cached prefix. The row at `latest` must still be computed."""

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import sys
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from copy import copy
 from typing import Self
 
@@ -13,13 +13,21 @@ from numpy.typing import NDArray
 
 from lockstep.engine.memory.layout import CacheLayout
 from lockstep.engine.memory.states import SequenceState
+from lockstep.engine.request import Tile
 
 
 @functools.lru_cache(maxsize=1)  # the choices of one prompt ask one after the other
-def _chain_keys(parent: bytes, content: bytes, page_bytes: int) -> tuple[bytes, ...]:
-    keys = [parent]
-    for stop in range(page_bytes, len(content) + 1, page_bytes):
-        keys.append(hashlib.sha256(keys[-1] + content[stop - page_bytes : stop]).digest())
+def _chain_keys(
+    parent: bytes, content: bytes, page_bytes: int, tiles: tuple[tuple[int, bytes], ...]
+) -> tuple[bytes, ...]:
+    """`tiles` are places in `content`, each with a digest for the key of its page."""
+    keys, digests = [parent], dict[int, bytes]()
+    for place, digest in tiles:
+        page = place // page_bytes
+        digests[page] = digests.get(page, b"") + (place % page_bytes).to_bytes(4) + digest
+    for page, stop in enumerate(range(page_bytes, len(content) + 1, page_bytes)):
+        own = content[stop - page_bytes : stop] + digests.get(page, b"")
+        keys.append(hashlib.sha256(keys[-1] + own).digest())
     return tuple(keys[1:])
 
 
@@ -33,6 +41,7 @@ class TokenSequence:
     __slots__ = (
         "_keys",
         "_root",
+        "_tiles",
         "checkpoints",
         "first_held",
         "hidden",
@@ -44,14 +53,21 @@ class TokenSequence:
         "num_stored",
         "pages",
         "pinned",
+        "spans",
         "state",
         "tokens",
     )
 
     def __init__(
-        self, tokens: Iterable[int], layout: CacheLayout, salt: bytes = b"", is_scored: bool = False
+        self,
+        tokens: Iterable[int],
+        layout: CacheLayout,
+        salt: bytes = b"",
+        is_scored: bool = False,
+        tiles: Sequence[Tile] = (),
     ) -> None:
         self.tokens = array("i", tokens)
+        self._tiles, self.spans = tiles, tuple((x.start, x.height, x.width) for x in tiles)
         # A table for each group. Entries before its `first_held` are pages that a sliding window
         # has left: they keep the others in place, and may be another sequence's by now.
         self.pages: list[list[int]] = [[] for _ in layout.windows]
@@ -94,8 +110,19 @@ class TokenSequence:
         if stop - start >= page_size:
             parent = self._keys[-1] if self._keys else self._root
             content = self.tokens[start:stop].tobytes()
-            self._keys += _chain_keys(parent, content, page_size * self.tokens.itemsize)
+            size = self.tokens.itemsize
+            tiles = tuple(
+                ((x.start - start) * size, x.digest) for x in self._tiles if x.start >= start
+            )
+            self._keys += _chain_keys(parent, content, page_size * size, tiles)
         return self._keys
+
+    def stop_near(self, stop: int, layout: CacheLayout) -> int:
+        """Moves the end of a step out of a tile whose tokens see each other."""
+        for tile in self._tiles if layout.max_span else ():
+            if tile.start < stop < tile.stop:
+                return tile.start if tile.start > self.num_computed else tile.stop
+        return stop
 
     def extended(self, token_id: int) -> Self:
         """Returns a copy with one more token, which lists the same pages."""

@@ -9,16 +9,13 @@ from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lockstep.engine.memory.sequence import TokenSequence
 from lockstep.engine.memory.states import StateUse
-from lockstep.engine.plan import Plan, Segment
+from lockstep.engine.plan import Plan, Rows, Segment
 from lockstep.engine.request import TokenScore
 from lockstep.engine.speculation.lookup import LookupFirst
 from lockstep.engine.speculation.policy import Affords, Draft, Guess, Owners, Round
-
-Rows = NDArray[np.float32]
 
 
 class Predictor(Protocol):

@@ -11,6 +11,7 @@ from lockstep.models.gguf.metadata import Metadata
 from lockstep.models.gguf.names import SANDWICH_NAMES
 from lockstep.models.rope import read_global_and_local_rope
 from lockstep.models.settings import read_activation, read_windows
+from lockstep.models.vision.siglip import gemma3
 
 # The published configs leave out whatever has these values.
 _DEFAULTS = {"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216}
@@ -53,6 +54,6 @@ def _from_gguf(metadata: Metadata) -> dict[str, Any]:
 
 
 FAMILIES = [
-    Family("gemma3", text_model_of(gemma3_text, is_tied=True)),
+    Family("gemma3", text_model_of(gemma3_text, is_tied=True), vision=gemma3),
     Family("gemma3_text", gemma3_text, GgufMap("gemma3", _from_gguf, SANDWICH_NAMES)),
 ]

@@ -12,6 +12,7 @@ from lockstep.models.family import Family, GgufMap, text_model_of
 from lockstep.models.gemma4_blocks import Attention, embed_by_layer, with_gemma4_defaults
 from lockstep.models.gguf.gemma4 import GEMMA4_NAMES, gemma4_config
 from lockstep.models.settings import read_activation, read_experts
+from lockstep.models.vision.gemma4 import gemma4
 
 
 def gemma4_text(config: Config) -> Graph:
@@ -62,7 +63,7 @@ def _experts(x: Op, model: Decoder, config: Config, layer: str) -> Op:
 
 _GGUF = GgufMap("gemma4", gemma4_config, GEMMA4_NAMES)
 FAMILIES = [
-    Family("gemma4", text_model_of(gemma4_text, is_tied=True)),
+    Family("gemma4", text_model_of(gemma4_text, is_tied=True), vision=gemma4),
     Family("gemma4_unified", text_model_of(gemma4_text, is_tied=True)),
     Family("gemma4_text", gemma4_text, _GGUF, reads_per_layer=True),
     Family("gemma4_unified_text", gemma4_text, reads_per_layer=True),

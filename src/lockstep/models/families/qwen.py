@@ -6,9 +6,10 @@ from lockstep.checkpoint.config import Config
 from lockstep.graph.graph import Graph
 from lockstep.graph.ops import Op
 from lockstep.models.blocks import Decoder, router
-from lockstep.models.family import Family, GgufMap
+from lockstep.models.family import Family, GgufMap, text_model_of
 from lockstep.models.gguf.metadata import Metadata
 from lockstep.models.settings import read_experts, read_shared_window, read_windows
+from lockstep.models.vision.qwen import qwen_vision
 
 _DEFAULTS = {
     "qwen2": {},
@@ -58,6 +59,12 @@ def _read_windows(config: Config, is_shared: bool) -> list[int | None]:
     return read_windows(config, lambda index: index >= config.count("max_window_layers", 28))
 
 
+def _text_of_vl(config: Config) -> Graph:
+    """For text, the three positions of M-RoPE are equal, so it is plain RoPE."""
+    config = config.with_defaults(max_position_embeddings=128000, rope_theta=5e5)
+    return qwen(config.with_values(model_type="qwen3", use_sliding_window=False))
+
+
 def _moe_from_gguf(metadata: Metadata) -> dict[str, Any]:
     return metadata.config(has_experts=True) | {"norm_topk_prob": True}
 
@@ -65,5 +72,6 @@ def _moe_from_gguf(metadata: Metadata) -> dict[str, Any]:
 FAMILIES = [
     Family("qwen2", qwen, GgufMap("qwen2")),
     Family("qwen3", qwen, GgufMap("qwen3")),
+    Family("qwen3_vl", text_model_of(_text_of_vl, is_tied=False), vision=qwen_vision),
     Family("qwen3_moe", qwen, GgufMap("qwen3moe", _moe_from_gguf)),
 ]

@@ -11,6 +11,7 @@ from lockstep.models.gguf.delta_net import DELTA_NAMES, delta_config
 from lockstep.models.mtp import QWEN_MTP, mtp_layer
 from lockstep.models.rope import read_rope
 from lockstep.models.settings import read_layer_types
+from lockstep.models.vision.qwen import qwen_vision
 
 
 def qwen3_5_text(config: Config) -> Graph:
@@ -48,8 +49,8 @@ def qwen3_5_text(config: Config) -> Graph:
 
 
 FAMILIES = [
-    Family("qwen3_5", text_model_of(qwen3_5_text)),
-    Family("qwen3_5_moe", text_model_of(qwen3_5_text)),
+    Family("qwen3_5", text_model_of(qwen3_5_text), vision=qwen_vision),
+    Family("qwen3_5_moe", text_model_of(qwen3_5_text), vision=qwen_vision),
     Family("qwen3_5_text", qwen3_5_text, GgufMap("qwen35", delta_config, DELTA_NAMES)),
     Family("qwen3_5_moe_text", qwen3_5_text, GgufMap("qwen35moe", delta_config, DELTA_NAMES)),
     Family("qwen3_next", qwen3_5_text, GgufMap("qwen3next", delta_config, DELTA_NAMES)),

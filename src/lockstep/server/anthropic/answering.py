@@ -39,7 +39,9 @@ class MessageAnswer:
         params = sampling_params(service, body, max_tokens=body.max_tokens)
         turn = Turn(service.builder, service.model, conversation)
         salt = exchange.cache_salt(body.cache_salt)
-        conventions = Conventions(salt, grammar=turn.grammar, lowers_max_tokens=True)
+        conventions = Conventions(
+            salt, grammar=turn.grammar, lowers_max_tokens=True, tiles=turn.tiles
+        )
         (parts,) = choice_readers(exchange, [turn.prompt], params, conventions)
         self.readers: Sequence[Reader[TurnPart]] = [turn.reader(parts)]
         self.is_streamed = bool(body.stream)

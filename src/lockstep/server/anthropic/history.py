@@ -7,6 +7,7 @@ from typing import get_args
 
 from lockstep.base.checks import Checker, shown
 from lockstep.base.errors import RequestError
+from lockstep.loading.vision import Sight
 from lockstep.server.anthropic.schemas import Role
 from lockstep.server.bodies import Json, objects_in
 from lockstep.server.errors import invalid
@@ -17,17 +18,17 @@ INVALID_JSON = "invalid_json"
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 _BLOCK_TYPES = {
     "system": ("text",),
-    "user": ("text", "tool_result"),
+    "user": ("text", "image", "tool_result"),
     "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
 }
-_RESULT_TYPES = ("text", "tool_reference")
+_RESULT_TYPES = ("text", "image", "tool_reference")
 
 _Blocks = list[tuple[str, Json]]  # each with its name for errors
 
 _check = Checker(RequestError)
 
 
-def read_messages(system: object, given: object) -> list[Json]:
+def read_messages(system: object, given: object, sight: Sight) -> list[Json]:
     messages: list[Json] = []
     call_ids: set[str] = set()
     for name, message in objects_in("messages", given):
@@ -38,10 +39,10 @@ def read_messages(system: object, given: object) -> list[Json]:
             messages.append(_answer(blocks))
             call_ids.update(call["id"] for call in messages[-1]["tool_calls"])
             continue
-        results = [_result(*block, call_ids) for block in _of_type("tool_result", blocks)]
+        results = [_result(*block, call_ids, sight) for block in _of_type("tool_result", blocks)]
         messages += results
-        if (text := _text(blocks)) or (role == "user" and not results):
-            messages.append({"role": role, "content": text})
+        if (content := _parts(blocks, sight) or _text(blocks)) or (role == "user" and not results):
+            messages.append({"role": role, "content": content})
     if not messages:
         raise _check.refuse("messages", "a list of at least one message", given)
     blocks = _blocks("system", [] if system is None else system, _BLOCK_TYPES["system"])
@@ -57,12 +58,34 @@ def _blocks(name: str, content: object, types: tuple[str, ...]) -> _Blocks:
         raise _check.refuse(name, "a string or a list of blocks", content)
     blocks = list(objects_in(name, content))
     for place, block in blocks:
-        if (kind := block.get("type")) in ("image", "document"):
-            cause = f"{place} has the type {shown(kind)}, and Lockstep supports only text"
-            # With this tag, Claude Code drops the block and goes on. Without it, it is stuck.
-            raise invalid(f"{cause} (capability_rejected: {kind}_block)")
+        if (kind := block.get("type")) == "document":
+            raise _rejected(place, kind, "Lockstep reads no documents")
         _check.choice(f"{place}.type", kind, types)
     return blocks
+
+
+def _rejected(name: str, kind: str, why: str) -> Exception:
+    # With this tag, Claude Code drops the block and goes on. Without it, it is stuck.
+    return invalid(f"{name} has the type {kind!r}, and {why} (capability_rejected: {kind}_block)")
+
+
+def _parts(blocks: _Blocks, sight: Sight) -> list[Json]:
+    """Returns the content as chat's parts, or none unless it has an image."""
+    parts: list[Json] = []
+    for is_image, run in groupby(blocks, lambda block: block[1]["type"] == "image"):
+        if is_image:
+            parts += (_image(*block, sight) for block in run)
+        else:
+            parts.append({"type": "text", "text": _text(list(run))})
+    return parts if any(_of_type("image", blocks)) else []
+
+
+def _image(name: str, block: Json, sight: Sight) -> Json:
+    if sight.tiling is None:
+        raise _rejected(name, "image", sight.why_not)
+    if not isinstance(source := block.get("source"), dict) or source.get("type") != "base64":
+        raise _check.refuse(f"{name}.source", "in base64, since Lockstep fetches nothing", source)
+    return {"type": "image", "image": "data:;base64," + _string(f"{name}.source", source, "data")}
 
 
 def _answer(blocks: _Blocks) -> Json:
@@ -84,7 +107,7 @@ def _call(name: str, block: Json) -> Json:
     return {"id": _string(name, block, "id"), "function": function}
 
 
-def _result(name: str, block: Json, call_ids: set[str]) -> Json:
+def _result(name: str, block: Json, call_ids: set[str], sight: Sight) -> Json:
     if (id := _string(name, block, "tool_use_id")) not in call_ids:
         raise invalid(f"{name} is the result of {shown(id)}, which is no earlier tool_use")
     content, is_error = block.get("content"), block.get("is_error")
@@ -93,9 +116,12 @@ def _result(name: str, block: Json, call_ids: set[str]) -> Json:
     found = [_string(*x, "tool_name") for x in _of_type("tool_reference", blocks)]
     text = "\n".join(filter(None, [_text(blocks), *(f"You can now call {x}." for x in found)]))
     has_failed = is_error is not None and _check.flag(f"{name}.is_error", is_error)
-    if has_failed or block.get("status") == "failed":
-        text = f"Error: {text}"  # no chat template has a place for the flag
-    return {"role": "tool", "tool_call_id": id, "content": text}
+    # No chat template has a place for the flag.
+    opening = "Error: " if has_failed or block.get("status") == "failed" else ""
+    content = opening + text
+    if parts := _parts(blocks, sight):
+        content = [{"type": "text", "text": opening}, *parts]
+    return {"role": "tool", "tool_call_id": id, "content": content}
 
 
 def _text(blocks: _Blocks) -> str:

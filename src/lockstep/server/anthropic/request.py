@@ -43,7 +43,7 @@ def read_conversation(ticket: Ticket, values: Json) -> tuple[MessagesBody, Conve
     body = MessagesBody.read(values)
     pick_model(ticket, body.model)
     refuse_unsupported(values, _UNSUPPORTED)
-    messages = read_messages(body.system, body.messages)
+    messages = read_messages(body.system, body.messages, ticket.service.model.sight)
     choice = body.tool_choice or ToolChoiceOptions(type="auto")
     names = [_check.text("tool_choice.name", choice.name)] if choice.type == "tool" else None
     output = body.output_config or OutputOptions()

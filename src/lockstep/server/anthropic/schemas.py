@@ -19,6 +19,17 @@ class TextBlock(TypedDict):
     text: str
 
 
+class ImageSource(TypedDict):
+    type: Literal["base64"]
+    media_type: str
+    data: str
+
+
+class ImageBlock(TypedDict):
+    type: Literal["image"]
+    source: ImageSource
+
+
 class ThinkingBlock(TypedDict):
     type: Literal["thinking"]
     thinking: str
@@ -35,7 +46,7 @@ class ToolUseBlock(TypedDict):
 class ToolResultBlock(TypedDict):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: NotRequired[str | list[TextBlock]]
+    content: NotRequired[str | list[TextBlock | ImageBlock]]
     is_error: NotRequired[bool]
 
 
@@ -44,7 +55,7 @@ AnswerBlock = TextBlock | ThinkingBlock | ToolUseBlock
 
 class BlockMessage(TypedDict):
     role: Role
-    content: str | list[AnswerBlock | ToolResultBlock]
+    content: str | list[AnswerBlock | ImageBlock | ToolResultBlock]
 
 
 class ClientTool(TypedDict):

@@ -47,7 +47,9 @@ class ChatCompletionAnswer(Answer[TurnPart]):
         check_counts(service.settings, 1, params.n)
         turn = Turn(service.builder, service.model, conversation)
         exchange.reported_date = turn.date
-        conventions = Conventions(exchange.cache_salt(body.cache_salt), grammar=turn.grammar)
+        conventions = Conventions(
+            exchange.cache_salt(body.cache_salt), grammar=turn.grammar, tiles=turn.tiles
+        )
         readers = choice_readers(exchange, [turn.prompt], params, conventions)
         super().__init__(exchange, body, [turn.reader(reader) for reader in readers])
         self._body = body

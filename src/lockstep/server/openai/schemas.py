@@ -75,6 +75,16 @@ class TextPart(TypedDict):
     text: str
 
 
+class ImageUrl(TypedDict):
+    url: str
+    detail: NotRequired[str]
+
+
+class ImagePart(TypedDict):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+
 class CalledFunction(TypedDict):
     name: str
     arguments: str
@@ -94,7 +104,7 @@ class ToolCall(TypedDict):
 
 class ChatMessage(TypedDict):
     role: Role
-    content: NotRequired[str | list[TextPart] | None]
+    content: NotRequired[str | list[TextPart | ImagePart] | None]
     refusal: NotRequired[str | None]
     reasoning_content: NotRequired[str | None]
     tool_calls: NotRequired[list[ToolCall] | None]

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from lockstep.api.answers import BeamReader, PartReader
@@ -56,7 +56,7 @@ def read_request(ticket: Ticket, data: bytes | bytearray) -> list[AnyReader]:
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
         conversation = Conversation(_as_json(prompt), date=date_of(params))
         turn = Turn(service.builder, service.model, conversation)
-        ticket.reported_date = turn.date
+        ticket.reported_date, conventions = turn.date, replace(conventions, tiles=turn.tiles)
     ids = service.builder.prompt_ids(prompt) if turn is None else turn.prompt
 
     if width is not None:

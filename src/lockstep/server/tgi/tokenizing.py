@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from starlette.responses import Response
 
+from lockstep.api.images import ChatPrompt
 from lockstep.base.errors import ContextError, RequestError
 from lockstep.server.bodies import Json
 from lockstep.server.errors import ApiError
@@ -30,16 +31,15 @@ async def chat_tokenize(exchange: Exchange) -> Response:
 
     def respond() -> Response:
         _, conversation = read_conversation(exchange, values)
-        template = service.model.chat_template
         try:
             # Counting a conversation that is too long is one use of this route.
-            ids, text, _ = template.prompt(conversation, service.check_text_length)
+            prompt = ChatPrompt(service.model, conversation, service.check_text_length)
         except ContextError:
             raise
         except RequestError as error:
             raise ApiError(422, "template_error", f"Template error: {error}") from None
-        spans = _spans(service, text, ids)
-        return exchange.respond({"tokenize_response": spans, "templated_text": text})
+        spans = _spans(service, prompt.text, prompt.ids)
+        return exchange.respond({"tokenize_response": spans, "templated_text": prompt.text})
 
     return await exchange.offload(respond)
 

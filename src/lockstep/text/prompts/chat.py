@@ -29,7 +29,7 @@ from lockstep.text.answers.tagged import (
 )
 from lockstep.text.answers.tagged_parser import TaggedFormat
 from lockstep.text.conversation import Conversation, Ending, Message
-from lockstep.text.prompts import clock, fitting, harmony
+from lockstep.text.prompts import clock, fitting, harmony, images
 from lockstep.text.prompts.guards import THINKING_TAGS, Guard, find_tags
 from lockstep.text.prompts.messages import all_text, checked, map_strings
 from lockstep.text.prompts.tool_support import Json, ToolSupport, find_tool_support, has_own_format
@@ -50,6 +50,7 @@ class Prompt(NamedTuple):
     ids: list[int]
     text: str  # here, a special token and a message's look-alike read the same
     answers: AnswerFormat
+    images: Sequence[int] = ()  # their numbers, in the order of the prompt
 
 
 class _Input(NamedTuple):
@@ -71,13 +72,18 @@ class ChatTemplate:
         *,
         is_given: bool = False,
         tool_source: str | None = None,
+        image_token: str = "",
     ) -> None:
         """Takes the template, and for some models a second one for requests with tools.
 
         A harmony model's own template only imitates the format, so it is used only if `is_given`.
         """
-        self._for_tools = ChatTemplate(tool_source, tokenizer, date) if tool_source else None
-        self.source = source
+        self._for_tools = (
+            ChatTemplate(tool_source, tokenizer, date, image_token=image_token)
+            if tool_source
+            else None
+        )
+        self.source, self._image_token = source, image_token
         self._tokenizer = tokenizer
         self._date = date
         self._writes_harmony = harmony.is_harmony(tokenizer) and not is_given
@@ -158,6 +164,7 @@ class ChatTemplate:
         check_length(texts := all_text(given))
         guard = Guard([*self._tokenizer.special_ids, *self._tags], texts + (self.source or ""))
         guarded = self._fit(self._protect(given, guard), conversation.ending, uses_tools, support)
+        order, guarded = images.marks_in(guarded), images.write_out(guarded, conversation.images)
         check_length(text := guard.restore(guarded))
 
         special_tokens = self._special_pattern.findall(guarded)
@@ -165,13 +172,14 @@ class ChatTemplate:
         is_ordinary = is_ordinary and not self._tokenizer.holds_special_token(texts)
         if is_ordinary and text != guarded:  # no special token is spelt, so render unguarded
             plain = self._fit(given, conversation.ending, uses_tools, support)
+            plain = images.write_out(plain, conversation.images)
             is_ordinary = self._special_pattern.findall(plain) == special_tokens
             text = plain if is_ordinary else text
         if is_ordinary:
             ids = self._tokenizer.encode(text, add_special_tokens=False)
         else:
             ids = self._tokenizer.encode_around_special_tokens(guarded, guard.restore, self._tags)
-        return Prompt(ids, text, self._answers(conversation, support, guarded, ids))
+        return Prompt(ids, text, self._answers(conversation, support, guarded, ids), order)
 
     def _input(self, conversation: Conversation, support: ToolSupport | None) -> _Input:
         messages = fitting.template_messages(conversation.messages, support)
@@ -276,10 +284,14 @@ class ChatTemplate:
     def _run(self, given: _Input, add_generation_prompt: bool) -> str:
         template = self._compiled
         values = {**self._tokenizer.named_tokens, "documents": None} | self._clock() | given.values
+        messages = given.messages
+        marks = images.marks_in("".join(message["content"] or "" for message in messages))
+        if marks or self._needs_parts:
+            messages = [images.as_parts(message, self._needs_parts) for message in messages]
         try:
-            return template.render(
+            text = template.render(
                 values,
-                messages=given.messages,
+                messages=messages,
                 tools=given.tools or self._no_tools,
                 add_generation_prompt=add_generation_prompt,
             )
@@ -289,6 +301,11 @@ class ChatTemplate:
             raise _RefusalError(
                 f"the chat template refused the messages: {one_line(error)}"
             ) from None
+        if (marked := images.with_marks(text, self._image_token, marks) if marks else text) is None:
+            raise _RefusalError(
+                f"the chat template does not write {self._image_token} for each image"
+            )
+        return marked
 
     def _probe(self, messages: list[Json], tools: list[Json]) -> str | None:
         """Renders sample messages, or returns None if the template refuses them.
@@ -317,16 +334,26 @@ class ChatTemplate:
     @cached_property
     def _no_tools(self) -> list[Json] | None:
         """Returns what stands for no tools: None, or [] if the template always loops over them."""
-        values = {**self._tokenizer.named_tokens, "messages": [{"role": "user", "content": "Hi"}]}
-        for tools in (None, list[Json]()):
-            try:
-                self._compiled.render(values | self._clock(), tools=tools)
-            except RequestError:  # an overrun
-                raise
-            except Exception:
-                continue
-            return tools
-        return None
+        return [] if self._lone("Hi", None) is None and self._lone("Hi", []) is not None else None
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Returns whether it prints only lists of parts, as some templates for images do."""
+        if "image" not in (self.source or "") or _SAMPLE in (self._lone(_SAMPLE, []) or ""):
+            return False
+        return _SAMPLE in (self._lone([{"type": "text", "text": _SAMPLE}], []) or "")
+
+    def _lone(self, content: object, tools: list[Json] | None) -> str | None:
+        """Renders one message of a user's as it is given, or returns None if that fails."""
+        values = {**self._tokenizer.named_tokens, **self._clock()}
+        try:
+            return self._compiled.render(
+                values, messages=[{"role": "user", "content": content}], tools=tools
+            )
+        except RequestError:  # an overrun
+            raise
+        except Exception:
+            return None
 
     @cached_property
     def _prints_question(self) -> bool | None:

@@ -158,5 +158,5 @@ def _text_of(name: str, content: object) -> str:
         return _check.text(name, content)
     for part in content:
         if not isinstance(part, Mapping) or part.get("type") not in ("text", "refusal"):
-            raise _check.refuse(f"each part of {name}", "of type text", part)
+            raise _check.refuse(f"each part of {name}", "of type text or image_url", part)
     return "".join(_check.text(f"the text in {name}", part.get(part["type"])) for part in content)

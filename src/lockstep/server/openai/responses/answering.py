@@ -59,7 +59,7 @@ class ResponseAnswer:
             )
         turn = Turn(service.builder, service.model, request.conversation())
         salt = exchange.cache_salt(body.cache_salt)
-        conventions = Conventions(cache_salt=salt, grammar=turn.grammar)
+        conventions = Conventions(cache_salt=salt, grammar=turn.grammar, tiles=turn.tiles)
         with _renaming_max_tokens():
             (parts,) = choice_readers(exchange, [turn.prompt], params, conventions)
         self.reader = TokenwiseReader(turn.reader(parts))

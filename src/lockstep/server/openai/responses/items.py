@@ -142,8 +142,12 @@ def _read_parts(name: str, parts: object, kind: str) -> list[Json]:
         own_name = f"{name}[{index}]"
         if not isinstance(part, dict):
             raise _check.refuse(own_name, "an object", part)
-        if (given := part.get("type")) not in (kind, *_TEXT_PARTS):
-            message = f"{own_name} has the type {shown(given)}, and Lockstep supports only text"
+        if (given := part.get("type")) == "input_image" and kind == "input_text":
+            url = _check.text(f"{own_name}.image_url", part.get("image_url"))
+            checked.append({"type": given, "image_url": url, "detail": "auto"})
+            continue
+        if given not in (kind, *_TEXT_PARTS):
+            message = f"{own_name} has the type {shown(given)}, which Lockstep does not take there"
             raise invalid(message, own_name)
         key = "refusal" if given == "refusal" else "text"
         checked.append({"type": kind, "text": _check.text(f"{own_name}.{key}", part.get(key))})
@@ -165,10 +169,16 @@ def _continues(before: Json, item: Json) -> bool:
 def _as_message(group: list[Json]) -> Json:
     first = group[0]
     if "output" in first:
-        return {"role": "tool", "tool_call_id": first["call_id"], "content": _text(first["output"])}
+        return {
+            "role": "tool",
+            "tool_call_id": first["call_id"],
+            "content": _content(first["output"]),
+        }
+    if not _is_from_assistant(first):
+        return {"role": first["role"], "content": _content(first["content"])}
     said = [_text(item["content"]) for item in group if item["type"] == "message"]
     thoughts = [_text(x["content"] or x["summary"]) for x in group if x["type"] == "reasoning"]
-    message = {"role": first.get("role", "assistant"), "content": "\n".join(said)}
+    message: Json = {"role": "assistant", "content": "\n".join(said)}
     if reasoning := "\n".join(filter(None, thoughts)):
         message["reasoning_content"] = reasoning
     if calls := [_as_call(item) for item in group if item["type"] in CALL_TEXT]:
@@ -185,6 +195,13 @@ def _as_call(item: Json) -> Json:
     else:
         own = {"type": "function", "function": {"name": name, "arguments": item["arguments"]}}
     return {"id": item["call_id"], **own}
+
+
+def _content(parts: str | list[Json]) -> str | list[Json]:
+    """Returns text, or chat's parts if there is an image."""
+    if isinstance(parts, str) or all("text" in part for part in parts):
+        return _text(parts)
+    return [part | {"type": "text" if "text" in part else "image_url"} for part in parts]
 
 
 def _text(parts: str | Iterable[Mapping[str, str]]) -> str:

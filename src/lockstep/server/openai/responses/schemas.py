@@ -24,6 +24,12 @@ Includable = Literal[
 ]
 
 
+class ItemImage(TypedDict):
+    type: Literal["input_image"]
+    image_url: str
+    detail: NotRequired[str]
+
+
 class ItemText(TypedDict):
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text"]
     text: str
@@ -37,7 +43,7 @@ class Item(TypedDict):
 class MessageItem(Item):
     type: NotRequired[Literal["message"]]
     role: Role
-    content: str | list[ItemText]
+    content: str | list[ItemText | ItemImage]
     phase: NotRequired[Phase]
 
 
@@ -66,7 +72,7 @@ class CustomCallItem(CallItem):
 class CallOutputItem(Item):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
-    output: str | list[ItemText]
+    output: str | list[ItemText | ItemImage]
 
 
 class ItemReference(TypedDict):

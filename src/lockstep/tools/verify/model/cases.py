@@ -1,8 +1,12 @@
 """The requests that every axis answers. They follow from what the fingerprint covers, alone."""
 
 import itertools
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from lockstep.api.images import cut, tile_of
 from lockstep.api.params import SamplingParams
 from lockstep.api.requests import RequestBuilder
 from lockstep.base.errors import OptionError, RequestError
@@ -41,6 +45,7 @@ class CaseWriter:
                 f"verify needs a context of {needed} tokens, and this one is {model.max_context}"
             )
         self._builder, self._embedder = RequestBuilder(model), model.embedder
+        self._model = model
         try:
             self._ids = model.tokenizer.encode(PROSE)
         except RequestError:  # the model has no tokenizer
@@ -73,6 +78,25 @@ class CaseWriter:
             self._builder.beam_search(self._prompt(190, 7), 2, 1.0, beams),
             self._request(self._prompt(200, 1), typical_p=0.8, frequency_penalty=1, seed=6),
         ]
+
+    def with_images(self) -> list[Request]:
+        """Returns two that differ only in their pixels, if the model takes those.
+
+        Each has one tile, which starts in the middle of a page. More would only take longer.
+        """
+        if not (tiling := self._model.sight.tiling):
+            return []
+        token_id, requests = self._model.tokenizer.special_ids[tiling.tokens[1]], []
+        rows, columns, colours = np.indices((47, 61, 3))
+        for shade in (0, 100):
+            pixels = (rows * columns + 40 * colours * (rows // 8) + shade).astype(np.uint8)
+            tile = tile_of(cut(tiling, pixels)[-1], tiling.unit, start=5)
+            prompt = self._prompt(210, tile.start + 20)
+            prompt[tile.start : tile.start] = [token_id] * (tile.stop - tile.start)
+            if len(prompt) + ANSWER_TOKENS > self._model.max_context:
+                raise OptionError(f"verify needs a context of {len(prompt) + ANSWER_TOKENS} tokens")
+            requests.append(replace(self._request(prompt, temperature=1, seed=7), tiles=(tile,)))
+        return requests
 
     def _prompt(self, start: int, count: int) -> list[int]:
         return list(itertools.islice(itertools.cycle(self._ids), start, start + count))

@@ -69,4 +69,10 @@ def _within(cases: Sequence[Request], num_tokens: int) -> list[Request]:
 
 
 def _trial(subject: Subject, requests: Sequence[Request], evidence: str, is_new: bool) -> Trial:
+    backend, tower = subject.backend, subject.graph.tower
+    if tower and isinstance(backend, CpuBackend):
+        patches = sum(x.stop - x.start for case in subject.image_cases for x in case.tiles)
+        multiplies = patches * tower.merge**2 * sum(x.num_weights for x in tower.graph.matrices)
+        if backend.isa != "scalar" or multiplies <= _SCALAR_MULTIPLIES:
+            requests, evidence = [*requests, *subject.image_cases], f"{evidence}, with an image"
     return Trial(subject.pairs(subject.rig().together(requests)), evidence, is_new)

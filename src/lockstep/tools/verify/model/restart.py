@@ -22,7 +22,7 @@ _LONG_ANSWER_TOKENS = 600
 
 def restart(subject: Subject) -> Trial:
     subject.unload()
-    cases = subject.cases[:-1]
+    cases = [*subject.image_cases, *subject.cases[:-1]]
     with _worker(subject) as (engine, process):
         results = _answer(engine, cases, process)
     pairs = subject.pairs(results)

@@ -54,6 +54,8 @@ class _Watched:
         self.steps: list[Step] = []
 
     def run(self, plan: Plan) -> list[TokenScore]:
+        if plan.encoding:
+            return self._backend.run(plan)
         segments = plan.segments
         num_decoding = sum(0 < s.start == len(s.tokens) - 1 for s in segments)
         cuts = [s.stop for s in segments if s.stop < len(s.tokens)]

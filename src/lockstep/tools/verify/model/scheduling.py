@@ -64,6 +64,17 @@ def cache_hits(subject: Subject) -> Trial:
     return Trial(subject.pairs(results), evidence, any(counts))
 
 
+def images(subject: Subject) -> Trial:
+    """Another image fills the cache first, under the very same ids."""
+    rig, cases = Rig(subject.backend, _CHUNK_TOKENS, prefix_cache=True), subject.cases
+    results = rig.together([*subject.image_neighbours, cases.short_sampled])
+    results += rig.together([cases.greedy, *subject.image_cases, cases.sampled], stagger=1)
+    results += rig.together(subject.image_cases)
+    count = results[-1][1].num_cached_tokens
+    evidence = f"in steps of {_CHUNK_TOKENS}, after another image, and with {count} cached tokens"
+    return Trial(subject.pairs(results), evidence, count > 0)
+
+
 def eviction(subject: Subject) -> Trial:
     """Two pairs take turns in a cache that is too small for both."""
     cases, backend = subject.cases, subject.backend

@@ -32,15 +32,20 @@ class Subject:
         turns = itertools.cycle([*self.model.adapters.values(), None])
         self.cases = cases.Cases(*(replace(x, adapter=next(turns)) for x in writer.cases()))
         self.neighbours = [replace(x, adapter=next(turns)) for x in writer.neighbours()]
-        rig = self.rig()
-        results = rig.one_by_one(self.cases)
+        first = next(iter(self.model.adapters.values()), None)
+        with_images, rig = [replace(x, adapter=first) for x in writer.with_images()], self.rig()
+        self.image_cases, self.image_neighbours = with_images[:1], with_images[1:]
+        results = rig.one_by_one([*self.cases, *self.image_cases])
         self.alone = {request.id: own.tokens for request, own in results}
         self._vectors = {request.id: own.vector for request, own in results}
         self.cuts_alone = {cut for step in rig.steps for cut in step.cuts}
 
     @property
     def digest(self) -> str:
-        answers = [self._answer(request, self.alone[request.id]) for request in self.cases]
+        return self.digest_of(self.cases)
+
+    def digest_of(self, requests: Sequence[Request]) -> str:
+        answers = [self._answer(request, self.alone[request.id]) for request in requests]
         contents: object = [[(token.id, token.bits) for token in x.tokens] for x in answers]
         if self.model.embedder:
             contents = [vector.hex() for vector in self._vectors.values()]

@@ -21,6 +21,8 @@ class ModelVerification:
         digests = (adapter.digest for adapter in subject.model.adapters.values())
         fingerprint = reduce(with_adapter, digests, subject.model.fingerprint)
         self.identity = {"fingerprint": fingerprint, "digest": subject.digest}
+        if subject.image_cases:  # apart, since a GPU or a GGUF file has only the first
+            self.identity["image_digest"] = subject.digest_of(subject.image_cases)
         self.axes = _axes_of(subject)
 
     def rows(self) -> Iterator[Row]:
@@ -55,6 +57,7 @@ def _axes_of(subject: Subject) -> dict[str, Axis]:
         "eviction": scheduling.eviction,
         "preemption": scheduling.preemption,
         **({"adapters": adapters.adapters} if subject.model.adapters else {}),
+        **({"images": scheduling.images} if subject.image_cases else {}),
         "prompt lookup": speculation.prompt_lookup,
         "draft model": speculation.draft_model,
         "threads": threads,

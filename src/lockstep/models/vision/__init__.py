@@ -1,0 +1,1 @@
+"""The vision towers, and how a text model takes their rows."""
