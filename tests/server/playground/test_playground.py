@@ -16,6 +16,7 @@ from support.batches import CHAT, COMPLETIONS
 from support.formats import chat_in, save_tokenizer, says
 from support.playground import tamper
 from support.serving import eventually, serve, serve_script
+from support.tiny_vision import data_url, draw, saved
 
 HTML = "<img src=x onerror=\"document.title=1\"><script>alert(1)</script> &amp; </div><b>'b'</b>"
 KEY = "s3cret&key"
@@ -318,3 +319,25 @@ def test_only_the_pages_own_files_are_open(locked):
     assert locked.get("/ui/server").status_code == 401
     key = {"authorization": f"Bearer {KEY}"}
     assert locked.get("/ui/other.js", headers=key).status_code == 404
+
+
+def test_an_image_is_attached_removed_sent_and_kept_for_the_next_turn(visit, tiny_vlm):
+    files = [saved(draw(seed=seed)) for seed in (0, 1)]
+    with serve(tiny_vlm("qwen3-vl")) as server:
+        ui = visit(server.url)
+        with ui.page.expect_file_chooser() as chooser:
+            ui.button("Image").click()
+        chooser.value.set_files(
+            [{"name": "a.png", "mimeType": "image/png", "buffer": x} for x in files]
+        )
+        ui.button("Remove this image").click()
+        ui.fill(max_tokens=3, seed=1)
+        (question,) = ui.ask("What is it?")["messages"]
+        assert question["content"] == [
+            {"type": "image_url", "image_url": {"url": data_url(files[0])}},
+            {"type": "text", "text": "What is it?"},
+        ]
+        expect(ui.answer.locator("img")).to_have_js_property("naturalWidth", 83)
+        expect(ui.page.locator("#images")).to_be_hidden()
+        first, _, last = ui.ask("And?")["messages"]
+        assert (first, last["content"]) == (question, "And?")

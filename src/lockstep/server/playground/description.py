@@ -19,6 +19,7 @@ async def describe(request: Request) -> Response:
         "name": settings.served_model_name,
         "fingerprint": model.fingerprint,
         "canChat": model.chat_template.source is not None or is_harmony(model.tokenizer),
+        "takesImages": model.sight.tiling is not None,
         "context": model.max_context,
         "maxPromptTokens": max_input_tokens(service, model.max_context),
         "maxChoices": settings.max_n,

@@ -3,6 +3,7 @@
 import { Alignment, areSame } from "./alignment.js";
 import { generate } from "./api.js";
 import { byId, counted, element } from "./dom.js";
+import { shown } from "./images.js";
 import { tokensOf } from "./inspector.js";
 import { shadeOf } from "./probability.js";
 import { repeat } from "./repeat.js";
@@ -24,7 +25,7 @@ export class Answer {
 
   constructor({ messages, prompt }, { onRepeat, onSeed }) {
     if (messages) {
-      this.#part(".question").append(messages.at(-1).content);
+      this.#part(".question").append(...shown(messages.at(-1).content));
     } else {
       this.#part(".question").remove();
       this.#boxes.content.append(element("span", "prompt", prompt));

@@ -1,8 +1,9 @@
 // The page: shows the current mode, and takes what is typed and pressed to it.
 
 import { useKey } from "./api.js";
-import { byId } from "./dom.js";
+import { byId, element } from "./dom.js";
 import { goTo, place } from "./follow.js";
+import { readImage, thumbnail } from "./images.js";
 import { watchTokens } from "./inspector.js";
 import { keep, kept } from "./kept.js";
 import { Mode } from "./mode.js";
@@ -25,6 +26,8 @@ function show() {
   // Setting them anew would end an input method's composition, and have the error read out again.
   if (draft.value !== mode.draft) draft.value = mode.draft;
   if (error.textContent !== mode.error) error.textContent = mode.error;
+  byId("attach").disabled = !isChat;
+  byId("images").replaceChildren(...mode.images.map(removable));
 
   // Stop never takes Send's place or hands it the focus, so a second press cannot undo the first.
   send.textContent = isChat ? "Send" : "Continue";
@@ -32,6 +35,28 @@ function show() {
   if (!isRunning && document.activeElement === stop) byId("scroller").focus();
   stop.hidden = !isRunning;
   document.body.classList.toggle("running", isRunning);
+}
+
+function removable(url, index) {
+  const button = element("button", "quiet", thumbnail(url));
+  button.ariaLabel = button.title = "Remove this image";
+  button.onclick = () => {
+    chat.images.splice(index, 1);
+    show();
+    draft.focus();
+  };
+  return button;
+}
+
+async function attach(files) {
+  try {
+    const urls = await Promise.all(files.map(readImage));
+    chat.images.push(...urls);
+    show();
+    draft.focus();
+  } catch (failure) {
+    chat.report(failure);
+  }
 }
 
 function switchTo(other) {
@@ -63,6 +88,18 @@ draft.onkeydown = (event) => {
   if (event.key !== "Enter" || isComposing || isNewLine) return;
   event.preventDefault();
   if (!event.repeat) byId("composer").requestSubmit();
+};
+
+draft.onpaste = (event) => {
+  const files = [...event.clipboardData.files].filter(({ type }) => type.startsWith("image/"));
+  if (files.length > 0 && mode.isChat && !byId("attach").hidden) attach(files);
+};
+
+byId("attach").onclick = () => byId("files").click();
+
+byId("files").onchange = ({ target }) => {
+  attach([...target.files]);
+  target.value = ""; // so that the same file can be chosen again
 };
 
 stop.onclick = () => mode.stop();

@@ -2,6 +2,7 @@
 
 import { Answer } from "./answer.js";
 import { byId } from "./dom.js";
+import { contentOf } from "./images.js";
 import { keep, kept } from "./kept.js";
 import { explain } from "./refusals.js";
 import { fitRequest } from "./server.js";
@@ -9,6 +10,7 @@ import { systemMessages, useSeed } from "./settings.js";
 
 export class Mode {
   error = "";
+  images = []; // of the next message
   place = Infinity; // how far it was scrolled when it was last shown
   #answers = [];
   #draft;
@@ -36,15 +38,16 @@ export class Mode {
   }
 
   send() {
-    const [text, earlier] = [this.draft, this.#answers];
+    const [text, images, earlier] = [this.draft, this.images, this.#answers];
+    const question = { role: "user", content: contentOf(images, text) };
     const input = this.isChat
-      ? { messages: [...systemMessages(), ...earlier.flatMap((turn) => turn.messages), { role: "user", content: text }] }
+      ? { messages: [...systemMessages(), ...earlier.flatMap((turn) => turn.messages), question] }
       : { prompt: text };
     this.#run(input, async (signal) => {
-      if (!text) throw new Error(this.isChat ? "Write a message first." : "Write the start of a text first.");
+      if (!text && !images.length) throw new Error(this.isChat ? "Write a message first." : "Write the start of a text first.");
       const answer = new Answer(input, { onRepeat: (...how) => this.#runAgain(...how), onSeed: useSeed });
       byId(this.name).append(answer.element);
-      if (this.isChat) this.draft = "";
+      if (this.isChat) [this.draft, this.images] = ["", []];
       byId("progress").textContent = "Answering.";
       try {
         const fitted = await fitRequest(input, signal);
@@ -56,6 +59,7 @@ export class Mode {
         } else if (answer.element.isConnected) {
           answer.element.remove();
           if (this.isChat) this.draft = [text, this.draft].filter(Boolean).join("\n");
+          this.images = [...images, ...this.images];
         }
       }
     });
@@ -67,7 +71,7 @@ export class Mode {
 
   clear() {
     this.stop();
-    this.#answers = [];
+    [this.#answers, this.images] = [[], []];
     byId(this.name).replaceChildren();
     this.error = "";
     this.#onChange();

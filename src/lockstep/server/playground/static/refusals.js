@@ -8,7 +8,8 @@ export function tooLong({ messages }, figures = "") {
   if (!messages) return `The text is too long for this server${figures}. Shorten it.`;
   const hasTurns = messages.some(({ role }) => role === "assistant");
   const hasSystem = messages[0].role === "system";
-  const ways = `Shorten the message${hasSystem ? " or the system prompt" : ""}${hasTurns ? ", or press Clear to start anew" : ""}`;
+  const hasImages = Array.isArray(messages.at(-1).content);
+  const ways = `${hasImages ? "Send smaller images, or shorten" : "Shorten"} the message${hasSystem ? " or the system prompt" : ""}${hasTurns ? ", or press Clear to start anew" : ""}`;
   return `The conversation is too long for this server${figures}. ${ways}.`;
 }
 

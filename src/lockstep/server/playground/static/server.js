@@ -13,6 +13,7 @@ export async function connect(signal) {
   byId("model").textContent = server.name;
   byId("fingerprint").textContent = server.fingerprint;
   byId("no-template").hidden = server.canChat;
+  byId("attach").hidden = !server.takesImages;
   useRanges(server.ranges);
 
   const batchSize = Math.min(BATCH_SIZE, server.maxChoices);
