@@ -86,6 +86,17 @@ class LlamaCpp:
             draft.rename(file)
         return file
 
+    def projector(self, model: str, kind: str) -> Path:
+        """Returns the file of the model's vision tower, for `--mmproj`."""
+        folder = open_model(model, None, DiskCache()).require("config.json").parent
+        file = self._tree / "build" / f"mmproj-{Path(model).name}-{kind}.gguf"
+        if not file.exists():
+            draft = file.with_suffix(".part")
+            options = "--mmproj", "--outtype", kind, "--outfile", draft
+            run(sys.executable, self._tree / "convert_hf_to_gguf.py", folder, *options)
+            draft.rename(file)
+        return file
+
     def settings_for(self, load: Load) -> list[Settings]:
         if load.num_prompt_tokens > _LONG_PROMPT:
             return [*SETTINGS, (*SETTINGS[0], *_SMALL_CACHE)]
@@ -102,10 +113,12 @@ class LlamaCpp:
         cells = [line for line in output.splitlines() if line.startswith("|")][-1].split("|")
         return Speeds(float(cells[6]), float(cells[8]))
 
-    def server_command(self, num_slots: int, settings: Settings) -> list[object]:
+    def server_command(
+        self, num_slots: int, settings: Settings, context: int = 256
+    ) -> list[object]:
         return [
             *(self._programs / "llama-server", "-m", self.file, "-t", self._num_threads),
-            *("-np", num_slots, "-c", 256 * num_slots, *settings),
+            *("-np", num_slots, "-c", context * num_slots, *settings),
         ]
 
     def logits(self, token_ids: list[int], count: int, kv_dtype: str) -> NDArray[np.float32]:
