@@ -21,7 +21,7 @@ from statistics import median
 
 import interfaces
 import replay
-from cases import Case, Inputs
+from cases import Ask, Case, Inputs
 from dialects import CHAT, DIALECTS, serving
 from interfaces import Interface
 from starting import print_start_ups
@@ -32,20 +32,23 @@ from lockstep.tools.batch.answering import open_answerer
 from lockstep.tools.batch.job import Job
 
 TARGET = 1.15
+# The cache is filled first, as a server's soon is, since its first use of memory is slow.
+OPTIONS = {"quantize": "q8", "kv_cache_size": "160MiB"}
+FILLING_WORDS = 8000
 
 
 @contextlib.contextmanager
 def open_interfaces(model: str, folder: Path) -> Iterator[list[Interface]]:
     with contextlib.ExitStack() as stack:
-        here, harness_model = replay.Recorder(), LockstepLM(model, quantize="q8")
+        here, harness_model = replay.Recorder(), LockstepLM(model, **OPTIONS)
         llm = stack.enter_context(harness_model._llm)
 
         in_server = replay.InWorker(folder / "server")
-        serve = "serve", model, "--quantize", "q8", "--stream-bind", "tcp://127.0.0.1:0"
+        serve = ["serve", model, *interfaces.as_flags(OPTIONS), "--stream-bind=tcp://127.0.0.1:0"]
         server = stack.enter_context(serving(folder / "server.log", replay.__file__, *serve))
         client = stack.enter_context(Client(server.stream))
 
-        job = Job.parse(model, {"quantize": "q8"}, None)
+        job = Job.parse(model, OPTIONS, None)
         in_batch = replay.InWorker(folder / "batch")
         batch = partial(interfaces.batch, stack.enter_context(open_answerer(job)), folder)
         logger = Interface("Batch", CHAT.features, batch, in_batch.replay)
@@ -67,6 +70,13 @@ def open_interfaces(model: str, folder: Path) -> Iterator[list[Interface]]:
             Interface("Eval", "history prompt_logprobs stop", evaluate, here.replay),
             Interface("Audit", CHAT.features, audit, in_audit.replay),
         ]
+
+
+def fill_caches(every: list[Interface], inputs: Inputs) -> None:
+    for interface in {x.replay: x for x in every}.values():
+        for _ in range(FILLING_WORDS // 400):
+            interface.prepare([Ask(inputs.words(400), max_tokens=1)])()
+        interface.replay(False)
 
 
 def time_once(interface: Interface, case: Case) -> tuple[float, float]:
@@ -103,7 +113,7 @@ def _cell(rounds: list[tuple[float, float]]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seed", type=int, default=0, help="of the inputs")
     parser.add_argument("--rows", default="", help="a pattern, which may match 'Start-up'")
     parser.add_argument("--columns", default="", help="a pattern")
@@ -113,10 +123,11 @@ def main() -> None:
     sys.stdin = Path(os.devnull).open()  # noqa: SIM115 - or `generate` would wait for a pipe
     with tempfile.TemporaryDirectory() as name:
         if re.search(arguments.rows, "Start-up"):
-            print_start_ups(arguments.model, Path(name), inputs, arguments.rounds)
+            print_start_ups(arguments.model, Path(name), inputs)
             print()
         if cases:
             with open_interfaces(arguments.model, Path(name)) as every:
+                fill_caches(every, inputs)
                 columns = [x for x in every if re.search(arguments.columns, x.name)]
                 print_features(columns, cases, arguments.rounds)
 

@@ -77,6 +77,7 @@ class Inputs:
             return Case(label, lambda: Ask(opening + self._question(), **features), count)
 
         yield case(f"Answer of {size} token{'s' if size > 1 else ''}", max_tokens=size)
+        yield case(f"Answer of {8 * size} tokens", max_tokens=8 * size)
         yield case(f"Answer of {2 * size} tokens", AT_ONCE, max_tokens=2 * size)
         yield case(f"Tokenising {200 * size:,} words", opening=self.words(200 * size) + ". ")
         history = [

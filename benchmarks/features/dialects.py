@@ -118,7 +118,8 @@ class Server:
         connections = self._connections[: len(asks)]
         for connection in connections:  # the server may have closed one that was idle
             connection.close()
-            connection.connect()
+            connection.request("GET", "/health")
+            connection.getresponse().read()
 
         def call() -> None:
             for connection, body in zip(connections, bodies, strict=True):

@@ -1,4 +1,4 @@
-"""The ways in, other than HTTP. Each has its model loaded already, since start-up is timed apart."""
+"""The ways in, other than HTTP. Each has its model loaded, since start-up is timed apart."""
 
 import contextlib
 import io
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import typer
-from cases import Ask
+from cases import Ask, Json
 from dialects import CHAT, Dialect, given
 from lm_eval.api.instance import Instance
 
@@ -80,8 +80,7 @@ def generate(llm: LLM, asks: list[Ask]) -> Call:
     flags = given(ask, "max_tokens temperature n logprobs prompt_logprobs")
     if len(asks) > 1:
         flags["n"] = len(asks)
-    words = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
-    words += [f"--stop={stop}" for stop in ask.stop or ()]
+    words = [*as_flags(flags), *(f"--stop={stop}" for stop in ask.stop or ())]
     words += ["--json"] if flags.keys() - {"max_tokens", "temperature"} else []
     return _command("lockstep.cli.generate.open_llm", llm, "generate", "model", ask.text, *words)
 
@@ -111,13 +110,17 @@ def write_requests(folder: Path, asks: list[Ask], dialect: Dialect) -> tuple[str
     return str(source), str(target)
 
 
+def as_flags(options: Json) -> list[str]:
+    return [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+
+
 def _files(folder: Path) -> tuple[Path, Path]:
     return folder / "in.jsonl", folder / "out.jsonl"
 
 
 def _command(opener: str, opened: object, *words: str) -> Call:
     """Runs a command from its flags to its output, but hands it what it would load."""
-    loaded = mock.patch(opener, lambda *_: contextlib.nullcontext(opened))
+    loaded = mock.patch(opener, return_value=contextlib.nullcontext(opened))
 
     def call() -> None:
         output = io.StringIO()

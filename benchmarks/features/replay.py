@@ -57,7 +57,7 @@ class Recorder:
 
 
 def _bare(segment: Segment, tokens: Sequence[int], pages: list[list[int]]) -> Segment:
-    """The same rows, with no masks or alternatives. It writes to no page, as others own them now."""
+    """The same rows, with no masks or alternatives. It writes no page, as others own them now."""
     sampling = segment.sampling and Sampling(temperature=segment.sampling.temperature)
     return Segment(
         tokens,

@@ -12,6 +12,8 @@ from cases import Ask, Inputs
 from dialects import CHAT, COMPLETIONS, serving
 from interfaces import write_requests
 
+NUM_ROUNDS = 3
+
 _PYTHON = """
 import json, sys
 from lockstep import LLM, SamplingParams
@@ -95,7 +97,7 @@ def _seconds(*words: str) -> float:
     return time.perf_counter() - started
 
 
-def print_start_ups(model: str, folder: Path, inputs: Inputs, num_rounds: int) -> None:
+def print_start_ups(model: str, folder: Path, inputs: Inputs) -> None:
     own = StartUps(model, folder)
     columns: dict[str, Callable[[Ask, bool], float | None]] = {
         "Engine's load": own.engine,
@@ -115,6 +117,6 @@ def print_start_ups(model: str, folder: Path, inputs: Inputs, num_rounds: int) -
     for label, row in rows.items():
         cells = []
         for name, measure in columns.items():
-            times = [measure(*row) for _ in range(1 if name == "Eval" else num_rounds)]
+            times = [measure(*row) for _ in range(1 if name == "Eval" else NUM_ROUNDS)]
             cells.append("" if None in times else f"{median(times):.2f}")
         print(f"| {label} | {' | '.join(cells)} |", flush=True)
