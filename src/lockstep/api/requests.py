@@ -183,6 +183,7 @@ class RequestBuilder:
         if asked is None and self._model.max_context < self._model.full_context:
             cache_limit = self._model.cache_limit
         constraint = self._constraint(conventions.grammar or grammar_of(params), params, sampling)
+        stop_endings = bytes({stop.encode()[-1] for stop in params.stop})
         return [
             Request(
                 next(self._ids),
@@ -191,6 +192,7 @@ class RequestBuilder:
                 replace(sampling, choice_index=index),
                 params.prompt_logprobs,
                 stop_pairs=conventions.stop_pairs,
+                stop_endings=stop_endings,
                 turn_end_ids=self._model.eos_token_ids,
                 cache_salt=conventions.cache_salt,
                 constraint=constraint,

@@ -73,6 +73,7 @@ class Request:
     num_prompt_alternatives: int | None = None  # None: the prompt is not scored
     beams: BeamSettings | None = None  # of `sampling`, beams use the stop ids and barred pairs
     stop_pairs: tuple[tuple[int, int], ...] = ()  # (a, b): b ends the answer if it follows a
+    stop_endings: bytes = b""  # each stop string's last byte; a token with one is reported at once
     turn_end_ids: Collection[int] = ()  # a later prompt is likely to part from this one after one
     cache_salt: bytes = b""  # only requests with the same one share cached pages
     constraint: Constraint | None = None  # not with beams

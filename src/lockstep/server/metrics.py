@@ -39,9 +39,9 @@ class _Histogram(Collector):
         self._name, self._text, self._bounds = name, text, [*bounds, math.inf]
         self._counts, self._sum = [0] * len(self._bounds), 0.0
 
-    def observe(self, value: float) -> None:
-        self._counts[bisect_left(self._bounds, value)] += 1
-        self._sum += value
+    def observe(self, value: float, count: int = 1) -> None:
+        self._counts[bisect_left(self._bounds, value)] += count
+        self._sum += value * count
 
     def collect(self) -> Iterator[Metric]:
         buckets = zip(map(floatToGoString, self._bounds), accumulate(self._counts), strict=True)

@@ -147,9 +147,7 @@ class Run(Generic[Piece]):
             is_joined = self._service.batcher.is_crowded
             for some in [timed] if is_joined else ([step] for step in timed):
                 for when, updates in some:
-                    for update in updates:
-                        if self._call.awaits(update.request_id):
-                            self._measure(update, when)
+                    self._measure([x for x in updates if self._call.awaits(x.request_id)], when)
                 pieces += self._call.read(_joined(some) if is_joined else some[0][1])
             # Tokens are counted from the pieces, since updates may run past a stop string.
             self._count_tokens(sum(len(part.tokens) for part in parts_in(pieces)))
@@ -167,21 +165,27 @@ class Run(Generic[Piece]):
         if self._is_over or self._unsent:
             self._has_output.set()
 
-    def _measure(self, update: Update, now: float) -> None:
-        metrics = self._service.metrics
-        self.finished_at = now
-        if update.error is not None:
-            return
-        if (last := self._last_token_at.get(update.request_id)) is not None:
-            metrics.time_between_tokens.observe(now - last)
-        else:
-            self.started_at = min(self.started_at or now, update.started_at)
-            metrics.time_to_first_token.observe(now - self._arrived_at)
-            metrics.num_prompt_tokens += len(self._requests[update.request_id].prompt)
-            metrics.num_cached_tokens += update.num_cached_tokens
-        self._last_token_at[update.request_id] = now
-        for beam in update.hypotheses:
-            self._count_tokens(len(beam.tokens))
+    def _measure(self, updates: list[Update], now: float) -> None:
+        """Steps that a worker reported together share the time since its last report."""
+        metrics, last_token_at = self._service.metrics, self._last_token_at
+        gaps: dict[int, int] = {}  # their number for each request
+        for update in updates:
+            self.finished_at, id = now, update.request_id
+            if update.error is not None:
+                continue
+            if id in last_token_at:
+                gaps[id] = gaps.get(id, 0) + 1
+            else:
+                last_token_at[id] = now
+                self.started_at = min(self.started_at or now, update.started_at)
+                metrics.time_to_first_token.observe(now - self._arrived_at)
+                metrics.num_prompt_tokens += len(self._requests[id].prompt)
+                metrics.num_cached_tokens += update.num_cached_tokens
+            for beam in update.hypotheses:
+                self._count_tokens(len(beam.tokens))
+        for id, count in gaps.items():
+            metrics.time_between_tokens.observe((now - last_token_at[id]) / count, count)
+            last_token_at[id] = now
 
     def _count_tokens(self, count: int) -> None:
         self.num_tokens += count

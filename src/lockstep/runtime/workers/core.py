@@ -37,6 +37,10 @@ class EngineCore:
     def is_compiling(self) -> bool:
         return bool(self._compiling)
 
+    def running(self, request_id: int) -> Request | None:
+        job = self._engine.scheduler.running.get(request_id)
+        return job.request if job else None
+
     def prepare_for_grammars(self) -> None:
         """Indexes the vocabulary now, so that the first grammar does not hold up the steps."""
         self._grammars.vocabulary()

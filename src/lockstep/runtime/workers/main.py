@@ -19,8 +19,10 @@ from lockstep.loading.model import Capacity, build_model, load_backend
 from lockstep.loading.starting import describe_backend, make_engine
 from lockstep.runtime.workers.core import EngineCore
 from lockstep.runtime.workers.messages import Command, LoadFailure, Ready
+from lockstep.runtime.workers.pacing import Pacer
 from lockstep.runtime.workers.sockets import is_ready_for, listen_at
 from lockstep.text.grammars.compiler import GrammarCompiler
+from lockstep.text.tokenizers.base import Tokenizer
 
 _NUM_COMPILERS = 4
 _IDLE_MILLISECONDS = 500  # between two checks that the other ranks are alive
@@ -34,7 +36,7 @@ def main(listener: int) -> NoReturn:
     socket = listen_at(listener)
     recipe = socket.recv_string()
     try:
-        core, ready, why_lost = _load(recipe)
+        core, ready, why_lost, tokenizer = _load(recipe)
     except LockstepError as error:
         socket.send(msgspec.msgpack.encode(LoadFailure.of(error)))
         socket.poll()  # the server ends this process once it has read that
@@ -44,10 +46,11 @@ def main(listener: int) -> NoReturn:
     socket.send(msgspec.msgpack.encode(ready))
     if not socket.poll(_RESUMING_MILLISECONDS):  # resumed answers come first
         core.prepare_for_grammars()
-    _serve(socket, core, why_lost)
+    pacer = Pacer(core, tokenizer.cached_token_bytes, lambda: is_ready_for(socket, zmq.POLLIN))
+    _serve(socket, core, pacer, why_lost)
 
 
-def _load(recipe: str) -> tuple[EngineCore, Ready, Callable[[], str | None]]:
+def _load(recipe: str) -> tuple[EngineCore, Ready, Callable[[], str | None], Tokenizer]:
     blueprint = follow_recipe(recipe)
     options, helpers = blueprint.options, ThreadPoolExecutor(_NUM_COMPILERS)
     grammars = GrammarCompiler(blueprint.source.tokenizer, blueprint.graph.vocab_size)
@@ -57,11 +60,11 @@ def _load(recipe: str) -> tuple[EngineCore, Ready, Callable[[], str | None]]:
     engine = make_engine(backend, options, load_drafter(model, backend, options))
     core = EngineCore(engine, model.modalities, grammars, helpers)
     ready = Ready(capacity, describe_backend(backend, options))
-    return core, ready, lambda: backend.why_lost
+    return core, ready, lambda: backend.why_lost, model.tokenizer
 
 
 def _serve(
-    socket: "zmq.Socket[bytes]", core: EngineCore, why_lost: Callable[[], str | None]
+    socket: "zmq.Socket[bytes]", core: EngineCore, pacer: Pacer, why_lost: Callable[[], str | None]
 ) -> NoReturn:
     decoder = msgspec.msgpack.Decoder(list[Command])
     encoder = msgspec.msgpack.Encoder()
@@ -71,7 +74,7 @@ def _serve(
             while is_ready_for(socket, zmq.POLLIN):
                 for command in decoder.decode(socket.recv()):
                     core.apply(command)
-            socket.send(encoder.encode(core.step()))  # waits while the server is behind
+            socket.send(encoder.encode(pacer.steps()))  # waits while the server is behind
         elif why := why_lost():
             raise BackendLostError(why)
 

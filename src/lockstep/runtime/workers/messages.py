@@ -107,7 +107,7 @@ class LoadFailure(msgspec.Struct, tag=True):
 
 
 class Report(Frame):
-    """A worker's output and load, which it sends after every step."""
+    """A worker's output and load, which it sends after a step or a few quick ones."""
 
     load: Load = Load()
     # For each request that has its first entry here: how long ago it left the queue.
