@@ -1,7 +1,7 @@
 """The engine inside a worker: it applies commands between steps, and reports each step."""
 
 import time
-from concurrent.futures import Executor, Future
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 
 from lockstep.base.errors import LockstepError
 from lockstep.engine.adapter import Adapter
@@ -36,6 +36,10 @@ class EngineCore:
     @property
     def is_compiling(self) -> bool:
         return bool(self._compiling)
+
+    def await_grammar(self, seconds: float) -> None:
+        """Waits that long at most for one of the grammars that are being compiled."""
+        wait(self._compiling, seconds, FIRST_COMPLETED)
 
     def running(self, request_id: int) -> Request | None:
         job = self._engine.scheduler.running.get(request_id)

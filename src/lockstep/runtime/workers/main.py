@@ -26,7 +26,7 @@ from lockstep.text.tokenizers.base import Tokenizer
 
 _NUM_COMPILERS = 4
 _IDLE_MILLISECONDS = 500  # between two checks that the other ranks are alive
-_COMPILING_MILLISECONDS = 1
+_COMPILING_SECONDS = 0.001  # between two checks for commands
 _RESUMING_MILLISECONDS = 50
 # Python's default of 5 ms would be added to a step while a grammar is compiled.
 _SWITCH_SECONDS = 0.0005
@@ -69,7 +69,9 @@ def _serve(
     decoder = msgspec.msgpack.Decoder(list[Command])
     encoder = msgspec.msgpack.Encoder()
     while True:
-        timeout = _COMPILING_MILLISECONDS if core.is_compiling else _IDLE_MILLISECONDS
+        if core.is_compiling and not core.has_work:
+            core.await_grammar(_COMPILING_SECONDS)
+        timeout = 0 if core.is_compiling else _IDLE_MILLISECONDS
         if core.has_work or socket.poll(timeout):
             while is_ready_for(socket, zmq.POLLIN):
                 for command in decoder.decode(socket.recv()):
