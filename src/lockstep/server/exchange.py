@@ -22,6 +22,8 @@ from lockstep.server.wire import SLICE_BYTES, ErrorWriter, json_pieces
 
 # Parsing this much takes less time than handing it to a thread.
 _INLINE_BYTES = 8 << 10
+# So does writing this many tokens and alternatives, whose scratch memory is too little to wait for.
+_INLINE_DESCRIBED = 512
 _NOT_RECORDABLE = "a recording has no place for Megatron's /api or TGI's frequency_penalty"
 
 _log = logging.getLogger("lockstep.server")
@@ -58,7 +60,7 @@ class Exchange(Ticket):
         return parse_object(self.data, self.service.settings.max_json_depth)
 
     def respond(self, value: object, headers: Mapping[str, str] | None = None) -> Response:
-        """Returns a JSON response that may be large and hold iterators. Use a helper thread."""
+        """Returns a JSON response that may be large and hold iterators. If so, use a thread."""
         data, num_taken = bytearray(), 0
         for piece in json_pieces(value):
             if (num_more := len(data) + len(piece) - num_taken) > SLICE_BYTES:
@@ -77,6 +79,14 @@ class Exchange(Ticket):
             return work()
 
         return await self.service.offload(self.memory, num_bytes, job)
+
+    async def write(self, work: Callable[[], Result]) -> Result:
+        """Runs `work`, which writes the run's tokens, off the event loop unless they are few."""
+        assert self.run
+        is_small = len(self.data) + self.num_stored_bytes <= _INLINE_BYTES
+        if is_small and self.run.max_described <= _INLINE_DESCRIBED:
+            return work()
+        return await self.offload(work)
 
     def take_place(self) -> None:
         super().take_place()

@@ -109,6 +109,13 @@ class Run(Generic[Piece]):
         return self._call.pieces
 
     @property
+    def max_described(self) -> int:
+        """Returns how many tokens and alternatives the answers so far may list, at most."""
+        request = next(iter(self._requests.values()))
+        in_prompts = self.num_prompt_tokens * (1 + (request.num_prompt_alternatives or 0))
+        return in_prompts + self.num_tokens * (1 + request.sampling.num_alternatives)
+
+    @property
     def _is_over(self) -> bool:
         return self._call.is_done or self._failure is not None
 

@@ -2,12 +2,13 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
-from lockstep.api.answers import BeamReader, Part, PartReader
+from lockstep.api.answers import BeamReader, Part, PartReader, Reader
 from lockstep.api.params import MAX_SEED, SamplingParams
 from lockstep.api.requests import Conventions
 from lockstep.api.results import Beam
@@ -50,12 +51,9 @@ async def api(exchange: Exchange) -> Response:
     values = await exchange.json()
     exchange.take_place()
     job = await exchange.offload(lambda: _Job(exchange, values))
-    if (width := job.body.beam_width) is not None:
-        searches = await exchange.offload(lambda: job.beam_readers(width))
-        beams = await exchange.start(searches).results()
-        return await exchange.offload(lambda: exchange.respond(job.searched(beams)))
-    parts = await exchange.start(await exchange.offload(job.choice_readers)).results()
-    return await exchange.offload(lambda: exchange.respond(job.sampled(parts)))
+    results = await exchange.start(job.readers).results()
+    describe = job.sampled if job.body.beam_width is None else job.searched
+    return await exchange.write(lambda: exchange.respond(describe(results)))
 
 
 class _Job:
@@ -89,8 +87,12 @@ class _Job:
             top_p_exceeds=True,
             rival_may_be_finished=True,
         )
+        width = body.beam_width
+        self.readers: Sequence[Reader[Any]] = (
+            self._choice_readers() if width is None else self._beam_readers(width)
+        )
 
-    def choice_readers(self) -> list[PartReader]:
+    def _choice_readers(self) -> list[PartReader]:
         body = self.body
         params = SamplingParams(
             max_tokens=body.tokens_to_generate,
@@ -107,7 +109,7 @@ class _Job:
         )
         return choice_readers(self._exchange, self._prompts, params, self._conventions)
 
-    def beam_readers(self, width: int) -> list[BeamReader]:
+    def _beam_readers(self, width: int) -> list[BeamReader]:
         require_logits(self._model, "beam search")
         body, readers = self.body, []
         self._exchange.report_seed(self._exchange.pick_seed(body.random_seed))

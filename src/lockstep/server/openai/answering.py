@@ -169,4 +169,4 @@ async def respond(exchange: Exchange, prepare: Callable[[], Prepared]) -> Respon
     if answer.is_streamed:
         return EventStream(answer.stream(run))
     pieces = await run.results()
-    return await exchange.offload(lambda: answer.whole(pieces))
+    return await exchange.write(lambda: answer.whole(pieces))

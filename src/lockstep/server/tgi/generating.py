@@ -35,7 +35,7 @@ class Generation:
     async def whole(self) -> Response:
         run = await self._start(stream=False)
         parts = await run.results()
-        return await self._exchange.offload(lambda: self._write(run, parts))
+        return await self._exchange.write(lambda: self._write(run, parts))
 
     async def stream(self) -> Response:
         self._exchange.write_error = write_stream_error

@@ -81,15 +81,15 @@ class ResponseAnswer:
         async for batch in run.batches():
             self._events(self.reader.join(batch))
         await self._store()
-        return await self._exchange.offload(lambda: self._exchange.respond(self._with_token_ids()))
+        return await self._exchange.write(lambda: self._exchange.respond(self._with_token_ids()))
 
     async def stream(self, run: Run[list[TurnPart]]) -> AsyncIterator[bytes]:
-        offload = self._exchange.offload
+        write = self._exchange.write
         opening = [
             {"type": f"response.{name}", "response": self._response}
             for name in ("created", "in_progress")
         ]
-        yield await offload(lambda: self._write(opening))
+        yield await write(lambda: self._write(opening))
         closing = []
         try:
             async for batch in run.batches():
@@ -97,7 +97,7 @@ class ResponseAnswer:
                 if not pieces:
                     yield KEEP_ALIVE
                 elif len(pieces) > _INLINE_TOKENS or self.reader.is_last(pieces):
-                    yield await offload(lambda: self._write(self._events(pieces)))  # noqa: B023
+                    yield await write(lambda: self._write(self._events(pieces)))  # noqa: B023
                 else:
                     yield self._write(self._events(pieces))
             await self._store()
@@ -105,7 +105,7 @@ class ResponseAnswer:
             closing.append(self._fail(self._exchange.fail(error)))
         status = self._response["status"]
         closing.append({"type": f"response.{status}", "response": self._with_token_ids()})
-        yield await offload(lambda: self._write(closing))
+        yield await write(lambda: self._write(closing))
 
     def transcribe(self, pieces: object) -> bytes | None:
         """Returns the response's JSON for the recording, or None if it was never finished."""
