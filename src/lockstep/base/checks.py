@@ -30,7 +30,8 @@ class Checker:
         return self.error(f"{name} must be {wanted}, not {shown(value)}")
 
     def integer(self, name: str, value: object, low: int, high: int = MAX_COUNT) -> int:
-        is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+        # Asking the abstract class is slow, and lists of ids and stop strings ask for each item.
+        is_integer = isinstance(value, (int, numbers.Integral)) and not isinstance(value, bool)
         if is_integer and low <= (number := int(value)) <= high:  # type: ignore[call-overload]
             return int(number)
         raise self.refuse(name, f"an integer from {low} to {high}", value)

@@ -1,6 +1,7 @@
 """Turns an answer's tokens into text as they come, and finds its stop strings."""
 
 import codecs
+from bisect import bisect_right
 from collections.abc import Sequence
 
 from lockstep.text.tokenizers.base import Tokenizer
@@ -47,11 +48,10 @@ class StopFinder:
 
     def __init__(self, stop_strings: Sequence[str], keep_stop_string: bool) -> None:
         self.found: str | None = None
-        self._stop_strings = stop_strings
+        self._stop_strings = tuple(sorted(stop_strings))
+        self._max_length = max(map(len, stop_strings), default=0)
         self._keep_stop_string = keep_stop_string
         self._held = ""
-        # Where in the held text each stop string may have begun. None of them ever moves back.
-        self._starts = [0] * len(stop_strings)
 
     @property
     def has_stopped(self) -> bool:
@@ -60,34 +60,31 @@ class StopFinder:
     def add(self, text: str, *, may_stop: bool = True) -> str:
         if not self._stop_strings:
             return text
-        text = self._held + text
-        if may_stop and (match := self._find_stop(text)):
-            end, start = match
-            self.found, self._held = text[start:end], ""
-            return text[: end if self._keep_stop_string else start]
-        starts = [
-            start_of_prefix(text, *x) for x in zip(self._stop_strings, self._starts, strict=True)
-        ]
-        certain = min(starts)
-        self._held, self._starts = text[certain:], [start - certain for start in starts]
+        num_old, text = len(self._held), self._held + text
+        for end in range(num_old + 1, len(text) + 1) if may_stop else ():
+            if text.endswith(self._stop_strings, 0, end):
+                ended = (stop for stop in self._stop_strings if text.endswith(stop, 0, end))
+                self.found, self._held = max(ended, key=len), ""
+                return text[: end if self._keep_stop_string else end - len(self.found)]
+        certain = max(0, len(text) - self._max_length + 1)
+        while certain < len(text) and not self._is_unfinished_stop(text[certain:]):
+            certain += 1
+        self._held = text[certain:]
         return text[:certain]
 
     def flush(self) -> str:
-        held, self._held, self._starts = self._held, "", [0] * len(self._starts)
+        held, self._held = self._held, ""
         return held
 
-    def _find_stop(self, text: str) -> tuple[int, int] | None:
-        """Returns the end and the start of the stop string that is complete first."""
-        matches = []
-        for stop, earliest in zip(self._stop_strings, self._starts, strict=True):
-            if (start := text.find(stop, earliest)) >= 0:
-                matches.append((start + len(stop), start))
-        return min(matches, default=None)
+    def _is_unfinished_stop(self, text: str) -> bool:
+        """In sorted order, whatever starts with a text comes straight after it."""
+        index = bisect_right(self._stop_strings, text)
+        return index < len(self._stop_strings) and self._stop_strings[index].startswith(text)
 
 
-def start_of_prefix(text: str, stop: str, earliest: int = 0) -> int:
+def start_of_prefix(text: str, stop: str) -> int:
     """Returns where the longest suffix of `text` starts that is an unfinished `stop`."""
-    start = text.find(stop[0], max(earliest, len(text) - len(stop) + 1))
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return len(text) if start < 0 else start
