@@ -1,6 +1,5 @@
 """Prints answers. The text goes to standard output, and reasoning and facts to standard error."""
 
-import dataclasses
 import json
 import sys
 import time
@@ -56,7 +55,7 @@ def print_answer(pieces: Iterable["Completion"]) -> str:
 
 
 def print_json(answer: "Completion") -> None:
-    print(json.dumps(dataclasses.asdict(answer)), flush=True)
+    print(json.dumps(answer, default=vars), flush=True)
 
 
 def _escaped(text: str, stream: TextIO) -> str:

@@ -22,7 +22,7 @@ from lockstep.server.openai.schemas import (
     ReasoningTokens,
     Usage,
 )
-from lockstep.server.openai.scores import prompt_logprobs, token_name
+from lockstep.server.openai.scores import prompt_logprobs, token_namer
 from lockstep.text.conversation import Delta
 
 _check = Checker(RequestError)
@@ -53,6 +53,7 @@ class ChatCompletionAnswer(Answer[TurnPart]):
         readers = choice_readers(exchange, [turn.prompt], params, conventions)
         super().__init__(exchange, body, [turn.reader(reader) for reader in readers])
         self._body = body
+        self._token_bytes, self._name = service.token_bytes, token_namer(service, body)
         self._custom_tools = {tool.name for tool in conversation.tools if tool.is_custom}
         # The text-generation client needs a role in every delta, and fails on [DONE].
         self._is_text_generation = is_from_text_generation(values)
@@ -107,8 +108,10 @@ class ChatCompletionAnswer(Answer[TurnPart]):
         return usage
 
     def _describe(self, token_id: int, logprob: float) -> Alternative:
-        described = describe_token(self._service, token_id, logprob)
-        return described | {"token": token_name(self._service, self._body, token_id)}
+        described = describe_token(self._token_bytes, token_id, logprob)
+        if self._body.return_tokens_as_token_ids:
+            described["token"] = self._name(token_id)
+        return described
 
     def _message(self, index: int, piece: TurnPart) -> Json:
         part = piece.part

@@ -1,5 +1,6 @@
 """What both kinds of completion share: errors, the model's name, options, and token text."""
 
+from collections.abc import Callable
 from typing import Literal
 
 from starlette.responses import Response
@@ -136,9 +137,11 @@ def token_text(data: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-def describe_token(service: Service, token_id: int, logprob: float) -> Alternative:
-    data = service.token_bytes(token_id)
-    return Alternative(token=token_text(data), logprob=finite(logprob), bytes=list(data))
+def describe_token(
+    token_bytes: Callable[[int], bytes], token_id: int, logprob: float
+) -> Alternative:
+    data = token_bytes(token_id)
+    return {"token": token_text(data), "logprob": finite(logprob), "bytes": list(data)}
 
 
 def _stop_strings(service: Service, stop: object) -> list[object]:

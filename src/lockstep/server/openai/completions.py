@@ -1,6 +1,5 @@
 """Answers `/v1/completions`."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -27,7 +26,7 @@ from lockstep.server.openai.common import (
 )
 from lockstep.server.openai.formats import read_grammar
 from lockstep.server.openai.schemas import CompletionBody, CompletionChoice, CompletionLogprobs
-from lockstep.server.openai.scores import prompt_logprobs, token_name
+from lockstep.server.openai.scores import prompt_logprobs, token_namer
 from lockstep.server.wire import finite
 from lockstep.text.detokenizer import Utf8Decoder
 from lockstep.text.tokenizers.spans import character_offsets
@@ -70,7 +69,7 @@ class CompletionsAnswer(Answer):
             logprobs=body.logprobs,
             prompt_logprobs=max((count for count in counts if count is not None), default=None),
         )
-        self._name = functools.partial(token_name, service, body)
+        self._name = token_namer(service, body)
         self._prompts = as_batch(body.prompt)
         check_counts(service.settings, len(self._prompts), params.n)
         conventions = Conventions(

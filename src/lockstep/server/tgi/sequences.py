@@ -18,6 +18,7 @@ from lockstep.text.detokenizer import Utf8Decoder
 class SequenceWriter:
     def __init__(self, service: Service, request: Request, *, is_sampled: bool) -> None:
         self._service = service
+        self._token_bytes = service.token_bytes
         self._request = request
         special_ids = service.model.tokenizer.special_token_ids
         self._special_ids = special_ids | {*request.sampling.stop_token_ids}
@@ -66,7 +67,7 @@ class SequenceWriter:
         for index, (token_id, logprob, _) in enumerate(part.tokens, 1):
             token = self._token(token_id, logprob)
             if not token["special"]:
-                token["text"] = self._decoder.decode(self._service.token_bytes(token_id))
+                token["text"] = self._decoder.decode(self._token_bytes(token_id))
                 if part.finish_reason is not None and index == len(part.tokens):
                     token["text"] = self._text[self._num_characters :]
                 self._num_characters += len(token["text"])
@@ -93,7 +94,7 @@ class SequenceWriter:
         ]
 
     def _alone(self, token_id: int) -> str:
-        return self._service.token_bytes(token_id).decode(errors="replace")
+        return self._token_bytes(token_id).decode(errors="replace")
 
     def _finish_reason(self, last: Part) -> FinishReason:
         if self._num_tokens == self._request.max_tokens:  # TGI checks the length first

@@ -2,6 +2,7 @@
 
 import re
 
+from lockstep.server.wire import encode
 from lockstep.tools.audit.findings import Difference
 
 # Fields that depend on the clock, chance, the cache or the server's settings, without indices.
@@ -22,6 +23,9 @@ _INDEX = re.compile(r"\[\d+\]")
 
 def first_difference(logged: object, actual: object, path: str = "") -> Difference | None:
     """Returns the first field that differs. A null equals a missing field, as clients mix them."""
+    # Python takes 1 for true, and JSON does not. This spares the walk over every logprob.
+    if logged == actual and encode(logged) == encode(actual):
+        return None
     children: list[tuple[object, object, str]]
     if isinstance(logged, dict) and isinstance(actual, dict):
         prefix = f"{path}." if path else ""

@@ -39,7 +39,7 @@ class TextLogprobs:
 
     def __init__(self, service: Service) -> None:
         self._bytes = service.token_bytes
-        self._describe = functools.partial(describe_token, service)
+        self._describe = functools.partial(describe_token, self._bytes)
         self._special_ids = frozenset(service.model.tokenizer.special_ids.values())
         self._unclaimed: list[TokenScore] = []
         self._item = -1
