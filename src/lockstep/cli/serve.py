@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import importlib
 import logging
 import signal
 import sys
@@ -76,7 +77,8 @@ def _model_starter(model: str, settings: "ServerSettings") -> "Callable[[EngineO
         from lockstep.integrations.ray.starting import start_on_ray
 
         return lambda x: start_on_ray(model, x, address, settings.replicas, settings.step_timeout)
-    return functools.partial(start_in_worker, model, step_timeout=settings.step_timeout)
+    import_routes = functools.partial(importlib.import_module, "lockstep.server.app")
+    return lambda x: start_in_worker(model, x, settings.step_timeout, meanwhile=import_routes)
 
 
 def _script_starter(path: str) -> "Callable[[EngineOptions], Started]":

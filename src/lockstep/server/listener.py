@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, cast
 import uvicorn
 
 from lockstep.base.errors import OptionError, one_line
-from lockstep.server.app import build_app
 from lockstep.server.connections import (
     KEEP_ALIVE_SECONDS,
     Connection,
@@ -67,6 +66,8 @@ def url_of(sock: socket.socket) -> str:
 
 class Listener(uvicorn.Server):
     def __init__(self, service: Service, stream: "StreamServer | None" = None) -> None:
+        from lockstep.server.app import build_app  # slow, so `serve` does it while the model loads
+
         self._service = service
         self.stream = stream
         self._pool = ConnectionPool(service.settings.max_connections)

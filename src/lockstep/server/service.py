@@ -51,7 +51,14 @@ def _count_images(num_decoding_bytes: int, num_kept_bytes: int) -> None:
 
 
 class Service:
-    def __init__(self, model: Model, engine: EngineHandle, settings: ServerSettings) -> None:
+    def __init__(
+        self,
+        model: Model,
+        engine: EngineHandle,
+        settings: ServerSettings,
+        *,
+        has_clients: bool = True,
+    ) -> None:
         if (settings.max_input_tokens or 0) > model.max_context:
             raise OptionError(
                 f"max_input_tokens is {settings.max_input_tokens}, "
@@ -64,6 +71,7 @@ class Service:
                 f"{taken[0]!r} names the base model, so give the adapter another name"
             )
         self.settings = settings
+        self._has_clients = has_clients
         self.model_name = settings.served_model_name  # or a request's adapter's
         self._max_text_length = settings.max_text_length or max(10**6, 8 * model.full_context)
         self.versions = Versions(model, engine, self._prepare)
@@ -82,7 +90,8 @@ class Service:
     def _prepare(self, model: Model) -> RequestBuilder:
         model.chat_template.compile()
         builder = RequestBuilder(model, self.check_text_length, _count_images)
-        if not model.embedder:  # indexing it holds the GIL, and would stall requests
+        # Indexing it holds the GIL, and would stall clients.
+        if self._has_clients and not model.embedder:
             builder.grammars.vocabulary()
         return builder
 

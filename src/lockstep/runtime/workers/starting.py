@@ -15,16 +15,23 @@ from lockstep.runtime.workers.supervisor import Supervisor
 
 
 def start_in_worker(
-    name: str | os.PathLike[str], options: EngineOptions, step_timeout: int, num_engines: int = 1
+    name: str | os.PathLike[str],
+    options: EngineOptions,
+    step_timeout: int,
+    num_engines: int = 1,
+    meanwhile: Callable[[], object] = lambda: None,
 ) -> Started:
     """Starts one of `num_engines` engines that share this machine's memory."""
     share = MemoryShare(num_engines)
     return start_blueprint_in_worker(
-        lambda: replace(read_blueprint(name, options), memory_share=share), step_timeout
+        lambda: replace(read_blueprint(name, options), memory_share=share), step_timeout, meanwhile
     )
 
 
-def start_blueprint_in_worker(read: Callable[[], Blueprint], step_timeout: int) -> Started:
+def start_blueprint_in_worker(
+    read: Callable[[], Blueprint], step_timeout: int, meanwhile: Callable[[], object] = lambda: None
+) -> Started:
+    """Calls `meanwhile` while the worker loads."""
     spare = [WorkerProcess(step_timeout)]  # it imports while the files are read
 
     async def start(recipe: str) -> WorkerProcess:
@@ -37,6 +44,7 @@ def start_blueprint_in_worker(read: Callable[[], Blueprint], step_timeout: int) 
         blueprint = read()
         supervisor = Supervisor({"the engine's process": start}, blueprint, Dispatcher())
         undo.callback(supervisor.close)
+        meanwhile()
         ready = supervisor.ready.result()
         model = build_model(blueprint, ready.capacity)
         undo.pop_all()

@@ -43,7 +43,8 @@ class GrammarCompiler:
         """Raises as `compile` does, but evicts no grammar from the cache."""
         from lockstep.text.grammars.matcher import CompiledGrammar
 
-        CompiledGrammar(self.vocabulary(), self._tried_source(grammar))
+        source = self._tried_source(grammar)
+        CompiledGrammar(self.vocabulary(), source)
 
     def restore(self, source: str) -> "CompiledGrammar":
         """Compiles the `source` of a grammar that another process has already checked."""
@@ -51,9 +52,11 @@ class GrammarCompiler:
 
     def _tried_source(self, grammar: Grammar) -> str:
         from lockstep.text.grammars.source import serialize
-        from lockstep.text.grammars.trial import try_compiling
+        from lockstep.text.grammars.trial import start_helper, try_compiling
 
         check_size("the schema or grammar", grammar.key, MAX_GIVEN_CHARS)
+        if self._vocabulary is None:
+            start_helper()
         vocabulary = self.vocabulary()
         source = serialize(grammar, vocabulary)
         try_compiling(source, vocabulary.size, vocabulary.special_tokens)
@@ -64,7 +67,8 @@ class GrammarCompiler:
 
         compiled = self._cache.get(key)
         if compiled is None or compiled.is_spent:
-            compiled = CompiledGrammar(self.vocabulary(), source())  # without a lock or the GIL
+            text = source()
+            compiled = CompiledGrammar(self.vocabulary(), text)  # without a lock or the GIL
         with self._caching:
             self._cache[key] = compiled
             self._cache.move_to_end(key)

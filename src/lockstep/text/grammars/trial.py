@@ -34,6 +34,7 @@ _WARM_UP = [60, 'start: "a"', 0, []]
 class _Helper:
     def __init__(self) -> None:
         self.how_ended = ""
+        self.is_new = True  # it has finished no job
         self._connection, theirs = Pipe()
         with theirs:
             file = theirs.fileno()
@@ -59,6 +60,7 @@ class _Helper:
             self.end()
             raise
         self.child.note_reply()
+        self.is_new = False
         return True
 
     def end(self) -> None:
@@ -67,6 +69,12 @@ class _Helper:
 
 
 _idle: list[_Helper] = []  # each thread takes its own, so none waits for another
+
+
+def start_helper() -> None:
+    """Has a helper do its imports while the caller does something else."""
+    if not _idle:
+        _idle.append(_Helper())
 
 
 def try_compiling(source: str, vocab_size: int, special_tokens: Mapping[int, str]) -> None:
@@ -78,8 +86,8 @@ def try_compiling(source: str, vocab_size: int, special_tokens: Mapping[int, str
     job = [MAX_CPU_SECONDS, source, vocab_size, list(special_tokens.items())]
     num_crashes = 0
     for _ in range(_MAX_TRIES):
-        helper, is_new = _take_helper()
-        if is_new and not helper.finishes(_WARM_UP):
+        helper = _take_helper()
+        if helper.is_new and not helper.finishes(_WARM_UP):
             continue
         if helper.finishes(job):
             if len(_idle) < _MAX_IDLE:
@@ -97,13 +105,13 @@ def try_compiling(source: str, vocab_size: int, special_tokens: Mapping[int, str
     raise BackendLostError(f"cannot compile grammars: the helper process {helper.how_ended}")
 
 
-def _take_helper() -> tuple[_Helper, bool]:
-    """Returns an idle helper or a new one, and whether it is new."""
+def _take_helper() -> _Helper:
+    """Returns an idle helper or a new one."""
     with contextlib.suppress(IndexError):
         while (helper := _idle.pop()).has_died():
             helper.end()
-        return helper, False
-    return _Helper(), True
+        return helper
+    return _Helper()
 
 
 os.register_at_fork(after_in_child=_idle.clear)

@@ -139,7 +139,7 @@ class JsonTokenizer(Tokenizer):
         if not self.is_byte_level:
             return sentencepiece_bytes(piece)
         try:
-            return bytes(_BYTE_OF[char] for char in piece)
+            return bytes(map(_BYTE_OF.__getitem__, piece))
         except KeyError:
             return piece.encode()
 

@@ -151,7 +151,8 @@ def open_answerer(job: Job) -> Iterator[Answerer]:
         stack.callback(engine.close)
         # MAX_QUEUED bounds the memory, since no record may depend on the load or the machine.
         unlimited = replace(settings, request_memory=sys.maxsize)
-        service = stack.enter_context(contextlib.closing(Service(model, engine, unlimited)))
+        service = Service(model, engine, unlimited, has_clients=False)
+        stack.callback(service.close)
         origin = Origin(
             model=settings.served_model_name,
             fingerprint=model.fingerprint,
