@@ -186,12 +186,12 @@ class BeamReader(_OneUpdate):
         self._model = model
 
     def read(self, update: Update) -> list[Beam]:
-        beams = []
+        beams, params = [], SamplingParams()
         for index, (tokens, score, finish_reason) in enumerate(update.hypotheses):
             whole = Update(update.request_id, tokens, finish_reason)
             beams.append(
                 Beam(
-                    text=PartReader(self._model, self.request, SamplingParams()).read(whole).text,
+                    text=PartReader(self._model, self.request, params).read(whole).text,
                     token_ids=[token.token_id for token in tokens],
                     logprobs=[token.logprob for token in tokens],
                     score=score,

@@ -5,6 +5,7 @@ counts as finished if it ranks among the best `width`; the best `width` of the o
 finished beam's score is its sum over length ** length_penalty, the stop token counted in both.
 """
 
+import functools
 import heapq
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -16,6 +17,8 @@ from lockstep.engine.memory.manager import MemoryManager
 from lockstep.engine.memory.sequence import TokenSequence
 from lockstep.engine.plan import Segment
 from lockstep.engine.request import BeamSettings, Hypothesis, Request, Sampling, TokenScore, Update
+
+_power = functools.lru_cache(maxsize=4096)(exact.power)  # in decimal, which is slow
 
 
 class _Path(NamedTuple):
@@ -104,7 +107,7 @@ class BeamSearch(Job):
         if len(self._offers) < len(self.sequences):
             return None
         length = len(self._paths[0].tokens) + 1
-        divisor = exact.power(length, self._settings.length_penalty)
+        divisor = _power(length, self._settings.length_penalty)
         survivors = self._rank(divisor, is_last=length == self.request.max_tokens)
         # A heuristic, as in transformers: a longer beam could still do better.
         is_settled = not survivors or (
