@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 from lockstep import LockstepError
 from lockstep.cli import app
+from lockstep.tools.audit.comparing import first_difference
 from lockstep.tools.audit.findings import Divergence, Token
 from lockstep.tools.audit.running import run_audit
 from support.auditing import audit, batch, on_a_thread, verdicts
@@ -323,3 +324,7 @@ def test_the_command_reads_a_pipe_and_prints_json(model, records, tmp_path):
     assert (done.returncode, done.stderr, first["verdict"]) == (3, b"", "confirmed")
     assert (second["token"]["index"], second["token"]["logged"]) == (0, None)
     assert {name: x for name, x in last["summary"].items() if x} == {"confirmed": 1, "differs": 1}
+
+
+def test_a_number_in_place_of_a_flag_is_a_difference():
+    assert first_difference({"a": [1, 2]}, {"a": [True, 2]}).path == "a[0]"

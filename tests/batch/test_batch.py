@@ -19,6 +19,7 @@ from openai.types.responses import Response
 
 from lockstep import LockstepError
 from lockstep.loading.starting import load_weights, start_here
+from lockstep.text.grammars import vocabulary
 from lockstep.tools.batch import answering, ordering
 from lockstep.tools.batch.lines import Line
 from lockstep.tools.batch.running import run_batch
@@ -71,6 +72,15 @@ def answer(tiny_model, tmp_path, engines):
 
 def body_of(record):
     return record["response"]["body"]
+
+
+def test_the_vocabulary_is_indexed_only_for_a_grammar(answer, monkeypatch):
+    indexed, index = [], vocabulary.index_tokens
+    monkeypatch.setattr(vocabulary, "index_tokens", lambda x: indexed.append(x) or index(x))
+    answer([GOOD])
+    assert len(indexed) == 0
+    answer([line("json", prompt="The", max_tokens=3, response_format={"type": "json_object"})])
+    assert len(indexed) == 1
 
 
 def without(value, names):

@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from lockstep.engine.request import TokenScore, Update
 from lockstep.server import batcher, service
 from lockstep.server.batcher import UpdateBatcher
@@ -58,3 +60,14 @@ def test_joined_pieces_add_up_to_the_same_answers(tiny_model, server, monkeypatc
         assert own[-1]["finish_reason"] == whole["finish_reason"]
         for key, values in whole["logprobs"].items():
             assert [value for x in own for value in x["logprobs"][key]] == values
+
+
+@pytest.mark.parametrize(("logprobs", "num_trips"), [(0, 1), (20, 2)])
+def test_only_a_large_answer_is_written_on_a_helper_thread(
+    server, monkeypatch, logprobs, num_trips
+):
+    trips, offload = [], service.Service.offload
+    monkeypatch.setattr(service.Service, "offload", lambda *x: trips.append(x) or offload(*x))
+    body = {"prompt": [5, 6], "max_tokens": 30, "ignore_eos": True, "logprobs": logprobs}
+    assert server.post("/v1/completions", **body).status_code == 200
+    assert len(trips) == num_trips
