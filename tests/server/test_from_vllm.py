@@ -42,9 +42,9 @@ def test_vllms_key_in_the_environment_does_not_leave_the_server_open():
     assert "name a model" in cause(API_KEY="k")
 
 
-def test_only_an_8_bit_kv_cache_is_refused():
+def test_only_an_fp8_kv_cache_is_refused():
     assert apply_tgi_flags({}, {"kv_cache_dtype": "auto"}) == {}
-    with pytest.raises(OptionError, match="no 8-bit KV cache"):
+    with pytest.raises(OptionError, match="no fp8 KV cache; its 8-bit one is --kv-dtype q8"):
         apply_tgi_flags({}, {"kv_cache_dtype": "fp8"})
 
 

@@ -41,7 +41,7 @@ _VARIABLES: dict[str, tuple[str, type]] = {
 # TGI's flags for features that Lockstep lacks, each with that feature.
 _UNSUPPORTED = {
     "lora_adapters": "adapters but those of --lora NAME=PATH",
-    "kv_cache_dtype": "8-bit KV cache",
+    "kv_cache_dtype": "fp8 KV cache; its 8-bit one is --kv-dtype q8",
     "rope_scaling": "RoPE scaling but that in config.json",
     "rope_factor": "RoPE scaling but that in config.json",
     "tokenizer_config_path": "tokenizer settings but the model's; see --chat-template",

@@ -29,7 +29,7 @@ _REPLACED = {
     "--generation-config": "--no-generation-config in place of its value vllm",
     "--override-generation-config": "sampling options in each request",
 }
-# These turn on what is always on, or tune what Lockstep does not have.
+# These turn on what is always on, say what the model's files say, or tune what Lockstep lacks.
 _NEEDLESS = """
     --enable-prefix-caching --enable-chunked-prefill --enable-auto-tool-choice --tool-call-parser
     --reasoning-parser --enable-prompt-tokens-details --enable-request-id-headers
@@ -37,11 +37,10 @@ _NEEDLESS = """
     --max-num-seqs --block-size --swap-space --cpu-offload-gb --enforce-eager --async-scheduling
     --distributed-executor-backend --load-format --tokenizer-mode --chat-template-content-format
     --disable-log-requests --disable-log-stats --uvicorn-log-level
-    --enable-lora --max-loras --max-cpu-loras --max-lora-rank
+    --enable-lora --max-loras --max-cpu-loras --max-lora-rank --task --runner
 """
 _MISSING = {
-    "--limit-mm-per-prompt": "images, audio or video in a prompt",
-    "--task --runner": "embedding, reranking or classifying models",
+    "--limit-mm-per-prompt": "audio or video in a prompt, and no flag to limit images",
     "--pipeline-parallel-size -pp": "pipeline parallelism",
     "--tokenizer --hf-overrides": "way to override the model's files",
     "--ssl-keyfile --ssl-certfile --root-path --uds": "TLS, path prefix or Unix socket of its own",
