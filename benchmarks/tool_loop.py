@@ -1,7 +1,8 @@
 """Runs the Agents SDK's loop against a server, and counts the answers that use a tool's result.
 
 No model can guess what these tools return. The wording of results was chosen on the set `tuning`,
-so only `held-out` measures it.
+so only `held-out` measures it. The tasks and their facts are model-written. An answer counts if it
+has no tags, and holds all of its task's facts.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""Remakes docs/playground.png from a real server. Arguments go to `lockstep serve`."""
+"""Remakes docs/playground.png from a real server. Arguments go to `lockstep serve`.
+
+The manual's picture has `--quantize q8`, and the fonts Inter and JetBrains Mono. Its speeds are not
+a benchmark.
+"""
 
 import io
 import sys

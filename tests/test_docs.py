@@ -105,7 +105,7 @@ def check_up_to_loading(arguments):
             app(arguments, standalone_mode=False)
 
 
-@each_page()
+@each_page([*PAGES, ROOT / "CHANGELOG.md"])
 def test_the_links_lead_somewhere(path):
     broken = []
     for link in map(urlsplit, read(path).links):
@@ -117,8 +117,8 @@ def test_the_links_lead_somewhere(path):
 
 
 def test_the_index_lists_every_page():
-    listed = {urlsplit(link).path for link in read(ROOT / "docs/README.md").links}
-    assert {path.name for path in PAGES} - listed <= {"README.md"}
+    listed = {urlsplit(link).path for link in read(ROOT / "README.md").links}
+    assert {path.relative_to(ROOT).as_posix() for path in PAGES} - listed == {"README.md"}
 
 
 def flags_of(command):
@@ -135,7 +135,7 @@ def code_in(page):
 def test_every_flag_is_documented():
     documented = set(FLAG.findall(" ".join(x for path in PAGES for x in code_in(read(path)))))
     assert set().union(*map(flags_of, COMMANDS.values())) - documented == set()
-    assert ADVICE.keys() - set(read(ROOT / "docs/from-vllm.md").spans) == set()
+    assert ADVICE.keys() - set(read(ROOT / "docs/moving.md").spans) == set()
 
 
 @each_page()
@@ -147,7 +147,7 @@ def test_every_documented_flag_exists(path):
         *map(flags_of, [typer.main.get_command(app), *COMMANDS.values()]),
         *(FLAG.findall(tool.read_text()) for tool in tools),
         page.foreign_flags,
-        ADVICE if path.name == "from-vllm.md" else (),
+        ADVICE if path.name == "moving.md" else (),
     )
     unknown = {x for span in page.spans if span[0] == "-" for x in FLAG.findall(span)} - known
     for code in code_in(page):
@@ -165,11 +165,10 @@ def test_every_documented_metric_exists(addresses):
     assert names - set(re.findall(r"# TYPE (\w+)", exported)) == set()
 
 
-@each_page([ROOT / "docs/architecture.md", ROOT / "docs/extending.md"])
-def test_the_guides_to_the_code_name_real_files(path):
+def test_the_guide_to_the_code_names_real_files():
     folders = ["src", "csrc", "tests", "scripts"]
     files = [x.as_posix() for folder in folders for x in (ROOT / folder).rglob("*")]
-    spans = read(path).spans
+    spans = read(ROOT / "docs/architecture.md").spans
     named = [x.rstrip("/") for x in spans if re.fullmatch(r"[a-z0-9_/]+(/|\.py|\.cpp|\.h)", x)]
     assert named
     missing = [x for x in named if not ((ROOT / x).exists() or x.startswith("build/"))]

@@ -27,4 +27,5 @@ inline void add_byte_dots(Ints& sums, Ints unsigned_bytes, Ints signed_bytes) {
 
 const lockstep::Kernels lockstep::kAvx512Kernels = lockstep::simd_kernels();
 const lockstep::Kernels lockstep::kAvx512Bf16Kernels = lockstep::kernels_with_bf16();
+// AMX's own bf16 instruction sums in another order than the reference, so it is not used.
 const lockstep::Kernels lockstep::kAmxKernels = lockstep::with_amx(lockstep::kernels_with_bf16());

@@ -1,4 +1,4 @@
-"""The typed stream of tokens. docs/stream.md describes its client and its format."""
+"""The typed stream of tokens. docs/protocols.md describes its client and its format."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -1,5 +1,6 @@
 """Each quantised format by itself: its values, its products, and its bits on every kernel."""
 
+import re
 from pathlib import Path
 
 import gguf
@@ -90,8 +91,9 @@ def test_every_entry_of_a_codebook_is_the_gguf_packages(runtime, name):
 def test_a_type_takes_the_bits_that_the_manual_says(name):
     block_size, block_bytes = gguf.GGML_QUANT_SIZES[GGUF_TYPES[name]]
     in_memory = 8 * _native.Matrix.packed_bytes(_native.Format[name], 32, 256) / (32 * 256)
-    row = f"| {name.upper()} | {8 * block_bytes / block_size:g} | {in_memory:g} |"
-    assert row in (Path(__file__).parents[2] / "docs/quantization.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/models.md").read_text()
+    (extra,) = re.findall(rf"^\|[^|]* {name.upper()}\b[^|]*\| ([\d.]+) \|$", manual, re.MULTILINE)
+    assert in_memory == 8 * block_bytes / block_size + float(extra)
 
 
 @pytest.mark.parametrize("name", GGUF_TYPES)

@@ -16,7 +16,7 @@ from support.formats import chat_in, save_tokenizer, says
 from support.serving import eventually, serve, serve_script
 from support.streams import ANY_PORT, ask, bare, connect, joined, read_all
 
-MANUAL = (Path(__file__).parents[2] / "docs/stream.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/protocols.md").read_text()
 CONVERSATION = [{"role": "user", "content": "Name a river."}]
 LONG = SamplingParams(max_tokens=600, ignore_eos=True, seed=1)
 
@@ -212,7 +212,8 @@ def test_an_example_in_the_manual_runs(server, code, capsys):
 
 def documented_keys(heading):
     section = MANUAL.partition(f"### {heading}\n")[2].partition("\n#")[0]
-    return dict(re.findall(r"^\| `(\w+)` \| (\w+)", section, re.MULTILINE))
+    rows = re.findall(r"^\| ([^|]+) \| (\w+) \| .+ \|$", section, re.MULTILINE)
+    return {key: kind for keys, kind in rows for key in re.findall(r"`(\w+)`", keys)}
 
 
 def test_a_bare_socket_sees_the_keys_and_types_in_the_manual_and_no_others(server, llm):

@@ -1,4 +1,16 @@
-"""Reads the README and the pages of docs/. docs/extending.md gives the comments' meanings."""
+"""Reads the README and the pages of docs/.
+
+test_docs.py runs each page's Python and shell blocks in order, in an empty folder. One server
+stands in for 127.0.0.1:8000, so a `lockstep serve` line is checked only up to the loading of its
+model. A comment on the line before a block changes what happens to it:
+
+    <!-- not run: REASON -->   it is not run
+    <!-- file: NAME -->        it is saved under that name, for later blocks and for `recipe`
+    <!-- tiny model -->        a tiny random model takes the place of SmolLM2
+
+`<!-- flags of other programs: FLAG ... -->`, anywhere in a page, names flags that need not be
+Lockstep's.
+"""
 
 import functools
 import re
@@ -72,8 +84,8 @@ def _anchor(heading):
 
 
 def recipe(name):
-    """The names that a file of docs/extending.md defines."""
-    blocks = read(ROOT / "docs/extending.md").blocks
+    """The names that a file of docs/architecture.md defines."""
+    blocks = read(ROOT / "docs/architecture.md").blocks
     (code,) = [block.code for block in blocks if block.notes.get("file") == name]
     exec(code, names := {"__name__": "__main__"})
     return names

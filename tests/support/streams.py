@@ -36,7 +36,7 @@ def joined(chunks, name, choice=0):
 
 
 class Bare:
-    """Knows only what docs/stream.md says."""
+    """Knows only what docs/protocols.md says."""
 
     def __init__(self, socket):
         self.socket = socket

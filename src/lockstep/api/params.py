@@ -67,7 +67,7 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     """If it is set, the prompt is scored too, with this many alternatives for each token."""
     json_schema: Mapping[str, Any] | bool | str | type | None = field(default=None, hash=False)
-    """The answer is JSON that follows this schema or pydantic model; see docs/structured.md."""
+    """The answer is JSON that follows this schema or pydantic model; see docs/tools.md."""
     regex: str | None = None
     """The whole answer matches this regular expression."""
     lark: str | None = None

@@ -63,7 +63,7 @@ def _check_shape(module: Module, wanted: tuple[int, int] | None) -> None:
     if wanted is None:
         raise ModelError(
             f"it changes {module.name!r:.200}, which this model lacks or Lockstep cannot adapt; "
-            "docs/lora.md lists what it can"
+            "docs/embeddings.md lists what it can"
         )
     if (shape := (len(module.b), module.a.shape[1])) != wanted:
         raise ModelError(

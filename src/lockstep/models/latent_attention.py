@@ -1,7 +1,8 @@
 """Multi-head latent attention (MLA), with a cache of only the latent vector and one rotated key.
 
 The keys' projection is applied to the queries, and the values' to the result. So all heads attend
-to one head of the cache, whose keys are its values too, in prompts and in decoding alike.
+to one head of the cache, whose keys are its values too, in prompts and in decoding alike: another
+order of the products would give other bits.
 """
 
 import math

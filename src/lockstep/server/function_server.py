@@ -15,7 +15,7 @@ from lockstep.server.starting import open_server, parse_options
 
 
 class FunctionServer:
-    """Serves from a thread of its own until it is closed. docs/scripted.md has the details."""
+    """Serves from a thread of its own until it is closed. docs/protocols.md has the details."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The server's own options. docs/server.md describes them."""
+"""The server's own options. docs/options.md describes them."""
 
 import os
 import re

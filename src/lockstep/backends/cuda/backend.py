@@ -1,4 +1,9 @@
-"""Sets a model up within the card's memory, and runs each plan a little ahead of the scheduler."""
+"""Sets a model up within the card's memory, and runs each plan a little ahead of the scheduler.
+
+The host uploads a step as one array. One CUDA graph runs the model up to the last layer that stores
+keys, and a second goes on to the logits of the wanted rows, which the sampler reads. If the plan
+only decoded, the next step's first graph then starts at once; see `foresight.py`.
+"""
 
 from collections.abc import Callable, Iterable
 from itertools import accumulate

@@ -32,7 +32,7 @@ class Scores:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Chunk(Scores):
-    """The next tokens of one choice, all of one kind. docs/stream.md describes the fields."""
+    """The next tokens of one choice, all of one kind. docs/protocols.md has the fields."""
 
     id: int
     seq: int

@@ -82,7 +82,7 @@ class ServerInfo(msgspec.Struct, frozen=True):
 
 
 class PublicFrame(Frame):
-    """A frame of the public stream (docs/stream.md). Its `error` concerns no one submission."""
+    """A frame of the stream (docs/protocols.md). Its `error` concerns no one submission."""
 
     server: ServerInfo | None = None
     error: str | None = None

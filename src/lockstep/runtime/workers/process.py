@@ -1,4 +1,8 @@
-"""One worker process, as its parent sees it: a socket for messages, and a watchdog."""
+"""One worker process, as its parent sees it: a socket for messages, and a watchdog.
+
+A worker is lost if it or a rank exits or stays stopped, if it has work and uses no CPU, or if a
+step outlasts --step-timeout. The supervisor also drops one that sends a wrong frame.
+"""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""The bodies of the Messages routes. Null stands for the default, which docs/messages.md gives."""
+"""The bodies of the Messages routes. Null stands for the default; see docs/openai.md."""
 
 from typing import Any, Literal, NotRequired
 

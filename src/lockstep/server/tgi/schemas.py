@@ -1,4 +1,4 @@
-"""The bodies of TGI's routes. docs/tgi.md has the defaults."""
+"""The bodies of TGI's routes. docs/protocols.md lists the differences from TGI."""
 
 from typing import Any, Literal, NotRequired
 

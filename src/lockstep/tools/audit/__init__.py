@@ -1,1 +1,1 @@
-"""Checks logged answers against the model. docs/audit.md describes the files and verdicts."""
+"""Checks logged answers against the model. docs/verify.md describes the files and verdicts."""

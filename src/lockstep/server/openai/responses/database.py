@@ -1,4 +1,9 @@
-"""Opens the SQLite database of stored responses. docs/responses.md describes its format."""
+"""Opens the SQLite database of stored responses. docs/openai.md describes its tables.
+
+Each response holds only its own items, inputs first, and points to the one that it continues. A
+`caller` is a SHA-256 of the caller's headers, or empty if it sent none. It is null after a
+migration from version 1, and the id alone then gives access.
+"""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""The bodies of the Responses routes. Null stands for the default, as in docs/responses.md."""
+"""The bodies of the Responses routes. Null stands for the default, as in docs/openai.md."""
 
 from typing import Annotated, Any, Literal, NotRequired
 

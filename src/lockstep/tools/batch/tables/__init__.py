@@ -1,1 +1,1 @@
-"""Answers a prompt for each row of a table. docs/tables.md describes the files."""
+"""Answers a prompt for each row of a table. docs/batch.md describes the files."""
