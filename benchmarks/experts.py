@@ -9,7 +9,6 @@ import resource
 import sys
 from collections import defaultdict
 from pathlib import Path
-from statistics import median
 
 from llama_cpp import IkLlamaCpp, LlamaCpp, run
 from speed import Row, at_its_fastest, header, report
