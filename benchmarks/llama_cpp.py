@@ -76,6 +76,8 @@ class LlamaCpp:
         if not file.exists():
             draft = file.with_suffix(".part")
             if kind.islower():
+                # The converter would write an empty file if the weights were not downloaded.
+                run(sys.executable, "-m", "lockstep", "models", "pull", model)
                 converter = self._tree / "convert_hf_to_gguf.py"
                 program = ["-c", _QWEN_CONVERTER, self._tree, is_plain] if is_qwen else [converter]
                 options = "--outtype", kind, "--outfile", draft, *["--no-mtp"] * is_qwen

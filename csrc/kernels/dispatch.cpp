@@ -72,7 +72,11 @@ std::vector<const Kernels*> available_kernels(std::string_view last) {
   return tables;
 }
 
-// docs/performance.md has the measurements behind each choice.
+// With few rows memory is the limit, and the best way to read it depends on the CPU. For one request:
+// - Ice Lake gains 10 to 35% from eight streams. Its two cores read 18 GB/s with one, and 27 so.
+// - Zen 3 gains 12 to 14% from four, except in Q4_0.
+// - Zen 4 gains 7 to 17% if rows touch their own panel in order, and its prefetcher runs ahead.
+// - Zen 5 is 2 to 19% faster without that. None of these helps at 16 rows.
 Feeding best_feeding() {
 #if defined(__x86_64__)
   if (__builtin_cpu_is("intel")) return {kMaxTileRows, 8};
