@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from lockstep import LLM, SamplingParams
+from lockstep.tools.batch import answering
 from support import auditing, batches
 from support.batches import CHAT, RESPONSES
 from support.serving import serve
@@ -140,3 +141,15 @@ def test_a_recording_holds_its_images(tiny_vlm, tmp_path):
         assert server.post(CHAT, messages=in_chat(), max_tokens=8).ok
         assert server.post("/v1/messages", messages=[user(BLOCK)], max_tokens=8).ok
     assert auditing.verdicts(auditing.audit(model, tmp_path)) == ["confirmed"] * 2
+
+
+def test_a_batch_holds_only_so_many_bytes_of_tiles(tiny_vlm, tmp_path, monkeypatch):
+    limit, tile_bytes, counts = 150_000, 10 * 40 * 40 * 3, []
+    monkeypatch.setattr(answering, "MAX_QUEUED_BYTES", limit)
+    monkeypatch.setattr(
+        answering.Service, "check_input_length", lambda x, _: counts.append(x.num_queued)
+    )
+    lines = [batches.line(str(id), CHAT, messages=in_chat(), max_tokens=30) for id in range(12)]
+    source = batches.write(tmp_path / "in.jsonl", lines)
+    assert auditing.batch(tiny_vlm("smolvlm"), source, tmp_path / "out.jsonl").num_errors == 0
+    assert 1 < max(counts) <= limit // tile_bytes + 1

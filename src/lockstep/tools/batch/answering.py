@@ -6,13 +6,14 @@ import hashlib
 import logging
 import sys
 import threading
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
 import msgspec
 from starlette.requests import Request
 
+from lockstep.api.answers import Piece, Reader
 from lockstep.base.errors import LockstepError
 from lockstep.engine.limits import MAX_RUNNING
 from lockstep.loading.starting import Started
@@ -27,6 +28,7 @@ from lockstep.server.openai import embeddings
 from lockstep.server.openai import routes as openai
 from lockstep.server.openai.common import error_body, write_error
 from lockstep.server.openai.responses import routes as responses
+from lockstep.server.run import Run
 from lockstep.server.service import Result, Service
 from lockstep.server.wire import encode
 from lockstep.tools.batch.job import Job
@@ -35,6 +37,8 @@ from lockstep.tools.batch.records import Origin, Record, Reply
 
 # The engine is given twice the answers that it can run, so a place that falls free is filled.
 MAX_QUEUED = 2 * MAX_RUNNING
+# Nor does a line start while others hold this much. A small file can be many megabytes of tiles.
+MAX_QUEUED_BYTES = 512 << 20
 _POLL_SECONDS = 0.05
 _ROUTES = [*openai.ROUTES, *responses.ROUTES, *anthropic.ROUTES, *embeddings.ROUTES]
 _HANDLERS = {x.path: x.handler for x in _ROUTES if x.path in URLS}
@@ -62,7 +66,7 @@ class Answerer:
         """Returns the answer. Raises ApiError if this line fails, LockstepError if all would."""
         # A line may be thousands of answers. All are queued before the next line checks for room.
         async with self._admission:
-            while self.service.num_queued >= MAX_QUEUED:  # noqa: ASYNC110 - it has no event
+            while self._is_full():  # noqa: ASYNC110 - it has no event
                 await asyncio.sleep(_POLL_SECONDS)
         try:
             response = await _HANDLERS[exchange.url](exchange)
@@ -74,6 +78,9 @@ class Answerer:
             raise failure from None
         finally:
             exchange.close()
+
+    def _is_full(self) -> bool:
+        return self.service.num_queued >= MAX_QUEUED or self.service.budget.used > MAX_QUEUED_BYTES
 
     async def _answer(self, line: Line) -> bytes:
         reply, problem = (None, line.problem) if line.problem else await self._reply(line)
@@ -109,6 +116,10 @@ class LineExchange(Exchange):
 
     def pick_seed(self, given: int | None) -> int:
         return self._own_seed if given is None else given
+
+    def start(self, readers: Sequence[Reader[Piece]], *, stream: bool = False) -> Run[Piece]:
+        self.memory.take(sum(len(tile.pixels) for tile in readers[0].request.tiles))
+        return super().start(readers, stream=stream)
 
     async def offload(self, work: Callable[[], Result]) -> Result:
         """Runs `work` in place, since no client waits on this event loop."""
@@ -149,7 +160,7 @@ def open_answerer(job: Job) -> Iterator[Answerer]:
     with contextlib.ExitStack() as stack:
         model, engine, _ = _start(job)
         stack.callback(engine.close)
-        # MAX_QUEUED bounds the memory, since no record may depend on the load or the machine.
+        # Lines wait for memory, since no record may depend on the load or the machine.
         unlimited = replace(settings, request_memory=sys.maxsize)
         service = Service(model, engine, unlimited, has_clients=False)
         stack.callback(service.close)
