@@ -153,3 +153,18 @@ def test_a_batch_holds_only_so_many_bytes_of_tiles(tiny_vlm, tmp_path, monkeypat
     source = batches.write(tmp_path / "in.jsonl", lines)
     assert auditing.batch(tiny_vlm("smolvlm"), source, tmp_path / "out.jsonl").num_errors == 0
     assert 1 < max(counts) <= limit // tile_bytes + 1
+
+
+@pytest.mark.parametrize(
+    ("limit", "value"),
+    [("text.prompts.images.MAX_IMAGES", 1), ("api.images.MAX_PIXELS_IN_ALL", 83 * 59)],
+)
+def test_a_conversation_past_the_limits_can_be_shortened(server, monkeypatch, limit, value):
+    monkeypatch.setattr(f"lockstep.{limit}", value)
+    said, options = {"role": "assistant", "content": "A mill"}, OPTIONS | {"max_output_tokens": 1}
+    items = [*in_responses(OTHER), said, *in_responses()]
+    response = server.post(RESPONSES, input=items, truncation="auto", **options).json()
+    last = server.post(RESPONSES, input=in_responses(), **options).json()
+    assert response["prompt_token_ids"] == last["prompt_token_ids"]
+    refusal = server.post("/v1/messages", messages=[user(BLOCK), said, user(BLOCK)])
+    assert refusal.json()["error"]["message"].startswith("prompt is too long")

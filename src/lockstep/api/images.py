@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from lockstep import _native
-from lockstep.base.errors import RequestError
+from lockstep.base.errors import ContextError, RequestError
 from lockstep.engine.request import Tile
 from lockstep.loading.model import Model
 from lockstep.media.image_files import MAX_PIXELS, ImageFile
@@ -37,7 +37,7 @@ class ChatPrompt:
             self._files = [ImageFile(*source) for source in sources]
             total = sum(x.size.height * x.size.width for x in self._files)
             if total > MAX_PIXELS_IN_ALL:
-                raise RequestError(
+                raise ContextError(
                     f"the images have {total} pixels in all, and the limit is {MAX_PIXELS_IN_ALL}"
                 )
             texts = [model.sight.tiling.text(file.size) for file in self._files]

@@ -9,7 +9,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lockstep.base.errors import RequestError
+from lockstep.base.errors import ContextError, RequestError
 from lockstep.text.conversation import Message
 
 MAX_IMAGES = 100
@@ -31,7 +31,7 @@ def take_images(messages: Sequence[Message]) -> tuple[Sequence[Message], list[So
         if role not in ("user", "tool"):
             raise RequestError(f"{name} is an image, which only a user or a tool may send")
         if len(sources) == MAX_IMAGES:
-            raise RequestError(f"the messages have more than {MAX_IMAGES} images")
+            raise ContextError(f"the messages have more than {MAX_IMAGES} images")
         source = part.get(part["type"], part.get("url"))
         sources.append((name, source.get("url") if isinstance(source, Mapping) else source))
         return {"type": "text", "text": f"{_SECRET}{len(sources) - 1}x"}
