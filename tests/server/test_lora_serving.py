@@ -59,17 +59,21 @@ def test_each_dialect_picks_one_and_its_recording_is_audited(
         ]:
             answer = server.post(path, model="odd", **body).json()
             assert (answer["model"], answer["system_fingerprint"]) == ("odd", expected["odd"][0])
+        parameters = {"adapter_id": "odd", "max_new_tokens": 5}
+        response = server.post("/generate", inputs="The tide", parameters=parameters)
+        assert response.headers["x-lockstep-fingerprint"] == expected["odd"][0]
         refused = server.post(COMPLETIONS, model="od", prompt="a")
         assert (refused.status_code, "adapters ['whole', " in refused.text) == (404, True)
         assert server.post(LOAD, lora_name="a", lora_path=str(tmp_path)).status_code == 404
     for kept, name in zip(sorted(log.iterdir()), ["in.jsonl", "out.jsonl"], strict=True):
         kept.rename(log / name)
+    assert batches.read(log / "in.jsonl")[-1]["body"]["model"] == "odd"
     renamed = {"x": tiny_adapters["odd"], "odd": tiny_adapters["whole"]}
     findings = audit(model, log, lora=renamed)
-    assert verdicts(findings) == ["confirmed"] * 3 + ["other_fingerprint"] + ["confirmed"] * 3
+    assert verdicts(findings) == ["confirmed"] * 3 + ["other_fingerprint"] + ["confirmed"] * 4
     assert "give it as --lora" in findings[3].message
     findings = audit(model, log, lora=renamed, expect_fingerprint=expected["whole"][0])
-    assert [x == "confirmed" for x in verdicts(findings)] == [False, True] + [False] * 5
+    assert [x == "confirmed" for x in verdicts(findings)] == [False, True] + [False] * 6
 
 
 def test_answers_finish_on_an_adapter_that_is_replaced_or_unloaded(

@@ -252,7 +252,7 @@ def test_headers(server):
         ("a", {"truncate": 0}, "`truncate` must be strictly positive and less than 699. Given: 0"),
         ("a", {"top_n_tokens": 21}, "`top_n_tokens` must be >= 0 and <= 20. Given: 21"),
         ("a", {"watermark": True}, "`watermark` is not supported by Lockstep; leave it out"),
-        ("a", {"adapter_id": "x"}, "`adapter_id` is not supported by Lockstep; leave it out"),
+        ("a", {"adapter_id": "x"}, "there is no adapter 'x'; the engine has none"),
         (
             "a",
             {"grammar": {"type": "regex"}},

@@ -37,6 +37,7 @@ def record_as_completion(
         "max_tokens": request.max_tokens,
         **{name: getattr(readers[0].params, name) for name in _SAME_IN_BODY},
         "response_format": given.grammar,
+        **({"model": given.adapter_id} if given.adapter_id else {}),
     }
     exchange.record(
         Transcript(

@@ -33,6 +33,7 @@ class Parameters(Body):
     decoder_input_details: bool | None = None
     return_full_text: bool | None = None
     grammar: SkipValidation[GrammarChoice | None] = None
+    adapter_id: str | None = None
 
 
 class GenerateBody(Body):

@@ -16,7 +16,7 @@ from lockstep.server.settings import ServerSettings
 from lockstep.server.tgi.common import max_input_tokens
 from lockstep.server.tgi.schemas import GenerateBody, Parameters, RootBody
 
-_UNSUPPORTED: Unsupported = {"watermark": (False,), "adapter_id": ()}
+_UNSUPPORTED: Unsupported = {"watermark": (False,)}
 # Clients send `stream` to whichever route their user names.
 FIELDS = Fields(
     RootBody.model_fields, (), {"parameters": Fields(Parameters.model_fields, _UNSUPPORTED)}
@@ -41,6 +41,8 @@ def make_readers(
     service, given = exchange.service, parameters_of(body)
     exchange.check_fields(FIELDS, values)
     refuse_unsupported(values.get("parameters") or {}, _UNSUPPORTED)
+    if name := given.adapter_id:
+        exchange.use_adapter(name, service.versions.adapter(name))
     stop = _check.items("`stop`", [] if given.stop is None else given.stop)
     _check_parameters(given, len(stop), service.settings, stream)
     params = SamplingParams(
