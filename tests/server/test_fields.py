@@ -298,3 +298,21 @@ def test_a_batch_refuses_such_a_line_and_an_audit_confirms_an_old_answer_to_it(t
         request["body"] |= {"max_new_tokens": 1, "temprature": 9, "mirostat": 2}
     write(tmp_path / "in.jsonl", map(json.dumps, asked))
     assert verdicts(audit(released / "model", tmp_path)) == ["confirmed"] * 5
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "words"),
+    [
+        ("/v1/completions", {"prompt": "a", "lora": "sql"}, "here it is `model`"),
+        ("/v1/responses", {"input": "a", "adapter_id": "sql"}, "here it is `model`"),
+        ("/generate", {"inputs": "a", "lora_path": "sql"}, "here it is `parameters.adapter_id`"),
+        ("/v1/completions", {"prompt": "a", "image_data": "a"}, "`image_data` is not supported"),
+        ("/v1/embeddings", {"input": "a", "input_type": "query"}, "here it is `prompt_name`"),
+        ("/v1/embeddings", {"input": "a", "output_dimension": 8}, "here it is `dimensions`"),
+        ("/v1/embeddings", {"input": "a", "normalize": False}, "`normalize` is not supported"),
+        ("/v1/rerank", {"query": "a", "max_tokens_per_doc": 8}, "here it is `truncate`"),
+    ],
+)
+def test_others_names_for_adapters_images_and_vectors_do_not_pass(server, path, body, words):
+    response = server.post(path, **body)
+    assert (response.ok, words in response.text) == (False, True)

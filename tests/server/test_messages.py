@@ -356,6 +356,7 @@ RESULT = {"type": "tool_result", "tool_use_id": "c"}
         ({"output_format": {"type": "json_schema"}}, "here it is `output_config.format`"),
         ({"thread": {"type": "continue"}}, "`thread` is not supported"),
         ({"n": 2}, "`n` is not supported"),
+        ({"prompt_logprobs": 0}, "`prompt_logprobs` is not supported"),
     ],
 )
 def test_bad_input_is_refused_by_name(served, body, words):

@@ -42,7 +42,7 @@ OPTIONS = Synonyms(
         _same("prompt_logprobs decoder_input_details"),
         _same("echo return_full_text"),
         _same("add_special_tokens add_special"),
-        _same("truncation truncate truncate_prompt_tokens"),
+        _same("truncation truncate truncate_prompt_tokens max_tokens_per_doc"),
         _same("stream streaming"),
         _same("reasoning_effort think thinking thinking_budget"),
         ("temperature", "temp do_sample"),
@@ -56,6 +56,12 @@ OPTIONS = Synonyms(
         ("regex grammar", "regex guided_regex guided_choice guided_grammar"),
         ("chat_template_kwargs", "enable_thinking"),
         ("input", "messages contents"),
+        (
+            "lora adapter_id model",
+            "lora lora_name lora_path lora_request lora_adapter adapter adapter_id adapter_name",
+        ),
+        ("prompt_name", "input_type task task_type instruction"),
+        ("dimensions", "output_dimension output_dimensionality"),
         (
             "instructions messages prompt inputs prompts",
             "instructions system system_prompt system_instruction system_message",
@@ -78,6 +84,7 @@ OPTIONS = Synonyms(
         **dict.fromkeys(["stop", "stop_sequences", "stop_strings", "stop_token_ids"], ()),
         **dict.fromkeys(["logit_bias", "bad_words", "bad_words_ids", "force_words_ids"], ()),
         **dict.fromkeys(["response_format", "grammar", "json_schema", "tools", "images"], ()),
+        **dict.fromkeys(["image_data", "multi_modal_data", "lora", "adapter_id", "normalize"], ()),
     },
 )
 TOOLS = Synonyms([("parameters", "input_schema schema json_schema params arguments")], {})

@@ -19,7 +19,8 @@ from lockstep.text.conversation import Conversation, Tool
 _UNSUPPORTED: Unsupported = UNSUPPORTED | {
     "n": (1,),
     "best_of": (1,),
-    **dict.fromkeys(["thread", "compaction", "chat_template"], ()),
+    "return_tokens_as_token_ids": (False,),
+    **dict.fromkeys(["thread", "compaction", "chat_template", "prompt_logprobs"], ()),
 }
 _WITHOUT_EFFECT = ("metadata", "cache_control", "context_management", "service_tier")
 # Claude Code adds keys to messages, blocks and tools with each release, so those are not checked.

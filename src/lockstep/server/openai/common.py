@@ -30,8 +30,7 @@ UNSUPPORTED: Unsupported = {
     "include_reasoning": (True,),
     **dict.fromkeys(["thinking_token_budget", "repetition_detection", "kv_transfer_params"], ()),
     "bad_words": ([],),
-    **dict.fromkeys(["adapter_id", "lora_request", "lora_path", "prompt_embeds"], ()),
-    "allowed_token_ids": (),
+    **dict.fromkeys(["prompt_embeds", "allowed_token_ids"], ()),
     **dict.fromkeys(["logprob_token_ids", "truncate_prompt_tokens"], ()),
 }
 # Fields that are checked apart from a body's schema.
