@@ -5,7 +5,10 @@ import json
 
 import numpy as np
 import openai
+import peft
 import pytest
+import torch
+import transformers
 
 from lockstep import LLM, AsyncLLM, GenerationError, ModelError, RequestError, _native
 from lockstep.base.options import EngineOptions
@@ -235,3 +238,17 @@ def test_recordings_and_batches_are_audited(tiny_embedder, tmp_path, name, url, 
     text = log.read_text().replace(f"{number}-", number, 1).replace(f"{number}0.", f"{number}1.", 1)
     log.write_text(text)
     assert auditing.verdicts(auditing.audit(model, tmp_path)) == ["differs"]
+
+
+def test_an_adapter_on_all_of_an_encoder_agrees_with_peft(tiny_embedder, tmp_path):
+    theirs = tiny_embedders.oracle(folder := tiny_embedder("bert"))
+    body = next(x for x in theirs.modules() if isinstance(x, transformers.PreTrainedModel))
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    torch.manual_seed(0)
+    peft.get_peft_model(body, config).save_pretrained(tmp_path)
+    expected = theirs.encode(texts := [tiny.PROSE[:200], "The tide"])
+    with LLM(folder, lora={"a": tmp_path}) as llm:
+        assert abs(llm.with_lora("a").embed(texts) - expected).max() < 1e-5
+        assert abs(llm.embed(texts) - expected).max() > 1e-2
+    with pytest.raises(ModelError, match=r"it changes 'pooler\.dense'"):
+        LLM(tiny_embedder("bert-reranker"), lora={"a": tmp_path})

@@ -16,6 +16,8 @@ from lockstep.graph.graph import Graph
 
 # A GGUF file has no such renames, but its adapter may have been trained beside a vision tower.
 _BESIDE_VISION = ("model.", "model.language_model.")
+# "all-linear" and "dense" adapt BERT's pooler too, which only a reranker uses.
+_POOLER = "pooler.dense"
 
 
 class Targets(NamedTuple):
@@ -23,10 +25,13 @@ class Targets(NamedTuple):
 
     shapes: Shapes
     renames: tuple[tuple[str, str], ...] = ()
+    unused: tuple[str, ...] = ()  # modules whose change would change no result
 
     @classmethod
     def of(cls, graph: Graph) -> "Targets":
-        return cls(adaptable_modules(graph), (*graph.renames, _BESIDE_VISION))
+        uses_pooler = any(x.parts[0].module.endswith(_POOLER) for x in graph.matrices)
+        unused = (_POOLER,) if graph.pool and not uses_pooler else ()
+        return cls(adaptable_modules(graph), (*graph.renames, _BESIDE_VISION), unused)
 
     def suit(self, adapter: Adapter) -> bool:
         return all(
@@ -47,7 +52,7 @@ def read_adapter(
     try:
         files = open_model(path, None, DiskCache())
         with _native.StandardFloatMode():
-            for module in read_modules(files):
+            for module in (x for x in read_modules(files) if x.name not in targets.unused):
                 own = spellings.get(module.name, "")
                 _check_shape(module, targets.shapes.get(own))
                 if own in modules:
