@@ -68,3 +68,13 @@ def test_a_misspelt_name_gets_the_nearest_local_one(models, hub):
             LLM(name)
     with pytest.raises(ModelError, match=r"HF_TOKEN is not set$"):
         LLM("org/unlike")
+
+
+def test_an_adapter_is_pulled_too_and_is_no_model(models, hub, tiny_model, tiny_adapters):
+    hub.folder = tiny_adapters["sparse"]
+    assert list(models("pull", "org/tiny")) == ["org/tiny"]
+    hub.go_offline()
+    with LLM(tiny_model("llama"), lora={"pulled": "org/tiny", "own": hub.folder}) as llm:
+        assert llm.with_lora("pulled").fingerprint == llm.with_lora("own").fingerprint
+    with pytest.raises(ModelError, match="org/tiny is a LoRA adapter; load its base model"):
+        LLM("org/tiny")

@@ -36,6 +36,10 @@ class ModelFiles(ABC):
         """Returns the hub id, or a path that does not depend on the working folder."""
         return self.name if self.commit else os.path.realpath(Path(self.name, self.filename or ""))
 
+    @property
+    def is_adapter(self) -> bool:
+        return self.has(ADAPTER_CONFIG) and not (self.has("config.json") or self.gguf_filenames())
+
     def remember(self) -> None:  # noqa: B027
         """Caches the listing. It comes after loading, so that a failed update changes nothing."""
 

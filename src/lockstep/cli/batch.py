@@ -111,5 +111,5 @@ def _question(
 def _describe(first: "Problem") -> str:
     text = f"the first on line {first.line}: {first.message!r}"
     if first.code == "model_not_found":
-        text += "; give the lines' name as --served-model-name"
+        text += "; give the lines' name as --served-model-name, or an adapter's with --lora"
     return text

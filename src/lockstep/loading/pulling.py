@@ -5,6 +5,7 @@ from dataclasses import replace
 from lockstep.base.disk_cache import DiskCache
 from lockstep.base.options import EngineOptions
 from lockstep.checkpoint.files import open_model
+from lockstep.checkpoint.peft import read_modules
 from lockstep.loading.blueprint import loading
 from lockstep.loading.model import load
 from lockstep.loading.sources import read_source
@@ -17,6 +18,9 @@ def pull_model(name: str, options: EngineOptions) -> str | None:
         return load(name, options)[0].commit
     with loading(name):
         files = open_model(name, options.revision, DiskCache())
-        read_source(files, options, lambda *_: None, None)
+        if files.is_adapter:
+            next(read_modules(files))
+        else:
+            read_source(files, options, lambda *_: None, None)
         files.remember()
     return files.commit

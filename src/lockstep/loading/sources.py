@@ -87,6 +87,10 @@ def read_source(
     files: ModelFiles, options: EngineOptions, check: Check, given: GivenModalities
 ) -> Source:
     """Reads all but the weights' bytes. A refusal by `check` may spare a download."""
+    if files.is_adapter:
+        raise ModelError(
+            f"{files.name} is a LoRA adapter; load its base model, and give it as --lora NAME=PATH"
+        )
     filename = choose_gguf(files)
     if filename is None:
         source = _from_safetensors(files, options, check, given)
