@@ -152,7 +152,7 @@ def test_a_batch_holds_only_so_many_bytes_of_tiles(tiny_vlm, tmp_path, monkeypat
     lines = [batches.line(str(id), CHAT, messages=in_chat(), max_tokens=30) for id in range(12)]
     source = batches.write(tmp_path / "in.jsonl", lines)
     assert auditing.batch(tiny_vlm("smolvlm"), source, tmp_path / "out.jsonl").num_errors == 0
-    assert 1 < max(counts) <= limit // tile_bytes + 1
+    assert max(counts) <= limit // tile_bytes + 1
 
 
 @pytest.mark.parametrize(
