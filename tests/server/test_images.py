@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from lockstep import LLM, SamplingParams
+from lockstep.tools.batch import answering
 from support import auditing, batches
 from support.batches import CHAT, RESPONSES
 from support.serving import serve
@@ -140,3 +141,30 @@ def test_a_recording_holds_its_images(tiny_vlm, tmp_path):
         assert server.post(CHAT, messages=in_chat(), max_tokens=8).ok
         assert server.post("/v1/messages", messages=[user(BLOCK)], max_tokens=8).ok
     assert auditing.verdicts(auditing.audit(model, tmp_path)) == ["confirmed"] * 2
+
+
+def test_a_batch_holds_only_so_many_bytes_of_tiles(tiny_vlm, tmp_path, monkeypatch):
+    limit, tile_bytes, counts = 150_000, 10 * 40 * 40 * 3, []
+    monkeypatch.setattr(answering, "MAX_QUEUED_BYTES", limit)
+    monkeypatch.setattr(
+        answering.Service, "check_input_length", lambda x, _: counts.append(x.num_queued)
+    )
+    lines = [batches.line(str(id), CHAT, messages=in_chat(), max_tokens=30) for id in range(12)]
+    source = batches.write(tmp_path / "in.jsonl", lines)
+    assert auditing.batch(tiny_vlm("smolvlm"), source, tmp_path / "out.jsonl").num_errors == 0
+    assert max(counts) <= limit // tile_bytes + 1
+
+
+@pytest.mark.parametrize(
+    ("limit", "value"),
+    [("text.prompts.images.MAX_IMAGES", 1), ("api.images.MAX_PIXELS_IN_ALL", 83 * 59)],
+)
+def test_a_conversation_past_the_limits_can_be_shortened(server, monkeypatch, limit, value):
+    monkeypatch.setattr(f"lockstep.{limit}", value)
+    said, options = {"role": "assistant", "content": "A mill"}, OPTIONS | {"max_output_tokens": 1}
+    items = [*in_responses(OTHER), said, *in_responses()]
+    response = server.post(RESPONSES, input=items, truncation="auto", **options).json()
+    last = server.post(RESPONSES, input=in_responses(), **options).json()
+    assert response["prompt_token_ids"] == last["prompt_token_ids"]
+    refusal = server.post("/v1/messages", messages=[user(BLOCK), said, user(BLOCK)])
+    assert refusal.json()["error"]["message"].startswith("prompt is too long")
