@@ -72,7 +72,7 @@ std::vector<const Kernels*> available_kernels(std::string_view last) {
   return tables;
 }
 
-// With few rows memory is the limit, and the best way to read it depends on the CPU. For one request:
+// With few rows memory is the limit, and each CPU has its best way to read it. For one request:
 // - Ice Lake gains 10 to 35% from eight streams. Its two cores read 18 GB/s with one, and 27 so.
 // - Zen 3 gains 12 to 14% from four, except in Q4_0.
 // - Zen 4 gains 7 to 17% if rows touch their own panel in order, and its prefetcher runs ahead.

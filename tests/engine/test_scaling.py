@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import types
 
 import pytest
 
@@ -75,9 +76,10 @@ def test_a_longer_context_gives_the_collector_no_more_objects():
         while not engine.step():
             pass
         found, unvisited = {}, [engine.scheduler]
+        code = type, types.FunctionType  # which leads to every module in the process
         while unvisited:
             for item in gc.get_referents(unvisited.pop()):
-                if gc.is_tracked(item) and not isinstance(item, type) and id(item) not in found:
+                if gc.is_tracked(item) and not isinstance(item, code) and id(item) not in found:
                     found[id(item)] = item
                     unvisited.append(item)
         return len(found)
