@@ -76,7 +76,7 @@ def test_the_digests_belong_to_this_arithmetic():
 
 
 @pytest.mark.parametrize(
-    ("variant", "arithmetic", "isa"), effort.crossed([*with_arithmetics(TINY), *OTHERS], ISAS, 3)
+    ("variant", "arithmetic", "isa"), effort.crossed([*with_arithmetics(TINY), *OTHERS], ISAS, 7)
 )
 def test_small_models(tiny_model, monkeypatch, tmp_path, variant, arithmetic, isa):
     monkeypatch.setenv("LOCKSTEP_CACHE_DIR", str(tmp_path))  # so that each one quantises
@@ -93,7 +93,7 @@ def test_longropes_short_factors(tiny_model, max_context):
 
 
 @pytest.mark.parametrize(
-    ("model", "arithmetic", "isa"), effort.crossed(with_arithmetics(PUBLISHED), FAST_ISAS, 3)
+    ("model", "arithmetic", "isa"), effort.crossed(with_arithmetics(PUBLISHED), FAST_ISAS, 6)
 )
 def test_published_models(model, arithmetic, isa):
     with LLM(model, **ARITHMETIC[arithmetic], isa=isa) as llm:

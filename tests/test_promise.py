@@ -202,7 +202,7 @@ def test_a_request_gives_the_bits_that_it_gives_alone(loaded, monkeypatch, varia
     num_drafted, num_accepted = Counter(), Counter()
 
     @seed(MODELS.index((variant, arithmetic)))
-    @settings(max_examples=effort.count(12, 40))
+    @settings(max_examples=effort.count(7, 40))
     @example(**DRAFTED, drafts="lookup")
     @example(**DRAFTED, drafts="itself")
     @example(**DRAFTED, drafts="copy")
@@ -238,7 +238,7 @@ def test_a_request_gives_the_bits_that_it_gives_alone(loaded, monkeypatch, varia
 
 
 @pytest.mark.parametrize(("variant", "arithmetic"), MODELS)
-@settings(max_examples=effort.count(3, 6))
+@settings(max_examples=effort.count(2, 6))
 @given(call=calls)
 def test_every_instruction_set_gives_the_bits_of_the_scalar_reference(
     loaded, variant, arithmetic, call

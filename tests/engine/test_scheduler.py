@@ -134,7 +134,7 @@ def plain(id, prompt, max_tokens, num_prompt_alternatives=None):
     effort.crossed(
         [*((seed, 0) for seed in range(30)), *enumerate(range(1, 31))],
         [((None,), 0), ((5,), 0), ((None, 8, 8), 0), ((9, 1), 0), ((None,), 3), ((None, 8), 12)],
-        period=2,
+        period=3,
     ),
     ids=str,
 )

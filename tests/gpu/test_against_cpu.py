@@ -18,13 +18,16 @@ from lockstep.base.options import EngineOptions
 from lockstep.cli import app
 from lockstep.engine.memory.layout import CacheLayout
 from lockstep.models.family import all_families
-from support import manual, quantizers, tiny, tiny_gguf
+from support import effort, manual, quantizers, tiny, tiny_gguf
 from support.gpu_models import on_gpu
 from support.oracle import ROUNDING
 
 # Past many pages, tiles of queries and keys, every window, LongRoPE's switch and a split of keys.
 SPLIT = 256
-IDS = tiny.token_ids(0, SPLIT + 14)
+LONG, SHORT = SPLIT + 14, 45
+IDS = tiny.token_ids(0, LONG)
+# These have each kind of attention, or a setting that only so long a prompt reaches.
+NEED_LENGTH = {"phi3-longrope", "ministral3", "gpt-oss", "glm4-moe-lite", "qwen4", "qwen3.5"}
 # The bias leaves one token to pick, and is not in the logprobs.
 DECODING = SamplingParams(max_tokens=3, logit_bias={7: 100}, temperature=0, prompt_logprobs=0)
 
@@ -36,10 +39,10 @@ def short_splits(monkeypatch):
 
 
 @functools.cache
-def scores(model, **options):
+def scores(model, length=LONG, **options):
     """Returns the logprobs of a prompt that takes two steps, and of tokens decoded after it."""
-    with LLM(model, **options | {"max_batch_tokens": 192}) as llm:
-        (answer,) = llm.generate([IDS], DECODING)
+    with LLM(model, **options | {"max_batch_tokens": length // SHORT * 32}) as llm:
+        (answer,) = llm.generate([IDS[:length]], DECODING)
     return np.array([*answer.prompt_scores.logprobs[1:], *answer.logprobs])
 
 
@@ -57,8 +60,9 @@ def scores(model, **options):
 )
 def test_in_fp32_only_the_order_of_sums_differs(small_model, variant):
     model = small_model(variant, "float32")
-    ours = scores(model, **on_gpu(kv_dtype="f32"))
-    assert np.abs(ours - scores(model, activations="f32", kv_dtype="f32")).max() < ROUNDING
+    length = LONG if variant in NEED_LENGTH else effort.count(SHORT, LONG)
+    ours = scores(model, length, **on_gpu(kv_dtype="f32"))
+    assert np.abs(ours - scores(model, length, activations="f32", kv_dtype="f32")).max() < ROUNDING
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from lockstep.engine.limits import EXTRA_PLACES, MAX_RUNNING
 from lockstep.engine.plan import Plan, Segment
 from lockstep.engine.speculation.draft_model import DraftModel
 from lockstep.loading.model import load
-from support import command, gpu, gpu_models, tiny
+from support import command, effort, gpu, gpu_models, tiny
 from support.bits import bits
 from support.drive import drive, outcome
 from support.gpu_models import load_on_gpu, on_gpu
@@ -66,13 +66,10 @@ def computed(monkeypatch):
         ("llama",),
         ("gpt-oss", "mxfp4"),
         ("qwen3.5",),
-        ("gemma4",),
         ("gemma4-moe",),
-        ("lfm2-moe",),
-        ("lfm3",),
         ("nemotron-moe",),
-        ("glm4-moe-lite",),
         ("qwen4-exp",),
+        *effort.count([], [("gemma4",), ("lfm2-moe",), ("lfm3",), ("glm4-moe-lite",)]),
     ],
 )
 def test_batches_chunks_and_cache_hits_change_nothing(small_model, model):

@@ -162,7 +162,7 @@ def test_a_changed_key_is_applied_or_refused_by_name(tmp_path, variant):
     changes = [*changes_of(base.get("text_config", base), OTHERS, top)]
     random.Random(variant).shuffle(changes)
     for index, (path, value) in enumerate(changes):
-        if index >= len(changes) // 3 and num_applied >= 3 and not effort.is_thorough:
+        if index >= len(changes) // 6 and num_applied >= 3 and not effort.is_thorough:
             break
         (folder / "config.json").write_text(json.dumps(changed(base, path, value)))
         change = f"{'.'.join(path)} = {value}"

@@ -10,7 +10,7 @@ import transformers
 from lockstep import LLM, SamplingParams
 from lockstep.base.options import EngineOptions
 from lockstep.loading.model import load
-from support import oracle
+from support import effort, oracle
 from support.bits import bits
 from support.tiny import PROSE
 
@@ -21,7 +21,9 @@ NEAR_TIE = 0.02
 PROMPTS = [PROSE[:90], "def fibonacci(n):\n", "Q: What is the capital of France?\nA:"]
 
 
-@pytest.fixture(scope="module", params=[oracle.SMOLLM, oracle.GPT2, oracle.PYTHIA])
+@pytest.fixture(
+    scope="module", params=[oracle.SMOLLM, oracle.GPT2, *effort.count([], [oracle.PYTHIA])]
+)
 def name(request):
     return request.param
 

@@ -11,7 +11,7 @@ from lm_eval.tasks import TaskManager
 
 from lockstep import OptionError, RequestError
 from lockstep.integrations.lm_eval import LockstepLM
-from support import eval_tasks, oracle, tiny
+from support import effort, eval_tasks, oracle, tiny
 from support.bits import bits
 from support.serving import serve
 
@@ -84,7 +84,9 @@ def test_scores_match_the_hf_back_end(evaluate, through_server):
     assert {is_greedy for _, (_, is_greedy) in served["likelihood"]} == {False, True}
 
 
-@pytest.mark.parametrize(("batch_size", "concurrency"), [(16, 1), (1, 12), (16, 3)])
+@pytest.mark.parametrize(
+    ("batch_size", "concurrency"), [(16, 3), *effort.count([], [(16, 1), (1, 12)])]
+)
 def test_scores_are_bit_equal_at_any_batch_size_and_concurrency(
     through_server, one_by_one, batch_size, concurrency
 ):

@@ -9,6 +9,7 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import content_type_conformance, response_schema_conformance
 
 from lockstep.server.app import ROUTES
+from support import effort
 from support.serving import serve
 
 CHECKS = [not_a_server_error, content_type_conformance, response_schema_conformance]
@@ -35,7 +36,7 @@ def check(case):
 
 
 @pytest.mark.parametrize("route", ROUTES, ids=lambda route: f"{route.method} {route.path}")
-@settings(max_examples=50)
+@settings(max_examples=effort.count(20, 50))
 @given(data=st.data())
 def test_no_request_gets_a_500_or_an_answer_that_the_document_rules_out(document, route, data):
     operation = document[route.path.replace(":path", "")][route.method]

@@ -18,6 +18,7 @@ import zmq
 from lockstep.base.processes import TICK_SECONDS
 from lockstep.base.progress import progress_bar
 from lockstep.runtime.workers.process import WorkerProcess
+from support import effort
 from support.command import started
 from support.crashing import QUESTIONS, ask, clients, descendants, is_gone, metric
 from support.serving import PATIENCE, eventually, frames
@@ -61,7 +62,7 @@ def complete(url, **body):
     return requests.post(url + "/v1/completions", json=body, timeout=PATIENCE)
 
 
-def test_twenty_kills_of_workers_and_ranks_change_nothing(tiny_model, expected):
+def test_kills_of_workers_and_ranks_change_nothing(tiny_model, expected):
     options = ["--port", 0, "--tp", 2, "--threads", 2, "--speculate", "ngram"]
     chance = random.Random(6)
     with (
@@ -69,7 +70,7 @@ def test_twenty_kills_of_workers_and_ranks_change_nothing(tiny_model, expected):
         clients(url, expected) as wait_for_answers,
     ):
         wait_for_answers()
-        for num_kills in range(1, 21):
+        for num_kills in range(1, effort.count(8, 20) + 1):
             time.sleep(chance.uniform(0, 0.05))
             (victim,) = descendants(server, chance.choice([WORKER, RANK]))
             victim.kill()
@@ -80,7 +81,7 @@ def test_twenty_kills_of_workers_and_ranks_change_nothing(tiny_model, expected):
             else:
                 wait_for_answers()
         assert metric(url, "lockstep_accepted_tokens_total") > 0
-        assert metric(url, RESTARTS) == 20
+        assert metric(url, RESTARTS) == effort.count(8, 20)
 
 
 @pytest.mark.parametrize("module", [WORKER, RANK])

@@ -21,7 +21,9 @@ _OWN_SIZES = {
     "glm4-moe-lite": {"num_attention_heads": 3, "num_key_value_heads": 3, "n_routed_experts": 4},
     "qwen4": _DELTA | {"num_hidden_layers": 1, "full_attention_interval": 1, "indexer_budget": 260},
     "qwen4-exp": _DELTA | {"ple_layer_ids": [1], "num_experts": 4, "num_attention_heads": 4},
-    "olmo3": {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]},
+    "olmo3": {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    | {"sliding_window": 5},
+    "muse-glimmer": {"sliding_window": 5},
     "neox": {"hidden_size": 40},
     "phi3-longrope": {"hidden_size": 84, "num_attention_heads": 3, "num_key_value_heads": 1},
     "qwen3-moe-sparser": {"num_hidden_layers": 2, "mlp_only_layers": []},

@@ -15,6 +15,7 @@ import requests
 
 from lockstep import OptionError
 from lockstep.integrations.ray.cluster import connect
+from support import effort
 from support.command import COMMAND, started
 from support.crashing import QUESTIONS, ask, clients, descendants, is_gone, metric
 from support.ray_cluster import HEAD, processes_inside, run_isolated, start_cluster
@@ -77,7 +78,7 @@ def check_batches_are_not_capped(url):
     eventually(lambda: metric(url, "lockstep_answers_running") == 0)
 
 
-def kill_replicas_of_a_local_instance(model, expected):
+def kill_replicas_of_a_local_instance(model, expected, num_rounds):
     options = ["--port", 0, "--ray", "local", "--replicas", 2, "--speculate", "ngram"]
     chance = random.Random(6)
     with started(model, *options) as (server, url, banner):
@@ -86,7 +87,7 @@ def kill_replicas_of_a_local_instance(model, expected):
         check_prefixes_meet_their_caches(url)
         check_batches_are_not_capped(url)
         with clients(url, as_asked(expected)) as wait_for_answers:
-            for victim in ["worker", "replica"] * 2:
+            for victim in ["worker", "replica"] * num_rounds:
                 wait_for_answers()
                 time.sleep(chance.uniform(0, 0.2))
                 replica = chance.choice(replicas())
@@ -106,13 +107,14 @@ def kill_replicas_of_a_local_instance(model, expected):
             log.wait_for("is ready")
             wait_for_answers()
         assert metric(url, "lockstep_accepted_tokens_total") > 0
-        assert metric(url, "lockstep_worker_restarts_total") == 5
+        assert metric(url, "lockstep_worker_restarts_total") == 2 * num_rounds + 1
         server.kill()
         eventually(lambda: not processes_inside())
 
 
 def test_replicas_share_the_work_and_die_with_no_bit_changed(tiny_model, expected):
-    run_isolated(kill_replicas_of_a_local_instance, tiny_model("llama"), list(expected.items()))
+    arguments = tiny_model("llama"), list(expected.items()), effort.count(1, 2)
+    run_isolated(kill_replicas_of_a_local_instance, *arguments)
 
 
 def leave_a_cluster(model, expected):
