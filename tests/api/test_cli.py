@@ -35,6 +35,13 @@ def model(tiny_model):
     return tiny_model("llama")
 
 
+def test_the_help_cuts_nothing_short():
+    for command in ([], ["models"]):
+        assert "...\n" not in lockstep(*command, "--help")[1].partition("Commands:")[2]
+    shown = lockstep("serve", "--help")[1].split()
+    assert {"--expect-fingerprint", "--no-prefix-cache", "--no-generation-config"} <= set(shown)
+
+
 @pytest.mark.parametrize(
     ("module", "source"),
     [

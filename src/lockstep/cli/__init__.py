@@ -23,7 +23,13 @@ from lockstep.cli.status import Status
 from lockstep.cli.verify import verify
 from lockstep.cli.vllm_flags import ServeCommand
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+# The help is plain, since rich's tables cut long flags short.
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
 for _command in (generate, chat, serve, batch, verify, audit, bench, perplexity):
     app.command(cls=ServeCommand if _command is serve else None)(_command)
 app.command("eval", context_settings=CONTEXT_SETTINGS)(evaluate)

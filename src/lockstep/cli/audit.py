@@ -44,7 +44,7 @@ def audit(
     limits: dict[str, Any],
     engine: dict[str, Any],
 ) -> None:
-    """Confirm logged answers exactly, or name the first token that the model would not give."""
+    """Confirm logged answers exactly. It names the first token that the model would not give."""
     import msgspec
 
     from lockstep.tools.audit.running import run_audit

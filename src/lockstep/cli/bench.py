@@ -27,7 +27,7 @@ def bench(
     repeats: Annotated[int, typer.Option(min=1, help="Runs; the median is shown.")] = 3,
     engine: EngineArguments,
 ) -> None:
-    """Measure prefill, decode and batched decode, and this machine's limits."""
+    """Measure a model's speed. It times prefill, decoding, a batch and this machine's limits."""
     from lockstep.tools.bench import Bench, GpuBench, Run, median_limits
 
     options = EngineOptions.parse(engine)

@@ -69,7 +69,7 @@ def generate(
     sampling: dict[str, Any],
     engine: dict[str, Any],
 ) -> None:
-    """Continue a prompt, answer it with --chat, or make a picture or speech with --output."""
+    """Continue a prompt. --chat answers it, and --output makes a picture or speech."""
     suffix = None if output is None else Path(output).suffix.lower()
     params = sampling_params(sampling, n=n, logprobs=logprobs, prompt_logprobs=prompt_logprobs)
     if not as_json and (n > 1 or logprobs is not None or prompt_logprobs is not None):

@@ -17,7 +17,7 @@ models = typer.Typer(no_args_is_help=True, help="List, download and remove model
 def list_models(
     as_json: Annotated[bool, typer.Option("--json", help="Print the list as JSON.")] = False,
 ) -> None:
-    """Show the disk space that each model's download and quantised weights take."""
+    """Show each model's disk space. That is its download and its quantised weights."""
     from lockstep.checkpoint.local_models import local_models
 
     found = local_models()

@@ -90,9 +90,7 @@ SAMPLING_FLAGS = {
 }
 
 
-def with_flags(
-    group: str, flags: dict[str, Flag], title: str | None = None
-) -> Callable[[Command], Command]:
+def with_flags(group: str, flags: dict[str, Flag]) -> Callable[[Command], Command]:
     """Adds the flags to a command, whose parameter named `group` gets those that were given."""
 
     def decorate(command: Command) -> Command:
@@ -102,9 +100,7 @@ def with_flags(
             command(**arguments, **{group: {k: v for k, v in values.items() if v is not None}})
 
         own = [p for p in inspect.signature(command).parameters.values() if p.name != group]
-        added = [
-            _parameter(name, flag, title or group.capitalize()) for name, flag in flags.items()
-        ]
+        added = [_parameter(name, flag) for name, flag in flags.items()]
         wrapper.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
         wrapper.__annotations__ = {p.name: p.annotation for p in own + added}
         return wrapper
@@ -112,14 +108,13 @@ def with_flags(
     return decorate
 
 
-def _parameter(name: str, flag: Flag, panel: str) -> inspect.Parameter:
+def _parameter(name: str, flag: Flag) -> inspect.Parameter:
     option = typer.Option(
         *(flag.spelling or "--" + name.replace("_", "-")).split(),
         metavar=flag.metavar,
         help=flag.help,
         hidden=flag.help is None,
         show_default=False,
-        rich_help_panel=panel,
     )
     annotation = Annotated[flag.type | None, option]  # type: ignore[name-defined]
     return inspect.Parameter(

@@ -58,7 +58,10 @@ LIMIT_FLAGS = {
     "max_queue": Flag(int, "N", "Unfinished answers at which to refuse with 429. Default: 4096."),
     "max_connections": Flag(int, "N", "Over HTTP, and again on the stream. Default: 8192."),
     "request_memory": Flag(
-        str, "SIZE", "For all requests together. Default: 512MiB, or a quarter of the free memory."
+        str,
+        "SIZE",
+        "For all requests together. Default: 512MiB or 2KiB for each token of the context, "
+        "up to a quarter of the free memory.",
     ),
 }
 # Those that apply to one line of a file.

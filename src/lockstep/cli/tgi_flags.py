@@ -85,7 +85,7 @@ def _spelt(name: str) -> str:
 
 TGI_FLAGS = {
     **{
-        name: Flag(kind, "N" if kind is int else "TEXT", f"The same as {_spelt(ours)}.")
+        name: Flag(kind, "N" if kind is int else "TEXT", f"TGI's name for {_spelt(ours)}.")
         for name, (ours, kind) in _ALIASES.items()
     },
     **{name: Flag(str, None, None) for name in [*_UNSUPPORTED, *_IGNORED_OPTIONS]},

@@ -21,7 +21,7 @@ _STATUSES = {"same": Status.OK, "different": Status.DIFFERS, "failed": Status.IN
 _TARGET_HELP = "A model as for the other commands, or the URL of an OpenAI-style server."
 
 
-@with_flags("engine", ENGINE_FLAGS, "Engine, for a model")
+@with_flags("engine", ENGINE_FLAGS)
 def verify(
     target: Annotated[str, typer.Argument(metavar="MODEL|URL", help=_TARGET_HELP)],
     *,
