@@ -83,6 +83,9 @@ class Soak:
                 break
             time.sleep(0.5)
         self.check(not any(held.values()), "pages", f"at rest there are {held}")
+        # An adapter that was unloaded is freed with the next request.
+        self._trainer.ask(self._questions[0])
+        self._trainer.close()
         time.sleep(0.5)
         share = target.share_of_a_core(_IDLE_SECONDS)
         self.idle_share = max(self.idle_share, share)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from lockstep.base import heap
 from lockstep.base.checks import shown
 from lockstep.base.errors import OptionError
 from lockstep.base.options import EngineOptions
@@ -32,7 +33,7 @@ _SWITCH_SECONDS = 0.0005
 _YOUNG_OBJECTS = 50_000
 
 
-@with_flags("tgi", TGI_FLAGS, "As in TGI's launcher, also from its environment variables")
+@with_flags("tgi", TGI_FLAGS)
 @with_flags("engine", ENGINE_FLAGS)
 @with_flags("limits", LIMIT_FLAGS)
 @with_flags("server", SERVER_FLAGS)
@@ -45,7 +46,7 @@ def serve(
     engine: dict[str, Any],
     tgi: dict[str, Any],
 ) -> None:
-    """Serve a model to OpenAI, TGI and Megatron clients, and to lm-eval."""
+    """Serve a model over HTTP. It has OpenAI's, Anthropic's, TGI's and Megatron's APIs."""
     from lockstep.server.settings import key_from_environment
     from lockstep.server.starting import open_server, parse_options
 
@@ -62,6 +63,7 @@ def serve(
     if script is not None and flags.get("ray") is not None:
         raise OptionError("a script runs in the server's process, so leave out --ray")
 
+    heap.limit_slack()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # process 1 would ignore it otherwise
     with naming_tgi_spellings(tgi):
         options, settings = parse_options(flags, model if script is None else "script")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, cast
 
 import uvicorn
 
+from lockstep.base import heap
 from lockstep.base.errors import OptionError, one_line
 from lockstep.server.connections import (
     KEEP_ALIVE_SECONDS,
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 # After the drain's timeout, cancelled requests get this long to send their errors.
 _GRACE_SECONDS = 2
+_TICKS_PER_TRIM = 20  # two seconds
 
 
 def bind(host: str, port: int, settings: ServerSettings) -> socket.socket:
@@ -94,6 +96,8 @@ class Listener(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         """Also exits once the engine has failed for good, so that the server can be restarted."""
+        if counter % _TICKS_PER_TRIM == 0:
+            heap.trim()
         return await super().on_tick(counter) or self._service.engine.has_failed
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

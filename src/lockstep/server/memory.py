@@ -1,11 +1,10 @@
 """One budget for the memory of all requests. Each counts what it needs before it takes it."""
 
 import asyncio
-import ctypes
 import threading
 from contextvars import ContextVar
 
-from lockstep.base import machine
+from lockstep.base import heap, machine
 from lockstep.base.sizes import format_size
 from lockstep.server.errors import ApiError, overloaded
 
@@ -16,9 +15,7 @@ _USUAL_LIMIT, _LEAST_LIMIT = 512 << 20, 64 << 20
 _BYTES_PER_CONTEXT_TOKEN = 2 << 10  # enough to tokenise a prompt that fills the context
 _NEGLIGIBLE_SCRATCH = 256 << 10  # not counted, since there are few helper threads
 
-# glibc keeps freed memory in each thread's arena, so it is trimmed after a job of this size.
-_TRIM_BYTES = 16 << 20
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
+_TRIM_BYTES = 16 << 20  # the heap is trimmed after a job of this size
 
 # The share of the request that this helper thread is working for.
 current_share: ContextVar["Share | None"] = ContextVar("share", default=None)
@@ -95,7 +92,7 @@ class Share:
 
     def drop_scratch(self) -> None:
         if self._scratch >= _TRIM_BYTES:
-            _malloc_trim(0)
+            heap.trim()
         if self._scratch:
             self._forget_scratch()
 
@@ -106,7 +103,7 @@ class Share:
 
     def release(self) -> None:
         if self._num_holders == 1 and self.size >= _TRIM_BYTES:
-            _malloc_trim(0)
+            heap.trim()
         with self._budget.lock:
             if self._num_holders == 1:
                 self._change(-self.size)

@@ -11,6 +11,7 @@ import msgspec
 import zmq
 
 from lockstep import _native
+from lockstep.base import heap
 from lockstep.base.errors import BackendLostError, LockstepError
 from lockstep.base.processes import bind_to_parent
 from lockstep.loading.blueprint import follow_recipe
@@ -68,6 +69,7 @@ def _serve(
 ) -> NoReturn:
     decoder = msgspec.msgpack.Decoder(list[Command])
     encoder = msgspec.msgpack.Encoder()
+    is_trimmed = False
     while True:
         if core.is_compiling and not core.has_work:
             core.await_grammar(_COMPILING_SECONDS)
@@ -77,8 +79,12 @@ def _serve(
                 for command in decoder.decode(socket.recv()):
                     core.apply(command)
             socket.send(encoder.encode(pacer.steps()))  # waits while the server is behind
+            is_trimmed = False
         elif why := why_lost():
             raise BackendLostError(why)
+        elif timeout and not is_trimmed:
+            heap.trim()
+            is_trimmed = True
 
 
 if __name__ == "__main__":
