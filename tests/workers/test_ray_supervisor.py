@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import queue
 import threading
@@ -21,7 +22,7 @@ from lockstep.integrations.ray.supervisor import ReplicaSupervisor
 from lockstep.loading.blueprint import follow_recipe, read_blueprint
 from lockstep.loading.model import load_backend
 from lockstep.runtime.workers import supervisor
-from lockstep.runtime.workers.messages import Cancel
+from lockstep.runtime.workers.messages import Cancel, Submit
 from support.serving import PATIENCE, eventually
 
 OPTIONS = EngineOptions(threads=1, kv_cache_size=1 << 20)
@@ -100,6 +101,30 @@ def test_a_newcomer_that_does_not_suit_is_never_used(blueprint, caplog, changes,
         eventually(lambda: "replica 1 could not load" in caplog.text)
         assert answer(engine, *many) == before
     assert (other.num_sends, cause in caplog.text) == (1, True)
+
+
+def test_no_command_is_kept_once_it_is_sent_or_its_worker_is_lost(blueprint):
+    """One may hold a whole adapter, and a server's collector seldom runs."""
+
+    def count_kept():
+        return sum(type(x) is Submit for x in gc.get_objects())
+
+    async def refuse_and_crash(message):
+        del node.send
+        node.crash()
+        return False
+
+    gc.collect()
+    gc.disable()
+    try:
+        with supervisor_of(blueprint, node := Node()) as engine:
+            before, expected = count_kept(), answer(engine, REQUEST)
+            assert count_kept() == before
+            node.send = refuse_and_crash
+            assert answer(engine, replace(REQUEST, id=2)) == expected
+            assert count_kept() == before
+    finally:
+        gc.enable()
 
 
 def test_the_smallest_cache_sets_the_limits_and_two_fingerprints_do_not_start(blueprint):

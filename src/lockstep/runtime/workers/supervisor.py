@@ -153,6 +153,7 @@ class Supervisor(EngineHandle):
                 message = msgspec.msgpack.encode(commands)
                 while not await worker.send(message):  # noqa: ASYNC110 - it may be remote
                     await asyncio.sleep(_RESEND_SECONDS)
+                del commands, message  # they may hold whole adapters
 
     async def _receive(self, name: str, worker: Worker) -> NoReturn:
         while True:
@@ -193,9 +194,9 @@ async def _first_of(*coroutines: Coroutine[Any, Any, None]) -> None:
     """Runs the coroutines until one ends, cancels the others, and raises that one's error."""
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0].pop().result()
     finally:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-    done.pop().result()
+        del tasks, task  # breaks a cycle through the error, which would keep their variables
