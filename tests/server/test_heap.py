@@ -10,17 +10,19 @@ from lockstep.base import heap
 
 def work():
     barrier.wait()
-    pieces = [b"x" * (size << 20) for size in [1] * 16]
+    pieces = [bytearray(b"x") * (1 << 20) for _ in range(16)]
     barrier.wait()
 
 if sys.argv[1] == "limited":
     heap.limit_slack()
-bytes(int(20e6))  # after this is freed, glibc would keep twice as much in each arena
+bytes(20_000_000)  # after this is freed, glibc would keep twice as much in each arena
 barrier = threading.Barrier(4)
 before = psutil.Process().memory_info().rss
 threads = [threading.Thread(target=work) for _ in range(4)]
-for call in (threading.Thread.start, threading.Thread.join):
-    list(map(call, threads))
+for thread in threads:
+    thread.start()
+for thread in threads:
+    thread.join()
 heap.trim()
 print(psutil.Process().memory_info().rss - before >> 20)
 """

@@ -64,13 +64,13 @@ def complete(url, **body):
 
 def test_kills_of_workers_and_ranks_change_nothing(tiny_model, expected):
     options = ["--port", 0, "--tp", 2, "--threads", 2, "--speculate", "ngram"]
-    chance = random.Random(6)
+    chance, all_kills = random.Random(6), effort.count(8, 20)
     with (
         started(tiny_model("llama"), *options, drains_log=True) as (server, url, _),
         clients(url, expected) as wait_for_answers,
     ):
         wait_for_answers()
-        for num_kills in range(1, effort.count(8, 20) + 1):
+        for num_kills in range(1, all_kills + 1):
             time.sleep(chance.uniform(0, 0.05))
             (victim,) = descendants(server, chance.choice([WORKER, RANK]))
             victim.kill()
@@ -81,7 +81,7 @@ def test_kills_of_workers_and_ranks_change_nothing(tiny_model, expected):
             else:
                 wait_for_answers()
         assert metric(url, "lockstep_accepted_tokens_total") > 0
-        assert metric(url, RESTARTS) == effort.count(8, 20)
+        assert metric(url, RESTARTS) == all_kills
 
 
 @pytest.mark.parametrize("module", [WORKER, RANK])
